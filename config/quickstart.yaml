@@ -1,0 +1,43 @@
+# SmolLM2-135M-Instruct learns sums and differences, in a few minutes on two cores.
+defaults:
+  - ppo_trainer
+  - _self_
+
+data:
+  train_files: builtin:arithmetic/train
+  val_files: builtin:arithmetic/test
+  train_batch_size: 8
+  max_prompt_length: 64
+  max_response_length: 20
+
+actor_rollout_ref:
+  model:
+    path: HuggingFaceTB/SmolLM2-135M-Instruct
+  actor:
+    ppo_mini_batch_size: 8
+    use_torch_compile: false # compiling would take longer than this run
+    optim:
+      lr: 2.0e-5
+  rollout:
+    n: 8
+    enforce_eager: true
+
+trainer:
+  project_name: rlcore
+  experiment_name: quickstart
+  n_gpus_per_node: 1
+  total_training_steps: 15
+  test_freq: ${trainer.total_training_steps}
+  show_answers: 4
+  closing_note: |
+    Part of the gain is learning to be brief, since an answer cut off at ${data.max_response_length} tokens is often wrong.
+
+    For a real run, on a GPU (after `source .venv/bin/activate`):
+
+      python -m data_prep.gsm8k --local_save_dir data/gsm8k
+      python -m trainer.main \
+        data.train_files=data/gsm8k/train.parquet data.val_files=data/gsm8k/test.parquet \
+        actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B-Instruct \
+        data.train_batch_size=256 actor_rollout_ref.actor.ppo_mini_batch_size=64 \
+        actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.use_kl_loss=true \
+        trainer.total_epochs=2 trainer.test_freq=10

@@ -1,0 +1,1 @@
+"""Commands that write training data: `python -m data_prep.NAME`."""

@@ -1,0 +1,1 @@
+"""Plain functions and types: no Ray, no process groups, no global settings."""

@@ -1,0 +1,1 @@
+"""The formulas, as small pure functions."""

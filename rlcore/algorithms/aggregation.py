@@ -1,0 +1,30 @@
+"""Turns `loss_agg_mode` into a weight for each token.
+
+The weights are fixed over a whole mini-batch. Its loss is then a plain weighted sum, which is the
+same however the tokens are later divided among ranks and micro-batches.
+"""
+
+import torch
+from torch import Tensor
+
+from rlcore.batch import Batch
+from rlcore.settings.schema import AggregationMode
+
+
+def loss_weights(mini_batch: Batch, mode: AggregationMode, scale_factor: float) -> Tensor:
+    """[response tokens], 0 where masked. Fully masked rows count as sequences."""
+    mask = mini_batch.loss_mask.float()
+    sequences = len(mini_batch)
+    divisor: Tensor | float
+    match mode:
+        case "token-mean":
+            divisor = max(int(torch.count_nonzero(mask)), 1)
+        case "token-sum":
+            divisor = 1
+        case "seq-mean-token-sum":
+            divisor = sequences
+        case "seq-mean-token-mean":
+            divisor = sequences * mini_batch.per_token(mini_batch.per_row_sum(mask).clamp(min=1))
+        case "seq-mean-token-sum-norm":
+            divisor = sequences * scale_factor
+    return mask / divisor

@@ -1,0 +1,32 @@
+"""Estimates of the KL divergence from the reference, for each token."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+def _half_square(log_ratio: Tensor) -> Tensor:
+    return log_ratio.square() / 2
+
+
+def _low_variance(log_ratio: Tensor) -> Tensor:
+    inverse = (-log_ratio).clamp(-20, 20)
+    return (inverse.exp() - inverse - 1).clamp(-10, 10)
+
+
+_FORMS: dict[str, Callable[[Tensor], Tensor]] = {
+    **dict.fromkeys(["kl", "k1"], lambda log_ratio: log_ratio),
+    "abs": Tensor.abs,
+    **dict.fromkeys(["mse", "k2"], _half_square),
+    **dict.fromkeys(["low_var_kl", "k3"], _low_variance),
+}
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, form: str) -> Tensor:
+    """All [tokens]. A form that ends in `+` keeps its value and takes k2's unbiased gradient."""
+    log_ratio = logprobs - ref_logprobs
+    value = _FORMS[form.removesuffix("+")](log_ratio)
+    if not form.endswith("+"):
+        return value
+    surrogate = _half_square(log_ratio)
+    return value.detach() + (surrogate - surrogate.detach())

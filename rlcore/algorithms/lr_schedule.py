@@ -1,0 +1,26 @@
+"""The learning rate of each step. It moves once a step, not once a mini-batch."""
+
+import math
+
+from rlcore.settings.schema import OptimSettings
+
+
+def warmup_steps(optim: OptimSettings, total_steps: int) -> int:
+    if optim.lr_warmup_steps > 0:
+        return optim.lr_warmup_steps
+    return int(optim.lr_warmup_steps_ratio * total_steps)
+
+
+def learning_rate(optim: OptimSettings, step: int, total_steps: int) -> float:
+    """`step` counts from 1. As in verl, a warm-up's first step is at the schedule's floor."""
+    done, warmup = step - 1, warmup_steps(optim, total_steps)
+    cosine = optim.lr_scheduler_type == "cosine"
+    if done < warmup:
+        height = done / warmup
+    elif cosine:
+        progress = (done - warmup) / (total_steps - warmup)
+        height = (1 + math.cos(2 * math.pi * optim.num_cycles * progress)) / 2
+    else:
+        height = 1.0
+    floor = optim.min_lr_ratio if cosine else 0.0
+    return optim.lr * (floor + (1 - floor) * height)

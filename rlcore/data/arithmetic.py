@@ -1,0 +1,38 @@
+"""A small verifiable task: sums and differences of whole numbers."""
+
+import random
+from itertools import combinations_with_replacement
+from typing import Any
+
+from rlcore.data.rows import make_row
+from rlcore.errors import UserError
+
+DATA_SOURCE = "arithmetic"
+LARGEST_ALLOWED = 999
+
+
+def make_splits(largest: int = 49, test_size: int = 128, seed: int = 0) -> dict[str, Any]:
+    """Every pair of numbers up to `largest` gives a sum and a difference that is not negative.
+
+    A pair's sum is asked in one order only, so no test question has a mirror image in training.
+    """
+    if not 1 <= largest <= LARGEST_ALLOWED:
+        raise UserError(f"The largest number must be from 1 to {LARGEST_ALLOWED}, not {largest}.")
+    rng = random.Random(seed)
+    problems = []
+    for small, large in combinations_with_replacement(range(largest + 1), 2):
+        first, second = rng.sample([small, large], 2)
+        problems += [(f"{first} + {second}", small + large), (f"{large} - {small}", large - small)]
+    if not 0 < test_size < len(problems):
+        raise UserError(
+            f"Numbers up to {largest} give {len(problems)} questions, so the test size must be "
+            f"from 1 to {len(problems) - 1}, not {test_size}."
+        )
+    rng.shuffle(problems)
+    return {
+        split: [
+            make_row(DATA_SOURCE, f"What is {question}? Answer briefly.", str(answer), split=split, index=index)
+            for index, (question, answer) in enumerate(chosen)
+        ]
+        for split, chosen in (("train", problems[test_size:]), ("test", problems[:test_size]))
+    }

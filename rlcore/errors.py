@@ -1,0 +1,31 @@
+"""Faults that the user can fix, and how a command reports them."""
+
+import difflib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UserError(Exception):
+    """A fault in settings, data or set-up. The message names the cause and the remedy."""
+
+
+@contextmanager
+def exit_on_user_error() -> Iterator[None]:
+    """Ends the process with status 2 and the message alone."""
+    try:
+        yield
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the pages of advice that some of them add."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Reward functions, and how their results become grades."""

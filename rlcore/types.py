@@ -1,0 +1,75 @@
+"""The vocabulary of a run, from a row of data to a graded sample."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "abort"]
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of data, tokenised."""
+
+    token_ids: list[int]
+    data_source: str
+    ground_truth: Any
+    extra_info: dict[str, Any]
+    question: str = ""  # the last message, or the plain string, for showing to the user
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw a response. Temperature 0 is greedy; a `top_k` below 1 keeps every token."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    repetition_penalty: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks an engine for one response. `id` is unique among the requests in flight."""
+
+    id: int
+    prompt_ids: list[int]
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    """An engine's response, with its stop token if it has one.
+
+    `logprobs` are at the sampling temperature (1 if greedy), before truncation and penalties.
+    `weight_versions` says which weights sampled each token.
+    """
+
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[float]
+    weight_versions: list[int]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Grade:
+    """A reward function's verdict. With `error` set it gave none, and `score` is a stand-in."""
+
+    score: float
+    parts: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """A graded response. `group` is its prompt's position in the run, which its siblings share."""
+
+    group: int
+    prompt: Prompt
+    completion: Completion
+    text: str
+    grade: Grade

@@ -1,0 +1,1 @@
+"""The driver: it holds the algorithm and no model."""

@@ -1,0 +1,94 @@
+"""What the user sees, and the log that keeps it along with everything else."""
+
+import io
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from datetime import timedelta
+from pathlib import Path
+from typing import TextIO
+
+import rich.console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Log(io.TextIOBase):
+    """Holds its text back until there is a run folder for it."""
+
+    def __init__(self) -> None:
+        self._target: TextIO = io.StringIO()
+        self._lock = threading.RLock()  # Ray writes the workers' output from its own thread
+
+    def attach(self, path: Path) -> None:
+        with self._lock:
+            assert isinstance(self._target, io.StringIO)
+            earlier = self._target.getvalue()
+            self._target = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
+            self._target.write(earlier)
+
+    def write(self, text: str) -> int:
+        with self._lock:
+            return self._target.write(text)
+
+
+class Console:
+    """Text from data or a model stays text: it is never read as markup, and cannot steer the terminal."""
+
+    def __init__(self) -> None:
+        self.log = Log()
+        self._screen = rich.console.Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
+
+    def say(self, text: str = "") -> None:
+        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+        encoding = self._screen.encoding
+        self._screen.print(text.encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
+        self.log.write(f"{text}\n")
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Sends what libraries and workers print, and any traceback, to the log alone."""
+        with redirect_stdout(self.log), redirect_stderr(self.log):  # type: ignore[type-var]
+            try:
+                yield
+            except BaseException:
+                traceback.print_exc()
+                raise
+
+    @contextmanager
+    def progress(self, total_steps: int) -> Iterator["ProgressBar"]:
+        columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
+        with Progress(
+            *columns,
+            console=self._screen,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            refresh_per_second=2,
+            disable=not self._screen.is_terminal,
+        ) as display:
+            yield ProgressBar(display, total_steps)
+
+
+class ProgressBar:
+    def __init__(self, display: Progress, total_steps: int) -> None:
+        self._display, self._total_steps = display, total_steps
+        self._task = display.add_task("steps", total=total_steps)
+        self._ends = [time.monotonic()]
+
+    def advance(self) -> str:
+        """Counts a step. Returns the time left, at the pace of the last 20."""
+        self._ends.append(time.monotonic())
+        recent, done = self._ends[-21:], len(self._ends) - 1
+        pace = (recent[-1] - recent[0]) / (len(recent) - 1)
+        left = f"{timedelta(seconds=round(pace * (self._total_steps - done)))} left"
+        self._display.update(self._task, completed=done, description=f"steps, {left}")
+        return left

@@ -1,0 +1,65 @@
+"""python -m trainer.main [--config-name RECIPE] key=value ..."""
+
+import os
+import sys
+from pathlib import Path
+
+import hydra
+from hydra._internal.utils import get_args_parser
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from yaml import YAMLError
+
+from rlcore.errors import UserError, exit_on_user_error
+from rlcore.settings.overrides import force_overrides
+from rlcore.settings.parse import defaults, parse_launch
+from trainer.console import Console
+from trainer.plan import describe_plan
+
+RECIPES = Path(__file__).resolve().parent.parent / "config"
+
+# The run folder is the record of a run, so Hydra keeps none of its own.
+_QUIET_HYDRA = [
+    "hydra.run.dir=.",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/hydra_logging=none",
+]
+
+
+@hydra.main(str(RECIPES), "ppo_trainer", version_base="1.3")
+def _launch(config: DictConfig) -> None:
+    given = OmegaConf.to_container(config)
+    assert isinstance(given, dict)
+    with exit_on_user_error():  # before Hydra sees the error and adds a line of its own
+        launch, console = parse_launch(given), Console()
+        if launch.settings.trainer.dry_run:
+            console.say(describe_plan(launch))
+            return
+        with console.capturing():
+            from trainer.run import run  # torch, transformers and Ray take seconds to import
+
+            run(launch, console)
+
+
+def main() -> None:
+    ConfigStore.instance().store("schema", defaults())
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit 1
+    with exit_on_user_error():
+        overrides = get_args_parser().parse_intermixed_args().overrides
+        flags = [argument for argument in sys.argv[1:] if argument not in overrides]
+        sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(overrides), *flags]
+        try:
+            _launch()
+        except (HydraException, YAMLError) as error:
+            recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
+            cause = str(error).partition("\n\n")[0]
+            raise UserError(f"{cause}\nThe built-in values of --config-name are {recipes}.") from error
+        except KeyboardInterrupt:
+            print("Interrupted.", file=sys.stderr)
+            sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""The plan in plain words: what a launch will do, worked out before any model loads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlcore.algorithms.lr_schedule import warmup_steps
+from rlcore.paths import absolute
+from rlcore.settings.parse import Launch
+from rlcore.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a real run knows from its files and its cluster, and a dry run does not."""
+
+    training_prompts: int
+    validation_prompts: int
+    dropped: int
+    truncated: int
+    devices: str
+
+
+def total_steps(settings: Settings, training_prompts: int) -> int:
+    steps_an_epoch = training_prompts // settings.data.train_batch_size
+    return settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
+
+
+def describe_devices(kind: str, nodes: int, per_node: int) -> str:
+    workers = count(nodes * per_node, {"cuda": "GPU", "cpu": "CPU worker"}.get(kind, "worker"))
+    return workers if nodes == 1 else f"{workers} on {nodes} nodes"
+
+
+def describe_plan(launch: Launch, found: Findings | None = None) -> str:
+    settings = launch.settings
+    rows = {
+        "Model": settings.actor_rollout_ref.model.path or "not set",
+        "Data": _data(settings, found),
+        "Reward": _reward(settings),
+        "Each step": _step(settings),
+        "Updates": _updates(settings),
+        "Loss": _loss(settings),
+        "Length": _length(settings, found),
+        "Validation": _validation(settings, found),
+        "Devices": found.devices if found else _devices(settings),
+        "Run folder": str(absolute(settings.trainer.default_local_dir)),
+    }
+    lines = ["Plan", *(f"  {label:<11} {text}" for label, text in rows.items())]
+    for reason in dict.fromkeys(launch.no_effect.values()):
+        keys = [key for key, its_reason in launch.no_effect.items() if its_reason == reason]
+        lines.append(f"No effect, since {reason}: {', '.join(keys)}")
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in _warnings(settings))])
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _data(settings: Settings, found: Findings | None) -> str:
+    files = ", ".join(settings.data.train_files) or "not set"
+    if found is None:
+        return files
+    overlong = [f"{n:,} {fate}" for n, fate in ((found.dropped, "dropped"), (found.truncated, "truncated")) if n]
+    note = f"; over {settings.data.max_prompt_length} tokens, validation included: {overlong[0]}" if overlong else ""
+    return f"{count(found.training_prompts, 'prompt')} from {files}{note}"
+
+
+def _reward(settings: Settings) -> str:
+    custom = settings.custom_reward_function
+    return f"{custom.name} in {custom.path}" if custom.path else "built in, by each row's data source"
+
+
+def _step(settings: Settings) -> str:
+    data, samples = settings.data, settings.actor_rollout_ref.rollout.n
+    return (
+        f"{count(data.train_batch_size, 'prompt')} x {count(samples, 'sample')} = "
+        f"{count(data.train_batch_size * samples, 'sequence')}, "
+        f"of up to {data.max_prompt_length} + {data.max_response_length} tokens"
+    )
+
+
+def _updates(settings: Settings) -> str:
+    actor, batch = settings.actor_rollout_ref.actor, settings.data.train_batch_size
+    size = min(actor.ppo_mini_batch_size, batch)
+    sequences = count(size * settings.actor_rollout_ref.rollout.n, "sequence")
+    text = f"{count(-(-batch // size) * actor.ppo_epochs, 'update')} a step, on {count(size, 'prompt')} ({sequences})"
+    if batch % size:
+        text += f"; the last of a pass has {count(batch % size, 'prompt')}"
+    if actor.ppo_epochs > 1:
+        text += f"; {actor.ppo_epochs} passes over the samples"
+    if actor.ppo_mini_batch_size > batch:
+        text += f"; ppo_mini_batch_size={actor.ppo_mini_batch_size} is over the batch, so it is the whole batch"
+    return text
+
+
+def _loss(settings: Settings) -> str:
+    actor = settings.actor_rollout_ref.actor
+    low, high = actor.clip_bounds
+    terms = [f"{settings.algorithm.adv_estimator.upper()}, ratio clipped to [{1 - low:g}, {1 + high:g}]"]
+    terms.append(actor.loss_agg_mode)
+    if actor.entropy_coeff:
+        terms.append(f"entropy bonus {actor.entropy_coeff:g}")
+    kl = f"{actor.kl_loss_type} loss {actor.kl_loss_coef:g}" if actor.uses_reference else "no KL term or reference"
+    return ", ".join([*terms, kl])
+
+
+def _length(settings: Settings, found: Findings | None) -> str:
+    optim, steps = settings.actor_rollout_ref.actor.optim, settings.trainer.total_training_steps
+    if found:
+        steps = total_steps(settings, found.training_prompts)
+        epochs = steps / (found.training_prompts // settings.data.train_batch_size)
+        text = f"{count(steps, 'step')} in all (epochs: {epochs:.3g})"
+    else:
+        text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
+    warmup = warmup_steps(optim, steps or 0)
+    after = f" after {count(warmup, 'step')} of warm-up" if warmup else ""
+    return f"{text}; learning rate {optim.lr:g}, {optim.lr_scheduler_type}{after}"
+
+
+def _validation(settings: Settings, found: Findings | None) -> str:
+    trainer, times = settings.trainer, []
+    if not settings.data.val_files:
+        return "none, since data.val_files is not set"
+    if trainer.val_before_train:
+        times.append("before training")
+    if 0 < trainer.test_freq < (trainer.total_training_steps or float("inf")):
+        times.append(f"every {count(trainer.test_freq, 'step')}")
+    times.append("at the last step" if trainer.test_freq > 0 else "never later unless trainer.test_freq is set")
+    prompts = count(found.validation_prompts, "prompt") if found else ", ".join(settings.data.val_files)
+    return f"{prompts}, greedy: {', '.join(times)}"
+
+
+def _devices(settings: Settings) -> str:
+    trainer = settings.trainer
+    if trainer.n_gpus_per_node is None and trainer.device != "cpu":
+        fallback = ", or one CPU worker if there is none" if trainer.device == "auto" else ""
+        return f"every GPU of {count(trainer.nnodes, 'node')}{fallback}"
+    return describe_devices(trainer.device, trainer.nnodes, trainer.n_gpus_per_node or 1)
+
+
+def _warnings(settings: Settings) -> Iterator[str]:
+    rollout = settings.actor_rollout_ref.rollout
+    if rollout.n == 1:
+        yield (
+            "actor_rollout_ref.rollout.n is 1, so GRPO has no group to compare a sample with, "
+            "and its advantage is the bare reward. Use 4 to 16."
+        )
+    active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
+    active["repetition_penalty"] = rollout.repetition_penalty != 1
+    if keys := [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]:
+        yield (
+            f"with {' and '.join(keys)}, training is off-policy: "
+            "the samples come from another distribution than the one that the loss scores."
+        )

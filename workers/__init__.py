@@ -1,0 +1,1 @@
+"""What runs in Ray actors and in reward processes."""

@@ -1,0 +1,51 @@
+"""Starts a local Ray, or joins the cluster at RAY_ADDRESS."""
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unittest import mock
+from urllib.parse import urlsplit
+
+import ray
+from ray._private.node import Node
+
+from rlcore.errors import UserError, first_line
+
+CONNECT_SECONDS = 10
+
+
+def cluster_address() -> str | None:
+    """None if the run starts its own Ray."""
+    address = os.environ.get("RAY_ADDRESS", "local")
+    return None if address in ("", "local") else address
+
+
+@contextmanager
+def connect() -> Iterator[None]:
+    address = cluster_address()
+    if address is None:
+        # The API server asks cloud metadata addresses where it is, even with usage reports off.
+        with mock.patch.object(Node, "start_api_server"):
+            ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+    else:
+        _join(address)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _join(address: str) -> None:
+    try:
+        # Ray itself retries a dead address for many minutes.
+        target = urlsplit(address if "://" in address else f"//{address}")
+        if target.port is not None:
+            socket.create_connection((target.hostname, target.port), CONNECT_SECONDS).close()
+        ray.init(address=address, logging_level=logging.WARNING)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot join a Ray cluster at RAY_ADDRESS={address}: {first_line(error)}\n"
+            "Start it with `ray start --head`, or unset RAY_ADDRESS to run on this machine alone."
+        ) from error

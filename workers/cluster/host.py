@@ -1,0 +1,89 @@
+"""The Ray actor that a worker lives in. It owns the device, the process group and the device's thread."""
+
+import asyncio
+import inspect
+import os
+import socket
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import torch
+import torch.distributed as dist
+
+from workers.cluster.devices import Devices, open_device
+
+
+@dataclass(frozen=True)
+class WorkerContext:
+    """The first argument of a worker's constructor."""
+
+    rank: int
+    devices: Devices
+    device: torch.device
+    device_thread: Executor  # all device work runs here, in order, so that the event loop stays free
+
+
+class Host:
+    def __init__(self) -> None:
+        self._device_thread = ThreadPoolExecutor(1, thread_name_prefix="device")
+        self._listener: socket.socket | None = None
+        self._worker: Any = None
+
+    async def listen(self) -> tuple[str, int]:
+        """Opens the ranks' meeting point. The socket stays open, so no other run can take its port."""
+        address = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        self._listener = socket.create_server((address, 0), family=family)
+        return address, self._listener.getsockname()[1]
+
+    async def start(
+        self, rank: int, devices: Devices, meeting_point: tuple[str, int], timeout: timedelta, *worker: Any
+    ) -> None:
+        """`worker` is a class and its constructor's further arguments."""
+
+        def build(worker_class: type, *arguments: Any) -> Any:
+            device = open_device(devices.kind)
+            if device.type == "cpu":
+                cores = int(next(n for n in ray.nodes() if n["NodeID"] == node_id)["Resources"]["CPU"])
+                torch.set_num_threads(max(cores // devices.per_node, 1))
+            self._join_ranks(rank, devices.workers, device, meeting_point, timeout)
+            return worker_class(WorkerContext(rank, devices, device, self._device_thread), *arguments)
+
+        node_id = ray.get_runtime_context().get_node_id()
+        self._worker = await self._on_device(build, *worker)
+
+    async def call(self, name: str, *arguments: Any) -> Any:
+        method = getattr(self._worker, name)
+        if inspect.iscoroutinefunction(method):
+            return await method(*arguments)
+        return await self._on_device(method, *arguments)
+
+    async def stream(self, name: str, *arguments: Any) -> AsyncIterator[Any]:
+        async for item in getattr(self._worker, name)(*arguments):
+            yield item
+
+    async def _on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._device_thread.submit(function, *arguments))
+
+    def _join_ranks(
+        self,
+        rank: int,
+        workers: int,
+        device: torch.device,
+        meeting_point: tuple[str, int],
+        timeout: timedelta,
+    ) -> None:
+        if meeting_point[0] == "127.0.0.1":
+            loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+            for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(variable, loopback)
+        listener = self._listener.detach() if self._listener else None
+        store = dist.TCPStore(
+            *meeting_point, workers, rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
+        )
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=timeout)

@@ -1,0 +1,1 @@
+"""A model sharded with FSDP2: scoring, gradients, the optimizer and export."""

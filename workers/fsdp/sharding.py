@@ -1,0 +1,50 @@
+"""Spreads a model over the ranks, a layer at a time."""
+
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from rlcore.settings.schema import FsdpSettings
+from workers.model.loading import convert
+
+
+def shard_count(settings: FsdpSettings) -> int:
+    workers = dist.get_world_size()
+    return workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
+
+
+def shard(
+    root: nn.Module,
+    layers: list[nn.Module],
+    settings: FsdpSettings,
+    device: torch.device,
+    stored_type: torch.dtype,
+    compute_type: torch.dtype,
+) -> None:
+    """A layer is converted to `stored_type` just before it is cut up, so no rank holds the whole converted model.
+
+    What is in no layer forms the root's unit, which keeps tied embeddings one parameter.
+    """
+    shards = shard_count(settings)
+    mesh = _mesh(device.type, shards)
+    policy = MixedPrecisionPolicy(compute_type, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    reshard = shards > 1 if settings.reshard_after_forward is None else settings.reshard_after_forward
+    for module in [*layers, root]:
+        convert((p for p in module.parameters() if not isinstance(p, DTensor)), device, stored_type)
+        unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and module is not root)
+        # The loss is normalised over the whole mini-batch already, so the ranks' gradients add up.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+
+
+@cache
+def _mesh(device_type: str, shards: int) -> DeviceMesh:
+    replicas = dist.get_world_size() // shards
+    if replicas == 1:
+        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replica", "shard"))

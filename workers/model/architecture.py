@@ -1,0 +1,116 @@
+"""Finds out what a model needs by trying it, so that no list of architectures has to be kept."""
+
+import logging
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlcore.batch import Batch
+from rlcore.errors import first_line
+from rlcore.packing import pack
+from workers.model.attention import AttentionCall, UnsupportedAttention, route_attention
+from workers.model.head import LogitTransform, run_body
+from workers.model.packed_attention import PackedAttention, flash_applies
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    """What one layer keeps of each token."""
+
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    logits: LogitTransform
+    cache_shapes: tuple[CacheShape, ...] = ()
+    notes: tuple[str, ...] = ()  # for the user, at start-up
+
+    @property
+    def packs(self) -> bool:
+        """If not, every pass takes one sequence and uses the model's own attention and cache."""
+        return bool(self.cache_shapes)
+
+
+@torch.no_grad()
+def inspect_architecture(model: PreTrainedModel, longest_sequence: int) -> Architecture:
+    """Runs a few tokens through a model that is whole on one device, and leaves it as it was."""
+    logits = LogitTransform.measure(model)
+    own_attention = model.config._attn_implementation
+    try:
+        _check_config(model, longest_sequence)
+        calls = _try_packing(model)
+        _check_windows(model, calls, longest_sequence)
+    except UnsupportedAttention as reason:
+        note = (
+            f"{type(model).__name__} cannot be packed or paged, because {reason}. It is trained and sampled "
+            "one sequence at a time, which is exact but many times slower."
+        )
+        return Architecture(logits, notes=(note,))
+    finally:
+        model.config._attn_implementation = own_attention
+    shapes = tuple(CacheShape(*call.key.shape[1:], call.value.shape[2]) for call in calls)  # type: ignore[call-arg]
+    return Architecture(logits, shapes, _describe(calls))
+
+
+def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
+    """Rules out what a short trial would not show."""
+    config = model.config.get_text_config(decoder=True)
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedAttention(f"it has {' and '.join(sorted(other))} layers")
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and longest_sequence > rope["original_max_position_embeddings"]:
+        raise UnsupportedAttention("its rotary frequencies depend on the longest sequence of a batch")
+
+
+def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
+    """Checks that a short response, packed behind a sibling, comes out as it does alone."""
+    ids = (torch.arange(1, 16) * 7 % model.get_output_embeddings().out_features).tolist()
+    prompt, sibling, response = ids[:3], ids[3:10], ids[10:]
+    packed = pack(Batch.from_rows([prompt, prompt], [sibling, response], [0, 0]))
+    attention, calls = PackedAttention(packed.segments, model.device), []
+
+    def attend(call: AttentionCall) -> Tensor:
+        calls.append(call)
+        return attention(call)
+
+    try:
+        model.config._attn_implementation = "eager"  # the others may leave out soft caps and sinks
+        alone, _ = run_body(model, torch.tensor(prompt + response[:-1], device=model.device), use_cache=False)
+        route_attention(model)
+        token_ids, positions = packed.token_ids.to(model.device), packed.positions.to(model.device)
+        hidden, _ = run_body(model, token_ids, position_ids=positions[None], use_cache=False, attend=attend)
+    except UnsupportedAttention:
+        raise
+    except Exception as error:  # model code can object in any way to arguments that it does not expect
+        logging.getLogger(__name__).warning("The trial of packed attention failed.", exc_info=True)
+        raise UnsupportedAttention(f"a packed trial failed ({first_line(error)})") from error
+    if not calls:
+        raise UnsupportedAttention("it does not use transformers' attention interface")
+    got, want = hidden[1 - len(response) :].float(), alone[len(prompt) :].float()
+    errors = (got - want).norm(dim=1) / want.norm(dim=1)
+    # In bfloat16, rounding alone can send a token to another expert, so the worst token is not the measure.
+    if not (errors.max() < 1e-3 if model.dtype == torch.float32 else errors.median() < 0.1):
+        raise UnsupportedAttention("a packed trial gave other results than a plain one")
+    return calls
+
+
+def _check_windows(model: PreTrainedModel, calls: list[AttentionCall], longest_sequence: int) -> None:
+    config = model.config.get_text_config(decoder=True)
+    window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    slides = window and window < longest_sequence and (not layer_types or "sliding_attention" in layer_types)
+    if slides and all(call.window is None for call in calls):
+        raise UnsupportedAttention("its attention is not told of its sliding window")
+
+
+def _describe(calls: list[AttentionCall]) -> tuple[str, ...]:
+    features = {"a sliding window": "window", "soft-capped scores": "softcap", "sinks": "sinks"}
+    found = [words for words, name in features.items() if any(getattr(c, name) is not None for c in calls)]
+    notes = [f"The model's attention has {' and '.join(found)}, which is computed exactly."] if found else []
+    if calls[0].query.is_cuda and not all(map(flash_applies, calls)):
+        notes.append("FlashAttention cannot compute this attention in this type, so a slower kernel does.")
+    return tuple(notes)

@@ -1,0 +1,114 @@
+"""Attention over a packed row, for training and for prefill."""
+
+import inspect
+from dataclasses import replace
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
+
+from rlcore.packing import Segments
+from workers.model.attention import AttentionCall
+
+QUERY_BLOCK = 512
+
+# Some torch versions take grouped heads only when asked, and earlier ones lack the argument.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+class PackedAttention:
+    """FlashAttention where it is exact, and plain torch elsewhere. Neither builds a tokens-by-tokens mask."""
+
+    def __init__(self, segments: Segments, device: torch.device) -> None:
+        self._segments = segments
+        self._keys = None if segments.keys is None else segments.keys.to(device)
+        self._offsets = [
+            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            for lengths in (segments.query_lengths, segments.key_lengths)
+        ]
+
+    def __call__(self, call: AttentionCall) -> Tensor:
+        if self._keys is not None:
+            key, value = (tensor.index_select(0, self._keys) for tensor in (call.key, call.value))
+            call = replace(call, key=key, value=value)
+        return self._flash(call) if flash_applies(call) else self._plain(call)
+
+    def _flash(self, call: AttentionCall) -> Tensor:
+        # With more keys than queries, FlashAttention aligns their ends, as a shared prompt needs.
+        output = varlen_attn(
+            call.query,
+            call.key,
+            call.value,
+            self._offsets[0],
+            self._offsets[1],
+            max(self._segments.query_lengths),
+            max(self._segments.key_lengths),
+            scale=call.scale,
+            window_size=(-1 if call.window is None else call.window - 1, 0),
+            **_GROUPED_HEADS,  # type: ignore[arg-type]
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+    def _plain(self, call: AttentionCall) -> Tensor:
+        queries = call.query.split(self._segments.query_lengths)
+        keys, values = (tensor.split(self._segments.key_lengths) for tensor in (call.key, call.value))
+        outputs = []
+        for query, key, value in zip(queries, keys, values, strict=True):
+            if len(key) <= QUERY_BLOCK:
+                outputs.append(_attend_to_end(query, key, value, call))
+                continue
+            end = len(key) - len(query)
+            for block in query.split(QUERY_BLOCK):
+                start = 0 if call.window is None else max(end - call.window + 1, 0)
+                end += len(block)
+                # Recomputed, or the blocks' saved masks would add up to a tokens-by-tokens one.
+                arguments = (block, key[start:end], value[start:end], call)
+                outputs.append(checkpoint(_attend_to_end, *arguments, use_reentrant=False))
+        return torch.cat(outputs)
+
+
+def flash_applies(call: AttentionCall) -> bool:
+    dim = call.query.shape[-1]
+    return (
+        call.query.is_cuda
+        and call.query.dtype == torch.bfloat16
+        and call.softcap is None
+        and call.sinks is None
+        and dim == call.value.shape[-1]
+        and dim % 8 == 0
+        and dim <= 256
+    )
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, call: AttentionCall) -> Tensor:
+    """Plain attention with `call`'s scale, soft cap and sinks.
+
+    `query` is [rows, queries, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `visible` is
+    [rows, queries, keys]. Returns [rows, queries, heads, value dim].
+    """
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if call.softcap is None and call.sinks is None:
+        output = F.scaled_dot_product_attention(query, key, value, visible[:, None], scale=call.scale, enable_gqa=True)
+        return output.transpose(1, 2)
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    scores = (query @ key.mT).float() * call.scale
+    if call.softcap is not None:
+        scores = call.softcap * torch.tanh(scores / call.softcap)
+    scores = scores.masked_fill(~visible[:, None], -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if call.sinks is not None:
+        total = torch.logaddexp(total, call.sinks.float()[:, None, None])
+    return ((scores - total).exp().to(value.dtype) @ value).transpose(1, 2)
+
+
+def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+    """Causal attention of `query` [n, heads, dim], the last n of the tokens in `key` and `value` [m, ...]."""
+    earlier = len(key) - len(query)
+    visible = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril_(earlier)
+    if call.window is not None:
+        visible.triu_(earlier - call.window + 1)
+    return masked_attention(query[None], key[None], value[None], visible[None], call).squeeze(0)

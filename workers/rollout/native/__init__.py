@@ -1,0 +1,1 @@
+"""The native engine: continuous batching over a paged cache, on torch alone."""

@@ -1,0 +1,45 @@
+"""The paged key-value cache."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from workers.model.architecture import CacheShape
+
+
+class LayerCache:
+    """Slot `page * page_size + offset` holds one token."""
+
+    keys: Tensor  # [slots, kv heads, key dim]
+    values: Tensor  # [slots, kv heads, value dim]
+
+    def __init__(self, shape: CacheShape, page_size: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.page_size, self._dtype = shape, page_size, dtype
+        # Kernels read the two addresses from here, so the cache can move without a new CUDA graph.
+        self.addresses = torch.zeros(2, dtype=torch.int64, device=device)
+        self.allocate(0)
+
+    def allocate(self, pages: int) -> None:
+        """The contents are undefined. With 0 pages, frees the memory."""
+        slots, device = pages * self.page_size, self.addresses.device
+        self.keys, self.values = (
+            torch.empty(slots, self.shape.kv_heads, dim, dtype=self._dtype, device=device)
+            for dim in (self.shape.key_dim, self.shape.value_dim)
+        )
+        self.addresses.copy_(torch.tensor([self.keys.data_ptr(), self.values.data_ptr()]))
+
+    def store(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
+        """`slots` is [tokens]; `keys` and `values` are [tokens, kv heads, dim]."""
+        self.keys.index_copy_(0, slots, keys.to(self._dtype))
+        self.values.index_copy_(0, slots, values.to(self._dtype))
+
+    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
+        """Both [copies]."""
+        for tensor in (self.keys, self.values):
+            pages = tensor.unflatten(0, (-1, self.page_size))
+            pages.index_copy_(0, targets, pages.index_select(0, sources))
+
+
+def bytes_per_token(shapes: Sequence[CacheShape], dtype: torch.dtype) -> int:
+    return dtype.itemsize * sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)

@@ -1,0 +1,65 @@
+"""The native engine's device side. A step is schedule, run, record."""
+
+from collections.abc import Iterable
+
+import torch
+from transformers import PreTrainedModel
+
+from rlcore.types import Completion, Request
+from workers.model.head import LogitTransform
+from workers.rollout.native.pages import PagePool
+from workers.rollout.native.runners import Runner
+from workers.rollout.native.sampler import Sampler
+from workers.rollout.native.scheduler import Scheduler
+from workers.rollout.native.sequence import Sequence
+from workers.weights import Bucket, copy_into
+
+# Bounds the logits, and the sampler's copies of them, that exist at once.
+_ROWS_SAMPLED_AT_ONCE = 256
+
+
+class EngineCore:
+    """Not thread-safe: every call comes from the device's thread."""
+
+    def __init__(self, model: PreTrainedModel, transform: LogitTransform, runner: Runner, scheduler: Scheduler) -> None:
+        self.model, self.runner, self.scheduler = model, runner, scheduler
+        self._transform, self._device = transform, model.device
+        self._weight_version = 0
+
+    def add(self, request: Request) -> None:
+        self.scheduler.add(Sequence(request))
+
+    @torch.no_grad()
+    def step(self) -> list[Completion]:
+        """Gives every running sequence one token. Returns those that finished."""
+        step = self.scheduler.schedule()
+        if not step.decode:
+            return []
+        sequences, size = step.decode, _ROWS_SAMPLED_AT_ONCE
+        samplers = [Sampler(sequences[at : at + size], self._device) for at in range(0, len(sequences), size)]
+        output_layer = self.model.get_output_embeddings()
+        draws = [
+            sample(self._transform(output_layer(hidden)))
+            for sample, hidden in zip(samplers, self.runner.run(step).split(size), strict=True)
+        ]
+        tokens, logprobs = (torch.cat(parts).tolist() for parts in zip(*draws, strict=True))
+
+        finished = []
+        for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
+            if reason := sequence.record(token, logprob, self._weight_version):
+                self.scheduler.remove(sequence.request.id)
+                finished.append(sequence.completion(reason))
+        return finished
+
+    def abort(self, request_id: int) -> list[Completion]:
+        sequence = self.scheduler.remove(request_id)
+        return [sequence.completion("abort")] if sequence else []
+
+    def resize_cache(self, pages: int, page_size: int) -> None:
+        self.scheduler.replace_pool(PagePool(pages, page_size))
+        self.runner.allocate(pages)
+
+    def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        self.scheduler.drop_shared_prefill()
+        copy_into(dict(self.model.named_parameters()), buckets)
+        self._weight_version = version

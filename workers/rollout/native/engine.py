@@ -1,0 +1,92 @@
+"""The native engine's asynchronous side: requests wait on the event loop while the device's thread steps."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+
+from rlcore.types import Completion, Request
+from workers.rollout.native.core import EngineCore
+from workers.rollout.native.sizing import CacheSizer
+from workers.weights import Bucket
+
+
+class NativeEngine:
+    """A `RolloutEngine`. A control call takes its turn on the device's thread, between two steps."""
+
+    def __init__(self, core: EngineCore, sizer: CacheSizer, device_thread: Executor) -> None:
+        self.core, self._sizer, self._device_thread = core, sizer, device_thread
+        self.dtype, self.notes = core.model.dtype, core.runner.notes
+        self._arrivals: list[Request] = []
+        self._results: dict[int, asyncio.Future[Completion]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+        self._awake, self._paused = False, False
+
+    async def generate(self, request: Request) -> Completion:
+        prompt, response = len(request.prompt_ids), request.sampling.max_tokens
+        if not prompt or response < 1 or prompt + response > self._sizer.longest_sequence:
+            raise ValueError(
+                f"Request {request.id} is for {prompt} + {response} tokens. Each part needs at least one, "
+                f"and the two may have {self._sizer.longest_sequence}."
+            )
+        if request.id in self._results:
+            raise ValueError(f"Request {request.id} is in flight already.")
+        result = self._results[request.id] = asyncio.get_running_loop().create_future()
+        self._arrivals.append(request)
+        self._keep_stepping()
+        return await result
+
+    async def abort(self, request_id: int) -> None:
+        await self._on_device(lambda: self.core.abort(request_id))
+
+    async def pause(self) -> None:
+        self._paused = True
+        await self._on_device(lambda: None)
+
+    async def resume(self) -> None:
+        self._paused = False
+        self._keep_stepping()
+
+    async def sleep(self) -> None:
+        def free_cache() -> None:
+            self.core.resize_cache(0, self._sizer.page_size)
+            self._sizer.memory.release()
+
+        self._awake = False
+        await self._on_device(free_cache)
+
+    async def wake(self) -> None:
+        if not self._awake:
+            await self._on_device(lambda: self.core.resize_cache(self._sizer.pages(), self._sizer.page_size))
+            self._awake = True
+            self._keep_stepping()
+
+    async def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        await self._on_device(lambda: self.core.load_weights(buckets, version))
+
+    def _keep_stepping(self) -> None:
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.ensure_future(self._step_while_busy())
+
+    async def _step_while_busy(self) -> None:
+        try:
+            while self._results and self._awake and not self._paused:
+                await self._on_device(self.core.step)
+        except Exception as error:
+            for result in self._results.values():
+                if not result.done():
+                    result.set_exception(error)
+            self._results.clear()
+
+    async def _on_device(self, work: Callable[[], list[Completion] | None]) -> None:
+        """Hands over the new requests, runs `work`, and delivers the completions that it returns."""
+        arrivals, self._arrivals = self._arrivals, []
+
+        def run() -> list[Completion]:
+            for request in arrivals:
+                self.core.add(request)
+            return work() or []
+
+        for completion in await asyncio.wrap_future(self._device_thread.submit(run)):
+            result = self._results.pop(completion.request_id, None)
+            if result is not None and not result.cancelled():
+                result.set_result(completion)

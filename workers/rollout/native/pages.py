@@ -1,0 +1,34 @@
+"""Counts who holds each page of the cache."""
+
+from collections.abc import Iterable
+
+# Rows that only pad a CUDA graph's batch write here. It is never handed out.
+SCRATCH_PAGE = 0
+
+
+class PagePool:
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.page_size = page_size
+        self._holders = [0] * pages
+        self._free = list(range(pages - 1, SCRATCH_PAGE, -1))  # lowest first, so a CPU touches little memory
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def take(self, count: int) -> list[int]:
+        return self.share([self._free.pop() for _ in range(count)])
+
+    def share(self, pages: list[int]) -> list[int]:
+        for page in pages:
+            self._holders[page] += 1
+        return list(pages)
+
+    def release(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._free.append(page)

@@ -1,0 +1,114 @@
+"""Decides what each step runs: who is admitted, who shares a prefill, and who makes room."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from workers.rollout.native.pages import PagePool
+from workers.rollout.native.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Prefill:
+    token_ids: np.ndarray
+    pages: list[int]
+
+
+@dataclass
+class Step:
+    """Run in this order: fill the cache, copy pages, then decode one token of each sequence."""
+
+    prefills: list[Prefill] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
+    decode: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    """First come, first served; when the cache is full the youngest sequence gives its pages back.
+
+    Neighbours in the queue that have the same tokens share one prefill. Each takes its full pages as they
+    are and a copy of its partial page, and the last takes the original.
+    """
+
+    def __init__(self, max_sequences: int, max_prefill_tokens: int) -> None:
+        self._max_sequences, self._max_prefill_tokens = max_sequences, max_prefill_tokens
+        self._pool = PagePool(0, 1)
+        self._waiting: deque[Sequence] = deque()
+        self._running: dict[int, Sequence] = {}  # by request id, oldest first
+        self._prefilled: list[int] | None = None  # pages that already hold the first waiting sequence's prefill
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting.append(sequence)
+
+    def remove(self, request_id: int) -> Sequence | None:
+        if sequence := self._running.pop(request_id, None):
+            self._pool.release(sequence.pages)
+        elif sequence := next((s for s in self._waiting if s.request.id == request_id), None):
+            if sequence is self._waiting[0]:
+                self.drop_shared_prefill()
+            self._waiting.remove(sequence)
+        return sequence
+
+    def replace_pool(self, pool: PagePool) -> None:
+        """What was cached is gone, so every running sequence goes back to the queue."""
+        self.drop_shared_prefill()
+        while self._running:
+            self._preempt_youngest()
+        self._pool = pool
+
+    def drop_shared_prefill(self) -> None:
+        self._pool.release(self._prefilled or ())
+        self._prefilled = None
+
+    def schedule(self) -> Step:
+        step = Step()
+        self._grow()
+        while self._waiting and len(self._running) < self._max_sequences and self._admit(step):
+            pass
+        step.decode = list(self._running.values())
+        return step
+
+    def _grow(self) -> None:
+        """Gives each running sequence a place for the token that it feeds in next."""
+        page_size = self._pool.page_size
+        for sequence in [s for s in self._running.values() if s.length > len(s.pages) * page_size]:
+            if not self._pool.free:
+                self.drop_shared_prefill()
+            while not self._pool.free and sequence.request.id in self._running:
+                self._preempt_youngest()
+            if sequence.request.id in self._running:
+                sequence.pages += self._pool.take(1)
+
+    def _preempt_youngest(self) -> None:
+        _, sequence = self._running.popitem()
+        self._pool.release(sequence.pages)
+        sequence.pages = []
+        self._waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _admit(self, step: Step) -> bool:
+        pool, sequence = self._pool, self._waiting[0]
+        cached = sequence.length - 1
+        # A spare page for each running sequence keeps a newcomer from being pre-empted straight away.
+        needed = len(self._running) + 1 + (pool.pages_for(cached) if self._prefilled is None else 0)
+        if pool.free < needed:
+            return False
+        if self._prefilled is None:
+            if step.prefills and sum(len(p.token_ids) for p in step.prefills) + cached > self._max_prefill_tokens:
+                return False
+            self._prefilled = pool.take(pool.pages_for(cached))
+            if cached:
+                step.prefills.append(Prefill(sequence.tokens[:-1], self._prefilled))
+
+        self._waiting.popleft()
+        full = cached // pool.page_size
+        if self._waiting and np.array_equal(self._waiting[0].tokens, sequence.tokens):
+            sequence.pages = pool.share(self._prefilled[:full]) + pool.take(1)
+            step.copies += [(partial, sequence.pages[-1]) for partial in self._prefilled[full:]]
+        else:
+            sequence.pages = self._prefilled + pool.take(full + 1 - len(self._prefilled))
+            self._prefilled = None
+        self._running[sequence.request.id] = sequence
+        return True

@@ -1,0 +1,45 @@
+"""A request in progress."""
+
+import random
+
+import numpy as np
+
+from rlcore.types import Completion, FinishReason, Request
+
+
+class Sequence:
+    """The cache holds every token but the last, which the next decode step feeds in."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.sampling = request, request.sampling
+        self.length = len(request.prompt_ids)
+        self.pages: list[int] = []
+        self._tokens = np.empty(self.length + self.sampling.max_tokens, np.int64)
+        self._tokens[: self.length] = request.prompt_ids
+        self._logprobs: list[float] = []
+        self._versions: list[int] = []
+        # The n-th token takes the n-th number of this stream, whatever else is in the batch.
+        self._random = random.Random(request.seed)
+        self.uniform = self._random.random()
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self._tokens[: self.length]
+
+    @property
+    def last_token(self) -> int:
+        return int(self._tokens[self.length - 1])
+
+    def record(self, token: int, logprob: float, weight_version: int) -> FinishReason | None:
+        self._tokens[self.length] = token
+        self.length += 1
+        self._logprobs.append(logprob)
+        self._versions.append(weight_version)
+        self.uniform = self._random.random()
+        if token in self.sampling.stop_ids:
+            return "stop"
+        return "length" if self.length == len(self._tokens) else None
+
+    def completion(self, reason: FinishReason) -> Completion:
+        response = self.tokens[len(self.request.prompt_ids) :].tolist()
+        return Completion(self.request.id, response, self._logprobs, self._versions, reason)
