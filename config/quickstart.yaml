@@ -26,7 +26,7 @@ trainer:
   project_name: rlcore
   experiment_name: quickstart
   n_gpus_per_node: 1
-  total_training_steps: 15
+  total_training_steps: 8
   test_freq: ${trainer.total_training_steps}
   show_answers: 4
   closing_note: |

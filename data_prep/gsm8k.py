@@ -65,9 +65,8 @@ def convert(path: Path, split: str) -> list[dict[str, Any]]:
                 raise UserError(f"{place} must have a 'question' and an 'answer', both text.")
         if not marker or not final.strip():
             raise UserError(f"{place}: the answer must end with '#### NUMBER'.")
-        extra_info = {"split": split, "index": index, "answer": answer, "question": question}
-        prompt = f"{question} {INSTRUCTION}"
-        rows.append(make_row(DATA_SOURCE, prompt, final.strip().replace(",", ""), **extra_info))
+        prompt, truth = f"{question} {INSTRUCTION}", final.strip().replace(",", "")
+        rows.append(make_row(DATA_SOURCE, prompt, truth, split=split, index=index, answer=answer, question=question))
     if not rows:
         raise UserError(f"{path} has no records.")
     return rows

@@ -48,7 +48,7 @@ class Collector:
             verdict = await self._rewards.grade(prompts[group], text)
             return Trajectory(group, prompts[group], completion, text, verdict)
 
-        grading = {}
+        grading: dict[int, asyncio.Future[Trajectory]] = {}
         async for completions in self._workers.stream(HybridWorker.generate, requests):
             grading |= {c.request_id: asyncio.ensure_future(grade(c)) for c in completions}
         return list(await asyncio.gather(*(grading[request.id] for request in requests)))

@@ -56,7 +56,7 @@ class Console:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Sends what libraries and workers print, and any traceback, to the log alone."""
-        with redirect_stdout(self.log), redirect_stderr(self.log):  # type: ignore[type-var]
+        with redirect_stdout(self.log), redirect_stderr(self.log):
             try:
                 yield
             except BaseException:

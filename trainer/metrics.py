@@ -8,7 +8,7 @@ from rlcore.types import Metrics, Trajectory
 
 
 def sample_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
-    series = {
+    series: dict[str, list[float]] = {
         "critic/score": [t.grade.score for t in trajectories],
         "prompt_length": [len(t.prompt.token_ids) for t in trajectories],
         "response_length": [len(t.completion.token_ids) for t in trajectories],

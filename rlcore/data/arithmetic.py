@@ -31,7 +31,7 @@ def make_splits(largest: int = 49, test_size: int = 128, seed: int = 0) -> dict[
     rng.shuffle(problems)
     return {
         split: [
-            make_row(DATA_SOURCE, f"What is {question}? Answer briefly.", str(answer), split=split, index=index)
+            make_row(DATA_SOURCE, f"Calculate {question}. Answer briefly.", str(answer), split=split, index=index)
             for index, (question, answer) in enumerate(chosen)
         ]
         for split, chosen in (("train", problems[test_size:]), ("test", problems[:test_size]))

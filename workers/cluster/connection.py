@@ -26,6 +26,8 @@ def cluster_address() -> str | None:
 def connect() -> Iterator[None]:
     address = cluster_address()
     if address is None:
+        # Workers inherit this. Huge pages spare a CPU step most of its page faults.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         # The API server asks cloud metadata addresses where it is, even with usage reports off.
         with mock.patch.object(Node, "start_api_server"):
             ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)

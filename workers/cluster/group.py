@@ -23,7 +23,7 @@ class WorkerGroup:
 
     def __init__(self, pool: ResourcePool, worker_class: type, *arguments: Any, timeout_seconds: float = 600) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
-        self._pool = pool
+        self._pool, self.devices = pool, pool.devices
         host: Any = ray.remote(Host)
         self._hosts = [
             host.options(max_concurrency=_CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
