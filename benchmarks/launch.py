@@ -1,0 +1,14 @@
+"""Runs the trainer as a user would, and reads its figures back."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def train(folder: Path, settings: dict[str, Any], *flags: str) -> list[dict[str, float]]:
+    """Returns the lines of metrics.jsonl."""
+    overrides = [f"{key}={value}" for key, value in (settings | {"trainer.default_local_dir": folder}).items()]
+    subprocess.run([sys.executable, "-m", "trainer.main", *overrides, *flags], check=True)
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
