@@ -1,0 +1,27 @@
+"""The scripts that `make check-gpu` runs, here on the CPU."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def output_of(*command):
+    done = subprocess.run(
+        [sys.executable, "-m", *command], cwd=Path(__file__).parents[2], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_a_model_trained_from_scratch_learns_by_grpo():
+    assert "a gain of 0.5: met" in output_of("benchmarks.from_scratch", "--device", "cpu")
+
+
+def test_the_step_benchmark_runs_both_trainers_on_the_same_lengths():
+    pytest.importorskip("trl", reason="make benchmark installs it")
+    output = output_of("benchmarks.step", "small", "--device", "cpu", "--steps", "1")
+    assert "| length 32.0 |" in output and "'completions/min_length': '32'" in output

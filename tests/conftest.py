@@ -1,0 +1,58 @@
+import os
+from functools import cache
+
+# Set before anything reads them, and inherited by every process that a test starts.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.pop("RAY_ADDRESS", None)
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.support.models import make_model, save_model
+from tests.support.workers import ReusableWorker
+from workers.cluster.connection import connect
+from workers.cluster.devices import Devices
+from workers.cluster.group import WorkerGroup
+from workers.cluster.pool import ResourcePool
+
+torch.set_num_threads(1)  # the models are tiny, and workers need the other cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with connect():
+        yield
+
+
+@pytest.fixture(scope="session")
+def group_of(cluster):
+    """`group_of(workers, kind)`: one group of each size for the whole session."""
+    groups = []
+
+    @cache
+    def group_of(workers, kind="cpu"):
+        groups.append(WorkerGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120))
+        return groups[-1]
+
+    yield group_of
+    for group in groups:
+        group.close()
+
+
+@pytest.fixture(scope="session")
+def model_path(tmp_path_factory):
+    """`model_path(architecture, **config)`: the folder of a tiny model and its tokenizer."""
+
+    @cache
+    def model_path(architecture="llama", **config):
+        return save_model(tmp_path_factory.mktemp(architecture), make_model(architecture, **config))
+
+    return model_path

@@ -1,0 +1,73 @@
+import random
+from itertools import combinations, pairwise
+
+import pytest
+import torch
+
+from rlcore.batch import Batch
+from rlcore.packing import pack
+from rlcore.partition import split_by_budget, split_evenly
+
+
+def random_rows(rng):
+    prompts, responses, groups = [], [], []
+    for group in range(rng.randint(1, 4)):
+        prompt = rng.choices(range(100), k=rng.randint(1, 9))
+        for _ in range(rng.randint(1, 3)):
+            prompts.append(prompt)
+            responses.append(rng.choices(range(100), k=rng.randint(1, 12)))
+            groups.append(group)
+    return prompts, responses, groups
+
+
+def cost(rows, prompts, responses, groups):
+    return sum({groups[row]: len(prompts[row]) for row in rows}.values()) + sum(len(responses[row]) for row in rows)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_each_label_is_predicted_from_its_own_history_and_nothing_else(seed):
+    prompts, responses, groups = rows = random_rows(random.Random(seed))
+    packed = pack(Batch.from_rows(*rows))
+    segments, size = packed.segments, len(packed.token_ids)
+    keys = (torch.arange(size) if segments.keys is None else segments.keys).split(segments.key_lengths)
+    seen = [k[: len(k) - n + i + 1] for k, n in zip(keys, segments.query_lengths, strict=True) for i in range(n)]
+
+    histories = [p + r[:i] for p, r in zip(prompts, responses, strict=True) for i in range(len(r))]
+    assert [packed.token_ids[seen[place]].tolist() for place in packed.predictors] == histories
+    assert all(packed.positions[places].tolist() == list(range(len(places))) for places in seen)
+    assert packed.labels.tolist() == [token for response in responses for token in response]
+    assert size == cost(range(len(groups)), *rows) - len(groups)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_micro_batches_keep_to_the_budget_and_an_oversized_row_goes_alone(seed):
+    rng = random.Random(seed)
+    rows, budget = random_rows(rng), rng.randint(1, 40)
+    runs = split_by_budget(Batch.from_rows(*rows), budget)
+    assert [row for run in runs for row in run] == list(range(len(rows[0])))
+    assert all(cost(run, *rows) <= budget or len(run) == 1 for run in runs)
+    assert all(cost([*run, following[0]], *rows) > budget for run, following in pairwise(runs))
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_the_busiest_rank_has_as_little_as_any_cut_gives(seed):
+    rng = random.Random(seed)
+    rows, parts = random_rows(rng), rng.randint(1, 4)
+    count = len(rows[0])
+    runs = split_evenly(Batch.from_rows(*rows), parts)
+    best = min(
+        max(cost(range(start, end), *rows) for start, end in pairwise([0, *cuts, count]))
+        for cuts in combinations(range(1, count), min(parts, count) - 1)
+    )
+    assert len(runs) == parts and [row for run in runs for row in run] == list(range(count))
+    assert max(cost(run, *rows) for run in runs) == best
+
+
+def test_select_carries_tokens_mask_and_columns():
+    batch = Batch.from_rows([[1], [2, 3], [4]], [[5, 6], [7], [8, 9, 10]], [0, 1, 2]).with_columns(x=torch.arange(6))
+    batch.loss_mask[4] = False
+    chosen = batch.select([2, 0])
+    assert chosen.token_ids.tolist() == [4, 8, 9, 10, 1, 5, 6]
+    assert chosen.columns["x"].tolist() == [3, 4, 5, 0, 1]
+    assert chosen.loss_mask.tolist() == [True, False, True, True, True]
+    assert len(batch.select([])) == 0 and split_evenly(batch.select([]), 2) == [range(0)] * 2

@@ -1,0 +1,92 @@
+"""Real worker groups on the shared Ray cluster, built once and refilled for each test."""
+
+import asyncio
+import json
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import trainer.run
+from tests.support.settings import FLOAT32, launch_of
+from trainer.console import Console
+from workers.cluster.dispatch import dispatch
+from workers.hybrid import HybridWorker
+
+
+class ReusableWorker:
+    """Hosts one `HybridWorker` after another, since a new process takes seconds to import torch."""
+
+    def __init__(self, context):
+        self.context, self.worker = context, None
+
+    @dispatch()
+    def load(self, *arguments):
+        self.worker = HybridWorker(self.context, *arguments)
+
+    @dispatch(join=list)
+    def run(self, function, *arguments):
+        """Calls `function(worker, *arguments)` on every rank."""
+        return function(self.worker, *arguments)
+
+    def __getattr__(self, name):
+        return getattr(self.worker, name)
+
+
+def weights(worker):
+    return {name: tensor.cpu().clone() for name, tensor in worker.actor.gather(torch.float32)}
+
+
+def gradients(worker):
+    parameters = worker.actor.model.named_parameters()
+    return {name: torch.zeros(p.shape) if p.grad is None else p.grad.full_tensor().cpu() for name, p in parameters}
+
+
+def engine_weights(worker):
+    return {name: tensor.cpu().clone() for name, tensor in worker.engine.core.model.state_dict().items()}
+
+
+def generate(group, requests):
+    async def collect():
+        return [c async for completions in group.stream(HybridWorker.generate, requests) for c in completions]
+
+    return sorted(asyncio.run(collect()), key=lambda completion: completion.request_id)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+class Borrowed:
+    """A shared group in the place of a run's own. It notes the calls that it gets, and outlives the run."""
+
+    def __init__(self, group):
+        self.group, self.calls, self.stream = group, [], group.stream
+
+    def start(self, pool, worker_class, *arguments, **_):
+        assert worker_class is HybridWorker
+        self.group.call(ReusableWorker.load, *arguments)
+        return self
+
+    def call(self, method, *arguments):
+        self.calls.append(method.__name__)
+        return self.group.call(method, *arguments)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+
+def train(group, folder, *overrides):
+    """The driver's whole `run`, in this process, on a shared group. Returns the worker methods that it called."""
+    devices = group.devices
+    place = [f"trainer.device={devices.kind}", f"trainer.n_gpus_per_node={devices.workers}"]
+    launch = launch_of(*FLOAT32, *place, f"trainer.default_local_dir={folder}", "reward.num_workers=1", *overrides)
+    borrowed = Borrowed(group)
+    with mock.patch.multiple(
+        trainer.run, connect=mock.MagicMock(), ResourcePool=mock.Mock(), WorkerGroup=borrowed.start
+    ):
+        trainer.run.run(launch, Console())
+    return borrowed.calls

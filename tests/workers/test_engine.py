@@ -1,0 +1,216 @@
+"""The native engine against plain transformers, in this process."""
+
+import asyncio
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from rlcore.errors import UserError
+from rlcore.settings.schema import ModelSettings, RolloutSettings
+from rlcore.types import Request, Sampling
+from tests.support import plain
+from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
+from workers.memory import DeviceMemory
+from workers.model.loading import open_model
+from workers.rollout.native.build import build_native_engine
+from workers.weights import WeightSyncError, in_buckets
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def build(path, device="cpu", **settings):
+    rollout = RolloutSettings(**{"dtype": "float32", "enforce_eager": True, "max_num_seqs": 64} | settings)
+    memory = DeviceMemory(torch.device(device), 1)
+    return build_native_engine(open_model(ModelSettings(path=path)), rollout, 128, memory, ThreadPoolExecutor(1))[0]
+
+
+def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(3, 64), k=length) for length in prompt_lengths]
+    return [Request(i, prompts[i // samples], sampling, 100 + i) for i in range(len(prompts) * samples)]
+
+
+async def answers(engine, requests):
+    await engine.wake()
+    return await asyncio.gather(*map(engine.generate, requests))
+
+
+def assert_plain(model, requests, completions):
+    for request, completion in zip(requests, completions, strict=True):
+        tokens, logprobs = plain.sample(model, request.prompt_ids, request.sampling, request.seed)
+        assert completion.token_ids == tokens
+        assert completion.logprobs == pytest.approx(logprobs, abs=1e-4)
+        assert completion.finish_reason == ("stop" if tokens[-1] in request.sampling.stop_ids else "length")
+
+
+def weights_of(model):
+    return in_buckets(model.named_parameters(), 10_000)
+
+
+async def some_steps(engine, steps=3):
+    """Each call takes its turn on the device's thread behind a step."""
+    for _ in range(steps):
+        await asyncio.sleep(0)
+        await engine.abort(-1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, architecture, device):
+    path = model_path(architecture)
+    requests = requests_of(Sampling(12, temperature=0.6, stop_ids=frozenset([EOS, 9])))
+    engine = build(path, device)
+    assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
+    assert (type(engine.core.runner).__name__ == "SequentialRunner") == (architecture in UNPACKABLE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_batch_may_mix_every_kind_of_sampling(model_path, device):
+    kinds = [
+        Sampling(10, temperature=0),
+        Sampling(10, top_k=3),
+        Sampling(10, top_k=1000),
+        Sampling(10, top_p=0.6),
+        Sampling(10, repetition_penalty=1.7),
+        Sampling(10, temperature=0, repetition_penalty=3),
+        Sampling(10, temperature=1.4, top_k=12, top_p=0.8, repetition_penalty=1.2),
+    ]
+    path = model_path(vocab_size=300)
+    requests = [Request(i, [5, 6, 7], kinds[i % len(kinds)], i) for i in range(3 * len(kinds))]
+    assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
+
+
+def test_draws_follow_the_models_distribution(model_path):
+    requests = [Request(i, [5, 6], Sampling(1), i) for i in range(4000)]
+    completions = asyncio.run(answers(build(model_path(), max_num_seqs=1024), requests))
+    counts = torch.tensor([c.token_ids[0] for c in completions]).bincount(minlength=64)
+    want = plain.log_distribution(open_plain(model_path()), [5, 6], [0])[0].exp() * len(requests)
+    assert ((counts - want) ** 2 / want).sum() < 104  # chi-squared's 99.9th percentile at 63 degrees
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_full_cache_preempts_and_changes_no_sample(model_path, device, monkeypatch):
+    engine, requests = build(model_path(), device), requests_of(Sampling(70), (20, 30), samples=3)
+    monkeypatch.setattr(type(engine._sizer), "pages", lambda sizer: 128 // sizer.page_size + 4)
+    assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
+    assert engine.core.scheduler.preemptions > 0
+
+
+def test_a_cache_too_small_for_one_sequence_is_refused(model_path):
+    with pytest.raises(UserError, match="gpu_memory_utilization"):
+        asyncio.run(build(model_path(), gpu_memory_utilization=1e-9).wake())
+
+
+def test_late_requests_join_the_running_batch(model_path):
+    long, short = Request(0, [4], Sampling(120), 0), Request(1, [5, 6], Sampling(2), 1)
+
+    async def scenario(engine):
+        await engine.wake()
+        running = asyncio.ensure_future(engine.generate(long))
+        await some_steps(engine)
+        late = await engine.generate(short)
+        assert not running.done()
+        return await running, late
+
+    assert_plain(open_plain(model_path()), [long, short], asyncio.run(scenario(build(model_path()))))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_pause_abort_and_sleep_lose_nothing(model_path, architecture):
+    path, requests = model_path(architecture), requests_of(Sampling(40), [9], samples=3)
+
+    async def scenario(engine):
+        await engine.wake()
+        first, second, third = (asyncio.ensure_future(engine.generate(request)) for request in requests)
+        await some_steps(engine)
+        await engine.pause()
+        await engine.abort(0)
+        await some_steps(engine, 50)
+        await engine.abort(1)
+        await engine.resume()
+        await some_steps(engine)
+        await engine.sleep()
+        await some_steps(engine, 50)
+        assert not third.done()
+        await engine.wake()
+        return await first, await second, await third
+
+    first, second, third = asyncio.run(scenario(build(path)))
+    whole, _ = plain.sample(open_plain(path), requests[0].prompt_ids, requests[0].sampling, requests[0].seed)
+    assert first.finish_reason == "abort" and 0 < len(first.token_ids) == len(second.token_ids) < 40
+    assert first.token_ids == whole[: len(first.token_ids)]
+    assert_plain(open_plain(path), requests[2:], [third])
+
+
+def test_sleep_frees_the_cache(model_path):
+    engine = build(model_path())
+
+    def cache_bytes():
+        return sum(cache.keys.nbytes + cache.values.nbytes for cache in engine.core.runner._caches)
+
+    asyncio.run(engine.wake())
+    assert cache_bytes() > 0
+    asyncio.run(engine.sleep())
+    assert cache_bytes() == 0
+
+
+def test_no_new_request_reads_a_prefill_of_the_old_weights(model_path):
+    """The second request waits, with its prompt prefilled already, while the weights change."""
+    requests, new_model = requests_of(Sampling(30), [80], samples=2), make_model(seed=1)
+
+    async def scenario(engine):
+        await engine.wake()
+        first, second = (asyncio.ensure_future(engine.generate(request)) for request in requests)
+        await some_steps(engine)
+        await engine.load_weights(weights_of(new_model), 7)
+        return await first, await second, await engine.generate(requests[0])
+
+    first, second, again = asyncio.run(scenario(build(model_path(), max_num_seqs=1)))
+    assert first.weight_versions == sorted(first.weight_versions) and set(first.weight_versions) == {0, 7}
+    assert second.weight_versions == [7] * 30
+    assert_plain(new_model, requests[::-1], [second, again])
+
+
+def test_a_sync_that_misses_or_invents_a_tensor_names_it(model_path):
+    engine, tensors = build(model_path()), dict(make_model().named_parameters())
+    missed = tensors.pop("model.layers.1.mlp.up_proj.weight")
+    with pytest.raises(WeightSyncError, match=r"left out model\.layers\.1\.mlp\.up_proj\.weight"):
+        asyncio.run(engine.load_weights(in_buckets(tensors.items(), 1000), 1))
+    with pytest.raises(WeightSyncError, match=r"no parameter model\.extra"):
+        asyncio.run(engine.load_weights([[("model.extra", missed)]], 1))
+
+
+def test_buckets_are_bounded_and_an_oversized_tensor_goes_alone():
+    tensors = [(str(i), torch.zeros(size, dtype=torch.uint8)) for i, size in enumerate([4, 5, 3, 30, 1, 9])]
+    assert [[name for name, _ in bucket] for bucket in in_buckets(tensors, 10)] == [
+        ["0", "1"],
+        ["2"],
+        ["3"],
+        ["4", "5"],
+    ]
+
+
+def test_a_failed_step_reaches_the_caller(model_path):
+    with pytest.raises(IndexError):
+        asyncio.run(answers(build(model_path()), [Request(0, [9999], Sampling(2), 0)]))
+    with pytest.raises(ValueError, match=r"1 \+ 128 tokens"):
+        asyncio.run(answers(build(model_path()), [Request(0, [4], Sampling(128), 0)]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
+def test_cuda_graphs_survive_a_moved_cache_and_new_weights(model_path, architecture):
+    engine, new_model = build(model_path(architecture), "cuda", enforce_eager=False), make_model(architecture, seed=1)
+    requests = requests_of(Sampling(80, stop_ids=frozenset([EOS])), samples=5)
+    assert not engine.notes
+    asyncio.run(answers(engine, requests))
+    before = torch.cuda.memory_allocated()
+    asyncio.run(engine.sleep())
+    assert torch.cuda.memory_allocated() < before
+    in_the_old_place = torch.full((2**24,), torch.nan, device="cuda")
+    asyncio.run(engine.load_weights(weights_of(new_model), 1))
+    new_model.set_attn_implementation("eager")
+    assert_plain(new_model, requests, asyncio.run(answers(engine, requests)))
+    assert in_the_old_place.isnan().all()

@@ -1,0 +1,117 @@
+"""The Triton kernels against plain torch: interpreted on a CPU, and for real on a GPU."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from workers.model.architecture import CacheShape
+from workers.model.attention import AttentionCall
+from workers.rollout.native import paged_attention as reference
+from workers.rollout.native.cache import LayerCache
+from workers.rollout.native.graphs import pad_inputs, padded_rows
+
+triton = pytest.importorskip("triton")
+from workers.rollout.native import kernels  # noqa: E402
+
+CASES = {
+    "grouped heads": {},
+    "odd sizes": {"heads": 6, "kv_heads": 2, "key_dim": 24, "value_dim": 40},
+    "wide heads": {"heads": 2, "kv_heads": 1, "key_dim": 256, "value_dim": 256},
+    "window": {"window": 70},
+    "soft cap and sinks": {"softcap": 1.5, "sinks": True, "window": 3},
+}
+INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real here")
+
+
+def problem(device, dtype, heads=4, kv_heads=2, key_dim=16, value_dim=16, sinks=False, **features):
+    """Slots that no row has written hold NaN."""
+    torch.manual_seed(0)
+    lengths, page_size = torch.tensor([1, 64, 65, 190], device=device), 64
+    table = torch.randperm(12, device=device).view(4, 3) + 1
+    cache = LayerCache(CacheShape(kv_heads, key_dim, value_dim), page_size, dtype, torch.device(device))
+    cache.allocate(13)
+    for tensor in (cache.keys, cache.values):
+        tensor.fill_(torch.nan)
+        for pages, length in zip(table, lengths, strict=True):
+            at = torch.arange(length - 1, device=device)
+            tensor[pages[at // page_size] * page_size + at % page_size] = torch.randn_like(tensor[: len(at)])
+    shapes = [(4, heads, key_dim), (4, kv_heads, key_dim), (4, kv_heads, value_dim), (heads,)]
+    query, key, value, scores = (torch.randn(shape, device=device).to(dtype) for shape in shapes)
+    call = AttentionCall(query, key, value, key_dim**-0.5, sinks=scores if sinks else None, **features)
+    return call, cache, table, lengths
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "tolerance"),
+    [
+        pytest.param("cpu", torch.float32, 1e-5, marks=INTERPRETED),
+        pytest.param("cpu", torch.float16, 5e-3, marks=INTERPRETED),  # the interpreter has no bfloat16
+        pytest.param("cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 4e-2, marks=pytest.mark.gpu),
+    ],
+)
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("case", CASES)
+def test_paged_attention_matches_its_reference(case, splits, device, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(kernels, "_MOST_SPLITS", splits)
+    ours, theirs = (problem(device, dtype, **CASES[case]) for _ in range(2))
+    got, want = kernels.paged_attention(*ours), reference.paged_attention(*theirs)
+    torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+    for name in ("keys", "values"):
+        torch.testing.assert_close(getattr(ours[1], name), getattr(theirs[1], name), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_graphs_padding_rows_touch_only_the_scratch_page():
+    call, cache, table, lengths = problem("cpu", torch.float32)
+    want = reference.paged_attention(call, cache, table, lengths)
+    before = cache.keys.clone()
+    _, lengths, table = pad_inputs(lengths, lengths, table, pages=5)
+    padded = [torch.cat([tensor, tensor]) for tensor in (call.query, call.key, call.value)]
+    got = reference.paged_attention(AttentionCall(*padded, call.scale), cache, table, lengths)
+    assert got.isfinite().all() and torch.allclose(got[:4], want)
+    torch.testing.assert_close(cache.keys[64:], before[64:], equal_nan=True)
+    assert all(rows <= padded_rows(rows) < max(1.25 * rows, rows + 8) for rows in range(1, 1025))
+    assert len({padded_rows(rows) for rows in range(1, 1025)}) == 24
+
+
+class CompileInsteadOfLaunch:
+    """Compiles a kernel for an H100 with the arguments of a real call."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *arguments, **constants):
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+        from triton.runtime.jit import mangle_type
+
+        signature = dict(zip(self.kernel.arg_names, map(mangle_type, arguments), strict=False))
+        source = ASTSource(self.kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+        built = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+        assert built.asm["cubin"] and built.metadata.shared <= 99 * 1024  # what the smallest recent cards have
+        print(self.kernel.__name__)
+
+
+def compile_kernels():
+    for name in ("_store", "_attend", "_merge"):
+        setattr(kernels, name, CompileInsteadOfLaunch(getattr(kernels, name)))
+    qwen3 = {"heads": 16, "kv_heads": 8, "key_dim": 128, "value_dim": 128}
+    for dtype, case in [(torch.bfloat16, qwen3), (torch.bfloat16, CASES["soft cap and sinks"])]:
+        kernels.paged_attention(*problem("cpu", dtype, **case))
+    kernels._MOST_SPLITS = 1
+    for dtype, case in [(torch.bfloat16, CASES["wide heads"]), (torch.float32, CASES["odd sizes"])]:
+        kernels.paged_attention(*problem("cpu", dtype, **case))
+
+
+def test_the_kernels_compile_for_an_h100(tmp_path):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", f"from {__name__} import compile_kernels; compile_kernels()"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert [done.stdout.split().count(name) for name in ("_store", "_attend", "_merge")] == [8, 4, 2]

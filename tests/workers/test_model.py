@@ -1,0 +1,166 @@
+"""Packed attention, the chunked head and the inspection of architectures, in this process."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch._dynamo.utils import counters
+
+from rlcore.batch import Batch
+from rlcore.errors import UserError
+from rlcore.packing import pack
+from rlcore.settings.schema import ModelSettings
+from tests.support import plain
+from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
+from tests.support.tensors import LargestTensor
+from workers.memory import GIB, UpdateCost, UpdateSize, size_update
+from workers.model import packed_attention
+from workers.model.architecture import inspect_architecture
+from workers.model.attention import AttentionCall, route_attention
+from workers.model.head import LogitTransform, PolicyHead, run_body
+from workers.model.loading import compile_layers, open_model
+from workers.model.packed_attention import PackedAttention
+
+PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
+RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [30, 31], [32, 33, 34], [35], [36]]
+BATCH = Batch.from_rows(PROMPTS, RESPONSES, [0, 0, 0, 1, 2, 2])
+
+
+def packed_logprobs(model, transform, batch=BATCH):
+    packed = pack(batch)
+    attend = PackedAttention(packed.segments, model.device)
+    hidden, _ = run_body(model, packed.token_ids, position_ids=packed.positions[None], use_cache=False, attend=attend)
+    head = PolicyHead(transform, 0.7, chunk_logits=4 * 64)
+    return head(model.get_output_embeddings(), hidden[packed.predictors], packed.labels)[0]
+
+
+def assert_same_values_and_gradients(model, got, reference):
+    want = torch.cat([plain.logprobs(reference, p, r, 0.7) for p, r in zip(PROMPTS, RESPONSES, strict=True)])
+    torch.testing.assert_close(got, want, atol=2e-5, rtol=1e-5)
+    for logprobs in (got, want):
+        (logprobs * torch.linspace(-1, 1, len(want))).sum().backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("query_block", [512, 3])
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+def test_packed_rows_score_as_each_does_alone(model_path, architecture, query_block, monkeypatch):
+    monkeypatch.setattr(packed_attention, "QUERY_BLOCK", query_block)
+    model = open_model(ModelSettings(path=model_path(architecture)))
+    found = inspect_architecture(model, 64)
+    assert found.packs
+    route_attention(model)
+    assert_same_values_and_gradients(model, packed_logprobs(model, found.logits), open_plain(model_path(architecture)))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "words"),
+    [("bloom", "one sequence at a time"), ("lfm2", "conv layers"), ("gemma2", "sliding window and soft-capped")],
+)
+def test_start_up_says_what_is_special_about_a_model(architecture, words):
+    assert words in inspect_architecture(make_model(architecture), 64).notes[0]
+
+
+def test_a_layer_that_mixes_tokens_outside_attention_is_found_by_the_trial():
+    model = make_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    assert "other results" in inspect_architecture(model, 64).notes[0]
+
+
+def test_an_output_transform_that_is_not_understood_is_refused():
+    model = make_model()
+    model.register_forward_hook(lambda module, inputs, output: type(output)(logits=output.logits.relu()))
+    with pytest.raises(UserError, match="cannot be computed in chunks"):
+        inspect_architecture(model, 64)
+
+
+def test_logprobs_and_entropy_are_at_the_temperature():
+    layer = torch.nn.Linear(1, 2, bias=False)
+    layer.weight.data = torch.tensor([[0.0], [math.log(2)]])
+    logprobs, entropy = PolicyHead(LogitTransform(), 0.5, 100)(layer, torch.ones(1, 1), torch.tensor([1]))
+    assert logprobs.exp().item() == pytest.approx(0.8)
+    assert entropy.item() == pytest.approx(-0.8 * math.log(0.8) - 0.2 * math.log(0.2))
+
+
+def test_the_full_logits_are_neither_made_nor_kept():
+    layer, hidden, labels = torch.nn.Linear(4, 1000), torch.randn(103, 4), torch.randint(1000, (103,))
+    head, saved = PolicyHead(LogitTransform(), 1.0, chunk_logits=10 * 1000, entropy_gradient=True), []
+    with LargestTensor() as largest:
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+            logprobs, entropy = head(layer, hidden, labels)
+        (got,) = torch.autograd.grad((logprobs + entropy).sum(), layer.weight)
+    assert largest.elements == 10 * 1000 and sum(saved) < 103 * 1000 / 2
+    whole = torch.distributions.Categorical(logits=layer(hidden))
+    (want,) = torch.autograd.grad((whole.log_prob(labels) + whole.entropy()).sum(), layer.weight)
+    torch.testing.assert_close(got, want)
+
+
+def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch):
+    """Tracing is the same on any device; only the code generation, left out here, is not."""
+    compile_with_inductor = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_with_inductor(f, backend="aot_eager", **options))
+    graphs = []
+    for layers in (1, 3):
+        torch._dynamo.reset()
+        counters.clear()
+        model = open_model(ModelSettings(path=(path := model_path("qwen3", num_hidden_layers=layers))))
+        route_attention(model)
+        compile_layers(model)
+        assert_same_values_and_gradients(model, packed_logprobs(model, LogitTransform()), open_plain(path))
+        if layers > 1:
+            packed_logprobs(model, LogitTransform(), BATCH.select([0, 3]))
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[0] == graphs[1] > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 4])
+def test_flash_attention_matches_the_plain_path(window):
+    packed = pack(BATCH)
+    attention, results = PackedAttention(packed.segments, torch.device("cuda")), []
+    drawn = [torch.randn(len(packed.token_ids), heads, 64, device="cuda").bfloat16() for heads in (4, 2, 2, 4)]
+    for dtype in (torch.bfloat16, torch.float32):
+        *inputs, weights = (tensor.to(dtype).detach().requires_grad_() for tensor in drawn)
+        call = AttentionCall(*inputs, 0.125, window)
+        assert packed_attention.flash_applies(call) == (dtype == torch.bfloat16)
+        output = attention(call)
+        results.append([output.float(), *(g.float() for g in torch.autograd.grad((output * weights).sum(), inputs))])
+    torch.testing.assert_close(results[0], results[1], atol=0.06, rtol=0.03)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mappings")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_opening_a_model_copies_no_weights(tmp_path, dtype):
+    model = open_model(ModelSettings(path=save_model(tmp_path, make_model().to(dtype))))
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    assert all(p.dtype == dtype and any(p.data_ptr() in span for span in mapped) for p in model.parameters())
+
+
+def test_damaged_or_partial_weights_are_refused(tmp_path):
+    settings, file = ModelSettings(path=save_model(tmp_path)), tmp_path / "model.safetensors"
+    save_file({name: t.clone() for name, t in load_file(file).items() if name != "model.norm.weight"}, file)
+    with pytest.raises(UserError, match=r"lacks 1 .* model\.norm\.weight"):
+        open_model(settings)
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(UserError, match="Cannot load the weights"):
+        open_model(settings)
+
+
+@pytest.mark.parametrize(
+    ("spare_gib", "longest", "budget", "recompute", "want"),
+    [
+        (200, 1536, None, None, UpdateSize(16384, False)),
+        (50, 1536, None, None, UpdateSize(8192, False)),
+        (28, 1536, None, None, UpdateSize(12288, True)),
+        (50, 32000, None, None, UpdateSize(16384, True)),
+        (50, 1536, 16384, None, UpdateSize(16384, True)),
+        (1, 1536, 100, False, UpdateSize(100, False)),
+    ],
+)
+def test_automatic_sizes_recompute_only_when_they_must(spare_gib, longest, budget, recompute, want):
+    cost = UpdateCost(fixed=25 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
+    assert size_update(cost, spare_gib * GIB, "cuda", longest, budget, recompute) == want
