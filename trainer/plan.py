@@ -108,7 +108,7 @@ def _length(settings: Settings, found: Findings | None) -> str:
     if found:
         steps = total_steps(settings, found.training_prompts)
         epochs = steps / (found.training_prompts // settings.data.train_batch_size)
-        text = f"{count(steps, 'step')} in all (epochs: {epochs:.3g})"
+        text = f"{count(steps, 'step')} in all (epochs: {epochs:,.2f})"
     else:
         text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
     warmup = warmup_steps(optim, steps or 0)

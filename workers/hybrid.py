@@ -15,10 +15,10 @@ from workers.cluster.host import WorkerContext
 from workers.fsdp.export import export
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
-from workers.fsdp.sharding import shard_count
+from workers.fsdp.sharding import reshards_after_forward, shard_count
 from workers.memory import CHUNK_LOGITS, DeviceMemory, UpdateCost, UpdateSize, size_update
 from workers.model.head import PolicyHead
-from workers.model.loading import compile_layers, decoder_layers, open_model
+from workers.model.loading import compile_layers, open_model
 from workers.rollout.interface import RolloutEngine
 from workers.rollout.native.build import build_native_engine
 from workers.weights import in_buckets
@@ -129,10 +129,13 @@ class HybridWorker:
         return ShardedModel(model, head, fsdp, self._device, packs=packs, trainable=trainable)
 
     def _size_update(self, longest_sequence: int) -> UpdateSize:
-        actor, model, kind = self._settings.actor, self.actor.model, self._device.type
-        layers, shards = len(decoder_layers(model)), shard_count(actor.fsdp_config)
+        actor, kind = self._settings.actor, self._device.type
+        shards, reshards = shard_count(actor.fsdp_config), reshards_after_forward(actor.fsdp_config)
+        cost = UpdateCost.of(self.actor.model, self.actor.compute_type, shards, reshards, CHUNK_LOGITS[kind])
+        if kind == "cuda":
+            cost.require_room(self._memory.free_on_gpu())
         return size_update(
-            UpdateCost.of(model, layers, self.actor.compute_type, shards, CHUNK_LOGITS[kind]),
+            cost,
             self._memory.spare(),
             kind,
             longest_sequence,

@@ -6,6 +6,9 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from rlcore.errors import UserError
+from workers.model.loading import decoder_layers
+
 GIB = 2**30
 
 # Logits that exist at once, and the micro-batch beyond which a larger one is no faster.
@@ -31,13 +34,15 @@ class DeviceMemory:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
+    def free_on_gpu(self) -> int:
+        self.release()
+        return torch.cuda.mem_get_info(self.device)[0]
+
     def spare(self) -> int:
         """What a role may take now. On a CPU it is a fixed share, so that a run's rounding repeats."""
         if self.device.type == "cpu":
             return self.total() * 2 // 5
-        self.release()
-        free, total = torch.cuda.mem_get_info(self.device)
-        return free - max(total // 10, 2 * GIB)
+        return self.free_on_gpu() - max(self.total() // 10, 2 * GIB)
 
     def for_cache(self, utilization: float | None, engine_weights: int) -> int:
         if utilization is None:
@@ -55,24 +60,44 @@ class UpdateSize:
 class UpdateCost:
     """An estimate of the bytes that an update needs on one rank, beyond the weights."""
 
-    fixed: int
+    optimizer: int  # the gradient and Adam's moments; this one is exact
+    working: int  # gathered weights and a chunk of logits
     per_token: int
     per_token_recomputed: int
 
     @classmethod
     def of(
-        cls, model: PreTrainedModel, layers: int, compute_type: torch.dtype, shards: int, chunk_logits: int
+        cls, model: PreTrainedModel, compute_type: torch.dtype, shards: int, reshards: bool, chunk_logits: int
     ) -> "UpdateCost":
         config, width = model.config.get_text_config(decoder=True), compute_type.itemsize
-        hidden = model.get_output_embeddings().in_features
-        inner = getattr(config, "intermediate_size", None)
-        layer = width * (16 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden))
+
+        def size(name: str, default: int) -> int:
+            value = getattr(config, name, None)
+            return value if isinstance(value, int) and value > 0 else default
+
+        hidden, layers = model.get_output_embeddings().in_features, len(decoder_layers(model))
+        attention = max(hidden, size("num_attention_heads", 0) * size("head_dim", 0))
+        inner = size("intermediate_size", 4 * hidden)
+        experts = size("num_experts_per_tok", 0) * (4 * size("moe_intermediate_size", inner) + 5 * hidden)
+        layer = width * (8 * hidden + 8 * attention + max(4 * inner, experts))
+
         parameters = sum(parameter.numel() for parameter in model.parameters())
         embeddings = 2 * model.get_output_embeddings().weight.numel()
-        gradient_and_moments = 12 * parameters // shards
-        gathered = width * parameters // shards + (2 * width + 4) * embeddings
-        fixed = gradient_and_moments + gathered + 12 * chunk_logits
-        return cls(fixed, layers * layer, layers * width * hidden + 2 * layer)
+        gathered = width * parameters // (layers if reshards else 1) + (2 * width + 4) * embeddings
+        return cls(
+            optimizer=12 * parameters // shards,
+            working=gathered + 12 * chunk_logits,
+            per_token=layers * layer,
+            per_token_recomputed=layers * width * hidden + 2 * layer,
+        )
+
+    def require_room(self, free: int) -> None:
+        if self.optimizer > free:
+            raise UserError(
+                f"Each GPU needs {self.optimizer / GIB:.1f} GiB for the gradient and the optimizer, and has "
+                f"{free / GIB:.1f} GiB left beside the weights.\n"
+                "Use more GPUs, leave fsdp_size at -1, or choose a smaller model."
+            )
 
 
 def size_update(
@@ -84,7 +109,7 @@ def size_update(
     recompute: bool | None,
 ) -> UpdateSize:
     """Keeps the user's `budget` and `recompute`. Recomputes only if a useful micro-batch would not fit otherwise."""
-    room = spare - cost.fixed
+    room = spare - cost.optimizer - cost.working
     if recompute is None:
         recompute = room // cost.per_token < max(longest_sequence, budget or _SMALLEST_BUDGET)
     if budget is None:

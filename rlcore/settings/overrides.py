@@ -1,22 +1,36 @@
-"""Makes `key=`, `+key=` and `++key=` mean the same to Hydra, so that the schema alone judges keys."""
+"""Rewrites a command line's overrides so that Hydra takes them all, and the schema alone judges keys."""
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from rlcore.errors import UserError, first_line
 
 
 def force_overrides(overrides: list[str]) -> list[str]:
-    """Hydra's own keys and deletions stay as they are."""
+    """`key=`, `+key=` and `++key=` come to mean the same. Hydra's own keys and deletions stay as they are."""
     parser, forced = OverridesParser.create(), []
     for text in overrides:
         try:
-            override = parser.parse_overrides([text])[0]
+            (override,) = parser.parse_overrides([text])
         except HydraException as error:
-            raise UserError(
-                f"Cannot read the argument {text!r}: {first_line(error)}\n"
-                "Write key=value with no spaces around '='. Quote other characters: \"key='a (b)'\"."
-            ) from error
-        as_is = override.is_delete() or override.is_hydra_override()
-        forced.append(text if as_is else "++" + text.lstrip("+"))
+            try:
+                (override,) = parser.parse_overrides([_quoted(text)])
+            except HydraException:
+                raise UserError(
+                    f"Cannot read the argument {text!r}: {first_line(error)}\n"
+                    "Write key=value or key=[a,b], with no spaces around '='."
+                ) from error
+        line = str(override.input_line)
+        forced.append(line if override.is_delete() or override.is_hydra_override() else "++" + line.lstrip("+"))
     return forced
+
+
+def _quoted(text: str) -> str:
+    """Hydra's grammar wants quotes round much that is ordinary in a path, such as `~`, `=` and `é`."""
+    key, _, value = text.partition("=")
+    if not value or value[0] in "{'\"" or (value[0] == "[") != (value[-1] == "]"):
+        return text
+    items = value[1:-1].split(",") if value[0] == "[" else [value]
+    quoted = ",".join(QuotedString(item.strip(" '\""), Quote.single).with_quotes() for item in items)
+    return f"{key}=[{quoted}]" if value[0] == "[" else f"{key}={quoted}"

@@ -17,7 +17,8 @@ _INTRODUCTION = """\
 Give a setting as `key=value` after `python -m trainer.main`, or in a YAML file that starts from
 `ppo_trainer`, as `config/quickstart.yaml` does, and is found with `--config-dir DIR --config-name NAME`.
 `key=`, `+key=` and `++key=` mean the same, `null` means the default, and `${other.key}` is replaced.
-Any other key is refused, with the nearest match. Paths are relative to where the command is run.
+Any other key is refused, with the nearest match. Paths are relative to where the command is run,
+and may start with `~`.
 """
 
 

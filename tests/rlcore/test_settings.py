@@ -65,7 +65,12 @@ def test_plus_signs_make_no_difference():
     assert force_overrides(given) == ["++a.b=1", "++a.c=[x,y]", "++a.d='1+1'", "~a.e", "hydra.verbose=true"]
 
 
-@pytest.mark.parametrize("text", ["data.shuffle", "a=(b", "a=é"])
+def test_ordinary_paths_need_no_quotes():
+    given = ["a=~/data/x.parquet", "b=[~/a, 'b']", "c=runs/lr=1 (é)"]
+    assert force_overrides(given) == ["++a='~/data/x.parquet'", "++b=['~/a','b']", "++c='runs/lr=1 (é)'"]
+
+
+@pytest.mark.parametrize("text", ["data.shuffle", "a=[b", "a='b"])
 def test_an_unreadable_argument_is_named(text):
     with pytest.raises(UserError, match="Cannot read the argument"):
         force_overrides([text])

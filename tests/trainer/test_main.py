@@ -44,7 +44,7 @@ class Launcher:
             "data.max_prompt_length=16",
             "data.max_response_length=8",
             "rollout.n=8",
-            "custom_reward_function.path='~/reward.py'",
+            "custom_reward_function.path=~/reward.py",
             "trainer.default_local_dir=run",
             "trainer.total_training_steps=2",
             "trainer.device=cpu",
@@ -145,7 +145,7 @@ def test_two_runs_started_together_both_finish_alike(launcher, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("SIGKILL", -9), ("SIGINT", 130), ("a dead worker", 1), slow("SIGTERM", 15), slow("a failing reward", 2)],
+    [("SIGKILL", -9), ("SIGINT", 130), ("a dead worker", 1), slow("SIGTERM", 143), slow("a failing reward", 2)],
 )
 def test_no_process_outlives_the_driver(launcher, tmp_path, ending, status):
     (tmp_path / "home/reward.py").write_text(

@@ -117,7 +117,7 @@ def assert_equals_plain_grpo(run, path, steps=1, mini_batch=3, epochs=1, lr=1e-3
 
 
 def optimizer_noticed(parameter):
-    return (parameter.grad.abs() > 1e-6) | (parameter.grad == 0)
+    return (parameter.grad.abs() > 1e-6) | ((parameter.grad == 0) & (parameter.dim() > 1))
 
 
 FIVE = ["llama", "qwen2", "qwen3", "mistral", "gpt2"]

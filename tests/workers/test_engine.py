@@ -22,8 +22,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 def build(path, device="cpu", **settings):
     rollout = RolloutSettings(**{"dtype": "float32", "enforce_eager": True, "max_num_seqs": 64} | settings)
-    memory = DeviceMemory(torch.device(device), 1)
-    return build_native_engine(open_model(ModelSettings(path=path)), rollout, 128, memory, ThreadPoolExecutor(1))[0]
+    model, memory, thread = (
+        open_model(ModelSettings(path=path)),
+        DeviceMemory(torch.device(device), 1),
+        ThreadPoolExecutor(1),
+    )
+    return thread.submit(build_native_engine, model, rollout, 128, memory, thread).result()[0]
 
 
 def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2):

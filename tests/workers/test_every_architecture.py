@@ -27,7 +27,8 @@ SMALL = {
     **dict.fromkeys(["qk_rope_head_dim", "rotary_dim"], 16),
     **dict.fromkeys(["sliding_window", "attention_chunk_size"], 6),
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace", "bos_token_id", "eos_token_id"], 1),
-    "num_experts_per_tok": 2,
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "attention_hidden_size"], 16),
+    **dict.fromkeys(["num_experts_per_tok", "attn_layer_offset"], 2),
     "pad_token_id": 0,
 }
 
@@ -43,12 +44,12 @@ def shrink(settings):
 
 
 def save_small(architecture, folder):
-    """Skips a model that plain transformers cannot run at this size, or does not run causally."""
+    """Skips a model that plain transformers cannot run at this size, or on which it contradicts itself."""
     try:
         config_class = type(AutoConfig.for_model(architecture))
         config = config_class.from_dict(shrink(config_class().to_dict()))
         with torch.device("meta"):
-            assert AutoModelForCausalLM.from_config(config).num_parameters() < 5e6, "still too large"
+            assert AutoModelForCausalLM.from_config(config).num_parameters() < 2e7, "still too large"
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         with torch.no_grad():
@@ -59,8 +60,12 @@ def save_small(architecture, folder):
         long, short = (plain.logprobs(model, [3, 4], list(range(5, end))) for end in (20, 10))
         long.sum().backward()
         assert torch.allclose(long[:5], short, atol=1e-4), "not causal"
+        limits = {"min_new_tokens": 8, "max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
+        cached = model.generate(torch.tensor([[3, 4]]), use_cache=True, **limits)
+        whole = model(cached.sequences[:, :-1], use_cache=False).logits[0, 1:]
+        assert torch.allclose(torch.cat(cached.logits), whole, atol=1e-3), "its cache changes its results"
     except Exception as error:
-        pytest.skip(f"plain transformers: {error!r:.100}")
+        pytest.skip(f"{architecture} in plain transformers: {error!r:.100}")
     return model
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from workers.model.architecture import CacheShape
-from workers.model.attention import AttentionCall
+from workers.model.attention import AttentionCall, ScoreRule
 from workers.rollout.native import paged_attention as reference
 from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import pad_inputs, padded_rows
@@ -40,7 +40,7 @@ def problem(device, dtype, heads=4, kv_heads=2, key_dim=16, value_dim=16, sinks=
             tensor[pages[at // page_size] * page_size + at % page_size] = torch.randn_like(tensor[: len(at)])
     shapes = [(4, heads, key_dim), (4, kv_heads, key_dim), (4, kv_heads, value_dim), (heads,)]
     query, key, value, scores = (torch.randn(shape, device=device).to(dtype) for shape in shapes)
-    call = AttentionCall(query, key, value, key_dim**-0.5, sinks=scores if sinks else None, **features)
+    call = AttentionCall(query, key, value, ScoreRule(key_dim**-0.5, sinks=scores if sinks else None, **features))
     return call, cache, table, lengths
 
 
@@ -70,7 +70,7 @@ def test_a_graphs_padding_rows_touch_only_the_scratch_page():
     before = cache.keys.clone()
     _, lengths, table = pad_inputs(lengths, lengths, table, pages=5)
     padded = [torch.cat([tensor, tensor]) for tensor in (call.query, call.key, call.value)]
-    got = reference.paged_attention(AttentionCall(*padded, call.scale), cache, table, lengths)
+    got = reference.paged_attention(AttentionCall(*padded, call.rule), cache, table, lengths)
     assert got.isfinite().all() and torch.allclose(got[:4], want)
     torch.testing.assert_close(cache.keys[64:], before[64:], equal_nan=True)
     assert all(rows <= padded_rows(rows) < max(1.25 * rows, rows + 8) for rows in range(1, 1025))

@@ -18,7 +18,7 @@ from tests.support.tensors import LargestTensor
 from workers.memory import GIB, UpdateCost, UpdateSize, size_update
 from workers.model import packed_attention
 from workers.model.architecture import inspect_architecture
-from workers.model.attention import AttentionCall, route_attention
+from workers.model.attention import AttentionCall, ScoreRule, route_attention
 from workers.model.head import LogitTransform, PolicyHead, run_body
 from workers.model.loading import compile_layers, open_model
 from workers.model.packed_attention import PackedAttention
@@ -98,6 +98,19 @@ def test_the_full_logits_are_neither_made_nor_kept():
     torch.testing.assert_close(got, want)
 
 
+def test_copies_of_a_long_shared_prompt_are_not_kept_for_the_backward_pass():
+    packed, saved = pack(Batch.from_rows([[1] * 200] * 16, [[1] * 3] * 16, [0] * 16)), {}
+    inputs = [torch.randn(len(packed.token_ids), 2, 8, requires_grad=True) for _ in range(3)]
+
+    def note(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        PackedAttention(packed.segments, torch.device("cpu"))(AttentionCall(*inputs, ScoreRule(1.0)))
+    assert sum(saved.values()) <= sum(tensor.nbytes for tensor in inputs)
+
+
 def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch):
     """Tracing is the same on any device; only the code generation, left out here, is not."""
     compile_with_inductor = torch.compile
@@ -124,7 +137,7 @@ def test_flash_attention_matches_the_plain_path(window):
     drawn = [torch.randn(len(packed.token_ids), heads, 64, device="cuda").bfloat16() for heads in (4, 2, 2, 4)]
     for dtype in (torch.bfloat16, torch.float32):
         *inputs, weights = (tensor.to(dtype).detach().requires_grad_() for tensor in drawn)
-        call = AttentionCall(*inputs, 0.125, window)
+        call = AttentionCall(*inputs, ScoreRule(0.125, window))
         assert packed_attention.flash_applies(call) == (dtype == torch.bfloat16)
         output = attention(call)
         results.append([output.float(), *(g.float() for g in torch.autograd.grad((output * weights).sum(), inputs))])
@@ -162,5 +175,16 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
     ],
 )
 def test_automatic_sizes_recompute_only_when_they_must(spare_gib, longest, budget, recompute, want):
-    cost = UpdateCost(fixed=25 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
+    cost = UpdateCost(optimizer=20 * GIB, working=5 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
     assert size_update(cost, spare_gib * GIB, "cuda", longest, budget, recompute) == want
+
+
+def test_an_optimizer_that_cannot_fit_on_a_gpu_is_refused_at_start_up():
+    with pytest.raises(UserError, match=r"needs 20.0 GiB.* 9.5 GiB"):
+        UpdateCost(20 * GIB, 0, 1, 1).require_room(int(9.5 * GIB))
+
+
+def test_the_estimate_counts_every_expert_that_a_token_uses():
+    one, two = (make_model("gpt_oss", num_experts_per_tok=count) for count in (1, 2))
+    one, two = (UpdateCost.of(model, torch.float32, 1, True, 0).per_token for model in (one, two))
+    assert two > 1.3 * one

@@ -2,7 +2,9 @@
 
 import logging
 import os
+import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
@@ -33,6 +35,8 @@ def connect() -> Iterator[None]:
             ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
     else:
         _join(address)
+    # Ray's own handler prints a native stack trace, and may abort in the middle of the clean-up.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:

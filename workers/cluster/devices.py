@@ -80,7 +80,20 @@ def open_device(kind: str) -> torch.device:
         raise UserError(
             f"A worker cannot use its GPU with torch {torch.__version__}: {first_line(error)}\n{_INSTALL} {_OR_CPU}"
         ) from error
+    _require_triton()
     return torch.device("cuda", 0)
+
+
+def _require_triton() -> None:
+    try:
+        from triton.runtime import driver
+
+        driver.active.get_current_device()  # builds a small C module on first use
+    except (ImportError, RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        raise UserError(
+            f"Triton cannot build GPU kernels here: {first_line(error)}\n"
+            "It needs a C compiler and Python's headers. On Debian or Ubuntu: apt install gcc python3-dev."
+        ) from error
 
 
 def _installed_cards() -> list[str]:

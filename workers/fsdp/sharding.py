@@ -18,6 +18,10 @@ def shard_count(settings: FsdpSettings) -> int:
     return workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
 
 
+def reshards_after_forward(settings: FsdpSettings) -> bool:
+    return shard_count(settings) > 1 if settings.reshard_after_forward is None else settings.reshard_after_forward
+
+
 def shard(
     root: nn.Module,
     layers: list[nn.Module],
@@ -30,10 +34,8 @@ def shard(
 
     What is in no layer forms the root's unit, which keeps tied embeddings one parameter.
     """
-    shards = shard_count(settings)
-    mesh = _mesh(device.type, shards)
+    mesh, reshard = _mesh(device.type, shard_count(settings)), reshards_after_forward(settings)
     policy = MixedPrecisionPolicy(compute_type, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    reshard = shards > 1 if settings.reshard_after_forward is None else settings.reshard_after_forward
     for module in [*layers, root]:
         convert((p for p in module.parameters() if not isinstance(p, DTensor)), device, stored_type)
         unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and module is not root)

@@ -103,13 +103,13 @@ def _check_windows(model: PreTrainedModel, calls: list[AttentionCall], longest_s
     config = model.config.get_text_config(decoder=True)
     window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     slides = window and window < longest_sequence and (not layer_types or "sliding_attention" in layer_types)
-    if slides and all(call.window is None for call in calls):
+    if slides and all(call.rule.window is None for call in calls):
         raise UnsupportedAttention("its attention is not told of its sliding window")
 
 
 def _describe(calls: list[AttentionCall]) -> tuple[str, ...]:
     features = {"a sliding window": "window", "soft-capped scores": "softcap", "sinks": "sinks"}
-    found = [words for words, name in features.items() if any(getattr(c, name) is not None for c in calls)]
+    found = [words for words, name in features.items() if any(getattr(c.rule, name) is not None for c in calls)]
     notes = [f"The model's attention has {' and '.join(found)}, which is computed exactly."] if found else []
     if calls[0].query.is_cuda and not all(map(flash_applies, calls)):
         notes.append("FlashAttention cannot compute this attention in this type, so a slower kernel does.")

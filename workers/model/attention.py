@@ -11,16 +11,28 @@ _NAME = "rlcore"
 
 
 @dataclass(frozen=True)
+class ScoreRule:
+    """How queries and keys become weights. It holds no activations, so a checkpoint that keeps it keeps none."""
+
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
+    sinks: Tensor | None = None  # [heads], the score of a further key whose value is zero
+
+    @property
+    def needs_explicit_scores(self) -> bool:
+        """torch's fused attention has neither a soft cap nor sinks."""
+        return self.softcap is not None or self.sinks is not None
+
+
+@dataclass(frozen=True)
 class AttentionCall:
     """One layer's causal attention."""
 
     query: Tensor  # [tokens, heads, key dim]
     key: Tensor  # [tokens, kv heads, key dim]
     value: Tensor  # [tokens, kv heads, value dim]
-    scale: float
-    window: int | None = None  # a token sees this many, itself included
-    softcap: float | None = None  # scores become softcap * tanh(score / softcap)
-    sinks: Tensor | None = None  # [heads], the score of a further key whose value is zero
+    rule: ScoreRule
 
 
 class Attend(Protocol):
@@ -60,7 +72,7 @@ def _attention(
         raise UnsupportedAttention("its attention has a mask or a bias of its own")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(AttentionCall(query, key, value, scale, sliding_window, softcap, s_aux))[None], None
+    return attend(AttentionCall(query, key, value, ScoreRule(scale, sliding_window, softcap, s_aux)))[None], None
 
 
 AttentionInterface.register(_NAME, _attention)

@@ -56,9 +56,9 @@ def convert(parameters: Iterable[nn.Parameter], device: torch.device, dtype: tor
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The members of the decoder's largest module list."""
-    lists = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+    """The members of the model's largest module list."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters())))
 
 
 def compile_layers(model: PreTrainedModel) -> None:

@@ -1,7 +1,6 @@
 """Attention over a packed row, for training and for prefill."""
 
 import inspect
-from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -11,9 +10,10 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.packing import Segments
-from workers.model.attention import AttentionCall
+from workers.model.attention import AttentionCall, ScoreRule
 
 QUERY_BLOCK = 512
+_MOST_KEYS_KEPT = 4  # for the backward pass, as a multiple of the tokens
 
 # Some torch versions take grouped heads only when asked, and earlier ones lack the argument.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -31,9 +31,17 @@ class PackedAttention:
         ]
 
     def __call__(self, call: AttentionCall) -> Tensor:
+        # The token budget counts neither a long prompt's many copies nor explicit scores, so they are not kept.
+        many_copies = sum(self._segments.key_lengths) > _MOST_KEYS_KEPT * len(call.query)
+        if many_copies or call.rule.needs_explicit_scores:
+            return checkpoint(self._attend, call.query, call.key, call.value, call.rule, use_reentrant=False)
+        return self._attend(call.query, call.key, call.value, call.rule)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: ScoreRule) -> Tensor:
+        """The tensors are [tokens, heads, dim]."""
         if self._keys is not None:
-            key, value = (tensor.index_select(0, self._keys) for tensor in (call.key, call.value))
-            call = replace(call, key=key, value=value)
+            key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
+        call = AttentionCall(query, key, value, rule)
         return self._flash(call) if flash_applies(call) else self._plain(call)
 
     def _flash(self, call: AttentionCall) -> Tensor:
@@ -46,8 +54,8 @@ class PackedAttention:
             self._offsets[1],
             max(self._segments.query_lengths),
             max(self._segments.key_lengths),
-            scale=call.scale,
-            window_size=(-1 if call.window is None else call.window - 1, 0),
+            scale=call.rule.scale,
+            window_size=(-1 if call.rule.window is None else call.rule.window - 1, 0),
             **_GROUPED_HEADS,  # type: ignore[arg-type]
         )
         assert isinstance(output, Tensor)
@@ -59,14 +67,14 @@ class PackedAttention:
         outputs = []
         for query, key, value in zip(queries, keys, values, strict=True):
             if len(key) <= QUERY_BLOCK:
-                outputs.append(_attend_to_end(query, key, value, call))
+                outputs.append(_attend_to_end(query, key, value, call.rule))
                 continue
             end = len(key) - len(query)
             for block in query.split(QUERY_BLOCK):
-                start = 0 if call.window is None else max(end - call.window + 1, 0)
+                start = 0 if call.rule.window is None else max(end - call.rule.window + 1, 0)
                 end += len(block)
                 # Recomputed, or the blocks' saved masks would add up to a tokens-by-tokens one.
-                arguments = (block, key[start:end], value[start:end], call)
+                arguments = (block, key[start:end], value[start:end], call.rule)
                 outputs.append(checkpoint(_attend_to_end, *arguments, use_reentrant=False))
         return torch.cat(outputs)
 
@@ -76,39 +84,38 @@ def flash_applies(call: AttentionCall) -> bool:
     return (
         call.query.is_cuda
         and call.query.dtype == torch.bfloat16
-        and call.softcap is None
-        and call.sinks is None
+        and not call.rule.needs_explicit_scores
         and dim == call.value.shape[-1]
         and dim % 8 == 0
         and dim <= 256
     )
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, call: AttentionCall) -> Tensor:
-    """Plain attention with `call`'s scale, soft cap and sinks.
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
+    """Plain attention. The window is the caller's to put into `visible`.
 
     `query` is [rows, queries, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `visible` is
     [rows, queries, keys]. Returns [rows, queries, heads, value dim].
     """
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    if call.softcap is None and call.sinks is None:
-        output = F.scaled_dot_product_attention(query, key, value, visible[:, None], scale=call.scale, enable_gqa=True)
+    if not rule.needs_explicit_scores:
+        output = F.scaled_dot_product_attention(query, key, value, visible[:, None], scale=rule.scale, enable_gqa=True)
         return output.transpose(1, 2)
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
-    scores = (query @ key.mT).float() * call.scale
-    if call.softcap is not None:
-        scores = call.softcap * torch.tanh(scores / call.softcap)
+    scores = (query @ key.mT).float() * rule.scale
+    if rule.softcap is not None:
+        scores = rule.softcap * torch.tanh(scores / rule.softcap)
     scores = scores.masked_fill(~visible[:, None], -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
-    if call.sinks is not None:
-        total = torch.logaddexp(total, call.sinks.float()[:, None, None])
+    if rule.sinks is not None:
+        total = torch.logaddexp(total, rule.sinks.float()[:, None, None])
     return ((scores - total).exp().to(value.dtype) @ value).transpose(1, 2)
 
 
-def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, call: AttentionCall) -> Tensor:
+def _attend_to_end(query: Tensor, key: Tensor, value: Tensor, rule: ScoreRule) -> Tensor:
     """Causal attention of `query` [n, heads, dim], the last n of the tokens in `key` and `value` [m, ...]."""
     earlier = len(key) - len(query)
     visible = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device).tril_(earlier)
-    if call.window is not None:
-        visible.triu_(earlier - call.window + 1)
-    return masked_attention(query[None], key[None], value[None], visible[None], call).squeeze(0)
+    if rule.window is not None:
+        visible.triu_(earlier - rule.window + 1)
+    return masked_attention(query[None], key[None], value[None], visible[None], rule).squeeze(0)

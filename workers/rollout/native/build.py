@@ -50,7 +50,7 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_se
     if not architecture.packs:
         # As much as full attention would keep. With no prefill to share, the pages only count tokens.
         width = 2 * model.get_output_embeddings().in_features * model.dtype.itemsize
-        return SequentialRunner(model, max(len(decoder_layers(model)), 1) * width)
+        return SequentialRunner(model, len(decoder_layers(model)) * width)
     page_size = PAGE_SIZE[model.device.type]
     if model.device.type == "cpu":
         return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention)
@@ -59,5 +59,8 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_se
 
     if not eager:
         compile_layers(model)
+        if model.config._experts_implementation == "auto":
+            # "auto" goes by the row count, so one trial could not tell whether every size can be captured.
+            model.set_experts_implementation("grouped_mm")
     pages_per_row = None if eager else -(-longest_sequence // page_size)
     return PagedRunner(model, architecture.cache_shapes, page_size, kernels.paged_attention, pages_per_row)

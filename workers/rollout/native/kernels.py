@@ -102,7 +102,7 @@ def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengt
     """As its reference, with no host synchronisation. `table` [rows, pages] and `lengths` [rows] are int64."""
     query, key, value = (t.to(cache.keys.dtype).contiguous() for t in (call.query, call.key, call.value))
     (rows, heads, key_dim), (kv_heads, value_dim) = query.shape, value.shape[1:]
-    where = (table, lengths, table.stride(0))
+    rule, where = call.rule, (table, lengths, table.stride(0))
     for index, new in enumerate((key, value)):
         dim = new[0].numel()
         _store[(rows,)](new, cache.addresses[index:], *where, DIM=dim, BLOCK=_block(dim), PAGE=cache.page_size)
@@ -114,11 +114,11 @@ def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengt
     parts = query.new_empty(rows, heads, splits, value_dim, dtype=torch.float32) if splits > 1 else output
     lse = query.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend[(kv_heads, rows, splits)](
-        query, query if call.sinks is None else call.sinks, parts, lse, cache.addresses, *where, float(call.scale),
+        query, query if rule.sinks is None else rule.sinks, parts, lse, cache.addresses, *where, float(rule.scale),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
         GROUP_BLOCK=_block(heads // kv_heads), KEY_BLOCK=_block(key_dim), VALUE_BLOCK=_block(value_dim),
         PAGE=cache.page_size, TILE=min(tile, cache.page_size), SPLITS=splits,
-        WINDOW=call.window or 0, SOFTCAP=float(call.softcap or 0), HAS_SINKS=call.sinks is not None,
+        WINDOW=rule.window or 0, SOFTCAP=float(rule.softcap or 0), HAS_SINKS=rule.sinks is not None,
     )  # fmt: skip
     if splits > 1:
         _merge[(rows * heads,)](parts, lse, output, DIM=value_dim, BLOCK=_block(value_dim), SPLITS=splits)

@@ -23,8 +23,8 @@ def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengt
     last = lengths[:, None] - 1
     positions = torch.arange(int(lengths.max()), device=lengths.device)[None]
     visible = positions <= last
-    if call.window is not None:
-        visible &= positions > last - call.window
+    if call.rule.window is not None:
+        visible &= positions > last - call.rule.window
     # Past a row's end, read its last token again: an unwritten slot may hold a NaN, which no mask removes.
     positions = positions.minimum(last)
     slots = table.gather(1, positions // cache.page_size) * cache.page_size + positions % cache.page_size
@@ -34,5 +34,5 @@ def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengt
     rows_at_once = max(_SLOTS_AT_ONCE // slots.shape[1], 1)
     for query, part, seen in zip(*(t.split(rows_at_once) for t in (call.query, slots, visible)), strict=True):
         key, value = (t.index_select(0, part.flatten()).unflatten(0, part.shape) for t in (cache.keys, cache.values))
-        outputs.append(masked_attention(query[:, None], key, value, seen[:, None], call)[:, 0])
+        outputs.append(masked_attention(query[:, None], key, value, seen[:, None], call.rule)[:, 0])
     return torch.cat(outputs)
