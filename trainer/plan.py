@@ -107,8 +107,9 @@ def _length(settings: Settings, found: Findings | None) -> str:
     optim, steps = settings.actor_rollout_ref.actor.optim, settings.trainer.total_training_steps
     if found:
         steps = total_steps(settings, found.training_prompts)
-        epochs = steps / (found.training_prompts // settings.data.train_batch_size)
-        text = f"{count(steps, 'step')} in all (epochs: {epochs:,.2f})"
+        text = (
+            f"{count(steps, 'step')} in all, at {found.training_prompts // settings.data.train_batch_size:,} an epoch"
+        )
     else:
         text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
     warmup = warmup_steps(optim, steps or 0)

@@ -1,11 +1,14 @@
 """From prompts to token ids, and from token ids to text."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
 from rlcore.errors import first_line
+
+_SERIALISED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
 class BadPrompt(ValueError):
@@ -26,6 +29,10 @@ class Codec:
         if not prompt:
             raise BadPrompt("is empty. Remove the row or fill it in.")
         if isinstance(prompt, str):
+            if _SERIALISED_MESSAGES.match(prompt):
+                raise BadPrompt(
+                    "is a list of messages that was saved as text. Store it as a list, as json.loads gives it."
+                )
             return prompt
         if not isinstance(prompt, list) or not all(map(_is_message, prompt)):
             raise BadPrompt("must be a string, or a list of messages whose role and content are strings.")

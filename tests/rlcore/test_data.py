@@ -72,6 +72,7 @@ def test_the_reward_gets_plain_values(load):
         ([{"prompt": "a", "data_source": "x", "reward_model": "1"}], "must hold records"),
         (plain("a", None), "row 1 .* is empty"),
         (plain("a", "!"), "row 1 .* has no tokens"),
+        (plain('[{"role": "user", "content": "hi"}]'), "row 0 .* saved as text"),
         (plain(5), "row 0 .* must be a string"),
         (plain([{"role": "user"}]), "row 0 .* must be a string"),
         (plain("a" * 10_000_001), "over 10,000,000 characters"),
