@@ -16,7 +16,7 @@ class Collector:
     def __init__(
         self, workers: WorkerGroup, rewards: RewardPool, codec: Codec, seed: int, warn: Callable[[str], None]
     ) -> None:
-        self._workers, self._rewards, self._codec, self._seed, self._warn = (
+        self._workers, self._rewards, self._codec, self._seed, self.warn = (
             workers,
             rewards,
             codec,
@@ -28,7 +28,7 @@ class Collector:
         """`prompts` is keyed by position in the run. The result is in that order, then by sample number."""
         trajectories = settle_failures(asyncio.run(self._collect(prompts, samples, sampling)))
         if errors := [t.grade.error for t in trajectories if t.grade.error]:
-            self._warn(
+            self.warn(
                 f"the reward function failed on {len(errors)} of {len(trajectories)} samples, which get their "
                 f"group's lowest score. On the first, {errors[0]}"
             )

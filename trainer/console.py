@@ -1,6 +1,7 @@
 """What the user sees, and the log that keeps it along with everything else."""
 
 import io
+import os
 import re
 import sys
 import threading
@@ -37,12 +38,18 @@ class Log(io.TextIOBase):
             return self._target.write(text)
 
 
+class _Screen(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        """A closed pipe ends the display, and not the run. The log goes on."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
 class Console:
     """Text from data or a model stays text: it is never read as markup, and cannot steer the terminal."""
 
     def __init__(self) -> None:
         self.log = Log()
-        self._screen = rich.console.Console(file=sys.stdout, markup=False, emoji=False, highlight=False)
+        self._screen = _Screen(file=sys.stdout, markup=False, emoji=False, highlight=False)
 
     def say(self, text: str = "") -> None:
         text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)

@@ -7,15 +7,16 @@ from pathlib import Path
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from yaml import YAMLError
 
-from rlcore.errors import UserError, exit_on_user_error
+from rlcore.errors import UserError, exit_on_user_error, first_line
 from rlcore.settings.overrides import force_overrides
 from rlcore.settings.parse import defaults, parse_launch
 from trainer.console import Console
-from trainer.plan import describe_plan
+from trainer.plan import check_sharding, describe_plan
 
 RECIPES = Path(__file__).resolve().parent.parent / "config"
 
@@ -33,8 +34,11 @@ def _launch(config: DictConfig) -> None:
     given = OmegaConf.to_container(config)
     assert isinstance(given, dict)
     with exit_on_user_error():  # before Hydra sees the error and adds a line of its own
-        launch, console = parse_launch(given), Console()
+        overridden = [text.lstrip("+").partition("=")[0] for text in HydraConfig.get().overrides.task]
+        launch, console = parse_launch(given, overridden), Console()
         if launch.settings.trainer.dry_run:
+            if per_node := launch.settings.trainer.n_gpus_per_node:
+                check_sharding(launch.settings, per_node * launch.settings.trainer.nnodes)
             console.say(describe_plan(launch))
             return
         with console.capturing():
@@ -52,10 +56,13 @@ def main() -> None:
         sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(overrides), *flags]
         try:
             _launch()
-        except (HydraException, YAMLError) as error:
+        except MissingConfigException as error:
             recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
-            cause = str(error).partition("\n\n")[0]
-            raise UserError(f"{cause}\nThe built-in values of --config-name are {recipes}.") from error
+            raise UserError(
+                f"{first_line(error)}\nThe built-in recipes are {recipes}. For your own, add --config-dir FOLDER."
+            ) from error
+        except (HydraException, YAMLError) as error:
+            raise UserError(str(error).partition("\n\n")[0]) from error
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             sys.exit(130)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rlcore.algorithms.lr_schedule import warmup_steps
+from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
@@ -23,6 +24,16 @@ class Findings:
 def total_steps(settings: Settings, training_prompts: int) -> int:
     steps_an_epoch = training_prompts // settings.data.train_batch_size
     return settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
+
+
+def check_sharding(settings: Settings, workers: int) -> None:
+    for role in ("actor", "ref"):
+        size = getattr(settings.actor_rollout_ref, role).fsdp_config.fsdp_size
+        if 0 < size < workers and workers % size:
+            raise UserError(
+                f"actor_rollout_ref.{role}.fsdp_config.fsdp_size is {size}, which does not divide "
+                f"{workers} workers. Use a number that does, or -1 for all."
+            )
 
 
 def describe_devices(kind: str, nodes: int, per_node: int) -> str:
@@ -114,6 +125,10 @@ def _length(settings: Settings, found: Findings | None) -> str:
         text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
     warmup = warmup_steps(optim, steps or 0)
     after = f" after {count(warmup, 'step')} of warm-up" if warmup else ""
+    if not steps and not warmup and optim.lr_warmup_steps_ratio:
+        after = f" after a warm-up over {optim.lr_warmup_steps_ratio:.0%} of the run"
+    elif steps and warmup >= steps:
+        after += ", which outlasts the run"
     return f"{text}; learning rate {optim.lr:g}, {optim.lr_scheduler_type}{after}"
 
 

@@ -1,6 +1,5 @@
 """Tells of each step, on the console and in the run folder."""
 
-import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from statistics import fmean
@@ -82,4 +81,5 @@ class Recorder:
 
 
 def _shorten(text: str) -> str:
-    return textwrap.shorten(text, 200, placeholder=" ...")
+    line = " ".join(text.split())
+    return line if len(line) <= 200 else f"{line[:200]} ..."

@@ -2,7 +2,6 @@
 
 from contextlib import ExitStack
 
-from rlcore.errors import UserError
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from trainer.collector import Collector
@@ -10,7 +9,7 @@ from trainer.console import Console
 from trainer.experience import SynchronousExperience, training_sampling
 from trainer.learner import Learner
 from trainer.loop import train
-from trainer.plan import Findings, describe_devices, describe_plan, total_steps
+from trainer.plan import Findings, check_sharding, describe_devices, describe_plan, total_steps
 from trainer.preflight import Inputs, open_inputs
 from trainer.recorder import Recorder
 from trainer.run_folder import RunFolder
@@ -32,7 +31,7 @@ def run(launch: Launch, console: Console) -> None:
         rewards.check()
         stack.enter_context(connect())
         devices = choose_devices(settings.trainer)
-        _check_sharding(settings, devices)
+        check_sharding(settings, devices.workers)
         console.say(describe_plan(launch, _findings(inputs, devices)))
 
         folder = stack.enter_context(RunFolder(settings))
@@ -75,16 +74,6 @@ def _findings(inputs: Inputs, devices: Devices) -> Findings:
         truncated=training.truncated + validation.truncated,
         devices=describe_devices(devices.kind, devices.nodes, devices.per_node),
     )
-
-
-def _check_sharding(settings: Settings, devices: Devices) -> None:
-    for role in ("actor", "ref"):
-        size = getattr(settings.actor_rollout_ref, role).fsdp_config.fsdp_size
-        if 0 < size < devices.workers and devices.workers % size:
-            raise UserError(
-                f"actor_rollout_ref.{role}.fsdp_config.fsdp_size is {size}, which does not divide "
-                f"{devices.workers} workers. Use a number that does, or -1 for all."
-            )
 
 
 def _start_workers(settings: Settings, inputs: Inputs, devices: Devices, console: Console) -> WorkerGroup:

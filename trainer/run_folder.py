@@ -89,8 +89,8 @@ class RunFolder:
                 f"The model is this run folder's own {self.final_path}. "
                 "Give the new run its own trainer.experiment_name or trainer.default_local_dir."
             )
-        dumps = [path for path in self._dumps.glob("*.jsonl") if path.stem.isdigit()] if self._dumps else []
-        if not entries and not dumps:
+        dumps = self._earlier_dumps(config if entries else None)
+        if not entries:
             return None
         aside = next(p for number in count(1) if not (p := self.path / "earlier" / str(number)).exists())
         aside.mkdir(parents=True)
@@ -100,3 +100,18 @@ class RunFolder:
         for entry in reversed(entries):  # config.yaml goes last, since it marks the rest as a run's
             entry.rename(aside / entry.name)
         return aside
+
+    def _earlier_dumps(self, config: Path | None) -> list[Path]:
+        """The samples that are to move with the earlier run. Those of any other run are not this one's to touch."""
+        named = config and yaml.safe_load(config.read_text(encoding="utf-8"))["trainer"]["rollout_data_dir"]
+        folders = {self.path / "rollouts", absolute(named) if named else None} if config else set()
+        if self._dumps not in folders and _dumps_in(self._dumps):
+            raise UserError(
+                f"{self._dumps} holds the samples of another run. "
+                "Set trainer.rollout_data_dir to another folder, or to null."
+            )
+        return _dumps_in(self._dumps) or _dumps_in(self.path / "rollouts")
+
+
+def _dumps_in(folder: Path | None) -> list[Path]:
+    return [path for path in folder.glob("*.jsonl") if path.stem.isdigit()] if folder else []

@@ -1,6 +1,7 @@
 """Greedy answers to the held-out prompts."""
 
 from rlcore.data.prompts import PromptSet
+from rlcore.rewards.grades import NoGrades
 from rlcore.settings.schema import TrainerSettings
 from rlcore.types import Metrics, Sampling, Trajectory
 from trainer.collector import Collector
@@ -35,6 +36,12 @@ class Validator:
 
     def validate(self, step: int) -> Metrics:
         prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
-        trajectories = self._collector.collect(prompts, 1, self._sampling)
+        try:
+            trajectories = self._collector.collect(prompts, 1, self._sampling)
+        except NoGrades as error:
+            if step == 0:
+                raise
+            self._collector.warn(f"step {step} has no validation. {error}")  # it is not worth the training so far
+            return {}
         self.answers = dict(list(self.answers.items())[:1]) | {step: trajectories}
         return validation_metrics(trajectories)

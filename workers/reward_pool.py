@@ -3,8 +3,10 @@
 import asyncio
 import multiprocessing
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import Connection
 from typing import Any, Self
 
 from pebble import ProcessExpired, ProcessPool
@@ -24,13 +26,16 @@ class RewardPool:
 
     def __init__(self, custom: CustomRewardSettings, settings: RewardSettings, log: Callable[[str], Any]) -> None:
         """`log` gets what the reward function prints, and its tracebacks."""
-        self._deadline, self._log = settings.timeout_seconds, log
+        self._deadline = settings.timeout_seconds
         self._path = None if custom.path is None else absolute(custom.path)
         spawn: Any = multiprocessing.get_context("spawn")  # a fork would copy Ray's threads in mid-flight
+        printed, self._output = spawn.Pipe(duplex=False)
+        self._relay = threading.Thread(target=_relay, args=(printed, log), daemon=True)
+        self._relay.start()
         self._pool = ProcessPool(
             settings.num_workers or min(os.cpu_count() or 1, 8),
             initializer=reward_process.start,
-            initargs=[self._path, custom.name, settings.memory_limit_mb],
+            initargs=[self._path, custom.name, settings.memory_limit_mb, self._output],
             context=spawn,
         )
 
@@ -54,14 +59,11 @@ class RewardPool:
         }
         task = self._pool.schedule(reward_process.grade, [arguments], timeout=self._deadline)
         try:
-            grade, printed = await asyncio.wrap_future(task)
+            return await asyncio.wrap_future(task)
         except TimeoutError:
             return failed(f"it ran past reward.timeout_seconds={self._deadline:g}")
         except ProcessExpired as error:
             return failed(f"its process ended with status {error.exitcode}")
-        if printed:
-            self._log(printed)
-        return grade
 
     def __enter__(self) -> Self:
         return self
@@ -69,3 +71,11 @@ class RewardPool:
     def __exit__(self, *_: object) -> None:
         self._pool.stop()
         self._pool.join()
+        self._output.close()
+        self._relay.join(timeout=2)  # a process that left its group may still hold the pipe
+
+
+def _relay(printed: Connection, log: Callable[[str], Any]) -> None:
+    with printed, open(printed.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
+        for line in lines:
+            log(line)

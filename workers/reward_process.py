@@ -9,7 +9,7 @@ import resource
 import subprocess
 import sys
 import traceback
-from contextlib import redirect_stderr, redirect_stdout
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,15 @@ _fault: str | None = None
 _event_loop = asyncio.Runner()  # one for the life of the process, so a reward file can keep its clients
 
 
-def start(path: Path | None, name: str, memory_limit_mb: int) -> None:
-    """Loads the reward file before any deadline runs."""
+def start(path: Path | None, name: str, memory_limit_mb: int, output: Connection) -> None:
+    """Loads the reward file before any deadline runs. All that this process and its own print goes to `output`."""
     global _function, _path, _fault
     _path = path
     _die_with_driver()
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        os.dup2(output.fileno(), stream.fileno())
+        stream.reconfigure(line_buffering=True)  # so that a killed process has lost nothing
     try:
         if path is not None:
             _function = load_reward_function(path, name)
@@ -43,19 +47,15 @@ def load_fault() -> str | None:
     return _fault
 
 
-def grade(arguments: dict[str, Any]) -> tuple[Grade, str]:
-    """The grade, and what was printed on the way."""
+def grade(arguments: dict[str, Any]) -> Grade:
     if _fault:
-        return failed(_fault), ""
-    printed = io.StringIO()
-    with redirect_stdout(printed), redirect_stderr(printed):
-        try:
-            result = _function(**arguments)
-            verdict = grade_from(_event_loop.run(result) if inspect.iscoroutine(result) else result)
-        except BaseException as error:  # some graders' time-outs are not Exceptions
-            traceback.print_exc()
-            verdict = failed(f"it raised {_describe(error)}")
-    return verdict, printed.getvalue()
+        return failed(_fault)
+    try:
+        result = _function(**arguments)
+        return grade_from(_event_loop.run(result) if inspect.iscoroutine(result) else result)
+    except BaseException as error:  # some graders' time-outs are not Exceptions
+        traceback.print_exc()
+        return failed(f"it raised {_describe(error)}")
 
 
 def _describe(error: BaseException) -> str:

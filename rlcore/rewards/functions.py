@@ -1,6 +1,7 @@
 """Finds the function that scores a run: the user's own, or the reward of each row's data source."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterable
 from importlib.machinery import SourceFileLoader
@@ -11,6 +12,7 @@ from rlcore.errors import UserError, suggest
 from rlcore.rewards import numeric
 
 RewardFunction = Callable[..., Any]
+ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 BY_DATA_SOURCE = {"openai/gsm8k": numeric.gsm8k, "arithmetic": numeric.last_number}
 
@@ -44,4 +46,10 @@ def load_reward_function(path: Path, name: str) -> RewardFunction:
         raise UserError(
             f"{path} has no function {name}.{suggest(name, functions)} Correct custom_reward_function.name."
         )
+    try:
+        inspect.signature(functions[name]).bind(**dict.fromkeys(ARGUMENTS))
+    except TypeError as error:
+        raise UserError(
+            f"{name} in {path} cannot be called as a reward: {error}.\nDefine it as {name}({', '.join(ARGUMENTS)})."
+        ) from error
     return functions[name]

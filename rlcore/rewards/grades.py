@@ -13,6 +13,10 @@ from rlcore.types import Grade, Trajectory
 LARGEST_REWARD = 1e30
 
 
+class NoGrades(UserError):
+    """The reward function failed on every sample."""
+
+
 def failed(reason: str) -> Grade:
     return Grade(score=0.0, error=reason)
 
@@ -33,7 +37,7 @@ def settle_failures(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
         if trajectory.grade.error is None:
             lowest[trajectory.group] = min(trajectory.grade.score, lowest.get(trajectory.group, math.inf))
     if not lowest:
-        raise UserError(
+        raise NoGrades(
             f"The reward function failed on all {len(trajectories)} samples. "
             f"On the first, {trajectories[0].grade.error}"
         )

@@ -4,8 +4,9 @@ import re
 from decimal import Decimal
 from typing import Any
 
-# A minus that follows a digit is a subtraction, not a sign.
-_NUMBER = r"(?:(?<!\d)-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+# A minus that follows a digit is a subtraction, not a sign. A fraction is one number.
+_NUMBER = r"(?:(?<!\d)[-\u2212]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:/[1-9]\d*)?"
+_AS_PLAIN_DIGITS = str.maketrans({"\u2212": "-", ",": None, "$": None})
 
 
 def gsm8k(solution: str, ground_truth: Any) -> float:
@@ -26,4 +27,5 @@ def _last_is_right(numbers: list[str], ground_truth: Any) -> float:
 
 
 def _value(number: str) -> Decimal:
-    return Decimal(number.replace(",", ""))
+    numerator, _, denominator = number.translate(_AS_PLAIN_DIGITS).partition("/")
+    return Decimal(numerator) / Decimal(denominator) if denominator else Decimal(numerator)

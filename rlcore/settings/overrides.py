@@ -5,11 +5,12 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from rlcore.errors import UserError, first_line
+from rlcore.settings.parse import schema_fields
 
 
 def force_overrides(overrides: list[str]) -> list[str]:
     """`key=`, `+key=` and `++key=` come to mean the same. Hydra's own keys and deletions stay as they are."""
-    parser, forced = OverridesParser.create(), []
+    parser, settings, forced = OverridesParser.create(), dict(schema_fields()), []
     for text in overrides:
         try:
             (override,) = parser.parse_overrides([text])
@@ -21,6 +22,9 @@ def force_overrides(overrides: list[str]) -> list[str]:
                     f"Cannot read the argument {text!r}: {first_line(error)}\n"
                     "Write key=value or key=[a,b], with no spaces around '='."
                 ) from error
+        owner, _, index = override.key_or_group.rpartition(".")
+        if owner in settings and not index.isdigit():  # under a list, Hydra would fail with a bare ValueError
+            raise UserError(f"{override.key_or_group} is not a setting. Did you mean {owner}?")
         line = str(override.input_line)
         forced.append(line if override.is_delete() or override.is_hydra_override() else "++" + line.lstrip("+"))
     return forced

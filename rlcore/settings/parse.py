@@ -1,6 +1,6 @@
 """Checks a launch's keys and values, once, and gives the typed settings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from rlcore.errors import UserError, first_line, suggest
 from rlcore.settings.schema import Section, Settings
-from rlcore.settings.verl_keys import NO_EFFECT, OTHER_SPELLINGS
+from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,24 @@ def defaults() -> dict[str, Any]:
     return Settings().model_dump(mode="json")
 
 
-def parse_launch(given: Mapping[Any, Any]) -> Launch:
-    """`given` is a tree of keys whose values may hold `${...}`. Every fault in it is named in one error."""
+def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> Launch:
+    """`given` is a tree of keys whose values may hold `${...}`. Every fault in it is named in one error.
+
+    `overridden` has the command line's keys in order. Of a setting's two spellings, the later one counts.
+    """
+    order = {key: place for place, key in enumerate(overridden)}
     fields = dict(schema_fields())
-    known = [*fields, *OTHER_SPELLINGS, *NO_EFFECT]
+    known = [*fields, *OTHER_SPELLINGS, *NO_EFFECT, *NOT_SUPPORTED]
     tree = OmegaConf.create(defaults())
     respelled, no_effect, faults = {}, {}, []
     for key, value in _leaves(given):
         if key in OTHER_SPELLINGS:
-            respelled[OTHER_SPELLINGS[key]] = value
+            if order.get(key, -1) >= order.get(OTHER_SPELLINGS[key], -1):
+                respelled[OTHER_SPELLINGS[key]] = value
+        elif key in NOT_SUPPORTED:
+            off, reason = NOT_SUPPORTED[key]
+            if value not in (off, None):
+                faults.append(f"{key}={value} is not supported: {reason}. Leave it out, or set it to {off}.")
         elif key in NO_EFFECT:
             no_effect[key] = NO_EFFECT[key]
         elif key in fields:

@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rlcore.settings.parse import schema_fields
-from rlcore.settings.verl_keys import NO_EFFECT, OTHER_SPELLINGS
+from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
 
 _INTRODUCTION = """\
 # Settings
@@ -16,7 +16,8 @@ _INTRODUCTION = """\
 
 Give a setting as `key=value` after `python -m trainer.main`, or in a YAML file that starts from
 `ppo_trainer`, as `config/quickstart.yaml` does, and is found with `--config-dir DIR --config-name NAME`.
-`key=`, `+key=` and `++key=` mean the same, `null` means the default, and `${other.key}` is replaced.
+`key=`, `+key=` and `++key=` mean the same, and `${other.key}` is replaced. `null` means the default,
+except for `trainer.rollout_data_dir`. Quote a name that looks like a number: `"key='1.10'"`.
 Any other key is refused, with the nearest match. Paths are relative to where the command is run,
 and may start with `~`.
 """
@@ -33,6 +34,8 @@ def reference() -> str:
     lines += [f"| `{old}` | `{new}` |" for old, new in OTHER_SPELLINGS.items()]
     lines += ["", "## Accepted, with no effect", "", "The plan lists those that a launch gives.", ""]
     lines += ["| Key | Reason |", "|---|---|", *(f"| `{key}` | {reason} |" for key, reason in NO_EFFECT.items())]
+    lines += ["", "## Refused unless off", "", "| Key | Off | Reason |", "|---|---|---|"]
+    lines += [f"| `{key}` | `{_spell(off)}` | {reason} |" for key, (off, reason) in NOT_SUPPORTED.items()]
     return "\n".join(lines) + "\n"
 
 

@@ -1,4 +1,4 @@
-"""verl's keys that are not in the schema: its other spellings, and those that do nothing here."""
+"""verl's keys that are not in the schema: its other spellings, and those that do nothing or are refused."""
 
 _ACTOR, _ROLLOUT, _REF = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
 
@@ -30,3 +30,16 @@ _KEYS_BY_REASON = {
     "GRPO has no critic": ["trainer.critic_warmup"],
 }
 NO_EFFECT = {key: reason for reason, keys in _KEYS_BY_REASON.items() for key in keys}
+
+# Each with the value that turns the feature off, which is accepted.
+NOT_SUPPORTED: dict[str, tuple[object, str]] = {
+    "trainer.save_freq": (-1, "there are no checkpoints, only the model in final/ at the end"),
+    **dict.fromkeys(
+        [
+            f"{_ACTOR}.fsdp_config.param_offload",
+            f"{_ACTOR}.fsdp_config.optimizer_offload",
+            f"{_REF}.fsdp_config.param_offload",
+        ],
+        (False, "nothing is offloaded"),
+    ),
+}

@@ -4,7 +4,7 @@ import pytest
 
 from rlcore.errors import UserError
 from rlcore.settings.overrides import force_overrides
-from rlcore.settings.parse import schema_fields
+from rlcore.settings.parse import parse_launch, schema_fields
 from rlcore.settings.reference import reference
 from rlcore.settings.verl_keys import NO_EFFECT, OTHER_SPELLINGS
 from tests.support.settings import launch_of, settings_of
@@ -16,6 +16,7 @@ from tests.support.settings import launch_of, settings_of
         ("data.train_batch_sise=8", "Did you mean data.train_batch_size?"),
         ("actor.lr=1e-5", "Did you mean actor_rollout_ref.actor.optim.lr?"),
         ("trainr.seed=null", "Did you mean trainer.seed?"),
+        ("trainer.save_freq=5", "there are no checkpoints"),
         ("data=3", "data is a section"),
         ("data.train_batch_size=0", "data.train_batch_size=0: it must be greater than 0"),
         ("data.train_batch_size=many", "data.train_batch_size=many: it must be a valid integer"),
@@ -58,6 +59,18 @@ def test_verls_other_keys_act_or_are_reported():
     assert list(launch.no_effect) == ["actor_rollout_ref.model.use_remove_padding"]
     keys = set(dict(schema_fields()))
     assert set(OTHER_SPELLINGS.values()) <= keys and not keys & {*OTHER_SPELLINGS, *NO_EFFECT}
+
+
+def test_of_two_spellings_the_command_lines_last_counts():
+    given = {"data": {"trust_remote_code": True}, "actor_rollout_ref": {"model": {"trust_remote_code": False}}}
+    old, new = "data.trust_remote_code", "actor_rollout_ref.model.trust_remote_code"
+    launches = [parse_launch(given, keys) for keys in ([], [new], [new, old], [old, new])]
+    assert [each.settings.actor_rollout_ref.model.trust_remote_code for each in launches] == [True, False, True, False]
+
+
+def test_a_key_under_a_setting_is_refused():
+    with pytest.raises(UserError, match=r"Did you mean data\.train_files"):
+        force_overrides(["data.train_files.x=1"])
 
 
 def test_plus_signs_make_no_difference():

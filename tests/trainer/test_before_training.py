@@ -1,5 +1,7 @@
 """The checks, the plan, the run folder and the console: all that needs no worker."""
 
+import os
+
 import pytest
 import yaml
 from transformers import T5Config
@@ -9,7 +11,7 @@ from rlcore.settings.parse import parse_launch
 from tests.support.models import make_model
 from tests.support.settings import launch_of, settings_of, sums, write_rows
 from trainer.console import Console
-from trainer.plan import Findings, describe_plan
+from trainer.plan import Findings, check_sharding, describe_plan
 from trainer.preflight import open_inputs
 from trainer.run_folder import RunFolder
 
@@ -80,6 +82,7 @@ def test_the_plan_does_the_batch_arithmetic():
         ("rollout.n=1", "GRPO has no group"),
         ("rollout.top_p=0.9", "with top_p=0.9, training is off-policy"),
         ("actor.ppo_mini_batch_size=2000", "it is the whole batch"),
+        ("actor.optim.lr_warmup_steps_ratio=0.1", "warm-up over 10% of the run"),
         ("actor.use_dynamic_bsz=true", "No effect, since micro-batches"),
     ],
 )
@@ -99,6 +102,38 @@ def test_an_earlier_run_is_moved_aside_and_a_running_one_left_alone(tmp_path):
         assert (tmp_path / place / "metrics.jsonl").read_text() == f'{{"step": {number}}}\n'
         assert (tmp_path / place / "rollouts/1.jsonl").read_text() == f'{{"run": {number}}}\n'
     assert parse_launch(yaml.safe_load((tmp_path / "config.yaml").read_text())).settings == settings
+
+
+def test_another_runs_samples_are_left_alone(tmp_path):
+    first, second = (
+        settings_of(f"trainer.default_local_dir={tmp_path}/{name}", f"trainer.rollout_data_dir={tmp_path}/dumps")
+        for name in "ab"
+    )
+    for _ in range(2):
+        with RunFolder(first) as folder:
+            folder.write_samples(1, [{}])
+    with pytest.raises(UserError, match="samples of another run"):
+        RunFolder(second)
+    assert (tmp_path / "dumps/1.jsonl").exists() and (tmp_path / "a/earlier/1/rollouts/1.jsonl").exists()
+
+
+def test_a_closed_pipe_ends_the_display_and_not_the_run(tmp_path, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe:
+        monkeypatch.setattr("sys.stdout", pipe)
+        console = Console()
+        console.log.attach(tmp_path / "log.txt")
+        with console.capturing():
+            console.say("one")
+            console.say("two")
+    assert (tmp_path / "log.txt").read_text() == "one\ntwo\n"
+
+
+def test_shards_must_divide_the_workers():
+    check_sharding(settings_of("actor.fsdp_config.fsdp_size=2"), 4)
+    with pytest.raises(UserError, match="does not divide 3 workers"):
+        check_sharding(settings_of("actor.fsdp_config.fsdp_size=2"), 3)
 
 
 def test_files_that_no_run_wrote_are_left_alone(tmp_path):

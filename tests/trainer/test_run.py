@@ -283,6 +283,13 @@ def test_a_reward_that_always_fails_stops_the_run_with_its_error(run):
         run(reward="def compute_score(**_): return 1 / 0")
 
 
+def test_a_last_validation_that_cannot_be_graded_does_not_cost_the_model(run, tmp_path, capsys):
+    held_out = write_rows(tmp_path, [make_row("arithmetic", "1=", "no number", chat=False)], "test")
+    settings = ["custom_reward_function.path=null", f"data.val_files={held_out}", "trainer.test_freq=1"]
+    folder = run(*settings, "trainer.val_before_train=false")
+    assert "step 1 has no validation" in capsys.readouterr().out and (folder / "final").is_dir()
+
+
 def test_a_skipped_update_is_reported(run, capsys):
     folder = run("actor.entropy_coeff=1e38", "actor.loss_agg_mode=token-sum")
     (metrics,) = read_lines(folder / "metrics.jsonl")
@@ -307,4 +314,5 @@ def test_the_run_folder(run, model_path):
     }
     assert sample["input"].startswith("u:") and sample["step"] == 2
     assert AutoTokenizer.from_pretrained(folder / "final").chat_template == make_tokenizer().chat_template
+    assert len({path.stat().st_mode for path in (folder / "final").iterdir()}) == 1
     assert "step 3/3" in Path(folder / "log.txt").read_text()

@@ -10,7 +10,7 @@ from tests.support.processes import is_gone, wait_until
 from workers.reward_pool import RewardPool
 
 MOODY = """
-import multiprocessing, os, subprocess
+import multiprocessing, os, subprocess, sys
 from helper_beside import RIGHT
 
 def square(x):
@@ -34,6 +34,7 @@ def compute_score(*, data_source, solution_str, ground_truth, extra_info):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 return pool.apply(square, [3])
     print("graded", solution_str)
+    subprocess.run(["echo", "from a child"], stderr=sys.stderr)
     return {"score": RIGHT * (solution_str == ground_truth), "length": len(solution_str)}
 """
 
@@ -68,7 +69,7 @@ def test_each_failure_costs_only_its_own_grade(tmp_path):
     assert "status 7" in crash.error and "returned None" in none.error
     assert f"KeyError: 'missing' (line 17 of {tmp_path}/my_reward.py)" in raised.error
     assert sys.platform != "linux" or "reward.memory_limit_mb" in greedy.error
-    assert "graded 42" in "".join(log) and "Traceback" in "".join(log)
+    assert all(words in "".join(log) for words in ("graded 42", "from a child", "Traceback"))
 
 
 def test_a_stuck_grade_is_killed_with_what_it_started(tmp_path):
@@ -89,6 +90,7 @@ def test_an_async_function_and_a_slow_import(tmp_path):
     [
         ("def compute_scores(): pass", "no function compute_score. Did you mean compute_scores"),
         ("\nimport not_installed", r"No module named 'not_installed' \(line 2 of"),
+        ("def compute_score(solution_str, ground_truth): pass", r"Define it as compute_score\(data_source, "),
         ("def broken(:", "SyntaxError.*line 1"),
         ("import os; os._exit(1)", "ended its process"),
     ],

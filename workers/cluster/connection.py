@@ -28,11 +28,7 @@ def cluster_address() -> str | None:
 def connect() -> Iterator[None]:
     address = cluster_address()
     if address is None:
-        # Workers inherit this. Huge pages spare a CPU step most of its page faults.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-        # The API server asks cloud metadata addresses where it is, even with usage reports off.
-        with mock.patch.object(Node, "start_api_server"):
-            ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+        _start()
     else:
         _join(address)
     # Ray's own handler prints a native stack trace, and may abort in the middle of the clean-up.
@@ -41,6 +37,20 @@ def connect() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _start() -> None:
+    # Workers inherit this. Huge pages spare a CPU step most of its page faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    try:
+        # The API server asks cloud metadata addresses where it is, even with usage reports off.
+        with mock.patch.object(Node, "start_api_server"):
+            ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+    except OSError as error:
+        raise UserError(
+            f"Cannot start Ray: {first_line(error)}\n"
+            "It needs a writable folder with a short path. Set RAY_TMPDIR to one, such as /tmp."
+        ) from error
 
 
 def _join(address: str) -> None:

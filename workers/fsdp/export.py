@@ -1,5 +1,6 @@
 """Writes a sharded model as a folder that `from_pretrained` opens."""
 
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -23,3 +24,5 @@ def export(sharded: ShardedModel, folder: Path) -> None:
         model.save_pretrained(folder, state_dict=state)
     model.config.dtype = sharded.compute_type  # save_pretrained wrote the master weights' type
     model.config.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # safetensors ignores the umask, and only the owner could read them
+        shutil.copymode(folder / "config.json", weights)
