@@ -1,10 +1,13 @@
 """Opens the tokenizer and the data, and refuses what cannot work, before any weights load."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
 
 from rlcore.data.prompts import PromptSet
 from rlcore.data.tokenize import Codec
@@ -70,8 +73,9 @@ def _open(model: ModelSettings) -> tuple[Any, Any]:
         config = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
     except Exception as error:  # the hub's client and the tokenizers raise many kinds, some of them bare
+        where = "" if absolute(str(model.path)).exists() else ", which is no folder here, from the hub"
         raise UserError(
-            f"Cannot open the model {model.path}: {first_line(error)}\n"
+            f"Cannot open the model {model.path}{where}: {first_line(error)}\n"
             f"{_MODEL_KEY} must be a folder with a model and its tokenizer, or a name that the Hugging Face hub "
             "serves to you. A model with code of its own needs actor_rollout_ref.model.trust_remote_code=true."
         ) from error
@@ -99,7 +103,10 @@ def _check_context(config: Any, data: DataSettings) -> None:
 def _stop_ids(model: ModelSettings, config: Any, tokenizer: Any) -> frozenset[int]:
     """The one thing that generation_config.json is read for."""
     stated = getattr(config.get_text_config(decoder=True), "eos_token_id", None)
-    with suppress(OSError):  # many models have no such file
-        stated = GenerationConfig.from_pretrained(model.path).eos_token_id or stated
+    with suppress(OSError, json.JSONDecodeError):  # many models have no such file, and transformers skips a bad one
+        # Its other settings are not even parsed, so none of them can be in the way.
+        file = cached_file(model.path, "generation_config.json")
+        own = json.loads(Path(file).read_bytes()).get("eos_token_id")
+        stated = stated if own is None else own
     ids = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
     return frozenset(token for token in ids if token is not None)

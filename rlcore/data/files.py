@@ -21,6 +21,8 @@ def read_table(name: str) -> pa.Table:
     if name.startswith("builtin:"):
         raise UserError(f"There is no {name}. The built-in data is {' and '.join(BUILT_IN)}.")
     path = absolute(name)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name its parquet files: data.train_files=[a.parquet,b.parquet].")
     if not path.is_file():
         neighbours = map(str, path.parent.glob("*.parquet"))
         raise UserError(

@@ -45,7 +45,7 @@ class Codec:
         messages = [{key: value for key, value in m.items() if value is not None} for m in prompt]
         try:
             return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise BadPrompt(f"is refused by the model's chat template: {first_line(error)}") from error
 
     def encode(self, texts: list[str]) -> list[list[int]]:

@@ -39,6 +39,7 @@ class Section(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
+        str_min_length=1,  # an empty value is nearly always a shell variable that was not set
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )

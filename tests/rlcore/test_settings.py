@@ -17,6 +17,7 @@ from tests.support.settings import launch_of, settings_of
         ("actor.lr=1e-5", "Did you mean actor_rollout_ref.actor.optim.lr?"),
         ("trainr.seed=null", "Did you mean trainer.seed?"),
         ("trainer.save_freq=5", "there are no checkpoints"),
+        ("trainer.default_local_dir=''", "at least 1 character"),
         ("data=3", "data is a section"),
         ("data.train_batch_size=0", "data.train_batch_size=0: it must be greater than 0"),
         ("data.train_batch_size=many", "data.train_batch_size=many: it must be a valid integer"),

@@ -30,6 +30,7 @@ def check(tmp_path, model_path):
         (["data.max_prompt_length=4", "data.filter_overlong_prompts=true"], "has 2 rows, after 1 over"),
         (["data.train_files=null"], "Set data.train_files"),
         (["data.val_files=/no/such.parquet"], "no data file at /no/such.parquet"),
+        (["data.val_files=/"], "/ is a folder"),
         (["model.path=null"], "Set actor_rollout_ref.model.path"),
         (["model.path=/no/such"], "no model at /no/such: no such folder"),
         (["model.path=/"], "no config.json"),

@@ -52,7 +52,12 @@ class Launcher:
 
     def spawn(self, *command):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=self.environment, start_new_session=True, **pipes)
+        # A shell's background job ignores SIGINT, and its children would inherit that.
+        as_in_a_terminal = {
+            "start_new_session": True,
+            "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        }
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, **as_in_a_terminal, **pipes)
 
     def start(self, *overrides):
         return self.spawn(sys.executable, "-m", "trainer.main", *spell_out([*self.settings, *overrides]))
