@@ -13,12 +13,12 @@ def warmup_steps(optim: OptimSettings, total_steps: int) -> int:
 
 def learning_rate(optim: OptimSettings, step: int, total_steps: int) -> float:
     """`step` counts from 1. As in verl, a warm-up's first step is at the schedule's floor."""
-    done, warmup = step - 1, warmup_steps(optim, total_steps)
-    cosine = optim.lr_scheduler_type == "cosine"
+    cosine, warmup = optim.lr_scheduler_type == "cosine", warmup_steps(optim, total_steps)
+    done = step if cosine and not optim.zero_indexed_step else step - 1
     if done < warmup:
         height = done / warmup
     elif cosine:
-        progress = (done - warmup) / (total_steps - warmup)
+        progress = (done - warmup) / max(total_steps - warmup, 1)
         height = (1 + math.cos(2 * math.pi * optim.num_cycles * progress)) / 2
     else:
         height = 1.0

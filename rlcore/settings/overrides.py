@@ -5,12 +5,12 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from rlcore.errors import UserError, first_line
-from rlcore.settings.parse import schema_fields
+from rlcore.settings.parse import schema_fields, takes_any_key
 
 
 def force_overrides(overrides: list[str]) -> list[str]:
     """`key=`, `+key=` and `++key=` come to mean the same. Hydra's own keys and deletions stay as they are."""
-    parser, settings, forced = OverridesParser.create(), dict(schema_fields()), []
+    parser, settings, forced = OverridesParser.create(), schema_fields(), []
     for text in overrides:
         try:
             (override,) = parser.parse_overrides([text])
@@ -23,7 +23,8 @@ def force_overrides(overrides: list[str]) -> list[str]:
                     "Write key=value or key=[a,b], with no spaces around '='."
                 ) from error
         owner, _, index = override.key_or_group.rpartition(".")
-        if owner in settings and not index.isdigit():  # under a list, Hydra would fail with a bare ValueError
+        # Under a list, Hydra would fail with a bare ValueError.
+        if owner in settings and not takes_any_key(owner) and not index.isdigit():
             raise UserError(f"{override.key_or_group} is not a setting. Did you mean {owner}?")
         line = str(override.input_line)
         forced.append(line if override.is_delete() or override.is_hydra_override() else "++" + line.lstrip("+"))

@@ -1,8 +1,10 @@
 """Checks a launch's keys and values, once, and gives the typed settings."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, get_origin
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -10,27 +12,52 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlcore.errors import UserError, first_line, suggest
-from rlcore.settings.schema import Section, Settings
-from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
+from rlcore.settings import review
+from rlcore.settings.kinds import Section
+from rlcore.settings.schema import Settings
+from rlcore.settings.verl_keys import (
+    MOVED_SECTIONS,
+    NARROWER_CHOICES,
+    NO_EFFECT,
+    NOT_SUPPORTED,
+    OTHER_SPELLINGS,
+    look_up,
+)
+
+KeyPath = tuple[str, ...]  # a name in a setting such as reward_kwargs may itself hold a dot
+_ESTIMATOR = ("algorithm", "adv_estimator")
+_NULL_IS_A_VALUE = "trainer.rollout_data_dir"
 
 
 @dataclass(frozen=True)
 class Launch:
     settings: Settings
     no_effect: dict[str, str]  # keys that were given and do nothing, each with the reason
+    warnings: list[str]  # where the launch may not mean what its author did
 
 
-def schema_fields(section: type[Section] = Settings, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+@cache
+def schema_fields() -> dict[str, FieldInfo]:
     """Every setting, by its dotted key."""
-    for name, field in section.model_fields.items():
-        if isinstance(field.default, Section):
-            yield from schema_fields(type(field.default), f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
+
+    def under(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
+        for name, field in section.model_fields.items():
+            if isinstance(field.default, Section):
+                yield from under(type(field.default), f"{prefix}{name}.")
+            else:
+                yield prefix + name, field
+
+    return dict(under(Settings, ""))
+
+
+def takes_any_key(key: str) -> bool:
+    return key in schema_fields() and get_origin(schema_fields()[key].annotation) is dict
 
 
 def defaults() -> dict[str, Any]:
-    return Settings().model_dump(mode="json")
+    tree = Settings().model_dump(mode="json")
+    tree["algorithm"]["adv_estimator"] = None  # it depends on whether the launch names a critic
+    return tree
 
 
 def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> Launch:
@@ -38,58 +65,155 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> La
 
     `overridden` has the command line's keys in order. Of a setting's two spellings, the later one counts.
     """
-    order = {key: place for place, key in enumerate(overridden)}
-    fields = dict(schema_fields())
-    known = [*fields, *OTHER_SPELLINGS, *NO_EFFECT, *NOT_SUPPORTED]
-    tree = OmegaConf.create(defaults())
-    respelled, no_effect, faults = {}, {}, []
-    for key, value in _leaves(given):
-        if key in OTHER_SPELLINGS:
-            if order.get(key, -1) >= order.get(OTHER_SPELLINGS[key], -1):
-                respelled[OTHER_SPELLINGS[key]] = value
-        elif key in NOT_SUPPORTED:
-            off, reason = NOT_SUPPORTED[key]
-            if value not in (off, None):
-                faults.append(f"{key}={value} is not supported: {reason}. Leave it out, or set it to {off}.")
-        elif key in NO_EFFECT:
-            no_effect[key] = NO_EFFECT[key]
-        elif key in fields:
-            if value is not None or key == "trainer.rollout_data_dir":  # elsewhere, null means the default
-                OmegaConf.update(tree, key, value, merge=False)
-        elif not any(name.startswith(f"{key}.") for name in known):
-            faults.append(f"{key} is not a setting.{_nearest(key, known)}")
-        elif value is not None:
-            faults.append(f"{key} is a section, so it takes keys and not the value {value!r}.")
-    for key, value in respelled.items():
-        if value is not None:
-            OmegaConf.update(tree, key, value, merge=False)
-
+    keys = _Keys(given, overridden)
     try:
-        settings = Settings.model_validate(OmegaConf.to_container(tree, resolve=True, throw_on_missing=True))
-    except OmegaConfBaseException as error:
-        faults.append(f"{error.full_key}: {first_line(error)}")
+        settings = Settings.model_validate(_nest(keys.acting))
+        keys.faults += review.contradictions(settings)
     except ValidationError as error:
-        faults += [
-            f"{'.'.join(map(str, fault['loc']))}={fault['input']}: "
-            f"{fault['msg'].replace('Input should', 'it must').removeprefix('Value error, ')}."
-            for fault in error.errors()
+        keys.faults += map(_describe, error.errors())
+    if keys.faults:
+        raise UserError("\n".join([*dict.fromkeys(keys.faults), "docs/settings.md lists every setting."]))
+    warnings = [*keys.conflicts, *review.changed_meanings(settings, keys.inert, overridden)]
+    return Launch(settings, keys.no_effect | dict(review.idle_settings(settings)), warnings)
+
+
+class _Keys:
+    """Sorts a launch's keys into those that act, those that do not, and faults."""
+
+    def __init__(self, given: Mapping[Any, Any], overridden: Sequence[str]) -> None:
+        self.no_effect: dict[str, str] = {}
+        self.inert: dict[str, Any] = {}  # the values of those
+        self.faults: list[str] = []
+        self.conflicts: list[str] = []
+        self._order = {key: place for place, key in enumerate(overridden)}
+        self._defaults = dict(_leaves(defaults()))
+        self._spellings: dict[KeyPath, dict[str, Any]] = defaultdict(dict)
+
+        leaves = {path: value for path, value in self._defaults.items() if value is not None}
+        leaves |= {path: value for path, value in _leaves(given) if not _means_default(path, value)}
+        self._tree = OmegaConf.create(_nest(leaves))
+        for path, value in leaves.items():
+            self._sort(path, value)
+        self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
+        if _ESTIMATOR not in self.acting and self.inert.get("critic.model.path"):
+            self.acting[_ESTIMATOR] = "gae"
+
+    def _sort(self, path: KeyPath, value: Any) -> None:
+        given_key, meant = ".".join(path), _respell(path)
+        key = ".".join(meant)
+        if path[-1] == "_target_" and not _is_entry(meant):
+            self.no_effect[given_key] = "it names a class of verl's"
+        elif refusal := look_up(NOT_SUPPORTED, key):
+            if (value := self._resolve(path, value)) not in (None, *refusal.accepted):
+                remedy = f", or set it to {refusal.accepted[0]}" if refusal.accepted else ""
+                self.faults.append(f"{given_key}={value} is not supported: {refusal.reason}. Leave it out{remedy}.")
+        elif reason := look_up(NO_EFFECT, key):
+            if value is not None:
+                self.no_effect[given_key], self.inert[key] = reason, self._resolve(path, value, quietly=True)
+        elif key in schema_fields() or _is_entry(meant):
+            value = self._resolve(path, value)
+            if value is not None or key == _NULL_IS_A_VALUE or _is_entry(meant):
+                self._spellings[meant][given_key] = value
+        elif not _is_section(key):
+            self.faults.append(f"{given_key} is not a setting.{_nearest(key)}")
+        elif self._resolve(path, value) not in (None, {}):
+            self.faults.append(f"{given_key} is a section, so it takes keys and not the value {value!r}.")
+
+    def _resolve(self, path: KeyPath, value: Any, quietly: bool = False) -> Any:
+        if "${" not in str(value) and value != "???":
+            return value
+        node: Any = self._tree
+        try:
+            for name in path:
+                node = node[name]
+            return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+        except OmegaConfBaseException as error:
+            if not quietly:
+                self.faults.append(f"{'.'.join(path)}: {first_line(error)}")
+            return None
+
+    def _choose(self, path: KeyPath, values: dict[str, Any]) -> Any:
+        """The command line's last spelling, or else the one that a file has changed."""
+        default = self._defaults.get(path)
+        chosen = max(values, key=lambda key: (self._order.get(key, -1), values[key] != default))
+        self.conflicts += [
+            f"{key}={value} and {chosen}={values[chosen]} are one setting, and {values[chosen]} counts."
+            for key, value in values.items()
+            if value != values[chosen] and (value != default or key in self._order)
         ]
-    if faults:
-        raise UserError("\n".join([*faults, "docs/settings.md lists every setting, as does --help."]))
-    return Launch(settings, no_effect)
+        return values[chosen]
 
 
-def _leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _means_default(path: KeyPath, value: Any) -> bool:
+    key = ".".join(path)
+    return value is None and key != _NULL_IS_A_VALUE and (key in schema_fields() or _is_section(key))
+
+
+def _is_entry(path: KeyPath) -> bool:
+    return any(takes_any_key(".".join(path[:end])) for end in range(1, len(path)))
+
+
+def _is_section(key: str) -> bool:
+    return key in _sections()
+
+
+@cache
+def _known_keys() -> list[str]:
+    return [*schema_fields(), *OTHER_SPELLINGS, *MOVED_SECTIONS, *NO_EFFECT, *NOT_SUPPORTED]
+
+
+@cache
+def _sections() -> set[str]:
+    paths = [key.split(".") for key in _known_keys()]
+    return {".".join(path[:end]) for path in paths for end in range(1, len(path))}
+
+
+def _respell(path: KeyPath) -> KeyPath:
+    if spelling := OTHER_SPELLINGS.get(".".join(path)):
+        return tuple(spelling.split("."))
+    if section := MOVED_SECTIONS.get(".".join(path[:2])):
+        return (*section.split("."), *path[2:])
+    return path
+
+
+def _leaves(tree: Mapping[Any, Any], above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _leaves(value, f"{prefix}{name}.")
+        path = (*above, str(name))
+        if not isinstance(value, Mapping):
+            yield path, value
+        elif value:
+            yield from _leaves(value, path)
         else:
-            yield f"{prefix}{name}", value
+            yield path, {} if _is_entry(path) else None
 
 
-def _nearest(key: str, known: list[str]) -> str:
+def _nest(leaves: Mapping[KeyPath, Any]) -> dict[str, Any]:
+    """A later leaf replaces what stands in its way."""
+    tree: dict[str, Any] = {}
+    for (*sections, name), value in leaves.items():
+        node = tree
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[name] = value
+    return tree
+
+
+def _describe(fault: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    demand = fault["msg"].replace("Input should", "it must").removeprefix("Value error, ")
+    reason = f" {NARROWER_CHOICES[key]}." if key in NARROWER_CHOICES else ""
+    return f"{key}={fault['input']}: {demand}.{reason}"
+
+
+def _nearest(key: str) -> str:
     """Prefers a key of the same name in another section, such as `actor.optim.lr` for `actor.lr`."""
-    namesakes = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    name = key.rpartition(".")[2]
+    namesakes = [known for known in schema_fields() if known.rpartition(".")[2] == name]
     if len(namesakes) == 1:
         return f" Did you mean {namesakes[0]}?"
-    return suggest(key, namesakes) or suggest(key, known)
+    # A long shared section would make any two of its keys look alike.
+    keys = [known.removesuffix(".*") for known in _known_keys()]
+    alike = [known for known in keys if suggest(name, [known.rpartition(".")[2]])]
+    return suggest(key, namesakes) or suggest(key, alike) or " If it is from a fork of verl, leave it out."

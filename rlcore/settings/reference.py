@@ -1,13 +1,15 @@
-"""Writes docs/settings.md from the schema."""
+"""Writes docs/settings.md from the schema and the tables of verl's other keys."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from rlcore.settings.parse import schema_fields
-from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
+from rlcore.settings.verl_keys import MOVED_SECTIONS, NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
 
 _INTRODUCTION = """\
 # Settings
@@ -18,35 +20,59 @@ Give a setting as `key=value` after `python -m trainer.main`, or in a YAML file 
 `ppo_trainer`, as `config/quickstart.yaml` does, and is found with `--config-dir DIR --config-name NAME`.
 `key=`, `+key=` and `++key=` mean the same, and `${other.key}` is replaced. `null` means the default,
 except for `trainer.rollout_data_dir`. Quote a name that looks like a number: `"key='1.10'"`.
-Any other key is refused, with the nearest match. Paths are relative to where the command is run,
-and may start with `~`.
+Paths are relative to where the command is run, and may start with `~`.
+
+Each key of verl 0.2 to 0.9 acts, is [another spelling](#other-spellings), has
+[no effect](#accepted-with-no-effect) or is [refused](#refused). Any other key is refused with the nearest match.
 """
 
 
 def reference() -> str:
     lines = [_INTRODUCTION]
-    by_section = sorted(schema_fields(), key=lambda item: _section(item[0]))
+    by_section = sorted(schema_fields().items(), key=lambda item: _section(item[0]))
     for section, fields in groupby(by_section, lambda item: _section(item[0])):
         lines += [f"## `{section}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
         lines += [_row(key.removeprefix(f"{section}."), field) for key, field in fields]
         lines.append("")
-    lines += ["## Other spellings", "", "| Key | Means |", "|---|---|"]
-    lines += [f"| `{old}` | `{new}` |" for old, new in OTHER_SPELLINGS.items()]
-    lines += ["", "## Accepted, with no effect", "", "The plan lists those that a launch gives.", ""]
-    lines += ["| Key | Reason |", "|---|---|", *(f"| `{key}` | {reason} |" for key, reason in NO_EFFECT.items())]
-    lines += ["", "## Refused unless off", "", "| Key | Off | Reason |", "|---|---|---|"]
-    lines += [f"| `{key}` | `{_spell(off)}` | {reason} |" for key, (off, reason) in NOT_SUPPORTED.items()]
+
+    lines += ["## Other spellings", "", "If a launch gives both, the later one counts, and the plan says so.", ""]
+    lines += ["| Key | Means |", "|---|---|", *(f"| `{old}` | `{new}` |" for old, new in OTHER_SPELLINGS.items())]
+    lines += [f"| `{old}.*` | `{new}.*` |" for old, new in MOVED_SECTIONS.items()]
+
+    lines += ["", "## Refused", "", "These would change the result. `null` is always accepted.", ""]
+    lines += ["| Keys | Also accepted | Reason |", "|---|---|---|"]
+    for refusal in dict.fromkeys(NOT_SUPPORTED.values()):
+        keys = _list(key for key, its in NOT_SUPPORTED.items() if its == refusal)
+        lines.append(f"| {keys} | {', '.join(f'`{_spell(value)}`' for value in refusal.accepted)} | {refusal.reason} |")
+
+    lines += ["", "## Accepted, with no effect", "", "The plan lists those that a launch gives. So it does `_target_`."]
+    lines += ["", "| Reason | Keys |", "|---|---|"]
+    for reason in dict.fromkeys(NO_EFFECT.values()):
+        lines.append(f"| {reason} | {_list(key for key, its in NO_EFFECT.items() if its == reason)} |")
     return "\n".join(lines) + "\n"
 
 
 def _section(key: str) -> str:
     parts = key.split(".")
-    return ".".join(parts[: min(len(parts) - 1, 2)])
+    return ".".join(parts[: min(len(parts) - 1, 2 if parts[0] == "actor_rollout_ref" else 1)])
+
+
+def _list(keys: Iterable[str]) -> str:
+    """With each section named once."""
+    names = defaultdict(list)
+    for key in keys:
+        section, _, name = key.removesuffix(".*").rpartition(".")
+        names[f"{section}." if section else ""].append(name + ".*" * key.endswith(".*"))
+    return "<br>".join(
+        f"`{section}{its[0]}`" if len(its) == 1 else f"`{section}{{{', '.join(its)}}}`"
+        for section, its in names.items()
+    )
 
 
 def _row(key: str, field: FieldInfo) -> str:
-    default = "unset" if field.default in (None, []) else f"`{_spell(field.default)}`"
-    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    default = "unset" if field.default in (None, [], {}) else f"`{_spell(field.default)}`"
+    kinds = [field.annotation, *get_args(field.annotation)]
+    choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     listing = ", ".join(f"`{_spell(choice)}`" for choice in choices)
     values = f" Values: {listing}." if len(choices) > 1 else " No other value is supported." if choices else ""
     return f"| `{key}` | {default} | {field.description}{values} |"

@@ -3,9 +3,26 @@
 docs/settings.md is generated from this file by `make docs`.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
+
+from rlcore.settings.kinds import (
+    Beta,
+    ComputeType,
+    Count,
+    CountOrAll,
+    CountOrZero,
+    NonNegative,
+    Paths,
+    Positive,
+    Ratio,
+    Section,
+    Share,
+    TopK,
+    one_or_more,
+    spelled,
+)
 
 AggregationMode = Literal[
     "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
@@ -13,47 +30,28 @@ AggregationMode = Literal[
 KLForm = Literal[
     "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
 ]  # fmt: skip
-ComputeType = Annotated[
-    Literal["bfloat16", "float32"],
-    BeforeValidator(lambda name: {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name)),
-]
-_listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-
-
-def _positive_or_all(size: int) -> int:
-    if size < 1 and size != -1:
-        raise ValueError("use a positive number, or -1 for all workers")
-    return size
-
-
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Ratio = Annotated[float, Field(ge=0, le=1)]
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        str_min_length=1,  # an empty value is nearly always a shell variable that was not set
-        coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
-    )
+GraderName = Literal["math", "math_dapo", "gsm8k", "last_number", "countdown", "exact"]
+OtherLogger = Literal["mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb", "rl_insight"]
+Logger = Annotated[Literal["console", "wandb", "tensorboard", "file", OtherLogger], spelled(tracking="wandb")]
 
 
 class DataSettings(Section):
-    train_files: Annotated[list[str], _listed] = []
-    """One parquet file or a list of them."""
-    val_files: Annotated[list[str], _listed] = []
+    train_files: Paths = []
+    """A file, a folder or a glob, or a list of them: parquet, JSONL, JSON or CSV."""
+    val_files: Paths = []
     """The same, for validation. With none, the run does not validate."""
+    train_max_samples: CountOrAll = -1
+    """Use this many rows: a seeded choice, or without `shuffle` the first. -1: all."""
+    val_max_samples: CountOrAll = -1
+    """The same, for validation."""
     prompt_key: str = "prompt"
     """The column that holds the prompt: a list of messages, or a plain string."""
     reward_fn_key: str = "data_source"
-    """The column that picks the reward."""
+    """The column that picks the reward. Where it is empty, the file's name does."""
+    system_prompt: str | None = None
+    """A system message for each prompt that has none. A plain string becomes the user message after it."""
+    apply_chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as Qwen3's `enable_thinking`."""
     train_batch_size: Count = 1024
     """Prompts a step. An epoch's short last batch is dropped."""
     max_prompt_length: Count = 512
@@ -73,6 +71,12 @@ class DataSettings(Section):
 class ModelSettings(Section):
     path: str | None = None
     """A folder that `from_pretrained` opens, or a name on the Hugging Face hub."""
+    tokenizer_path: str | None = None
+    """The same, for the tokenizer. Unset: `path`."""
+    custom_chat_template: str | None = None
+    """A Jinja template in the place of the tokenizer's."""
+    override_config: dict[str, Any] = {}
+    """Entries of the model's `config.json` to change, such as `max_position_embeddings`."""
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     enable_gradient_checkpointing: bool | None = None
@@ -96,12 +100,14 @@ class OptimSettings(Section):
     """The cosine's floor, as a share of `lr`."""
     num_cycles: Positive = 0.5
     """Cosine periods over the run."""
+    zero_indexed_step: bool = True
+    """The cosine schedule starts at its step 0. Off: at its step 1."""
 
 
 class FsdpSettings(Section):
     dtype: ComputeType = "bfloat16"
     """Compute type. A device without native bfloat16 uses float32."""
-    fsdp_size: Annotated[int, AfterValidator(_positive_or_all)] = -1
+    fsdp_size: CountOrAll = -1
     """Workers that share one copy of the model; the rest hold replicas. -1: all."""
     reshard_after_forward: bool | None = None
     """Free a layer's gathered weights between forward and backward. Unset: if the model is sharded."""
@@ -170,16 +176,35 @@ class WeightSyncSettings(Section):
     """The most that is gathered at once on the way to the engine. A larger tensor goes alone."""
 
 
+class ValidationSettings(Section):
+    n: Count = 1
+    """Samples of each held-out prompt."""
+    do_sample: bool | None = None
+    """Off: greedy answers. Unset: the temperature decides."""
+    temperature: NonNegative = 0.0
+    """0 is greedy."""
+    top_p: Share = 1.0
+    """As in training."""
+    top_k: TopK = -1
+    """As in training."""
+    max_tokens: Count | None = None
+    """The limit on a held-out answer. Unset: `data.max_response_length`."""
+
+    @property
+    def greedy(self) -> bool:
+        return self.do_sample is False or self.temperature == 0
+
+
 class RolloutSettings(Section):
-    name: Literal["native"] = "native"
-    """The engine."""
+    name: Annotated[Literal["native", "vllm", "sglang"], spelled(hf="native")] = "native"
+    """The engine. Only `native` is built: the others pass a dry run, and a real run refuses them."""
     n: Count = 1
     """Samples of each prompt."""
     temperature: Positive = 1.0
     """For sampling, and for every log-prob in the loss."""
     top_p: Share = 1.0
     """Sample from the likeliest tokens that hold this share."""
-    top_k: Annotated[int, Field(ge=-1)] = -1
+    top_k: TopK = -1
     """Sample from this many tokens. Below 1: all."""
     repetition_penalty: Positive = 1.0
     """Applies to the tokens of the prompt and of the response so far."""
@@ -195,11 +220,14 @@ class RolloutSettings(Section):
     """Tokens in one prefill. A longer prompt goes alone."""
     enforce_eager: bool = False
     """On CUDA, decode with no compilation and no CUDA graphs."""
-    tensor_model_parallel_size: Literal[1] = 1
-    """The native engine uses one device."""
+    tensor_model_parallel_size: Count = 1
+    """Devices that one engine spans. The native engine always uses one."""
+    max_model_len: Count | None = None
+    """A check: the longest prompt and response together must fit in it."""
     log_prob_max_token_len_per_gpu: Count | None = None
     """Tokens a micro-batch when the actor scores old log-probs. Unset: as in its update."""
     checkpoint_engine: WeightSyncSettings = WeightSyncSettings()
+    val_kwargs: ValidationSettings = ValidationSettings()
 
 
 class WorkerSettings(Section):
@@ -214,28 +242,70 @@ class WorkerSettings(Section):
 
 
 class AlgorithmSettings(Section):
-    adv_estimator: Literal["grpo"] = "grpo"
-    """The advantage estimator."""
+    adv_estimator: Annotated[Literal["grpo"], spelled(grpo_vectorized="grpo")] = "grpo"
+    """The advantage estimator. A launch that leaves it out and gives `critic.model.path` means `gae`."""
     norm_adv_by_std_in_grpo: bool = True
     """Divide by the group's standard deviation."""
-    use_kl_in_reward: Literal[False] = False
-    """The KL term goes in the loss: see `actor.use_kl_loss`."""
 
 
 class CustomRewardSettings(Section):
     path: str | None = None
-    """A Python file whose function scores every row. Unset: the reward of each row's data source."""
+    """A Python file, or `pkg://MODULE`, whose function scores every row. Unset: the built-in rewards."""
     name: str = "compute_score"
     """The function."""
+    reward_kwargs: dict[str, Any] = {}
+    """Further keyword arguments for it."""
+
+
+class RewardManagerSettings(Section):
+    name: Literal["naive", "batch", "prime", "dapo"] = "naive"
+    """How the function is called: for each sample by keyword, by position (`prime`), or once with lists (`batch`)."""
+
+
+class FinishedScores(Section):
+    correct: float = 1.0
+    """A built-in reward's score for a right answer."""
+    wrong: float = 0.0
+    """For a wrong one."""
+    no_answer: float = 0.0
+    """For a response with no answer in the form that the reward looks for, such as no box."""
+    unparsable: float = 0.0
+    """For an answer that cannot be read, or not within the deadline."""
+
+
+class CutOffScores(Section):
+    correct: float | None = None
+    """The same, for a response that was cut off at the limit. Unset: as when finished."""
+    wrong: float | None = None
+    """The same."""
+    no_answer: float | None = None
+    """The same."""
+    unparsable: float | None = None
+    """The same."""
+
+
+class OutcomeSettings(Section):
+    finished: FinishedScores = FinishedScores()
+    cut_off: CutOffScores = CutOffScores()
 
 
 class RewardSettings(Section):
+    default: GraderName | None = None
+    """The built-in reward for data sources that have none of their own. Unset: they are refused."""
+    gsm8k_method: Literal["strict", "flexible"] = "strict"
+    """GSM8K's answer is the number after the last `####`, or with `flexible` the last number."""
+    weights: dict[str, float] = {}
+    """Train on a weighted sum of `accuracy` (the reward above), `format`, `tag` and a function's own parts."""
+    reward_kwargs: dict[str, Any] = {}
+    """Further keyword arguments for the function, under the `batch` manager."""
     num_workers: Count | None = None
     """Processes that grade. Unset: one a core, at most 8."""
     timeout_seconds: Positive = 60
-    """The deadline for one grade."""
+    """The deadline for one grade. A `batch` call has this for each of its samples."""
     memory_limit_mb: Count = 4096
     """What a grading process may allocate once its reward file has loaded."""
+    reward_manager: RewardManagerSettings = RewardManagerSettings()
+    outcomes: OutcomeSettings = OutcomeSettings()
 
 
 class TrainerSettings(Section):
@@ -249,7 +319,7 @@ class TrainerSettings(Section):
     """Seconds to wait for a cluster to have the devices."""
     seed: int = 0
     """Seeds everything."""
-    total_epochs: Count = 30
+    total_epochs: CountOrZero = 30
     """The run's length in passes over the data."""
     total_training_steps: Count | None = None
     """The run's length in steps. It overrides `total_epochs`."""
@@ -257,17 +327,31 @@ class TrainerSettings(Section):
     """Validate at step 0."""
     test_freq: int = -1
     """Validate every so many steps, and at the last. Below 1: at neither."""
+    val_only: bool = False
+    """Validate the model and exit. It needs no training file."""
+    save_best: bool = True
+    """With `test_freq` set, keep the model of the best validation in `best/`."""
+    save_freq: int = -1
+    """Steps between checkpoints. They are not built: a real run is refused if one falls due."""
+    resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
+    """Resuming is not built: a real run is refused if there is a checkpoint to resume from."""
+    resume_from_path: Annotated[str | None, BeforeValidator(lambda path: path or None)] = None
+    """The checkpoint for `resume_path`."""
     project_name: str = "verl_examples"
-    """Part of the run folder's default name."""
+    """wandb's project, and part of the run folder's default name."""
     experiment_name: str = "gsm8k"
-    """Part of the run folder's default name."""
+    """wandb's run name, and part of the run folder's default name."""
     default_local_dir: str = "checkpoints/${trainer.project_name}/${trainer.experiment_name}"
     """The run folder."""
     rollout_data_dir: str | None = "${trainer.default_local_dir}/rollouts"
     """Where each step's samples go. `null` writes none."""
-    logger: Annotated[list[Literal["console"]], _listed] = ["console"]
-    """Where a step's line goes, besides the run folder."""
-    show_answers: Annotated[int, Field(ge=0)] = 0
+    validation_data_dir: str | None = None
+    """Where each validation's samples go. Unset: nowhere."""
+    logger: Annotated[list[Logger], one_or_more] = ["console"]
+    """Where metrics go, besides the run folder: `console`, `wandb`, `tensorboard`. verl's others do nothing."""
+    log_val_generations: CountOrZero = 0
+    """Send this many answers of each validation to the loggers, for the same prompts each time."""
+    show_answers: CountOrZero = 0
     """At the end, show this many prompts' answers from the first and the last validation."""
     closing_note: str | None = None
     """Text to print when the run is done."""
@@ -282,3 +366,20 @@ class Settings(Section):
     custom_reward_function: CustomRewardSettings = CustomRewardSettings()
     reward: RewardSettings = RewardSettings()
     trainer: TrainerSettings = TrainerSettings()
+
+    @property
+    def validation_tokens(self) -> int:
+        return self.actor_rollout_ref.rollout.val_kwargs.max_tokens or self.data.max_response_length
+
+    @property
+    def longest_response(self) -> int:
+        """In tokens, over training and validation, where the run has them."""
+        training = 0 if self.trainer.val_only else self.data.max_response_length
+        return max(training, self.validation_tokens if self.data.val_files else 0)
+
+    @property
+    def data_seed(self) -> int | None:
+        """None if the data keeps its order."""
+        if not self.data.shuffle:
+            return None
+        return self.trainer.seed if self.data.seed is None else self.data.seed

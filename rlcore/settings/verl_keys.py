@@ -1,45 +1,333 @@
-"""verl's keys that are not in the schema: its other spellings, and those that do nothing or are refused."""
+"""The keys of verl 0.2 to 0.9 that are not in the schema: other spellings, and those that do nothing or are refused.
 
-_ACTOR, _ROLLOUT, _REF = (f"actor_rollout_ref.{role}" for role in ("actor", "rollout", "ref"))
+A key that ends in `.*` stands for everything under it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+Entry = TypeVar("Entry")
+
+MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("model", "actor", "ref", "rollout"))
+_TRAINED = f"{ACTOR} {REF}"
+_FSDP = f"{ACTOR}.fsdp_config {REF}.fsdp_config"
+_SCORERS = f"{ROLLOUT} {REF}"
+
+
+def look_up(table: Mapping[str, Entry], key: str) -> Entry | None:
+    parts = key.split(".")
+    names = [key, *(".".join([*parts[:end], "*"]) for end in range(len(parts), 0, -1))]
+    return next((table[name] for name in names if name in table), None)
+
+
+def _keys(sections: str, names: str) -> list[str]:
+    """Every name in every section. Both are separated by spaces."""
+    return [f"{section}.{name}" for section in sections.split() for name in names.split()]
+
 
 OTHER_SPELLINGS = {
-    f"{_ACTOR}.optim.warmup_style": f"{_ACTOR}.optim.lr_scheduler_type",
-    f"{_ACTOR}.optim.clip_grad": f"{_ACTOR}.grad_clip",
-    f"{_ROLLOUT}.update_weights_bucket_megabytes": f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
-    "data.trust_remote_code": "actor_rollout_ref.model.trust_remote_code",
-    "reward.custom_reward_function.path": "custom_reward_function.path",
-    "reward.custom_reward_function.name": "custom_reward_function.name",
+    f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
+    f"{ACTOR}.optim.clip_grad": f"{ACTOR}.grad_clip",
+    **{f"{fsdp}.mixed_precision.param_dtype": f"{fsdp}.dtype" for fsdp in _FSDP.split()},
+    f"{ROLLOUT}.update_weights_bucket_megabytes": f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
+    f"{ROLLOUT}.response_length": "data.max_response_length",
+    "data.trust_remote_code": f"{MODEL}.trust_remote_code",
+    "reward_model.num_workers": "reward.num_workers",
+    "reward_model.reward_manager": "reward.reward_manager.name",
+    "reward_manager.name": "reward.reward_manager.name",
+    "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
 }
+MOVED_SECTIONS = {
+    "reward.custom_reward_function": "custom_reward_function",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
+    "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
+}
+
+# Groups of names that verl repeats for the critic and the reward model.
+_LORA = "lora_alpha target_modules exclude_modules target_parameters lora.*"
+_CHECKPOINT = "contents save_contents load_contents async_save strict save_lora_only mbridge_config.*"
+_OFFLOAD = "param_offload optimizer_offload grad_offload offload_policy"
+_ENTROPY = "entropy_checkpointing entropy_from_logits_with_chunking entropy_from_logits_chunk_size"
+_FSDP_TUNING = "wrap_policy.* min_num_params forward_prefetch forward_only use_orig_params turbo_config.*"
+_KERNELS = "use_liger use_fused_kernels fused_kernel_options.* tiled_mlp.*"
+_ANY_FSDP = f"""
+    {_OFFLOAD} {_ENTROPY} {_FSDP_TUNING} dtype model_dtype mixed_precision.* fsdp_size reshard_after_forward strategy
+    seed full_determinism pad_to_length pad_to_length_bucket qat.* ulysses_sequence_parallel_size use_torch_compile
+    use_no_sync_for_gradient_accumulation"""
+_ANY_MODEL = f"""
+    {_LORA} {_KERNELS} path tokenizer_path hf_config_path override_config.* external_lib trust_remote_code use_shm
+    custom_chat_template use_remove_padding enable_gradient_checkpointing enable_activation_offload lora_rank
+    lora_adapter_path mtp.*"""
 
 _KEYS_BY_REASON = {
     "micro-batches are cut by token budget, and their size does not change the result": [
-        f"{_ACTOR}.ppo_micro_batch_size",
-        f"{_ACTOR}.ppo_micro_batch_size_per_gpu",
-        f"{_ACTOR}.use_dynamic_bsz",
-        *(
-            f"{role}.log_prob_{key}"
-            for role in (_ROLLOUT, _REF)
-            for key in ("micro_batch_size", "micro_batch_size_per_gpu", "use_dynamic_bsz")
+        *_keys(ACTOR, "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz"),
+        *_keys(ACTOR, "ppo_infer_micro_batch_size_per_gpu ppo_infer_max_token_len_per_gpu"),
+        *_keys(_SCORERS, "log_prob_micro_batch_size log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz"),
+    ],
+    "sequences are always packed and balanced, with a group's prompt once": [
+        *_keys(f"{MODEL} {ACTOR}", "use_remove_padding"),
+        *_keys(_TRAINED, "pad_to_length"),
+        *_keys(_FSDP, "pad_to_length pad_to_length_bucket"),
+        f"{ACTOR}.use_prefix_grouper",
+        f"{ROLLOUT}.prompt_length",
+        "trainer.balance_batch",
+    ],
+    "a sequence stays on one device": _keys(f"{_TRAINED} {_FSDP}", "ulysses_sequence_parallel_size"),
+    "the model is always sharded by FSDP2, a layer at a time": [
+        *_keys(_FSDP, f"{_FSDP_TUNING} strategy use_no_sync_for_gradient_accumulation"),
+        f"{REF}.strategy",
+    ],
+    "master weights and gradient sums are always float32": _keys(
+        _FSDP, "model_dtype mixed_precision.reduce_dtype mixed_precision.buffer_dtype"
+    ),
+    "nothing is offloaded; a model that does not fit is refused at start-up": [
+        *_keys(_FSDP, _OFFLOAD),
+        f"{MODEL}.enable_activation_offload",
+    ],
+    "kernels are chosen by device, and logits are always made in chunks": [
+        *_keys(MODEL, f"{_KERNELS} override_config.attn_implementation override_config._attn_implementation"),
+        *_keys(f"{_TRAINED} {_FSDP}", _ENTROPY),
+        f"{ACTOR}.use_fused_kernels",
+    ],
+    "actor.use_torch_compile decides for the actor and the reference": _keys(f"{REF} {_FSDP}", "use_torch_compile"),
+    "dropout is always off": _keys(f"{MODEL}.override_config", "attention_dropout attn_pdrop embd_pdrop resid_pdrop"),
+    "entropy and the sampler's log-probs are always logged": [
+        *_keys(ACTOR, "calculate_entropy calculate_sum_pi_squared sum_pi_squared_checkpointing"),
+        *_keys(ROLLOUT, "calculate_log_probs logprobs_mode"),
+    ],
+    "trainer.seed seeds everything": [
+        *_keys(f"{_FSDP} {ROLLOUT}", "seed full_determinism"),
+        f"{ACTOR}.data_loader_seed",
+    ],
+    "it is worked out from other settings, as in verl": [
+        *_keys(_TRAINED, "rollout_n"),
+        f"{ACTOR}.optim.total_training_steps",
+    ],
+    "the native engine has no such option": _keys(
+        ROLLOUT,
+        """mode load_format layered_summon multi_stage_wake_up enable_sleep_mode free_cache_engine disable_log_stats
+        enable_chunked_prefill enable_prefix_caching cudagraph_capture_sizes scheduling_policy skip_tokenizer_init
+        engine_kwargs.* server.* sglang_engine_mode layer_name_map.* router_config_path disaggregation.*
+        checkpoint_engine.backend checkpoint_engine.engine_kwargs.* checkpoint_engine.custom_backend_module
+        checkpoint_manager_class standalone_gpu_memory_utilization micro_batch_size mtp.*""",
+    ),
+    "every worker has a whole engine": _keys(
+        ROLLOUT,
+        """data_parallel_size pipeline_model_parallel_size expert_parallel_size moe_tensor_parallel_size
+        nnodes n_gpus_per_node""",
+    ),
+    "the engine takes a step's or a validation's prompts all at once": _keys(
+        "data", "val_batch_size gen_batch_size validation_shuffle"
+    ),
+    "data is read once, on the driver, with the model's tokenizer": _keys(
+        "data",
+        """dataloader_num_workers filter_overlong_prompts_workers filter_prompts cache_dir use_shm tokenizer
+        return_raw_chat return_raw_input_ids return_full_prompt""",
+    ),
+    "weights are mapped from their files": [f"{MODEL}.use_shm"],
+    "prompts are text alone": [
+        *_keys("data", "image_key video_key audio_key image_patch_size mm_processor_kwargs.*"),
+        "data.return_multi_modal_inputs",
+        f"{ROLLOUT}.limit_images",
+        f"{ACTOR}.freeze_vision_tower",
+    ],
+    "a sample is one turn, with no tools": [
+        *_keys(ROLLOUT, "multi_turn.* agent.num_workers chat_scheduler"),
+        *_keys("data", "need_tools_kwargs continuous_token.*"),
+    ],
+    "no checkpoint is written": [
+        *_keys(f"{ACTOR}.checkpoint", _CHECKPOINT),
+        *_keys(
+            "trainer",
+            """max_actor_ckpt_to_keep max_critic_ckpt_to_keep remove_previous_ckpt_in_save del_local_ckpt_after_load
+            default_hdfs_dir esi_redundant_time checkpoint_callback_class""",
         ),
     ],
-    "sequences are never padded": ["actor_rollout_ref.model.use_remove_padding"],
-    "tokens are always balanced over the workers": ["trainer.balance_batch"],
-    "the engine always frees its cache for the update": [f"{_ROLLOUT}.free_cache_engine"],
-    "the sampler's log-probs are always kept": [f"{_ROLLOUT}.calculate_log_probs"],
-    "the engine batches the validation prompts itself": ["data.val_batch_size"],
-    "GRPO has no critic": ["trainer.critic_warmup"],
+    "GRPO has no critic": [
+        *_keys(
+            "critic",
+            """enable strategy rollout_n cliprange_value grad_clip loss_agg_mode loss_scale_factor shuffle ppo_epochs
+            data_loader_seed ppo_mini_batch_size ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz
+            ppo_max_token_len_per_gpu ppo_infer_micro_batch_size_per_gpu ppo_infer_max_token_len_per_gpu
+            forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu
+            ulysses_sequence_parallel_size""",
+        ),
+        *_keys(
+            "critic.optim",
+            """lr weight_decay betas clip_grad lr_scheduler_type warmup_style lr_warmup_steps lr_warmup_steps_ratio
+            min_lr_ratio num_cycles zero_indexed_step total_training_steps optimizer optimizer_impl
+            override_optimizer_config.*""",
+        ),
+        *_keys("critic.model", _ANY_MODEL),
+        *_keys("critic.model.fsdp_config critic.fsdp", _ANY_FSDP),
+        *_keys("critic.checkpoint", _CHECKPOINT),
+        *_keys("algorithm", "gamma lam pf_ppo.reweight_method pf_ppo.weight_pow"),
+        "trainer.critic_warmup",
+    ],
+    "there is no reward model": [
+        *_keys("reward_model reward.reward_model", "enable_resource_pool n_gpus_per_node nnodes rollout.*"),
+        *_keys(
+            "reward_model",
+            """strategy max_length micro_batch_size micro_batch_size_per_gpu use_dynamic_bsz
+            forward_max_token_len_per_gpu ulysses_sequence_parallel_size""",
+        ),
+        *_keys("reward_model.model", f"{_ANY_MODEL} input_tokenizer"),
+        *_keys("reward_model.model.fsdp_config", _ANY_FSDP),
+        "reward.reward_model.model_path",
+    ],
+    "rewards always run in their own processes, beside generation": [
+        *_keys("reward_model", "launch_reward_fn_async use_reward_loop reward_loop_class_name"),
+        *_keys("reward.reward_manager reward_manager", "module.name"),
+        "reward.reward_kwargs.num_examine",
+    ],
+    "there is no KL term in the reward": _keys(
+        "algorithm", "kl_penalty kl_ctrl.type kl_ctrl.kl_coef kl_ctrl.horizon kl_ctrl.target_kl"
+    ),
+    "it belongs to another policy loss or estimator": [
+        *_keys(ACTOR, "tau_pos tau_neg"),
+        *_keys(f"{ACTOR}.policy_loss", "clip_cov_ratio clip_cov_lb clip_cov_ub kl_cov_ratio ppo_kl_coef dro_beta"),
+        *_keys("algorithm", "gdpo_reward_keys gdpo_reward_weights"),
+    ],
+    "the feature that it tunes is off": [
+        *_keys(MODEL, f"{_LORA} mtp.*"),
+        *_keys(f"{ACTOR} {_FSDP} {ROLLOUT}", "qat.*"),
+        *_keys(_TRAINED, "router_replay.*"),
+        *_keys(ROLLOUT, "quantization_config_file skip_dump_dir skip.*"),
+        *_keys("algorithm.filter_groups", "metric max_num_gen_batches max_inflight_gen_batches"),
+        *_keys(
+            "algorithm.rollout_correction",
+            "loss_type rollout_is_threshold rollout_is_batch_normalize rollout_rs_threshold rollout_rs_threshold_lower",
+        ),
+        *_keys("algorithm", "rollout_is_level rollout_is_mode rollout_is_threshold rollout_is_threshold_lower"),
+        "algorithm.rollout_is_veto_threshold",
+        *_keys("reward.reward_kwargs", "max_resp_len overlong_buffer_cfg.len overlong_buffer_cfg.penalty_factor"),
+        "reward.reward_kwargs.overlong_buffer_cfg.log",
+        *_keys("sandbox_fusion reward.sandbox_fusion reward_model.sandbox_fusion", "max_concurrent memory_limit_mb"),
+        *_keys("data", "custom_cls.name datagen.name sampler.class_name"),
+        "distillation.*",
+        "skip.*",
+    ],
+    "there is no profiler or tracer": [
+        *_keys(f"actor_rollout_ref {_TRAINED} {ROLLOUT} critic reward_model", "profiler.*"),
+        *_keys(ROLLOUT, "trace.* prometheus.* moe_load_balance_metrics_interval"),
+        *_keys("trainer", "profile_steps profile_continuous_steps npu_profile.*"),
+        *_keys("trainer", "controller_nsight_options.* worker_nsight_options.*"),
+        "global_profiler.*",
+    ],
+    "Ray and wandb take such options from the environment, as in RAY_ADDRESS or HTTPS_PROXY": [
+        *_keys("ray_init ray_kwargs", "*"),
+        "trainer.wandb_proxy",
+    ],
+    "there is one trainer, with one way to move data": [
+        *_keys("trainer", "use_legacy_worker_impl use_v1 v1.*"),
+        "transfer_queue.*",
+    ],
 }
 NO_EFFECT = {key: reason for reason, keys in _KEYS_BY_REASON.items() for key in keys}
 
-# Each with the value that turns the feature off, which is accepted.
-NOT_SUPPORTED: dict[str, tuple[object, str]] = {
-    "trainer.save_freq": (-1, "there are no checkpoints, only the model in final/ at the end"),
-    **dict.fromkeys(
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    accepted: tuple[object, ...]  # besides null: the values that ask for nothing that is missing
+
+
+def _refuse(keys: list[str], reason: str, *accepted: object) -> dict[str, Refusal]:
+    return dict.fromkeys(keys, Refusal(reason, accepted))
+
+
+# These would change the result. They are looked up before the keys with no effect.
+NOT_SUPPORTED = {
+    **_refuse([f"{ACTOR}.strategy"], "training is by FSDP2", "fsdp", "fsdp2"),
+    **_refuse(["model_engine"], "training is by FSDP2", "dp"),
+    **_refuse(_keys(f"{_TRAINED} critic reward_model", "megatron.* veomni.* torchtitan.*"), "training is by FSDP2"),
+    **_refuse([f"{ACTOR}.optim.optimizer"], "the optimizer is AdamW", "AdamW"),
+    **_refuse([f"{ACTOR}.optim.optimizer_impl"], "the optimizer is torch's AdamW", "torch.optim"),
+    **_refuse([f"{ACTOR}.optim.override_optimizer_config.*"], "AdamW takes lr, betas and weight_decay alone"),
+    **_refuse(_keys(MODEL, "lora_rank lora.rank lora_adapter_path lora.adapter_path"), "LoRA is not built yet", 0),
+    **_refuse(["algorithm.use_kl_in_reward"], f"it is not built yet; {ACTOR}.use_kl_loss is", False),
+    **_refuse(["algorithm.use_pf_ppo"], "PPO with a critic is not built yet", False),
+    **_refuse(["algorithm.filter_groups.enable"], "DAPO's group filter is not built yet", False),
+    **_refuse(["reward.reward_kwargs.overlong_buffer_cfg.enable"], "DAPO's overlong buffer is not built yet", False),
+    **_refuse(_keys("reward_model reward.reward_model", "enable"), "reward models are not built yet", False),
+    **_refuse(
         [
-            f"{_ACTOR}.fsdp_config.param_offload",
-            f"{_ACTOR}.fsdp_config.optimizer_offload",
-            f"{_REF}.fsdp_config.param_offload",
+            *_keys("algorithm", "rollout_is rollout_correction.rollout_is rollout_correction.bypass_mode"),
+            f"{ACTOR}.use_rollout_log_probs",
         ],
-        (False, "nothing is offloaded"),
+        "rollout correction is not built yet",
+        False,
     ),
+    **_refuse([f"{ACTOR}.tis_imp_ratio_cap"], "rollout correction is not built yet", -1),
+    **_refuse(
+        _keys("algorithm.rollout_correction", "rollout_rs rollout_token_veto_threshold use_policy_gradient"),
+        "rollout correction does not reject samples or change the loss",
+        False,
+    ),
+    **_refuse(["trainer.v1.trainer_mode"], "generation and training take turns", "sync"),
+    **_refuse(["async_training.*"], "generation and training take turns"),
+    **_refuse([f"{ROLLOUT}.over_sample_rate"], "every sample runs to its end", 0),
+    **_refuse([f"{ROLLOUT}.do_sample"], "greedy samples are all alike, so nothing would be learned", True),
+    **_refuse(
+        _keys(ROLLOUT, "stop stop_token_ids min_tokens min_p presence_penalty frequency_penalty use_fire_sampling"),
+        "sampling takes temperature, top_p, top_k and repetition_penalty, and ends at the model's stop tokens",
+        0,
+    ),
+    **_refuse(
+        [
+            *_keys(f"{ROLLOUT}.multi_turn", "enable tool_config_path function_tool_path interaction_config_path"),
+            *_keys(f"{ROLLOUT}.agent", "agent_loop_config_path agent_loop_manager_class custom_async_server.*"),
+            *_keys("data", "tool_config_path function_tool_path continuous_token.enable"),
+        ],
+        "a sample is one turn, with no tools",
+        False,
+    ),
+    **_refuse([f"{ROLLOUT}.agent.default_agent_loop"], "a sample is one turn, with no tools", "single_turn_agent"),
+    **_refuse(
+        [f"{ROLLOUT}.quantization", *_keys(f"{ACTOR} {_FSDP} {ROLLOUT}", "qat.enable")], "nothing is quantised", False
+    ),
+    **_refuse([f"{MODEL}.mtp.enable"], "there is no multi-token prediction", False),
+    **_refuse(_keys(_TRAINED, "router_replay.mode"), "experts' routing is not replayed", "disabled"),
+    **_refuse([f"{ROLLOUT}.enable_rollout_routing_replay"], "experts' routing is not replayed", False),
+    **_refuse(["distillation.enabled"], "there is no distillation", False),
+    **_refuse(
+        [
+            *_keys(ROLLOUT, "skip_rollout skip.enable"),
+            *_keys("skip.rollout skip.async_rollout skip.rollout_tq", "enable"),
+        ],
+        "samples are always generated, never read from a cache",
+        False,
+    ),
+    **_refuse(_keys(MODEL, "external_lib hf_config_path"), "the model and its config come from model.path alone"),
+    **_refuse([f"{REF}.model.*"], "the reference is the model that the run starts from"),
+    **_refuse(
+        [
+            *_keys("data", "custom_cls.path datagen.path sampler.class_path chat_template_func"),
+            *_keys("trainer.v1.sampler", "custom_sampler.path"),
+        ],
+        "verl's data classes do not run here; write the rows to a file",
+    ),
+    **_refuse(
+        [
+            *_keys("reward.reward_manager reward_manager", "module.path source"),
+            *_keys("reward_model", "reward_loop_source reward_loop_module_path"),
+        ],
+        "verl's reward manager classes do not run here; use custom_reward_function",
+        "register",
+    ),
+    **_refuse(
+        _keys("sandbox_fusion reward.sandbox_fusion reward_model.sandbox_fusion", "url"),
+        "there is no built-in reward for code; call the sandbox from a custom_reward_function",
+    ),
+}
+
+# Why a setting takes fewer values than verl's.
+NARROWER_CHOICES = {
+    "algorithm.adv_estimator": "verl's other estimators are not built yet",
+    f"{ACTOR}.policy_loss.loss_mode": "verl's other losses are not built yet",
+    "actor_rollout_ref.hybrid_engine": "Generation and training take turns on the same devices",
+    "reward.reward_manager.name": "verl's other managers, and a fork's own, do not run here",
+    **dict.fromkeys([*_keys(_FSDP, "dtype"), f"{ROLLOUT}.dtype"], "float16 needs loss scaling, which is not built"),
 }

@@ -6,7 +6,7 @@ from rlcore.errors import UserError
 from rlcore.settings.overrides import force_overrides
 from rlcore.settings.parse import parse_launch, schema_fields
 from rlcore.settings.reference import reference
-from rlcore.settings.verl_keys import NO_EFFECT, OTHER_SPELLINGS
+from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS, look_up
 from tests.support.settings import launch_of, settings_of
 
 
@@ -16,14 +16,20 @@ from tests.support.settings import launch_of, settings_of
         ("data.train_batch_sise=8", "Did you mean data.train_batch_size?"),
         ("actor.lr=1e-5", "Did you mean actor_rollout_ref.actor.optim.lr?"),
         ("trainr.seed=null", "Did you mean trainer.seed?"),
-        ("trainer.save_freq=5", "there are no checkpoints"),
+        ("model.lora_rank=8", "lora_rank=8 is not supported: LoRA is not built yet"),
+        ("actor.strategy=megatron", "training is by FSDP2. Leave it out, or set it to fsdp"),
+        ("rollout.multi_turn.enable=true", "one turn"),
+        ("critic.model.path=some/model", "algorithm.adv_estimator=gae"),
+        ("critic.optim.lrr=1", "Did you mean critic.optim.lr?"),
+        ("trainer.of_a_fork=1", "from a fork of verl"),
+        ("rollout.max_model_len=600", "below the limits of 512 + 512"),
         ("trainer.default_local_dir=''", "at least 1 character"),
         ("data=3", "data is a section"),
         ("data.train_batch_size=0", "data.train_batch_size=0: it must be greater than 0"),
         ("data.train_batch_size=many", "data.train_batch_size=many: it must be a valid integer"),
         ("actor.optim.lr=.nan", "finite"),
         ("actor.fsdp_config.fsdp_size=0", "-1 for all"),
-        ("rollout.name=other", "it must be 'native'"),
+        ("rollout.name=other", "it must be 'native', 'vllm' or 'sglang'"),
         ("trainer.project_name=${trainer.nothing}", "trainer.nothing"),
     ],
 )
@@ -58,8 +64,54 @@ def test_verls_other_keys_act_or_are_reported():
     launch = launch_of("actor.optim.warmup_style=cosine", "model.use_remove_padding=true")
     assert launch.settings.actor_rollout_ref.actor.optim.lr_scheduler_type == "cosine"
     assert list(launch.no_effect) == ["actor_rollout_ref.model.use_remove_padding"]
-    keys = set(dict(schema_fields()))
-    assert set(OTHER_SPELLINGS.values()) <= keys and not keys & {*OTHER_SPELLINGS, *NO_EFFECT}
+    keys = set(schema_fields())
+    assert set(OTHER_SPELLINGS.values()) <= keys
+    assert not [key for key in keys if look_up(OTHER_SPELLINGS | NO_EFFECT | NOT_SUPPORTED, key)]
+
+
+def test_a_refused_key_passes_with_a_value_that_asks_for_nothing():
+    assert (
+        settings_of("model.lora_rank=0", "algorithm.filter_groups=null", "reward_model.enable=false") == settings_of()
+    )
+
+
+def test_the_reward_keys_of_every_version_mean_the_same():
+    old = ["custom_reward_function={path: r.py, reward_kwargs: {a: 1}}", "reward_model.reward_manager=batch"]
+    new = ["reward.custom_reward_function={path: r.py, reward_kwargs: {a: 1}}", "reward.reward_manager.name=batch"]
+    assert settings_of(*old) == settings_of(*new)
+    assert settings_of(*new).custom_reward_function.reward_kwargs == {"a": 1}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "key"),
+    [
+        (["rollout.tensor_model_parallel_size=2"], "actor_rollout_ref.rollout.tensor_model_parallel_size"),
+        (["actor.kl_loss_coef=0.1"], "actor_rollout_ref.actor.kl_loss_coef"),
+        (["rollout.val_kwargs.top_p=0.9"], "actor_rollout_ref.rollout.val_kwargs.top_p"),
+        (["reward.default=math", "custom_reward_function.path=r.py"], "reward.default"),
+        (["trainer.logger=[console,mlflow]"], "trainer.logger=mlflow"),
+    ],
+)
+def test_a_setting_that_is_idle_in_this_launch_is_reported(overrides, key):
+    assert list(launch_of(*overrides).no_effect) == [key]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["algorithm.kl_ctrl.kl_coef=0.01"], "no KL term is on"),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "actor.use_kl_loss=true"], None),
+        (["algorithm.kl_ctrl.kl_coef=0"], None),
+        (["actor.fsdp_config.grad_offload=false"], "entropy_coeff was 0.001"),
+        (["actor.clip_ratio=0.1"], "verl leaves those at 0.2"),
+        (["data.gen_batch_size=2048"], "Earlier versions drew"),
+        (["actor.fsdp_config.model_dtype=bf16"], "moves the model further"),
+        (["rollout.val_kwargs.temperature=0.6"], "without do_sample=true"),
+        (["data.max_response_length=64", "rollout.response_length=32"], "are one setting"),
+    ],
+)
+def test_a_launch_that_meant_something_else_is_warned_of(overrides, words):
+    assert [words in warning for warning in launch_of(*overrides).warnings] == ([True] if words else [])
 
 
 def test_of_two_spellings_the_command_lines_last_counts():
@@ -91,5 +143,5 @@ def test_an_unreadable_argument_is_named(text):
 
 
 def test_the_docs_are_those_of_the_schema():
-    assert all(field.description for _, field in schema_fields())
+    assert all(field.description for field in schema_fields().values())
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference(), "run make docs"
