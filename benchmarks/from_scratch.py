@@ -17,7 +17,7 @@ import torch
 from benchmarks.launch import train
 from benchmarks.random_models import SMALL, random_qwen3, save, word_tokenizer
 from rlcore.data.files import write_splits
-from rlcore.data.rows import make_row
+from rlcore.data.records import make_row
 
 DIGITS = "0123456789"
 SHARE_REVERSED = 0.25

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.random_models import QWEN3_1_7B, SMALL, random_qwen3, save, word_tokenizer
 from rlcore.data.arithmetic import make_splits
-from rlcore.data.rows import make_row
+from rlcore.data.records import make_row
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""From parquet files to tokenised prompts, in a seeded order."""
+"""From data files to tokenised prompts, in a seeded order."""

@@ -4,7 +4,7 @@ import random
 from itertools import combinations_with_replacement
 from typing import Any
 
-from rlcore.data.rows import make_row
+from rlcore.data.records import make_row
 from rlcore.errors import UserError
 
 DATA_SOURCE = "arithmetic"

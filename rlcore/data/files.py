@@ -1,53 +1,61 @@
-"""Reads and writes tables in verl's layout."""
+"""Finds the data files that a setting names, and writes new ones."""
 
-from collections.abc import Sequence
+import glob
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlcore.data import arithmetic
+from rlcore.data.readers import BUILT_IN, READERS
 from rlcore.errors import UserError, first_line, suggest
 from rlcore.paths import absolute
 
-BUILT_IN = {f"builtin:arithmetic/{split}": split for split in ("train", "test")}
+
+def find_files(names: Iterable[str]) -> list[str]:
+    """Each name is a file, a folder, a glob or one of `BUILT_IN`. Folders and globs are taken in sorted order."""
+    return [file for name in names for file in _expand(name)]
 
 
-def read_table(name: str) -> pa.Table:
-    """`name` is a parquet file's path, or one of `BUILT_IN`."""
+def data_files_among(paths: Iterable[Path]) -> list[Path]:
+    """Leaves out what editors and Spark keep beside the data."""
+    return sorted(p for p in paths if p.suffix.lower() in READERS and p.name[0] not in "._" and p.is_file())
+
+
+def _expand(name: str) -> list[str]:
     if name in BUILT_IN:
-        return pa.Table.from_pylist(arithmetic.make_splits()[BUILT_IN[name]])
+        return [name]
     if name.startswith("builtin:"):
         raise UserError(f"There is no {name}. The built-in data is {' and '.join(BUILT_IN)}.")
+    if "://" in name:
+        raise UserError(f"{name} is not on this machine. Copy it here, and give its path.")
     path = absolute(name)
+    if path.is_file():
+        return [str(path)]
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Name its parquet files: data.train_files=[a.parquet,b.parquet].")
-    if not path.is_file():
-        neighbours = map(str, path.parent.glob("*.parquet"))
-        raise UserError(
-            f"There is no data file at {path}.{suggest(str(path), neighbours)}\n"
-            "Correct data.train_files or data.val_files, or make the data with python -m data_prep.gsm8k."
-        )
+        found, fault = data_files_among(path.glob("*")), f"The folder {path} has no {', '.join(READERS)} file."
+    elif any(character in name for character in "*?["):
+        matches = glob.iglob(str(Path(name).expanduser()), recursive=True)
+        found, fault = data_files_among(map(absolute, matches)), f"No data file matches {path}."
+    else:
+        neighbours = map(str, data_files_among(path.parent.glob("*")))
+        found, fault = [], f"There is no data file at {path}.{suggest(str(path), neighbours)}"
+    if not found:
+        raise UserError(fault)
+    return [str(file) for file in found]
+
+
+def write_splits(folder: str, splits: Mapping[str, Sequence[dict[str, Any]]]) -> dict[Path, int]:
+    """Writes each split as NAME.parquet, which appears only when it is whole. Returns the row counts."""
     try:
-        with pq.ParquetFile(path) as file:
-            return file.read()
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(
-            f"{path} cannot be read as parquet: {first_line(error)}\n"
-            "Save the data as parquet, with the columns that docs/data.md lists."
-        ) from error
-
-
-def write_splits(folder: str, splits: dict[str, Sequence[dict[str, Any]]]) -> dict[Path, int]:
-    """Writes each split as NAME.parquet. Returns the files with their row counts."""
-    written = {}
-    for split, rows in splits.items():
-        path = absolute(folder) / f"{split}.parquet"
-        try:
+        tables = {absolute(folder) / f"{split}.parquet": pa.Table.from_pylist(rows) for split, rows in splits.items()}
+        for path, table in tables.items():
             path.parent.mkdir(parents=True, exist_ok=True)
-            pq.write_table(pa.Table.from_pylist(rows), path)
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error}. Choose another folder.") from error
-        written[path] = len(rows)
-    return written
+            pq.write_table(table, partial := path.with_name(f".{path.name}.partial"))
+            partial.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write to {absolute(folder)}: {error}. Choose another folder.") from error
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise UserError(f"The rows do not fit parquet, where a column has one type: {first_line(error)}") from error
+    return {path: len(table) for path, table in tables.items()}

@@ -1,119 +1,101 @@
-"""Loads data files as prompts, and finds every fault in them before a model loads."""
+"""Loads data files as prompts, and finds the faults in them before a model loads."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-import pyarrow as pa
 
-from rlcore.data.files import read_table
-from rlcore.data.tokenize import BadPrompt, Codec
-from rlcore.errors import UserError, suggest
+from rlcore.data.lengths import LengthBound
+from rlcore.data.rows import Row, read_rows
+from rlcore.data.store import RowStore
+from rlcore.data.tokenize import Codec
+from rlcore.errors import UserError
+from rlcore.seeds import derive_seed
 from rlcore.settings.schema import DataSettings
 from rlcore.types import Prompt
 
-ROWS_AT_ONCE = 1024
-MAX_PROMPT_CHARACTERS = 10_000_000
-
-
-@dataclass(frozen=True)
-class _Entry:
-    token_ids: np.ndarray
-    data_source: str
-    table: pa.Table  # the other columns stay in Arrow until a row is drawn
-    row: int
+ROWS_AT_ONCE = 256
+ALWAYS_TOKENISED = 8192
 
 
 class PromptSet:
-    """The prompts of some files, under the policy for overlong ones."""
+    """The prompts of some files, under the policy for overlong ones. A prompt is tokenised when it is drawn."""
 
-    def __init__(self, files: Sequence[str], codec: Codec, settings: DataSettings) -> None:
-        self._codec, self._settings = codec, settings
-        self.dropped = self.truncated = 0
-        self._entries = [entry for file in files for entry in self._read(file)]
+    def __init__(
+        self,
+        files: Sequence[str],
+        codec: Codec,
+        settings: DataSettings,
+        check: Callable[[Row], object] = lambda _: None,
+        max_samples: int = -1,
+        seed: int | None = None,
+    ) -> None:
+        """`check` sees every row. `seed` picks the `max_samples` before any is dropped; None takes the first."""
+        self.files, self._codec, self._settings = files, codec, settings
+        self.data_sources: Counter[str] = Counter()
+        self.plain_strings = self.own_system_prompts = 0
+        bound, bounds = LengthBound(codec, settings.max_prompt_length), array("q")
+
+        def noted(row: Row) -> Row:
+            check(row)
+            self._count(row)
+            bounds.append(bound(row))
+            return row
+
+        self._rows = RowStore(map(noted, read_rows(files, settings)))
+        self.rows_in_files = len(self._rows)
+
+        chosen = np.arange(len(self._rows))
+        if 0 < max_samples < len(chosen):
+            rng = None if seed is None else np.random.default_rng(derive_seed(seed, "max_samples"))
+            chosen = np.sort(rng.choice(chosen, max_samples, replace=False)) if rng else chosen[:max_samples]
+        overlong = self._find_overlong(chosen, np.asarray(bounds))
+        self.dropped, self.truncated = (len(overlong), 0) if settings.filter_overlong_prompts else (0, len(overlong))
+        self._kept = chosen[~np.isin(chosen, overlong)] if self.dropped else chosen
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._kept)
 
     def __getitem__(self, index: int) -> Prompt:
-        entry = self._entries[index]
-        row = entry.table.slice(entry.row, 1).to_pylist(maps_as_pydicts="lossy")[0]
-        ground_truth, extra_info = (row["reward_model"] or {}).get("ground_truth"), row.get("extra_info")
-        prompt = row[self._settings.prompt_key]
-        question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        return Prompt(entry.token_ids.tolist(), entry.data_source, ground_truth, extra_info or {}, question)
+        row, limit = self._rows[self._kept[index]], self._settings.max_prompt_length
+        (ids,) = self._tokenise([row])
+        if len(ids) > limit:  # under `error`, only a row that the bound was wrong about: it must not end the run
+            side = self._settings.truncation
+            ids = self._codec.truncate(ids, limit, "left" if side == "error" else side)
+        return Prompt(ids, row.data_source, row.ground_truth, row.extra_info, row.question)
 
-    @property
-    def data_sources(self) -> set[str]:
-        return {entry.data_source for entry in self._entries}
+    def _count(self, row: Row) -> None:
+        self.data_sources[row.data_source] += 1
+        if isinstance(row.prompt, str):
+            self.plain_strings += 1
+        elif row.prompt[0]["role"] == "system":
+            self.own_system_prompts += 1
 
-    def _read(self, file: str) -> Iterator[_Entry]:
-        table = read_table(file)
-        self._check_columns(file, table)
-        table = table.select(sorted({*self._keys, "reward_model", "extra_info"} & set(table.column_names)))
-        for start in range(0, len(table), ROWS_AT_ONCE):
-            part = table.slice(start, ROWS_AT_ONCE)
-            prompts, sources = (part[key].to_pylist() for key in self._keys)
-            texts = [self._render(prompt, file, start + i) for i, prompt in enumerate(prompts)]
-            for row, (ids, source) in enumerate(zip(self._codec.encode(texts), sources, strict=True), start):
-                if fitted := self._fit(ids, file, row):
-                    name = "" if source is None else str(source)
-                    yield _Entry(np.array(fitted, np.int32), name, table, row)
+    def _find_overlong(self, chosen: np.ndarray, bounds: np.ndarray) -> list[int]:
+        """The first rows are all tokenised. If the bound holds on them, it clears the later ones that it can."""
+        limit, first, later = self._settings.max_prompt_length, chosen[:ALWAYS_TOKENISED], chosen[ALWAYS_TOKENISED:]
+        lengths = dict(self._measure(first))
+        holds = all(length <= bounds[index] or bounds[index] > limit for index, length in lengths.items())
+        unsure = later[bounds[later] > limit] if holds else later
+        return [index for measured in (lengths.items(), self._measure(unsure)) for index, n in measured if n > limit]
 
-    @property
-    def _keys(self) -> tuple[str, str]:
-        return self._settings.prompt_key, self._settings.reward_fn_key
+    def _measure(self, indices: np.ndarray) -> Iterator[tuple[int, int]]:
+        settings = self._settings
+        refuses = settings.truncation == "error" and not settings.filter_overlong_prompts
+        for start in range(0, len(indices), ROWS_AT_ONCE):
+            rows = {index: self._rows[index] for index in indices[start : start + ROWS_AT_ONCE].tolist()}
+            for (index, row), ids in zip(rows.items(), self._tokenise([*rows.values()]), strict=True):
+                if refuses and len(ids) > settings.max_prompt_length:
+                    raise UserError(
+                        f"{row.place}: the prompt has {len(ids)} tokens, and data.max_prompt_length is "
+                        f"{settings.max_prompt_length}.\nRaise the limit, drop such rows with "
+                        "data.filter_overlong_prompts=true, or cut them with data.truncation=left, right or middle."
+                    )
+                yield index, len(ids)
 
-    def _check_columns(self, file: str, table: pa.Table) -> None:
-        remedies = {
-            self._settings.prompt_key: "Set data.prompt_key to the column that holds the prompts.",
-            self._settings.reward_fn_key: "Add it, or set data.reward_fn_key to the column that names the task.",
-            "reward_model": "Add it, with a record such as {'ground_truth': '42'} in each row.",
-        }
-        names = table.column_names
-        for column, remedy in remedies.items():
-            if column not in names:
-                raise UserError(
-                    f"{file} has no column {column!r}.{suggest(column, names)} "
-                    f"Its columns are: {', '.join(names)}.\n{remedy}"
-                )
-        if len(set(names)) < len(names):
-            raise UserError(f"{file} has two columns of one name: {', '.join(names)}. Rename one.")
-        answers = table.schema.field("reward_model").type
-        if not pa.types.is_struct(answers) or answers.get_field_index("ground_truth") < 0:
-            raise UserError(
-                f"{file}: the column 'reward_model' holds {answers}, but must hold records such as "
-                "{'ground_truth': '42'}."
-            )
-
-    def _render(self, prompt: Any, file: str, row: int) -> str:
-        try:
-            text = self._codec.render(prompt)
-            if len(text) > MAX_PROMPT_CHARACTERS:
-                raise BadPrompt(f"has over {MAX_PROMPT_CHARACTERS:,} characters. Remove the row.")
-        except BadPrompt as fault:
-            raise UserError(f"{_place(file, row)}: the prompt {fault}") from fault
-        return text
-
-    def _fit(self, ids: list[int], file: str, row: int) -> list[int] | None:
-        limit = self._settings.max_prompt_length
-        if not ids:
-            raise UserError(f"{_place(file, row)}: the prompt has no tokens. Remove the row or fill it in.")
-        if len(ids) <= limit:
-            return ids
-        if self._settings.filter_overlong_prompts:
-            self.dropped += 1
-            return None
-        if self._settings.truncation == "error":
-            raise UserError(
-                f"{_place(file, row)}: the prompt has {len(ids)} tokens, and data.max_prompt_length is {limit}.\n"
-                "Raise the limit, drop such rows with data.filter_overlong_prompts=true, "
-                "or cut them with data.truncation=left, right or middle."
-            )
-        self.truncated += 1
-        return self._codec.truncate(ids, limit, self._settings.truncation)
-
-
-def _place(file: str, row: int) -> str:
-    return f"{file}, row {row} (counting from 0)"
+    def _tokenise(self, rows: Sequence[Row]) -> list[list[int]]:
+        encoded = self._codec.encode(rows)
+        if not all(encoded):
+            raise UserError(f"{rows[encoded.index([])].place}: the prompt has no tokens. Remove the row or fill it in.")
+        return encoded

@@ -1,55 +1,48 @@
 """From prompts to token ids, and from token ids to text."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-
-from rlcore.errors import first_line
-
-_SERIALISED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-
-
-class BadPrompt(ValueError):
-    """Completes the sentence "The prompt ..."."""
+from rlcore.data.rows import Row
+from rlcore.errors import UserError, first_line
+from rlcore.settings.schema import DataSettings
 
 
 class Codec:
     """A model's tokenizer, as a run uses it."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self.tokenizer = tokenizer
+        self._system = settings.system_prompt
+        self._template_options = {"add_generation_prompt": True, **settings.apply_chat_template_kwargs}
+        self._has_template = bool(tokenizer.chat_template or self._template_options.get("chat_template"))
         self._vocabulary = frozenset(tokenizer.get_vocab().values())
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos: list[int] = [tokenizer.bos_token_id] if adds_bos else []
 
-    def render(self, prompt: Any) -> str:
-        """The text that the model continues. A plain string is taken as it is."""
-        if not prompt:
-            raise BadPrompt("is empty. Remove the row or fill it in.")
-        if isinstance(prompt, str):
-            if _SERIALISED_MESSAGES.match(prompt):
-                raise BadPrompt(
-                    "is a list of messages that was saved as text. Store it as a list, as json.loads gives it."
-                )
-            return prompt
-        if not isinstance(prompt, list) or not all(map(_is_message, prompt)):
-            raise BadPrompt("must be a string, or a list of messages whose role and content are strings.")
-        if self.tokenizer.chat_template is None:
-            raise BadPrompt(
-                "is a list of messages, but the model's tokenizer has no chat template. "
-                "Use the model's instruct version, or store the prompts as plain strings."
+    def render(self, row: Row) -> str:
+        """The text that the model continues. A plain string is taken as it is, unless there is a system prompt."""
+        messages = row.prompt
+        if isinstance(messages, str):
+            if not (self._system and self._has_template):
+                return f"{self._system}\n\n{messages}" if self._system else messages
+            messages = [{"role": "user", "content": messages}]
+        if not self._has_template:
+            raise UserError(
+                f"{row.place}: the prompt is a list of messages, but the model's tokenizer has no chat template.\n"
+                "Use the model's instruct version, store the prompts as plain strings, "
+                "or set actor_rollout_ref.model.custom_chat_template."
             )
-        # Parquet gives every message all the fields that any has, and templates take a null for a value.
-        messages = [{key: value for key, value in m.items() if value is not None} for m in prompt]
+        if self._system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._system}, *messages]
         try:
-            return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except (TemplateError, TypeError) as error:
-            raise BadPrompt(f"is refused by the model's chat template: {first_line(error)}") from error
+            return str(self.tokenizer.apply_chat_template(messages, **self._template_options | {"tokenize": False}))
+        except Exception as error:  # a template is a program, and can raise anything
+            raise UserError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
 
-    def encode(self, texts: list[str]) -> list[list[int]]:
+    def encode(self, rows: Sequence[Row]) -> list[list[int]]:
         """Each starts with one BOS if the tokenizer adds one, whether or not a template wrote it."""
+        texts = [self.render(row) for row in rows]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [ids if ids[: len(self._bos)] == self._bos else self._bos + ids for ids in encoded["input_ids"]]
 
@@ -63,6 +56,10 @@ class Codec:
         known = [token for token in ids if token in self._vocabulary]
         return str(self.tokenizer.decode(known, skip_special_tokens=True))
 
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+    def unused_template_options(self) -> list[str]:
+        """Those that neither the chat template nor transformers has a use for."""
+        if not self._has_template:
+            return [name for name in self._template_options if name != "add_generation_prompt"]
+        template = self.tokenizer.get_chat_template(self._template_options.get("chat_template"))
+        general = ("add_generation_prompt", "continue_final_message", "chat_template")
+        return [name for name in self._template_options if name not in general and name not in template]

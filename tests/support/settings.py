@@ -3,7 +3,7 @@
 from omegaconf import OmegaConf
 
 from rlcore.data.files import write_splits
-from rlcore.data.rows import make_row
+from rlcore.data.records import make_row
 from rlcore.settings.parse import parse_launch
 
 FLOAT32 = ["actor.fsdp_config.dtype=float32", "ref.fsdp_config.dtype=float32", "rollout.dtype=float32"]
