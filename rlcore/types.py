@@ -56,12 +56,28 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class Response:
+    """What a reward is given: a completion as text, and what its row says of the answer."""
+
+    text: str
+    data_source: str
+    ground_truth: Any
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    cut_off: bool = False
+
+
+@dataclass(frozen=True)
 class Grade:
     """A reward function's verdict. With `error` set it gave none, and `score` is a stand-in."""
 
     score: float
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    answer: str | None = None  # as the reward read it, for a majority vote
+
+    @property
+    def accuracy(self) -> float:
+        return 0.0 if self.error else self.parts.get("acc", self.score)
 
 
 @dataclass(frozen=True)

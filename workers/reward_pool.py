@@ -4,18 +4,21 @@ import asyncio
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncIterable, Callable, Collection
 from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
 from multiprocessing.connection import Connection
+from operator import itemgetter
 from typing import Any, Self
 
 from pebble import ProcessExpired, ProcessPool
 
 from rlcore.errors import UserError
-from rlcore.paths import absolute
+from rlcore.rewards.graders import slow_modules
 from rlcore.rewards.grades import failed
+from rlcore.rewards.scorer import score_of_failure
 from rlcore.settings.schema import CustomRewardSettings, RewardSettings
-from rlcore.types import Grade, Prompt
+from rlcore.types import Grade, Response
 from workers import reward_process
 
 LOAD_SECONDS = 600
@@ -24,10 +27,16 @@ LOAD_SECONDS = 600
 class RewardPool:
     """A process that misses the deadline or dies is replaced, and only its own grade fails."""
 
-    def __init__(self, custom: CustomRewardSettings, settings: RewardSettings, log: Callable[[str], Any]) -> None:
-        """`log` gets what the reward function prints, and its tracebacks."""
-        self._deadline = settings.timeout_seconds
-        self._path = None if custom.path is None else absolute(custom.path)
+    def __init__(
+        self,
+        custom: CustomRewardSettings,
+        settings: RewardSettings,
+        graders: Collection[str],
+        log: Callable[[str], Any],
+    ) -> None:
+        """`graders` names the built-in rewards in use. `log` gets what the reward prints, and its tracebacks."""
+        self._settings, self._path = settings, custom.path
+        self._all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
         spawn: Any = multiprocessing.get_context("spawn")  # a fork would copy Ray's threads in mid-flight
         printed, self._output = spawn.Pipe(duplex=False)
         self._relay = threading.Thread(target=_relay, args=(printed, log), daemon=True)
@@ -35,7 +44,7 @@ class RewardPool:
         self._pool = ProcessPool(
             settings.num_workers or min(os.cpu_count() or 1, 8),
             initializer=reward_process.start,
-            initargs=[self._path, custom.name, settings.memory_limit_mb, self._output],
+            initargs=[custom, settings, slow_modules(graders), self._output],
             context=spawn,
         )
 
@@ -50,20 +59,26 @@ class RewardPool:
         if fault:
             raise UserError(fault)
 
-    async def grade(self, prompt: Prompt, response: str) -> Grade:
-        arguments = {
-            "data_source": prompt.data_source,
-            "solution_str": response,
-            "ground_truth": prompt.ground_truth,
-            "extra_info": prompt.extra_info,
-        }
-        task = self._pool.schedule(reward_process.grade, [arguments], timeout=self._deadline)
+    async def grade(self, arrivals: AsyncIterable[tuple[int, Response]]) -> dict[int, Grade]:
+        """Grades each numbered response as it arrives. The `batch` manager gets them all at the end, in order."""
+        if self._all_at_once:
+            responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
+            return dict(zip(responses, await self._grade([*responses.values()]), strict=True))
+        grading = {number: asyncio.ensure_future(self._grade([response])) async for number, response in arrivals}
+        return {number: (await task)[0] for number, task in grading.items()}
+
+    async def _grade(self, responses: list[Response]) -> list[Grade]:
+        deadline = self._settings.timeout_seconds
+        task = self._pool.schedule(reward_process.grade, [responses], timeout=deadline * len(responses))
         try:
-            return await asyncio.wrap_future(task)
+            grades: list[Grade] = await asyncio.wrap_future(task)
         except TimeoutError:
-            return failed(f"it ran past reward.timeout_seconds={self._deadline:g}")
+            grades = [failed(f"it ran past reward.timeout_seconds={deadline:g}")] * len(responses)
         except ProcessExpired as error:
-            return failed(f"its process ended with status {error.exitcode}")
+            grades = [failed(f"its process ended with status {error.exitcode}")] * len(responses)
+        if self._path is None and grades[0].error:
+            return [replace(grades[0], score=score_of_failure(self._settings, responses[0].cut_off))]
+        return grades
 
     def __enter__(self) -> Self:
         return self

@@ -1,68 +1,50 @@
 """What runs in one reward process."""
 
-import asyncio
-import inspect
+import importlib
 import io
 import multiprocessing
 import os
 import resource
 import subprocess
 import sys
-import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from rlcore.errors import UserError
-from rlcore.rewards.functions import RewardFunction, load_reward_function, score_by_data_source
-from rlcore.rewards.grades import failed, grade_from
-from rlcore.types import Grade
+from rlcore.rewards.grades import failed
+from rlcore.rewards.scorer import Scorer
+from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.types import Grade, Response
 
-_function: RewardFunction = score_by_data_source
-_path: Path | None = None
-_fault: str | None = None
-_event_loop = asyncio.Runner()  # one for the life of the process, so a reward file can keep its clients
+_scorer: Scorer | str = "the reward has not loaded"  # or the reason why there is none
 
 
-def start(path: Path | None, name: str, memory_limit_mb: int, output: Connection) -> None:
-    """Loads the reward file before any deadline runs. All that this process and its own print goes to `output`."""
-    global _function, _path, _fault
-    _path = path
+def start(custom: CustomRewardSettings, settings: RewardSettings, preload: list[str], output: Connection) -> None:
+    """Loads the reward, and the `preload` modules, before any deadline runs.
+
+    All that this process and its own print goes to `output`.
+    """
+    global _scorer
     _die_with_driver()
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         os.dup2(output.fileno(), stream.fileno())
         stream.reconfigure(line_buffering=True)  # so that a killed process has lost nothing
+    for module in preload:
+        importlib.import_module(module)
     try:
-        if path is not None:
-            _function = load_reward_function(path, name)
+        _scorer = Scorer(custom, settings)
     except UserError as error:
-        _fault = str(error)
-    except BaseException as error:  # the user's file can raise anything, or call sys.exit
-        _fault = f"The reward file {path} does not load: {_describe(error)}"
-    _cap_memory(memory_limit_mb)
+        _scorer = str(error)
+    _cap_memory(settings.memory_limit_mb)
 
 
 def load_fault() -> str | None:
-    return _fault
+    return _scorer if isinstance(_scorer, str) else None
 
 
-def grade(arguments: dict[str, Any]) -> Grade:
-    if _fault:
-        return failed(_fault)
-    try:
-        result = _function(**arguments)
-        return grade_from(_event_loop.run(result) if inspect.iscoroutine(result) else result)
-    except BaseException as error:  # some graders' time-outs are not Exceptions
-        traceback.print_exc()
-        return failed(f"it raised {_describe(error)}")
-
-
-def _describe(error: BaseException) -> str:
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(_path)]
-    place = f" (line {lines[-1]} of {_path})" if lines else ""
-    cause = "it needs more than reward.memory_limit_mb" if isinstance(error, MemoryError) else str(error)[:500]
-    return f"{type(error).__name__}: {cause}{place}"
+def grade(responses: list[Response]) -> list[Grade]:
+    return [failed(_scorer)] * len(responses) if isinstance(_scorer, str) else _scorer.grade(responses)
 
 
 def _die_with_driver() -> None:

@@ -1,1 +1,35 @@
-"""Reward functions, and how their results become grades."""
+"""Rewards. The names here are public: a reward file may build on them."""
+
+from typing import Any, Literal
+
+from rlcore.rewards.answers import last_boxed
+from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.settings.schema import RewardSettings
+
+__all__ = ["countdown_score", "default_compute_score", "gsm8k_score", "last_boxed", "math_score"]
+
+
+def default_compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
+    """1 or 0, by the built-in reward of the data source."""
+    if not (name := grader_name(data_source, RewardSettings())):
+        raise ValueError(f"there is no built-in reward for the data source {data_source!r}")
+    return _score(name, solution_str, ground_truth)
+
+
+def gsm8k_score(solution_str: str, ground_truth: Any, method: Literal["strict", "flexible"] = "strict") -> float:
+    return _score({"strict": "gsm8k", "flexible": "last_number"}[method], solution_str, ground_truth)
+
+
+def math_score(solution_str: str, ground_truth: Any) -> float:
+    return _score("math", solution_str, ground_truth)
+
+
+def countdown_score(solution_str: str, ground_truth: Any) -> float:
+    return _score("countdown", solution_str, ground_truth)
+
+
+def _score(grader: str, solution: str, ground_truth: Any) -> float:
+    try:
+        return float(GRADERS[grader].judge(solution, ground_truth).outcome == "correct")
+    except TimeoutError:  # an answer that cannot be settled earns nothing
+        return 0.0

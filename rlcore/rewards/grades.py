@@ -18,20 +18,23 @@ class NoGrades(UserError):
 
 
 def failed(reason: str) -> Grade:
-    return Grade(score=0.0, error=reason)
+    """It has no score until one is settled on."""
+    return Grade(score=math.nan, error=reason)
 
 
 def grade_from(result: Any) -> Grade:
-    """`result` is a number, or a dict with `score` whose other numbers are logged."""
+    """`result` is a number, or a dict with `score` whose other numbers are logged and whose `pred` is the answer."""
     entries = result if isinstance(result, Mapping) else {"score": result}
     numbers = {str(name): float(value) for name, value in entries.items() if _is_number(value)}
     if "score" not in numbers:
         return failed(f"it returned {reprlib.repr(result)}, not a finite number or a dict with one as 'score'")
-    return Grade(numbers.pop("score"), numbers)
+    numbers.pop("pred", None)
+    answer = None if entries.get("pred") is None else str(entries["pred"])
+    return Grade(numbers.pop("score"), numbers, answer=answer)
 
 
 def settle_failures(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """Gives a failed grade its group's lowest score, or the lowest of all if its whole group failed."""
+    """Gives a grade with no score its group's lowest, or the lowest of all if its whole group failed."""
     lowest: dict[int, float] = {}
     for trajectory in trajectories:
         if trajectory.grade.error is None:
@@ -43,7 +46,7 @@ def settle_failures(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
         )
     overall = min(lowest.values())
     return [
-        t if t.grade.error is None else replace(t, grade=replace(t.grade, score=lowest.get(t.group, overall)))
+        replace(t, grade=replace(t.grade, score=lowest.get(t.group, overall))) if math.isnan(t.grade.score) else t
         for t in trajectories
     ]
 

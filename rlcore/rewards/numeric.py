@@ -1,29 +1,39 @@
-"""Rewards for tasks whose answer is a number."""
+"""Judges answers that are a number."""
 
 import re
 from decimal import Decimal
 from typing import Any
 
+from rlcore.rewards.verdict import NO_ANSWER, BadGroundTruth, Verdict, accepted_answers, judged
+
 # A minus that follows a digit is a subtraction, not a sign. A fraction is one number.
-_NUMBER = r"(?:(?<!\d)[-\u2212]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:/[1-9]\d*)?"
+_NUMBER = re.compile(r"(?:(?<!\d)[-\u2212]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:/[1-9]\d*)?")
+_MARKED = re.compile(rf"#### *\$?({_NUMBER.pattern})")
 _AS_PLAIN_DIGITS = str.maketrans({"\u2212": "-", ",": None, "$": None})
 
 
-def gsm8k(solution: str, ground_truth: Any) -> float:
-    """1 if the last `#### NUMBER` is the answer."""
-    return _last_is_right(re.findall(rf"#### *\$?({_NUMBER})", solution), ground_truth)
+def marked_number(solution: str, ground_truth: Any) -> Verdict:
+    """The answer is the last `#### NUMBER`."""
+    return _judge_last(_MARKED.findall(solution), ground_truth)
 
 
-def last_number(solution: str, ground_truth: Any) -> float:
-    """1 if the last number in the text is the answer."""
-    return _last_is_right(re.findall(_NUMBER, solution), ground_truth)
+def last_number(solution: str, ground_truth: Any) -> Verdict:
+    return _judge_last(_NUMBER.findall(solution), ground_truth)
 
 
-def _last_is_right(numbers: list[str], ground_truth: Any) -> float:
-    answer = str(ground_truth).strip()
-    if not re.fullmatch(_NUMBER, answer):
-        raise ValueError(f"the ground truth {ground_truth!r} is not a number")
-    return float(bool(numbers) and _value(numbers[-1]) == _value(answer))
+def right_numbers(ground_truth: Any) -> list[str]:
+    answers = accepted_answers(ground_truth)
+    if not all(map(_NUMBER.fullmatch, answers)):
+        raise BadGroundTruth(ground_truth, "a number")
+    return answers
+
+
+def _judge_last(numbers: list[str], ground_truth: Any) -> Verdict:
+    right = [_value(number) for number in right_numbers(ground_truth)]
+    if not numbers:
+        return NO_ANSWER
+    value = _value(numbers[-1])
+    return judged(value in right, f"{value.normalize():f}")
 
 
 def _value(number: str) -> Decimal:
