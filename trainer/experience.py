@@ -33,10 +33,12 @@ class SynchronousExperience:
         settings: Settings,
     ) -> None:
         self._workers, self._collector, self._prompts, self._sampling = workers, collector, prompts, sampling
-        data = settings.data
-        self._batch_size, self._samples = data.train_batch_size, settings.actor_rollout_ref.rollout.n
-        seed = settings.trainer.seed if data.seed is None else data.seed
-        self._order_seed = seed if data.shuffle else None
+        self._batch_size, self._samples = settings.data.train_batch_size, settings.actor_rollout_ref.rollout.n
+        self._order_seed = settings.data_seed
+
+    def epoch_of(self, step: int) -> int:
+        """Counting from 0."""
+        return (step - 1) // (len(self._prompts) // self._batch_size)
 
     def take(self, step: int) -> list[Trajectory]:
         """The step's samples. Afterwards the devices are the trainer's, until `publish_weights`."""

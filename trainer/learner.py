@@ -40,13 +40,15 @@ class Learner:
                 batch = batch.with_columns(ref_logprobs=self._workers.call(HybridWorker.reference_logprobs, batch))
         rewards = torch.tensor([t.grade.score for t in trajectories], dtype=torch.float64)
         estimate = ESTIMATORS[self._algorithm.adv_estimator]
-        batch = batch.with_columns(advantages=estimate(batch, rewards, self._algorithm))
+        advantages = estimate(batch, rewards, self._algorithm)
+        batch = batch.with_columns(advantages=advantages)
 
         rate = learning_rate(self._actor.optim, step, self._total_steps)
         with self._timed("update_actor"):
             updates = [self._update(batch.select(rows), rate) for rows in mini_batches]
         applied = [update for update in updates if math.isfinite(update["actor/grad_norm"])]
         means = {name: fmean(update[name] for update in applied or updates) for name in updates[0]}
+        means |= {f"critic/advantages/{name}": float(getattr(advantages, name)()) for name in ("mean", "max", "min")}
         return means | {"actor/lr": rate, "actor/skipped_updates": len(updates) - len(applied)}
 
     def _deal(self, batch: Batch, step: int) -> Iterator[list[int]]:

@@ -1,27 +1,35 @@
 """The training loop."""
 
+from collections.abc import Container
+
+from rlcore.types import Metrics
 from trainer.experience import SynchronousExperience
 from trainer.learner import Learner
-from trainer.metrics import sample_metrics
+from trainer.metrics import sample_metrics, speed_metrics
 from trainer.recorder import Recorder
 from trainer.stopwatch import Stopwatch
-from trainer.validation import Validator
+from trainer.validation import BestModel, Validator
 
 
 def train(
     experience: SynchronousExperience,
     learner: Learner,
     validator: Validator,
+    best: BestModel,
     recorder: Recorder,
     timed: Stopwatch,
     total_steps: int,
+    validation_steps: Container[int],
     workers: int,
 ) -> None:
+    def validate(step: int) -> Metrics:
+        metrics = validator.validate(step)
+        best.offer(step, metrics)
+        return metrics
+
     experience.publish_weights(0)
-    if validator.is_due(0):
-        with timed("testing"):
-            metrics = validator.validate(0)
-        recorder.record_metrics(0, metrics | timed.take())
+    if 0 in validation_steps:
+        recorder.record_metrics(0, validate(0) | timed.take())
 
     with recorder.console.progress(total_steps) as progress:
         for step in range(1, total_steps + 1):
@@ -33,9 +41,9 @@ def train(
                     experience.publish_weights(step)
             recorder.record_samples(step, trajectories)
 
-            if validator.is_due(step):
-                with timed("testing"):
-                    metrics |= validator.validate(step)
-            metrics |= timed.take()
-            metrics["perf/throughput"] = metrics["perf/total_num_tokens"] / metrics["timing_s/step"] / workers
+            if step in validation_steps:
+                metrics |= validate(step)
+            timings = timed.take()
+            metrics |= timings | speed_metrics(trajectories, timings, workers)
+            metrics |= {"training/global_step": step, "training/epoch": experience.epoch_of(step)}
             recorder.record_metrics(step, metrics, progress.advance())

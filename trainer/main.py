@@ -6,17 +6,22 @@ from pathlib import Path
 
 import hydra
 from hydra._internal.utils import get_args_parser
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from yaml import YAMLError
 
 from rlcore.errors import UserError, exit_on_user_error, first_line
+from rlcore.paths import absolute
 from rlcore.settings.overrides import force_overrides
 from rlcore.settings.parse import defaults, parse_launch
 from trainer.console import Console
 from trainer.plan import check_sharding, describe_plan
+from trainer.unbuilt import refuse_unbuilt
 
 RECIPES = Path(__file__).resolve().parent.parent / "config"
 
@@ -27,6 +32,13 @@ _QUIET_HYDRA = [
     "hydra/job_logging=none",
     "hydra/hydra_logging=none",
 ]
+
+
+class _Recipes(SearchPathPlugin):
+    """Lets a YAML file under `--config-path` start from a built-in recipe."""
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        search_path.append("rlcore", f"file://{RECIPES}")
 
 
 @hydra.main(str(RECIPES), "ppo_trainer", version_base="1.3")
@@ -41,6 +53,7 @@ def _launch(config: DictConfig) -> None:
                 check_sharding(launch.settings, per_node * launch.settings.trainer.nnodes)
             console.say(describe_plan(launch))
             return
+        refuse_unbuilt(launch.settings)
         with console.capturing():
             from trainer.run import run  # torch, transformers and Ray take seconds to import
 
@@ -49,17 +62,21 @@ def _launch(config: DictConfig) -> None:
 
 def main() -> None:
     ConfigStore.instance().store("schema", defaults())
+    Plugins.instance().register(_Recipes)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit 1
     with exit_on_user_error():
-        overrides = get_args_parser().parse_intermixed_args().overrides
-        flags = [argument for argument in sys.argv[1:] if argument not in overrides]
-        sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(overrides), *flags]
+        given = get_args_parser().parse_intermixed_args()
+        flags = [argument for argument in sys.argv[1:] if argument not in given.overrides]
+        if given.config_path:  # Hydra would read it from this file's folder. In a verl launch, `config` is verl's own
+            flags.append(f"--config-path={RECIPES if given.config_path == 'config' else absolute(given.config_path)}")
+        sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(given.overrides), *flags]
         try:
             _launch()
         except MissingConfigException as error:
             recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
             raise UserError(
                 f"{first_line(error)}\nThe built-in recipes are {recipes}. For your own, add --config-dir FOLDER."
+                + " There is no Megatron trainer: training is by FSDP2." * ("megatron" in first_line(error))
             ) from error
         except (HydraException, YAMLError) as error:
             raise UserError(str(error).partition("\n\n")[0]) from error

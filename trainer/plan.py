@@ -1,13 +1,17 @@
 """The plan in plain words: what a launch will do, worked out before any model loads."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
 from rlcore.algorithms.lr_schedule import warmup_steps
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.parse import Launch
-from rlcore.settings.schema import Settings
+from rlcore.settings.schema import OutcomeSettings, Settings
+from trainer.unbuilt import unbuilt
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,15 @@ class Findings:
     dropped: int
     truncated: int
     devices: str
+    folder: Path | None = None
+    files: Sequence[str] = ()  # of training, once folders and globs are opened
+    graders: Mapping[str, str] = field(default_factory=dict)  # by data source
+    warnings: Sequence[str] = ()
 
 
 def total_steps(settings: Settings, training_prompts: int) -> int:
+    if settings.trainer.val_only:
+        return 0
     steps_an_epoch = training_prompts // settings.data.train_batch_size
     return settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
 
@@ -43,41 +53,75 @@ def describe_devices(kind: str, nodes: int, per_node: int) -> str:
 
 def describe_plan(launch: Launch, found: Findings | None = None) -> str:
     settings = launch.settings
-    rows = {
-        "Model": settings.actor_rollout_ref.model.path or "not set",
-        "Data": _data(settings, found),
-        "Reward": _reward(settings),
+    training = {
         "Each step": _step(settings),
         "Updates": _updates(settings),
         "Loss": _loss(settings),
         "Length": _length(settings, found),
+    }
+    rows = {
+        "Model": settings.actor_rollout_ref.model.path or "not set",
+        "Data": _data(settings, found),
+        "Reward": _reward(settings, found.graders if found else {}),
+        **({} if settings.trainer.val_only else training),
         "Validation": _validation(settings, found),
         "Devices": found.devices if found else _devices(settings),
-        "Run folder": str(absolute(settings.trainer.default_local_dir)),
+        "Run folder": str((found and found.folder) or absolute(settings.trainer.default_local_dir)),
     }
-    lines = ["Plan", *(f"  {label:<11} {text}" for label, text in rows.items())]
-    for reason in dict.fromkeys(launch.no_effect.values()):
-        keys = [key for key, its_reason in launch.no_effect.items() if its_reason == reason]
-        lines.append(f"No effect, since {reason}: {', '.join(keys)}")
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in _warnings(settings))])
+    warnings = [*launch.warnings, *_warnings(settings, found), *(found.warnings if found else ())]
+    return "\n".join(
+        [
+            *_no_effect(launch.no_effect),
+            "Plan",
+            *(f"  {label:<11} {text}" for label, text in rows.items()),
+            *(f"Warning: {warning}" for warning in warnings),
+            *(f"A real run would refuse {fault}" for fault in unbuilt(settings)),
+        ]
+    )
 
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def listing(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def _no_effect(reasons: Mapping[str, str]) -> Iterator[str]:
+    """These come first, since a full verl launch has hundreds, which would push the plan off the screen."""
+    keys = defaultdict(list)
+    for key, reason in reasons.items():
+        keys[reason].append(key)
+    for reason, its_keys in keys.items():
+        yield f"No effect, since {reason}:"
+        yield from textwrap.wrap(", ".join(its_keys), 120, initial_indent="  ", subsequent_indent="  ")
+
+
 def _data(settings: Settings, found: Findings | None) -> str:
-    files = ", ".join(settings.data.train_files) or "not set"
+    files = listing(found.files if found and found.files else settings.data.train_files) or "not set"
+    text = "no training, since trainer.val_only is on" if settings.trainer.val_only else files
     if found is None:
-        return files
+        return text
     overlong = [f"{n:,} {fate}" for n, fate in ((found.dropped, "dropped"), (found.truncated, "truncated")) if n]
     note = f"; over {settings.data.max_prompt_length} tokens, validation included: {overlong[0]}" if overlong else ""
-    return f"{count(found.training_prompts, 'prompt')} from {files}{note}"
+    return (f"{count(found.training_prompts, 'prompt')} from {text}" if found.training_prompts else text) + note
 
 
-def _reward(settings: Settings) -> str:
-    custom = settings.custom_reward_function
-    return f"{custom.name} in {custom.path}" if custom.path else "built in, by each row's data source"
+def _reward(settings: Settings, graders: Mapping[str, str]) -> str:
+    custom, reward = settings.custom_reward_function, settings.reward
+    sources = defaultdict(list)
+    for source, grader in graders.items():
+        sources[grader].append(source)
+    if custom.path:
+        manager = reward.reward_manager.name
+        text = f"{custom.name} in {custom.path}" + f", called as by the {manager} manager" * (manager != "naive")
+    else:
+        text = "; ".join(f"{grader} for {listing(its)}" for grader, its in sources.items())
+        text = text or "built in, by each row's data source" + f", or else {reward.default}" * bool(reward.default)
+        text += "; scored by reward.outcomes" * (reward.outcomes != OutcomeSettings())
+    weighted = " + ".join(f"{weight:g} x {part}" for part, weight in reward.weights.items())
+    return f"{weighted}, with accuracy from: {text}" if weighted else text
 
 
 def _step(settings: Settings) -> str:
@@ -136,13 +180,18 @@ def _validation(settings: Settings, found: Findings | None) -> str:
     trainer, times = settings.trainer, []
     if not settings.data.val_files:
         return "none, since data.val_files is not set"
+    held_out = settings.actor_rollout_ref.rollout.val_kwargs
+    prompts = count(found.validation_prompts, "prompt") if found else listing(settings.data.val_files)
+    drawn = "greedy" if held_out.greedy else f"at temperature {held_out.temperature:g}"
+    text = f"{prompts} x {count(held_out.n, 'answer')}, {drawn}, of up to {settings.validation_tokens} tokens"
+    if trainer.val_only:
+        return text
     if trainer.val_before_train:
         times.append("before training")
     if 0 < trainer.test_freq < (trainer.total_training_steps or float("inf")):
         times.append(f"every {count(trainer.test_freq, 'step')}")
     times.append("at the last step" if trainer.test_freq > 0 else "never later unless trainer.test_freq is set")
-    prompts = count(found.validation_prompts, "prompt") if found else ", ".join(settings.data.val_files)
-    return f"{prompts}, greedy: {', '.join(times)}"
+    return f"{text}: {', '.join(times)}"
 
 
 def _devices(settings: Settings) -> str:
@@ -153,8 +202,22 @@ def _devices(settings: Settings) -> str:
     return describe_devices(trainer.device, trainer.nnodes, trainer.n_gpus_per_node or 1)
 
 
-def _warnings(settings: Settings) -> Iterator[str]:
-    rollout = settings.actor_rollout_ref.rollout
+def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
+    rollout, trainer = settings.actor_rollout_ref.rollout, settings.trainer
+    if rollout.val_kwargs.n > 1 and rollout.val_kwargs.greedy:
+        yield (
+            f"val_kwargs.n is {rollout.val_kwargs.n}, but greedy answers are all alike. "
+            "Set val_kwargs.do_sample=true and a val_kwargs.temperature."
+        )
+    if trainer.val_only:
+        return
+    if trainer.save_freq > 0 and not (found or trainer.total_training_steps):
+        yield (
+            f"checkpoints are not built yet, so a real run of {trainer.save_freq} steps or more is refused "
+            "unless trainer.save_freq=-1."
+        )
+    elif trainer.save_freq > (total_steps(settings, found.training_prompts if found else 0) or trainer.save_freq):
+        yield "trainer.save_freq would have verl save the last step. Here final/ has its model, but no optimizer."
     if rollout.n == 1:
         yield (
             "actor_rollout_ref.rollout.n is 1, so GRPO has no group to compare a sample with, "

@@ -1,22 +1,26 @@
 """Opens the tokenizer and the data, and refuses what cannot work, before any weights load."""
 
 import json
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import cached_file
 
+from rlcore.data.files import find_files
 from rlcore.data.prompts import PromptSet
+from rlcore.data.rows import Row
 from rlcore.data.tokenize import Codec
-from rlcore.errors import UserError, first_line
-from rlcore.paths import absolute
-from rlcore.rewards.functions import require_rewards_for
-from rlcore.settings.schema import DataSettings, ModelSettings, Settings
-
-_MODEL_KEY = "actor_rollout_ref.model.path"
+from rlcore.errors import UserError
+from rlcore.pretrained import locate, open_config, open_tokenizer
+from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.verdict import BadGroundTruth
+from rlcore.settings.schema import ModelSettings, Settings
 
 
 @dataclass(frozen=True)
@@ -26,77 +30,86 @@ class Inputs:
     stop_ids: frozenset[int]
     training: PromptSet
     validation: PromptSet
+    graders: dict[str, str]  # each data source's built-in reward; empty if the user's function scores every row
 
 
 def open_inputs(settings: Settings) -> Inputs:
-    data = settings.data
-    if not data.train_files:
-        raise UserError("Set data.train_files to a parquet file, or try --config-name quickstart.")
-    model = _locate(settings.actor_rollout_ref.model)
-    config, tokenizer = _open(model)
-    _check_context(config.get_text_config(decoder=True), data)
-    codec = Codec(tokenizer)
-    training, validation = (PromptSet(files, codec, data) for files in (data.train_files, data.val_files))
-    if len(training) < data.train_batch_size:
+    data, trains = settings.data, not settings.trainer.val_only
+    if trains and not data.train_files:
+        raise UserError("Set data.train_files to a data file, or try --config-name quickstart.")
+    if not trains and not data.val_files:
+        raise UserError("trainer.val_only is on, so set data.val_files to a data file.")
+    training_files, validation_files = find_files(data.train_files if trains else []), find_files(data.val_files)
+
+    model = locate(settings.actor_rollout_ref.model)
+    config = open_config(model)
+    _check_kind(model, config)
+    _check_context(config.get_text_config(decoder=True), settings)
+    codec = Codec(open_tokenizer(model), data)
+
+    load = partial(PromptSet, codec=codec, settings=data, check=_reward_check(settings), seed=settings.data_seed)
+    validation = load(validation_files, max_samples=data.val_max_samples)  # first, since it is the smaller
+    if data.val_files and not len(validation):
+        raise UserError(f"The validation data has {_size(validation)}. Add rows, or unset data.val_files.")
+    training = load(training_files, max_samples=data.train_max_samples)
+    if trains and len(training) < data.train_batch_size:
         raise UserError(
             f"data.train_batch_size is {data.train_batch_size}, but the training data has {_size(training)}.\n"
             "Lower the batch size, or add rows."
         )
-    if data.val_files and not len(validation):
-        raise UserError(f"The validation data has {_size(validation)}. Add rows, or unset data.val_files.")
-    if settings.custom_reward_function.path is None:
-        require_rewards_for(training.data_sources | validation.data_sources)
-    return Inputs(model, codec, _stop_ids(model, config, tokenizer), training, validation)
+    sources = Counter() if settings.custom_reward_function.path else training.data_sources + validation.data_sources
+    graders = {source: str(grader_name(source, settings.reward)) for source, _ in sources.most_common()}
+    return Inputs(model, codec, _stop_ids(model, config, codec.tokenizer), training, validation, graders)
 
 
 def _size(prompts: PromptSet) -> str:
+    chosen = len(prompts) + prompts.dropped
+    limited = f", of the {chosen} that max_samples takes" if chosen < prompts.rows_in_files else ""
     dropped = f", after {prompts.dropped} over data.max_prompt_length were dropped" if prompts.dropped else ""
-    return f"{len(prompts)} rows{dropped}"
+    return f"{len(prompts)} rows{limited}{dropped}"
 
 
-def _locate(model: ModelSettings) -> ModelSettings:
-    if not model.path:
-        raise UserError(f"Set {_MODEL_KEY} to a model's folder, or to its name on the Hugging Face hub.")
-    folder = absolute(model.path)
-    if (folder / "config.json").is_file():
-        return model.model_copy(update={"path": str(folder)})
-    if folder.exists() or model.path.startswith(("/", "~", ".")) or model.path.count("/") > 1:
-        raise UserError(
-            f"There is no model at {folder}: {'it has no config.json' if folder.exists() else 'no such folder'}.\n"
-            f"Set {_MODEL_KEY} to a folder written by save_pretrained, or to a name on the Hugging Face hub."
-        )
-    return model
+def _reward_check(settings: Settings) -> Callable[[Row], None]:
+    """Refuses a row that no built-in reward could score."""
+    if settings.custom_reward_function.path:
+        return lambda _: None
+    name_of = cache(partial(grader_name, settings=settings.reward))
+
+    def check(row: Row) -> None:
+        if not (name := name_of(row.data_source)):
+            raise UserError(
+                f"{row.place}: the data source {row.data_source[:200]!r} has no reward of its own.\n"
+                "Set reward.default to math, gsm8k, countdown or exact, or set custom_reward_function.path."
+            )
+        try:
+            GRADERS[name].check(row.ground_truth)
+        except BadGroundTruth as error:
+            raise UserError(
+                f"{row.place}: {error}, as the {name} reward of the data source {row.data_source[:200]!r} needs.\n"
+                "Correct the row, or give it another data source or reward."
+            ) from None
+
+    return check
 
 
-def _open(model: ModelSettings) -> tuple[Any, Any]:
-    try:
-        config = AutoConfig.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(model.path, trust_remote_code=model.trust_remote_code)
-    except Exception as error:  # the hub's client and the tokenizers raise many kinds, some of them bare
-        where = "" if absolute(str(model.path)).exists() else ", which is no folder here, from the hub"
-        raise UserError(
-            f"Cannot open the model {model.path}{where}: {first_line(error)}\n"
-            f"{_MODEL_KEY} must be a folder with a model and its tokenizer, or a name that the Hugging Face hub "
-            "serves to you. A model with code of its own needs actor_rollout_ref.model.trust_remote_code=true."
-        ) from error
+def _check_kind(model: ModelSettings, config: Any) -> None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
         raise UserError(f"{model.path} is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{model.path} is quantised, so it cannot be trained. Use its unquantised version.")
-    if not tokenizer("a", add_special_tokens=False)["input_ids"]:
-        raise UserError(f"{model.path} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-    return config, tokenizer
 
 
-def _check_context(config: Any, data: DataSettings) -> None:
+def _check_context(config: Any, settings: Settings) -> None:
     positions = getattr(config, "max_position_embeddings", None) or 0
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":  # it stretches the context, and leaves the stated one as it was
         positions = max(positions, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
-    if 0 < positions < data.max_prompt_length + data.max_response_length:
+    prompt, response = settings.data.max_prompt_length, settings.longest_response
+    if 0 < positions < prompt + response:
+        key = "data.max_response_length" if response == settings.data.max_response_length else "val_kwargs.max_tokens"
         raise UserError(
-            f"The model has {positions} positions, but data.max_prompt_length + data.max_response_length is "
-            f"{data.max_prompt_length} + {data.max_response_length}. Lower them, or use a longer-context model."
+            f"The model has {positions} positions, but data.max_prompt_length + {key} is "
+            f"{prompt} + {response}. Lower them, or use a longer-context model."
         )
 
 

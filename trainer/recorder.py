@@ -1,14 +1,19 @@
-"""Tells of each step, on the console and in the run folder."""
+"""Tells of each step: on the console, in the run folder and to the trackers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import random
+from collections.abc import Iterator, Sequence
 from functools import cache
 from statistics import fmean
 from typing import Any
 
 from rlcore.data.tokenize import Codec
+from rlcore.settings.schema import TrainerSettings
 from rlcore.types import Metrics, Trajectory
 from trainer.console import Console
 from trainer.run_folder import RunFolder
+from trainer.trackers import Sample
+from trainer.tracking import Tracking
+from trainer.validation_metrics import mean_rewards
 
 _STEP_LINE = {
     "critic/score/mean": "reward {:.3f}",
@@ -19,48 +24,91 @@ _STEP_LINE = {
     "actor/grad_norm": "grad norm {:.3g}",
     "timing_s/step": "{:.1f} s",
 }
+_VALIDATION_LINE = {
+    "val-core/{source}/reward/mean@{n}": "reward {:.3f}",
+    "val-aux/{source}/reward/stderr@{n}": " +- {:.3f}",
+    "val-core/{source}/acc/mean@{n}": " | accuracy {:.1%}",
+    "val-aux/{source}/wrong_format/mean@{n}": " | wrong format {:.1%}",
+    "val-aux/{source}/cut_off/mean@{n}": " | cut off {:.1%}",
+    "val-core/{source}/acc/pass@{n}": " | pass@{n} {:.1%}",
+    "val-core/{source}/reward/pass@{n}": " | pass@{n} {:.1%}",
+    "val-core/{source}/acc/maj@{n}/mean": " | majority {:.1%}",
+    "val-core/{source}/reward/maj@{n}/mean": " | majority {:.3f}",
+}
 
 
 class Recorder:
-    def __init__(self, console: Console, folder: RunFolder, codec: Codec, total_steps: int, lines: bool) -> None:
-        """Without `lines`, a step's figures go only to the run folder."""
-        self.console, self._folder, self._codec = console, folder, codec
-        self._total_steps, self._lines = total_steps, lines
+    def __init__(
+        self,
+        console: Console,
+        folder: RunFolder,
+        tracking: Tracking,
+        codec: Codec,
+        settings: TrainerSettings,
+        total_steps: int,
+    ) -> None:
+        self.console, self._folder, self._tracking, self._codec = console, folder, tracking, codec
+        self._settings, self._total_steps = settings, total_steps
+        self._validations: dict[int, Sequence[Trajectory]] = {}  # the first and the latest, by step
 
     def record_samples(self, step: int, trajectories: Sequence[Trajectory]) -> None:
-        self._folder.write_samples(step, self._records(step, trajectories))
+        self._folder.write_samples("rollouts", step, self._records(step, trajectories))
+
+    def record_validation(self, step: int, trajectories: Sequence[Trajectory]) -> None:
+        """Comes before the step's metrics."""
+        self._folder.write_samples("validation", step, self._records(step, trajectories))
+        self._validations = dict(list(self._validations.items())[:1]) | {step: trajectories}
 
     def record_metrics(self, step: int, metrics: Metrics, time_left: str = "") -> None:
+        shown = self._choose(self._validations.get(step, []))
         self._folder.write_metrics(step, metrics)
-        label = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
-        figures = [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]
-        scores = [
-            f"{name.removeprefix('val-core/').rpartition('/reward/')[0]} {value:.3f}"
-            for name, value in metrics.items()
-            if name.startswith("val-core/")
-        ]
-        if self._lines and figures:
-            self.console.say(" | ".join([label, *figures, time_left]))
-        if self._lines and scores:
-            self.console.say(f"{label} | held-out reward: {', '.join(scores)}")
+        self._tracking.log(step, metrics, self._table(step, shown))
+        if "console" in self._settings.logger:
+            for line in self._lines(step, metrics, time_left):
+                self.console.say(line)
+            for answer in shown:
+                self._show({step: answer})
         if skipped := metrics.get("actor/skipped_updates"):
             self.console.warn(
                 f"{skipped} update(s) of step {step} had a gradient that is not finite, and were skipped. "
                 "If this goes on, lower actor_rollout_ref.actor.optim.lr or compute in float32."
             )
 
-    def show_answers(self, answers: Mapping[int, Sequence[Trajectory]], prompts: int) -> None:
-        """The first prompts' answers at each step of `answers`, side by side."""
-        if not prompts or not answers:
+    def show_answers(self) -> None:
+        """The first prompts' answers in the first and the last validation, side by side."""
+        if not self._settings.show_answers or not self._validations:
             return
-        for versions in list(zip(*answers.values(), strict=True))[:prompts]:
-            prompt = versions[0].prompt
-            self.console.say(f"\n{_shorten(prompt.question)}  (expected: {_shorten(str(prompt.ground_truth))})")
-            for step, answer in zip(answers, versions, strict=True):
-                cut = " [cut off]" if answer.completion.finish_reason == "length" else ""
-                self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {_shorten(answer.text)}{cut}")
-        means = (f"{fmean(t.grade.score for t in graded):.3f} at step {step}" for step, graded in answers.items())
+        firsts = {step: _first_samples(answers) for step, answers in self._validations.items()}
+        for versions in list(zip(*firsts.values(), strict=True))[: self._settings.show_answers]:
+            self._show(dict(zip(firsts, versions, strict=True)))
+        means = (f"{fmean(t.grade.score for t in ts):.3f} at step {step}" for step, ts in self._validations.items())
         self.console.say(f"\nHeld-out reward: {', '.join(means)}.")
+
+    def _lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
+        label = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps} | " if self._total_steps else ""
+        if figures := [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]:
+            yield label + " | ".join([*figures, time_left])
+        for source, n in mean_rewards(metrics):
+            forms = {name.format(source=source, n=n): form for name, form in _VALIDATION_LINE.items()}
+            figures = [form.format(metrics[name], n=n) for name, form in forms.items() if name in metrics]
+            yield f"{label}held-out {source}: {''.join(figures)}"
+
+    def _choose(self, validation: Sequence[Trajectory]) -> list[Trajectory]:
+        """Answers to the same prompts each time."""
+        answers = _first_samples(validation)
+        return random.Random(self._settings.seed).sample(answers, min(self._settings.log_val_generations, len(answers)))
+
+    def _show(self, versions: dict[int, Trajectory]) -> None:
+        prompt = next(iter(versions.values())).prompt
+        self.console.say(f"\n{_shorten(prompt.question)}  (expected: {_shorten(str(prompt.ground_truth))})")
+        for step, answer in versions.items():
+            cut = " [cut off]" if answer.completion.finish_reason == "length" else ""
+            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {_shorten(answer.text)}{cut}")
+
+    def _table(self, step: int, answers: Sequence[Trajectory]) -> list[Sample]:
+        return [
+            record | {"gts": str(record["gts"])} for record in self._records(step, answers)
+        ]  # a column has one type
 
     def _records(self, step: int, trajectories: Sequence[Trajectory]) -> Iterator[dict[str, Any]]:
         decode = cache(self._codec.decode)
@@ -71,15 +119,22 @@ class Recorder:
                 "gts": t.prompt.ground_truth,
                 "score": t.grade.score,
                 "step": step,
+                "data_source": t.prompt.data_source,
                 "group": t.group,
                 "prompt_ids": t.prompt.token_ids,
                 "response_ids": t.completion.token_ids,
                 "logprobs": t.completion.logprobs,
                 "finish_reason": t.completion.finish_reason,
+                **({} if t.grade.answer is None else {"pred": t.grade.answer}),
                 **({"grader_error": t.grade.error} if t.grade.error else {}),
             }
 
 
+def _first_samples(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    return [t for index, t in enumerate(trajectories) if not index or t.group != trajectories[index - 1].group]
+
+
 def _shorten(text: str) -> str:
+    """Keeps both ends, since the answer is at the last."""
     line = " ".join(text.split())
-    return line if len(line) <= 200 else f"{line[:200]} ..."
+    return line if len(line) <= 200 else f"{line[:120]} ... {line[-80:]}"

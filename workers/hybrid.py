@@ -1,7 +1,5 @@
 """The hybrid engine: one worker hosts the actor, the reference and the rollout engine on one device."""
 
-import asyncio
-from collections.abc import AsyncIterator
 from pathlib import Path
 
 from torch import Tensor
@@ -9,22 +7,21 @@ from torch import Tensor
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
 from rlcore.settings.schema import FsdpSettings, WorkerSettings
-from rlcore.types import Completion, Metrics, Request
-from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, dispatch
+from rlcore.types import Metrics
+from workers.cluster.dispatch import add_up, by_tokens, concatenate, dispatch
 from workers.cluster.host import WorkerContext
 from workers.fsdp.export import export
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
 from workers.fsdp.sharding import reshards_after_forward, shard_count
-from workers.memory import CHUNK_LOGITS, DeviceMemory, UpdateCost, UpdateSize, size_update
+from workers.memory import CHUNK_LOGITS, UpdateCost, UpdateSize, size_update
 from workers.model.head import PolicyHead
 from workers.model.loading import compile_layers, open_model
-from workers.rollout.interface import RolloutEngine
-from workers.rollout.native.build import build_native_engine
+from workers.rollout.worker import RolloutWorker
 from workers.weights import in_buckets
 
 
-class HybridWorker:
+class HybridWorker(RolloutWorker):
     """Generation and training take turns with the device's memory. A step calls, in this order:
 
     `start_generating`, `generate`, `start_training`, the scoring passes, and `backward` and `step` for each
@@ -32,16 +29,8 @@ class HybridWorker:
     """
 
     def __init__(self, context: WorkerContext, settings: WorkerSettings, longest_sequence: int) -> None:
+        super().__init__(context, settings, longest_sequence)
         self._settings, self._device = settings, context.device
-        self._memory = DeviceMemory(context.device, context.devices.per_node)
-        engine, self._architecture = build_native_engine(
-            open_model(settings.model),
-            settings.rollout,
-            longest_sequence,
-            self._memory,
-            context.device_thread,
-        )
-        self.engine: RolloutEngine = engine
         actor = settings.actor
         self.reference = self._shard(settings.ref.fsdp_config, trainable=False) if actor.uses_reference else None
         self.actor = self._shard(actor.fsdp_config, trainable=True)
@@ -51,37 +40,10 @@ class HybridWorker:
             self.actor.recompute_layers()
 
     @dispatch()
-    async def describe(self) -> list[str]:
-        """What was decided on the device, for the user to read."""
-        actor, engine = (str(t).removeprefix("torch.") for t in (self.actor.compute_type, self.engine.dtype))
-        emulated = self._settings.actor.fsdp_config.dtype != actor
-        return [
-            f"Training in {actor} and sampling in {engine}"
-            + (", since this device has no native bfloat16." if emulated else "."),
-            f"Micro-batches of up to {self._size.token_budget:,} tokens, "
-            f"{'with' if self._size.recompute else 'without'} recomputation.",
-            *self._architecture.notes,
-            *self.engine.notes,
-        ]
-
-    @dispatch()
     async def start_generating(self, weight_version: int) -> None:
         limit = self._settings.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
         await self.engine.load_weights(in_buckets(self.actor.gather(self.engine.dtype), limit), weight_version)
-        await self.engine.wake()
-
-    @dispatch(split=by_count)
-    async def generate(self, requests: list[Request]) -> AsyncIterator[list[Completion]]:
-        """Yields completions as they finish. The requests reach the engine together, so its batches repeat."""
-        finished: asyncio.Queue[asyncio.Future[Completion]] = asyncio.Queue()
-        tasks = [asyncio.ensure_future(self.engine.generate(request)) for request in requests]
-        for task in tasks:
-            task.add_done_callback(finished.put_nowait)
-        left = len(tasks)
-        while left:
-            ready = [await finished.get(), *(finished.get_nowait() for _ in range(finished.qsize()))]
-            left -= len(ready)
-            yield [task.result() for task in ready]
+        await self.wake()
 
     @dispatch()
     async def start_training(self) -> None:
@@ -112,6 +74,16 @@ class HybridWorker:
     @dispatch()
     def export(self, folder: Path) -> None:
         export(self.actor, folder)
+
+    def _choices(self) -> list[str]:
+        actor, engine = (str(t).removeprefix("torch.") for t in (self.actor.compute_type, self.engine.dtype))
+        emulated = self._settings.actor.fsdp_config.dtype != actor
+        return [
+            f"Training in {actor} and sampling in {engine}"
+            + (", since this device has no native bfloat16." if emulated else "."),
+            f"Micro-batches of up to {self._size.token_budget:,} tokens, "
+            f"{'with' if self._size.recompute else 'without'} recomputation.",
+        ]
 
     def _shard(self, fsdp: FsdpSettings, trainable: bool) -> ShardedModel:
         settings, packs = self._settings, self._architecture.packs

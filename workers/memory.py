@@ -96,6 +96,7 @@ class UpdateCost:
             raise UserError(
                 f"Each GPU needs {self.optimizer / GIB:.1f} GiB for the gradient and the optimizer, and has "
                 f"{free / GIB:.1f} GiB left beside the weights.\n"
+                "param_offload and optimizer_offload are not built yet. "
                 "Use more GPUs, leave fsdp_size at -1, or choose a smaller model."
             )
 

@@ -76,3 +76,16 @@ def save_model(folder, model=None, tokenizer=None):
 
 def open_plain(path):
     return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def scripted_model(folder, successors):
+    """A model that all but certainly follows each token with the one that `successors` gives."""
+    model = make_model("qwen2", hidden_size=64)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.model.norm.weight.fill_(1)
+        model.model.embed_tokens.weight.copy_(torch.eye(64))
+        for token, successor in successors.items():
+            model.lm_head.weight[successor, token] = 3
+    return save_model(folder, model)

@@ -21,8 +21,8 @@ class ReusableWorker:
         self.context, self.worker = context, None
 
     @dispatch()
-    def load(self, *arguments):
-        self.worker = HybridWorker(self.context, *arguments)
+    def load(self, settings, longest_sequence, worker_class=HybridWorker):
+        self.worker = worker_class(self.context, settings, longest_sequence)
 
     @dispatch(join=list)
     def run(self, function, *arguments):
@@ -64,8 +64,7 @@ class Borrowed:
         self.group, self.calls, self.stream = group, [], group.stream
 
     def start(self, pool, worker_class, *arguments, **_):
-        assert worker_class is HybridWorker
-        self.group.call(ReusableWorker.load, *arguments)
+        self.group.call(ReusableWorker.load, *arguments, worker_class)
         return self
 
     def call(self, method, *arguments):

@@ -1,26 +1,35 @@
-"""The checks, the plan, the run folder and the console: all that needs no worker."""
+"""The checks, the plan and the console: all that needs no worker."""
 
 import os
 
 import pytest
-import yaml
 from transformers import T5Config
 
+from rlcore.data.records import make_row
 from rlcore.errors import UserError
-from rlcore.settings.parse import parse_launch
 from tests.support.models import make_model
 from tests.support.settings import launch_of, settings_of, sums, write_rows
 from trainer.console import Console
+from trainer.findings import gather_findings
 from trainer.plan import Findings, check_sharding, describe_plan
 from trainer.preflight import open_inputs
-from trainer.run_folder import RunFolder
+from trainer.unbuilt import refuse_unbuilt
+from workers.cluster.devices import Devices
 
 
 @pytest.fixture
 def check(tmp_path, model_path):
     sizes = ["data.train_batch_size=3", "data.max_prompt_length=16", "data.max_response_length=8"]
     base = [f"model.path={model_path()}", f"data.train_files={write_rows(tmp_path, sums(3))}", *sizes]
-    return lambda *overrides: open_inputs(settings_of(*base, *overrides))
+
+    def check(*overrides):
+        """Returns the plan."""
+        launch = launch_of(*base, "rollout.n=4", *overrides)
+        return describe_plan(
+            launch, gather_findings(launch.settings, open_inputs(launch.settings), Devices("cpu", 1, 1))
+        )
+
+    return check
 
 
 @pytest.mark.parametrize(
@@ -30,7 +39,11 @@ def check(tmp_path, model_path):
         (["data.max_prompt_length=4", "data.filter_overlong_prompts=true"], "has 2 rows, after 1 over"),
         (["data.train_files=null"], "Set data.train_files"),
         (["data.val_files=/no/such.parquet"], "no data file at /no/such.parquet"),
-        (["data.val_files=/"], "/ is a folder"),
+        (["data.val_files=/proc"], "The folder /proc has no .parquet"),
+        (["data.train_max_samples=2"], "has 2 rows, of the 2 that max_samples takes"),
+        (["trainer.val_only=true"], "set data.val_files"),
+        (["model.override_config.hiden_size=8"], "Did you mean hidden_size"),
+        (["model.override_config.max_position_embeddings=20"], "has 20 positions"),
         (["model.path=null"], "Set actor_rollout_ref.model.path"),
         (["model.path=/no/such"], "no model at /no/such: no such folder"),
         (["model.path=/"], "no config.json"),
@@ -45,9 +58,57 @@ def test_what_cannot_work_is_refused(check, overrides, words):
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_limits_beyond_the_models_context(check, model_path, architecture):
     model = f"model.path={model_path(architecture, max_position_embeddings=32)}"
-    assert len(check(model, "data.max_response_length=16").training) == 3
+    assert "3 prompts from" in check(model, "data.max_response_length=16")
     with pytest.raises(UserError, match=r"32 positions.* 16 \+ 64"):
         check(model, "data.max_response_length=64")
+
+
+def test_validations_own_limit_must_fit_the_context_too(check, tmp_path):
+    with pytest.raises(UserError, match=r"256 positions.*val_kwargs.max_tokens is 16 \+ 300"):
+        check(f"data.val_files={tmp_path}/train.parquet", "rollout.val_kwargs.max_tokens=300")
+
+
+def test_a_row_that_no_reward_can_score_is_named(check, tmp_path):
+    rows = [*sums(3), make_row("poems", "a", "roses", chat=False)]
+    poems = f"data.train_files={write_rows(tmp_path, rows, 'poems')}"
+    with pytest.raises(UserError, match=r"(?s)poems.parquet, row 3 .*'poems' has no reward.*reward\.default"):
+        check(poems)
+    with pytest.raises(UserError, match=r"poems.parquet, row 3 .*'roses' is not a number, as the gsm8k reward"):
+        check(poems, "reward.default=gsm8k")
+    assert "last_number for arithmetic; exact for poems" in check(poems, "reward.default=exact")
+    assert "compute_score in mine.py" in check(poems, "custom_reward_function.path=mine.py")
+
+
+@pytest.mark.parametrize(
+    ("source", "chat", "override", "words"),
+    [
+        ("arithmetic", False, "trainer.seed=0", "3 prompts stored as a plain string"),
+        ("arithmetic", True, "data.val_files=${data.train_files}", "so it is not held out"),
+        ("arithmetic", True, "data.apply_chat_template_kwargs.enable_thinking=false", "does not read enable_thinking"),
+        ("arithmetic", True, "trainer.total_training_steps=31", "verl would stop after 30 steps"),
+        ("arithmetic", True, "trainer.save_freq=31", "final/ has its model, but no optimizer"),
+        ("aime2024", True, "trainer.seed=0", "scores 0 here and -1 in verl"),
+        ("arithmetic", True, "trainer.seed=0", None),
+    ],
+)
+def test_the_plan_warns_of_what_the_data_shows(check, tmp_path, source, chat, override, words):
+    file = write_rows(tmp_path, [make_row(source, "1+1", "2", chat=chat)] * 3, "other")
+    warnings = [line for line in check(f"data.train_files={file}", override).splitlines() if "Warning" in line]
+    assert [words in warning for warning in warnings] == ([True] if words else [])
+
+
+def test_what_is_not_built_is_refused_only_when_a_run_needs_it(tmp_path):
+    def refuse(*overrides, steps=10):
+        refuse_unbuilt(settings_of(f"trainer.default_local_dir={tmp_path}", *overrides), steps)
+
+    refuse("trainer.save_freq=11", "ref.fsdp_config.param_offload=true", "trainer.max_actor_ckpt_to_keep=2")
+    for override in ("rollout.name=vllm", "trainer.save_freq=10", "trainer.resume_mode=resume_path"):
+        with pytest.raises(UserError, match=f"{override}: .* not built yet"):
+            refuse(override)
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("20")
+    refuse("trainer.resume_mode=disable")
+    with pytest.raises(UserError, match="holds a checkpoint"):
+        refuse()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
@@ -85,37 +146,15 @@ def test_the_plan_does_the_batch_arithmetic():
         ("actor.ppo_mini_batch_size=2000", "it is the whole batch"),
         ("actor.optim.lr_warmup_steps_ratio=0.1", "warm-up over 10% of the run"),
         ("actor.use_dynamic_bsz=true", "No effect, since micro-batches"),
+        ("rollout.val_kwargs.n=4", "greedy answers are all alike"),
+        ("algorithm.kl_ctrl.kl_coef=0.001", "Warning: algorithm.kl_ctrl.kl_coef is 0.001, but no KL term is on"),
+        ("rollout.name=sglang", "A real run would refuse actor_rollout_ref.rollout.name=sglang"),
+        ("trainer.save_freq=20", "a real run of 20 steps or more is refused"),
+        ("reward.weights={accuracy: 8, tag: 1}", "8 x accuracy + 1 x tag"),
     ],
 )
 def test_the_plan_calls_out(override, words):
     assert words in describe_plan(launch_of("rollout.n=8", override))
-
-
-def test_an_earlier_run_is_moved_aside_and_a_running_one_left_alone(tmp_path):
-    settings = settings_of(f"trainer.default_local_dir={tmp_path}", "actor.optim.lr=3e-7")
-    for number in range(3):
-        with RunFolder(settings) as folder:
-            folder.write_metrics(number, {})
-            folder.write_samples(1, [{"run": number}])
-            with pytest.raises(UserError, match="Another run is writing"):
-                RunFolder(settings)
-    for number, place in enumerate(["earlier/1", "earlier/2", "."]):
-        assert (tmp_path / place / "metrics.jsonl").read_text() == f'{{"step": {number}}}\n'
-        assert (tmp_path / place / "rollouts/1.jsonl").read_text() == f'{{"run": {number}}}\n'
-    assert parse_launch(yaml.safe_load((tmp_path / "config.yaml").read_text())).settings == settings
-
-
-def test_another_runs_samples_are_left_alone(tmp_path):
-    first, second = (
-        settings_of(f"trainer.default_local_dir={tmp_path}/{name}", f"trainer.rollout_data_dir={tmp_path}/dumps")
-        for name in "ab"
-    )
-    for _ in range(2):
-        with RunFolder(first) as folder:
-            folder.write_samples(1, [{}])
-    with pytest.raises(UserError, match="samples of another run"):
-        RunFolder(second)
-    assert (tmp_path / "dumps/1.jsonl").exists() and (tmp_path / "a/earlier/1/rollouts/1.jsonl").exists()
 
 
 def test_a_closed_pipe_ends_the_display_and_not_the_run(tmp_path, monkeypatch):
@@ -135,20 +174,6 @@ def test_shards_must_divide_the_workers():
     check_sharding(settings_of("actor.fsdp_config.fsdp_size=2"), 4)
     with pytest.raises(UserError, match="does not divide 3 workers"):
         check_sharding(settings_of("actor.fsdp_config.fsdp_size=2"), 3)
-
-
-def test_files_that_no_run_wrote_are_left_alone(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(UserError, match="no rlcore run wrote"):
-        RunFolder(settings_of(f"trainer.default_local_dir={tmp_path}"))
-    assert (tmp_path / "config.yaml").read_text() == "mine"
-    with pytest.raises(UserError, match="Cannot write the run folder"):
-        RunFolder(settings_of(f"trainer.default_local_dir={tmp_path}/config.yaml/run"))
-
-
-def test_a_run_does_not_move_its_own_model_away(tmp_path):
-    with pytest.raises(UserError, match="this run folder's own"):
-        RunFolder(settings_of(f"trainer.default_local_dir={tmp_path}", f"model.path={tmp_path}/final"))
 
 
 def test_a_models_text_stays_text_on_the_console(capsys):

@@ -9,38 +9,13 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from rlcore.data.rows import make_row
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
 from rlcore.types import Sampling
 from tests.support import plain
-from tests.support.models import EOS, PAD, make_model, make_tokenizer, open_plain, save_model
-from tests.support.settings import sums, write_rows
-from tests.support.workers import read_lines, train
-
-NOISE = "import zlib\ndef compute_score(solution_str, **_):\n    return zlib.crc32(solution_str.encode()) % 5 / 4\n"
-
-
-@pytest.fixture
-def run(tmp_path, group_of, model_path):
-    """Trains, and returns the run folder. `run.calls` has the worker methods that were called."""
-
-    def run(*overrides, workers=1, kind="cpu", reward=NOISE, rows=None, name="run"):
-        (tmp_path / "reward.py").write_text(reward)
-        base = [
-            f"model.path={model_path()}",
-            f"data.train_files={write_rows(tmp_path, rows or sums(6))}",
-            f"custom_reward_function.path={tmp_path}/reward.py",
-            "data.train_batch_size=3",
-            "data.max_prompt_length=16",
-            "data.max_response_length=12",
-            "rollout.n=4",
-            "trainer.total_training_steps=1",
-        ]
-        run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides)
-        return tmp_path / name
-
-    return run
+from tests.support.models import EOS, PAD, make_tokenizer, open_plain, save_model, scripted_model
+from tests.support.settings import sums
+from tests.support.workers import read_lines
 
 
 def samples(folder, step=1):
@@ -207,19 +182,6 @@ def test_a_stop_token_that_is_also_the_pad_token_is_trained_on(run, tmp_path):
     assert read_lines(folder / "metrics.jsonl")[0]["actor/entropy"] == pytest.approx(entropy.item(), abs=1e-5)
 
 
-def scripted_model(folder, successors):
-    """A model that all but certainly follows each token with the one that `successors` gives."""
-    model = make_model("qwen2", hidden_size=64)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.zero_()
-        model.model.norm.weight.fill_(1)
-        model.model.embed_tokens.weight.copy_(torch.eye(64))
-        for token, successor in successors.items():
-            model.lm_head.weight[successor, token] = 3
-    return save_model(folder, model)
-
-
 def test_the_trainer_gets_the_engines_ids_and_not_their_text(run, tmp_path):
     """The model writes "a" and "b", which the tokenizer would join, and then an id that the tokenizer lacks."""
     equals, a, b = make_tokenizer().convert_tokens_to_ids(list("=ab"))
@@ -231,22 +193,12 @@ def test_the_trainer_gets_the_engines_ids_and_not_their_text(run, tmp_path):
     assert metrics["response_length/mean"] == 4 and metrics["training/rollout_probs_diff_mean"] < 1e-5
 
 
-def test_five_validation_rows_on_two_workers(run, tmp_path):
-    equals, seven = make_tokenizer().convert_tokens_to_ids(list("=7"))
-    path = scripted_model(tmp_path / "model", {equals: seven, seven: EOS})
-    rows = [make_row("arithmetic", f"{i}=", truth, chat=False) for i, truth in enumerate("71723")]
-    settings = ["custom_reward_function.path=null", "trainer.total_training_steps=3", "trainer.test_freq=2"]
-    folder = run(f"model.path={path}", f"data.val_files={write_rows(tmp_path, rows, 'test')}", *settings, workers=2)
-    scores = {m["step"]: m.get("val-core/arithmetic/reward/mean@1") for m in read_lines(folder / "metrics.jsonl")}
-    assert scores == {0: 0.4, 1: None, 2: 0.4, 3: 0.4}
-
-
 def test_grading_goes_on_during_generation(run, tmp_path, monkeypatch):
     from trainer.collector import Collector
     from workers.reward_pool import RewardPool
 
-    events, grade = [], RewardPool.grade
-    monkeypatch.setattr(RewardPool, "grade", lambda *arguments: events.append("grade") or grade(*arguments))
+    events, grade = [], RewardPool._grade
+    monkeypatch.setattr(RewardPool, "_grade", lambda *arguments: events.append("grade") or grade(*arguments))
     collect = Collector._collect
 
     async def watched(self, *arguments):
@@ -283,13 +235,6 @@ def test_a_reward_that_always_fails_stops_the_run_with_its_error(run):
         run(reward="def compute_score(**_): return 1 / 0")
 
 
-def test_a_last_validation_that_cannot_be_graded_does_not_cost_the_model(run, tmp_path, capsys):
-    held_out = write_rows(tmp_path, [make_row("arithmetic", "1=", "no number", chat=False)], "test")
-    settings = ["custom_reward_function.path=null", f"data.val_files={held_out}", "trainer.test_freq=1"]
-    folder = run(*settings, "trainer.val_before_train=false")
-    assert "step 1 has no validation" in capsys.readouterr().out and (folder / "final").is_dir()
-
-
 def test_a_skipped_update_is_reported(run, capsys):
     folder = run("actor.entropy_coeff=1e38", "actor.loss_agg_mode=token-sum")
     (metrics,) = read_lines(folder / "metrics.jsonl")
@@ -309,9 +254,10 @@ def test_the_run_folder(run, model_path):
     )
     sample = samples(folder, 2)[0]
     assert set(sample) == {
-        *("input", "output", "gts", "score", "step"),
+        *("input", "output", "gts", "score", "step", "data_source"),
         *("group", "prompt_ids", "response_ids", "logprobs", "finish_reason"),
     }
+    assert [(m["training/global_step"], m["training/epoch"]) for m in metrics] == [(1, 0), (2, 1), (3, 2)]
     assert sample["input"].startswith("u:") and sample["step"] == 2
     assert AutoTokenizer.from_pretrained(folder / "final").chat_template == make_tokenizer().chat_template
     assert len({path.stat().st_mode for path in (folder / "final").iterdir()}) == 1

@@ -6,10 +6,11 @@ from collections.abc import Iterable
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
 from rlcore.errors import UserError, first_line
+from rlcore.pretrained import open_config
 from rlcore.settings.schema import ModelSettings
 
 
@@ -20,10 +21,9 @@ def open_model(settings: ModelSettings) -> PreTrainedModel:
     share one copy, and each converts only what it keeps.
     """
     logging.disable_progress_bar()
-    trust = settings.trust_remote_code
+    config, trust = open_config(settings), settings.trust_remote_code
+    config.dtype = None  # "auto" then reads the type from the weights
     try:
-        config = AutoConfig.from_pretrained(settings.path, trust_remote_code=trust)
-        config.dtype = None  # "auto" then reads the type from the weights
         model, report = AutoModelForCausalLM.from_pretrained(
             settings.path, config=config, dtype="auto", trust_remote_code=trust, output_loading_info=True
         )

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.support.settings import sums, write_rows
+from tests.support.workers import train
+
+NOISE = "import zlib\ndef compute_score(solution_str, **_):\n    return zlib.crc32(solution_str.encode()) % 5 / 4\n"
+
+
+@pytest.fixture
+def run(tmp_path, group_of, model_path):
+    """Trains, and returns the run folder. `run.calls` has the worker methods that were called."""
+
+    def run(*overrides, workers=1, kind="cpu", reward=NOISE, rows=None, name="run"):
+        (tmp_path / "reward.py").write_text(reward)
+        base = [
+            f"model.path={model_path()}",
+            f"data.train_files={write_rows(tmp_path, rows or sums(6))}",
+            f"custom_reward_function.path={tmp_path}/reward.py",
+            "data.train_batch_size=3",
+            "data.max_prompt_length=16",
+            "data.max_response_length=12",
+            "rollout.n=4",
+            "trainer.total_training_steps=1",
+        ]
+        run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides)
+        return tmp_path / name
+
+    return run

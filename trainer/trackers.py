@@ -1,0 +1,74 @@
+"""wandb and TensorBoard. Their libraries are imported only when a run asks for them."""
+
+import html
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from rlcore.settings.schema import Settings
+from rlcore.types import Metrics
+
+Sample = dict[str, Any]
+SAMPLE_TABLE = "val/generations"
+SAMPLE_COLUMNS = ["step", "data_source", "input", "output", "gts", "score"]
+UPLOAD_SECONDS = 60
+
+
+class Tracker(Protocol):
+    place: str  # where the user finds it
+
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        """Once for each step, in order. A sample has `SAMPLE_COLUMNS`."""
+
+    def close(self, failed: bool) -> None: ...
+
+
+class Wandb:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+        import wandb
+
+        self._wandb, self._rows = wandb, list[list[Any]]()
+        self._run = wandb.init(
+            project=settings.trainer.project_name,
+            name=settings.trainer.experiment_name,
+            config=settings.model_dump(mode="json"),
+            dir=os.environ.get("WANDB_DIR") or folder,
+            settings=wandb.Settings(console="off", finish_timeout=UPLOAD_SECONDS),
+        )
+        self.place = f"{Path(self._run.dir).parent}, for `wandb sync`" if self._run.offline else str(self._run.url)
+
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        # A panel shows the latest table, so each has the earlier rows too.
+        self._rows += [[sample[column] for column in SAMPLE_COLUMNS] for sample in samples]
+        table = {SAMPLE_TABLE: self._wandb.Table(list(SAMPLE_COLUMNS), list(self._rows))} if samples else {}
+        self._run.log({**metrics, **table}, step=step, commit=True)
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+        self._wandb.teardown()
+
+
+class TensorBoard:
+    def __init__(self, _: Settings, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.place = os.environ.get("TENSORBOARD_DIR") or str(folder / "tensorboard")
+        self._writer = SummaryWriter(self.place)
+
+    def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        if samples:
+            rows = [SAMPLE_COLUMNS, *([sample[column] for column in SAMPLE_COLUMNS] for sample in samples)]
+            # TensorBoard reads text as Markdown, except inside HTML.
+            cells = ("".join(f"<td><pre>{html.escape(str(cell))}</pre></td>" for cell in row) for row in rows)
+            self._writer.add_text(SAMPLE_TABLE, f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>", step)
+        self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+TRACKERS: dict[str, Callable[[Settings, Path], Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard}
