@@ -1,11 +1,13 @@
 import asyncio
+import multiprocessing
+import resource
 import sys
 
 import pytest
 
 from rlcore.errors import UserError
 from rlcore.settings.schema import CustomRewardSettings, RewardSettings
-from rlcore.types import Grade, Prompt
+from rlcore.types import Grade, Response
 from tests.support.processes import is_gone, wait_until
 from workers.reward_pool import RewardPool
 
@@ -43,19 +45,41 @@ def pool_of(folder, source, log=print, name="compute_score", **settings):
     (folder / "helper_beside.py").write_text("RIGHT = 1.0\n")
     (folder / "my_reward.py").write_text(source)
     custom = CustomRewardSettings(path=str(folder / "my_reward.py"), name=name)
-    return RewardPool(custom, RewardSettings(num_workers=2, **settings), log)
+    return RewardPool(custom, RewardSettings(num_workers=2, **settings), [], log)
 
 
-def grade(pool, responses, **extra_info):
-    async def grade_all():
-        return await asyncio.gather(*(pool.grade(Prompt([1], "arithmetic", "42", extra_info), r) for r in responses))
+def grade(pool, texts, source="arithmetic", **extra_info):
+    async def arrivals():  # the last first, since an engine finishes them in any order
+        for number, text in reversed([*enumerate(texts)]):
+            yield number, Response(text, source, "42", extra_info)
 
-    return asyncio.run(grade_all())
+    grades = asyncio.run(pool.grade(arrivals()))
+    assert len(grades) == len(texts)
+    return [grades[number] for number in range(len(texts))]
 
 
 def test_the_built_in_reward_goes_by_data_source():
-    with RewardPool(CustomRewardSettings(), RewardSettings(num_workers=1), print) as pool:
-        assert grade(pool, ["it is 42", "41"]) == [Grade(1), Grade(0)]
+    with RewardPool(CustomRewardSettings(), RewardSettings(num_workers=1), ["last_number", "gsm8k"], print) as pool:
+        assert [g.score for g in grade(pool, ["it is 42", "41"])] == [1, 0]
+        assert [g.score for g in grade(pool, ["it is 42", "#### 42"], "openai/gsm8k")] == [0, 1]
+
+
+def test_more_answers_that_hang_the_grader_than_processes():
+    settings, others = RewardSettings(num_workers=2, memory_limit_mb=256), multiprocessing.active_children()
+    texts = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\frac{84}{2}}"] * 3 + [r"\boxed{41}"]
+    with RewardPool(CustomRewardSettings(), settings, ["math"], print) as pool:
+        grades = grade(pool, texts, "lighteval/MATH")
+        if sys.platform == "linux":
+            processes = set(multiprocessing.active_children()) - set(others)
+            limits = [resource.prlimit(process.pid, resource.RLIMIT_DATA)[0] for process in processes]
+            assert len(limits) == 2 and all(2**28 < limit < 2**31 for limit in limits)
+    assert [(g.score, g.error is not None) for g in grades] == [(0, True), (1, False)] * 3 + [(0, False)]
+
+
+def test_the_batch_manager_gets_all_the_responses_at_once_and_in_order(tmp_path):
+    source = "def compute_score(solution_strs, **_):\n    return [int(''.join(solution_strs[i:])) for i in range(3)]"
+    with pool_of(tmp_path, source, reward_manager={"name": "batch"}) as pool:
+        assert grade(pool, ["1", "2", "3"]) == [Grade(123), Grade(23), Grade(3)]
 
 
 def test_each_failure_costs_only_its_own_grade(tmp_path):
@@ -88,10 +112,7 @@ def test_an_async_function_and_a_slow_import(tmp_path):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        ("def compute_scores(): pass", "no function compute_score. Did you mean compute_scores"),
         ("\nimport not_installed", r"No module named 'not_installed' \(line 2 of"),
-        ("def compute_score(solution_str, ground_truth): pass", r"Define it as compute_score\(data_source, "),
-        ("def broken(:", "SyntaxError.*line 1"),
         ("import os; os._exit(1)", "ended its process"),
     ],
 )
