@@ -7,8 +7,12 @@ from pathlib import Path
 from typing import Any
 
 
+def command(folder: Path, settings: dict[str, Any]) -> list[str]:
+    overrides = [f"{key}={value}" for key, value in (settings | {"trainer.default_local_dir": folder}).items()]
+    return [sys.executable, "-m", "trainer.main", *overrides]
+
+
 def train(folder: Path, settings: dict[str, Any], *flags: str) -> list[dict[str, float]]:
     """Returns the lines of metrics.jsonl."""
-    overrides = [f"{key}={value}" for key, value in (settings | {"trainer.default_local_dir": folder}).items()]
-    subprocess.run([sys.executable, "-m", "trainer.main", *overrides, *flags], check=True)
+    subprocess.run([*command(folder, settings), *flags], check=True)
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.launcher import Launcher
 from tests.support.settings import sums, write_rows
 from tests.support.workers import train
 
@@ -26,3 +27,11 @@ def run(tmp_path, group_of, model_path):
         return tmp_path / name
 
     return run
+
+
+@pytest.fixture
+def launcher(tmp_path, model_path):
+    launcher = Launcher(tmp_path, model_path())
+    yield launcher
+    for process in launcher.survivors():
+        process.kill()
