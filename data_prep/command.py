@@ -1,24 +1,66 @@
-"""What the data commands share."""
+"""What the commands that write data share: their flags, and the writing."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from data_prep.terminal import counted, reporting_errors, say
 from rlcore.data.files import write_splits
-from rlcore.errors import exit_on_user_error
+from rlcore.errors import UserError
+from rlcore.paths import absolute
+
+Record = dict[str, Any]
+Splits = dict[str, list[Record]]
 
 
-def run(
-    parser: argparse.ArgumentParser, name: str, make_splits: Callable[[argparse.Namespace], dict[str, Any]]
-) -> None:
+def new_parser(name: str, description: str | None, folder: str | None = None) -> argparse.ArgumentParser:
+    """`folder` is the default one under ~/data, if not `name`. `{flag}` in it stands for a flag's value."""
+    parser = argparse.ArgumentParser(prog=f"python -m data_prep.{name}", description=description)
+    parser.set_defaults(default_folder=f"~/data/{folder or name}")
     parser.add_argument(
         "--local_save_dir",
         "--local_dir",
-        default=f"~/data/{name}",
         metavar="FOLDER",
-        help="where train.parquet and test.parquet go (default: %(default)s)",
+        help=f"where the parquet files go (default: {parser.get_default('default_folder')})",
     )
-    arguments = parser.parse_args()
-    with exit_on_user_error():
-        for path, rows in write_splits(arguments.local_save_dir, make_splits(arguments)).items():
-            print(f"{path}: {rows:,} rows")
+    parser.add_argument("--hdfs_dir", help=argparse.SUPPRESS)
+    return parser
+
+
+def run(parser: argparse.ArgumentParser, make_splits: Callable[[argparse.Namespace], Splits]) -> Splits:
+    options = parser.parse_args()
+    with reporting_errors():
+        if options.hdfs_dir:
+            raise UserError("--hdfs_dir is not supported. Leave it out, and copy the files to HDFS afterwards.")
+        if options.local_save_dir == "" or "://" in (options.local_save_dir or ""):
+            raise UserError(f"--local_save_dir must be a folder on this machine, and is {options.local_save_dir!r}.")
+        splits = make_splits(options)
+        for path, rows in write_splits(str(_folder(options)), splits).items():
+            say(f"{path}: {counted(rows, 'row')}")
+    for split in {"train", "test"} - splits.keys():
+        if output_path(options, split).exists():
+            say(f"{output_path(options, split)} was there already, and is unchanged.")
+    return splits
+
+
+def output_path(options: argparse.Namespace, split: str) -> Path:
+    return _folder(options) / f"{split}.parquet"
+
+
+def protect(inputs: Iterable[str], options: argparse.Namespace, splits: Iterable[str]) -> None:
+    """Refuses to write over an input, under any of its names."""
+    outputs = {output_path(options, split).resolve() for split in splits}
+    if file := next((file for file in inputs if Path(file).resolve() in outputs), None):
+        raise UserError(f"{file} is an input, and would be overwritten. Choose another --local_save_dir.")
+
+
+def whole_number(text: str) -> int:
+    """A flag's type: 0 or more."""
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 0 or more")
+    return int(text)
+
+
+def _folder(options: argparse.Namespace) -> Path:
+    return absolute(options.local_save_dir or options.default_folder.format_map(vars(options)))

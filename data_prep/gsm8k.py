@@ -1,91 +1,29 @@
-"""Writes GSM8K (Cobbe et al. 2021, MIT licence) as training data, from the hub or from local files."""
+"""Writes GSM8K (Cobbe et al. 2021) as train.parquet and test.parquet."""
 
-import argparse
-import json
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-from huggingface_hub import hf_hub_download
+from data_prep.command import Record, run
+from data_prep.problems import Problem, Unusable, prepare, text_in
+from data_prep.sources import Source, source_parser
 
-from data_prep.command import run
-from rlcore.data.files import read_table
-from rlcore.data.rows import make_row
-from rlcore.errors import UserError, first_line
-from rlcore.paths import absolute
-
-DATA_SOURCE = "openai/gsm8k"
-HUB_FILE = "main/{split}-00000-of-00001.parquet"
-INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'
+SOURCE = Source("openai/gsm8k", "main/{split}-00000-of-00001.parquet", ("train", "test"))
+INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'  # verl's, so results compare
 
 
-def find_file(folder: str | None, split: str) -> Path:
-    hub_file = HUB_FILE.format(split=split)
-    if folder is None:
-        try:
-            return Path(hf_hub_download(DATA_SOURCE, hub_file, repo_type="dataset"))
-        except Exception as error:  # the hub's client passes on its HTTP library's errors as well as its own
-            raise UserError(
-                f"Cannot download {DATA_SOURCE} from the Hugging Face hub: {first_line(error)}\n"
-                "Give a folder that has train.jsonl and test.jsonl with --local_dataset_path."
-            ) from error
-    names = [f"{split}.jsonl", hub_file]
-    for name in names:
-        if (path := absolute(folder) / name).is_file():
-            return path
-    raise UserError(f"{absolute(folder)} has neither {' nor '.join(names)}. Correct --local_dataset_path.")
+def final_number(solution: str) -> str:
+    _, marker, final = solution.rpartition("####")
+    if not marker or not final.strip():
+        raise Unusable("the answer must end with '#### NUMBER'")
+    return final.strip().replace(",", "")
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record, after the words that locate it."""
-    if path.suffix == ".parquet":
-        yield from ((f"{path}, row {row}", record) for row, record in enumerate(read_table(str(path)).to_pylist()))
-        return
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            try:
-                yield f"{path}, line {number}", json.loads(line)
-            except json.JSONDecodeError as error:
-                raise UserError(
-                    f"{path}, line {number} is not JSON ({error.msg}). Each line must hold one whole record."
-                ) from error
-
-
-def convert(path: Path, split: str) -> list[dict[str, Any]]:
-    rows = []
-    for index, (place, record) in enumerate(read_records(path)):
-        match record:
-            case {"question": str(question), "answer": str(answer)} if question.strip():
-                _, marker, final = answer.rpartition("####")
-            case _:
-                raise UserError(f"{place} must have a 'question' and an 'answer', both text.")
-        if not marker or not final.strip():
-            raise UserError(f"{place}: the answer must end with '#### NUMBER'.")
-        prompt, truth = f"{question} {INSTRUCTION}", final.strip().replace(",", "")
-        rows.append(make_row(DATA_SOURCE, prompt, truth, split=split, index=index, answer=answer, question=question))
-    if not rows:
-        raise UserError(f"{path} has no records.")
-    return rows
+def to_problem(record: Record) -> Problem:
+    question, answer = text_in(record, "question"), text_in(record, "answer")
+    return Problem(f"{question} {INSTRUCTION}", final_number(answer), {"answer": answer, "question": question})
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m data_prep.gsm8k", description=__doc__)
-    parser.add_argument(
-        "--local_dataset_path",
-        metavar="FOLDER",
-        help="read train.jsonl and test.jsonl, or a copy of the hub's repository, from here",
-    )
-    run(
-        parser,
-        "gsm8k",
-        lambda options: {
-            split: convert(find_file(options.local_dataset_path, split), split) for split in ("train", "test")
-        },
-    )
+    run(source_parser("gsm8k", __doc__), partial(prepare, SOURCE, SOURCE.repository, to_problem))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,110 @@
+"""Turns a table of questions and answers into training data. Other columns go to extra_info."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from data_prep.command import Record, Splits, new_parser, protect, run
+from data_prep.fingerprints import fingerprint
+from data_prep.tables import EXTRACTORS, Entry, read_entries
+from data_prep.terminal import brief, counted, say
+from rlcore.data.files import find_files
+from rlcore.data.records import make_row
+from rlcore.errors import UserError
+from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.verdict import BadGroundTruth
+from rlcore.settings.schema import RewardSettings
+
+
+def make_splits(options: argparse.Namespace) -> Splits:
+    if options.question_key == options.answer_key:
+        raise UserError("--question_key and --answer_key name the same column. Correct one.")
+    files = find_files(options.files)
+    protect(files, options, ["train", "test"] if options.test_size else [options.split])
+    options.data_source = options.data_source.strip() or Path(files[0]).stem
+    entries = read_entries(files, options)
+    if name := grader_name(options.data_source, RewardSettings()):
+        for entry in entries:
+            if fault := _fault(name, entry.answer):
+                raise UserError(
+                    f"{entry.place}: {fault}, which the reward of the data source {options.data_source} needs.\n"
+                    "Correct the row, take the answer from a solution with --extract, or choose another --data_source."
+                )
+    parts = hold_out(entries, options.test_size, options.seed) if options.test_size else {options.split: entries}
+    return {
+        split: [_row(entry, split, index, options) for index, entry in enumerate(part)] for split, part in parts.items()
+    }
+
+
+def hold_out(entries: Sequence[Entry], size: float, seed: int) -> dict[str, list[Entry]]:
+    """A question's copies stay together. The choice does not depend on the order of the rows."""
+    keys = [fingerprint(entry.messages[-1]["content"], seed) for entry in entries]
+    questions = sorted(set(keys))
+    count = int(size) if size >= 1 else max(1, round(size * len(questions)))
+    if count >= len(questions):
+        raise UserError(
+            f"--test_size {size:g} leaves nothing to train on: the data has "
+            f"{counted(len(questions), 'distinct question')}. Lower it."
+        )
+    parts: dict[str, list[Entry]] = {"train": [], "test": []}
+    for key, entry in zip(keys, entries, strict=True):
+        parts["test" if key < questions[count] else "train"].append(entry)
+    return parts
+
+
+def describe_reward(rows: Sequence[Record]) -> str:
+    source = rows[0]["data_source"]
+    wants = {name: grader.form.format("ANSWER") for name, grader in GRADERS.items()}
+    if own := grader_name(source, RewardSettings()):
+        return f"The data source {brief(source)} has the built-in reward {own}. A response answers with: {wants[own]}"
+    fitting = [name for name in GRADERS if not any(_fault(name, row["reward_model"]["ground_truth"]) for row in rows)]
+    lines = [f"  reward.default={name:<12} a response answers with: {wants[name]}" for name in fitting]
+    opening = f"The data source {brief(source)} has no built-in reward. Train with one of these:"
+    return "\n".join([opening, *lines, "  custom_reward_function.path=FILE"])
+
+
+def _fault(grader: str, answer: Any) -> str | None:
+    try:
+        GRADERS[grader].check(answer)
+    except BadGroundTruth as fault:
+        return str(fault)
+    return None
+
+
+def _row(entry: Entry, split: str, index: int, options: argparse.Namespace) -> Record:
+    *earlier, last = entry.messages
+    if options.plain and earlier:
+        raise UserError(f"{entry.place} has several messages, which make no plain string. Leave out --plain.")
+    text = f"{last['content']} {options.instruction}" if options.instruction else last["content"]
+    prompt = text if options.plain else [*earlier, last | {"content": text}]
+    numbering = {name: value for name, value in (("split", split), ("index", index)) if name not in entry.others}
+    return make_row(options.data_source, prompt, entry.answer, chat=False) | {"extra_info": numbering | entry.others}
+
+
+def size(text: str) -> float:
+    if not (0 <= (value := float(text)) < 1 or (value >= 1 and value.is_integer())):
+        raise argparse.ArgumentTypeError(f"{text} must be a whole number of questions, or a share below 1")
+    return value
+
+
+def main() -> None:
+    parser = new_parser("convert", __doc__, "converted")
+    add = parser.add_argument
+    add("files", nargs="+", metavar="FILE", help="parquet, JSONL, JSON, CSV or TSV; a folder or a glob of them")
+    add("--question_key", default="question", metavar="COLUMN", help="(default: %(default)s)")
+    add("--answer_key", default="answer", metavar="COLUMN", help="(default: %(default)s)")
+    add("--extract", choices=EXTRACTORS, help="the answer follows the column's last ####, or is in its last \\boxed{}")
+    add("--data_source", default="", metavar="NAME", help="picks the reward (default: the first file's name)")
+    add("--instruction", metavar="TEXT", help="follows each question, after a space")
+    add("--plain", action="store_true", help="store prompts as plain strings, which get no chat template")
+    splitting = parser.add_mutually_exclusive_group()
+    splitting.add_argument("--test_size", type=size, default=0, help="questions to hold out: a number, or a share")
+    splitting.add_argument("--split", choices=["train", "test"], default="train", help="the one file to write")
+    add("--seed", type=int, default=0, help="picks the held-out questions (default: %(default)s)")
+    splits = run(parser, make_splits)
+    say(describe_reward([row for rows in splits.values() for row in rows]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Shows data as a run would see it: prompts, token lengths, duplicates, overlap, and the reward on its answers."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Iterator
+from itertools import islice
+
+from data_prep import report
+from data_prep.command import whole_number
+from data_prep.fingerprints import fingerprint
+from data_prep.launch import is_setting, read_settings
+from data_prep.own_answers import OwnAnswers
+from data_prep.survey import Survey
+from data_prep.terminal import reporting_errors, say
+from rlcore.data.files import find_files
+from rlcore.data.rows import read_rows
+from rlcore.data.tokenize import Codec
+from rlcore.errors import UserError
+from rlcore.settings.schema import Settings
+
+
+def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
+    data = settings.data
+    training, validation = find_files(data.train_files), find_files(data.val_files)
+    if not training and not validation:
+        raise UserError("Give a data file, or data.train_files=FILE.")
+    answers, codec = OwnAnswers(settings), _open_codec(settings)
+    if codec and (unused := codec.unused_template_options()):
+        yield f"Warning: the chat template has no use for data.apply_chat_template_kwargs.{unused[0]}.\n"
+    held_out = {fingerprint(row.question) for row in read_rows(validation, data)}
+    for title, files, others in (("Data", training, held_out), ("Validation data", validation, set())):
+        if not files:
+            continue
+        yield f"== {title}: {', '.join(files[:3])}{f' and {len(files) - 3:,} more' * (len(files) > 3)}"
+        for row in islice(read_rows(files, data), options.show):
+            yield from report.prompt(row, codec, data)
+        survey = Survey(data, codec, answers, options.check)
+        survey.read(islice(read_rows(files, data), options.max_rows), others, _show_progress)
+        if not survey.sources:
+            raise UserError(f"No row was read from {', '.join(files)}.")
+        if survey.sources.total() == options.max_rows:
+            yield f"\nStopped at --max_rows {options.max_rows}."
+        yield from report.sources(survey, answers)
+        yield from report.lengths(survey, data)
+        yield from report.prompts(survey, bool(others))
+        yield from report.own_answers(survey, answers)
+        yield ""
+
+
+def _open_codec(settings: Settings) -> Codec | None:
+    model = settings.actor_rollout_ref.model
+    if not (model.path or model.tokenizer_path):
+        return None
+    from rlcore.pretrained import open_tokenizer  # transformers takes seconds to import
+
+    return Codec(open_tokenizer(model), settings.data)
+
+
+def _show_progress(rows: int) -> None:
+    if sys.stderr.isatty() and rows > 10_000:
+        print(f"{rows:,} rows read", end="\r", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m data_prep.inspect", description=__doc__)
+    add = parser.add_argument
+    add("inputs", nargs="*", metavar="FILE|KEY=VALUE", help="data files, folders or globs, and the trainer's settings")
+    add("--config-name", default="ppo_trainer", metavar="RECIPE", help="start from a built-in recipe's settings")
+    add("--model", help="a folder or a name on the hub. Only its tokenizer is opened")
+    add("--val_files", action="append", metavar="FILE", help="validation data; give the flag again for more")
+    add("--max_prompt_length", metavar="TOKENS", help="as data.max_prompt_length")
+    add("--show", type=whole_number, default=1, metavar="N", help="prompts to print (default: %(default)s)")
+    add("--check", type=whole_number, default=1000, metavar="N", help="own answers to try (default: %(default)s)")
+    add("--max_rows", type=whole_number, metavar="N", help="read only the first rows (default: all)")
+    options = parser.parse_intermixed_args()
+    flags = {
+        "data.train_files": [text for text in options.inputs if not is_setting(text)] or None,
+        "data.val_files": options.val_files,
+        "data.max_prompt_length": options.max_prompt_length,
+        "actor_rollout_ref.model.path": options.model,
+    }
+    with reporting_errors():
+        settings = read_settings(options.config_name, list(filter(is_setting, options.inputs)), flags)
+        for line in inspect(settings, options):
+            say(line)
+
+
+if __name__ == "__main__":
+    # End quietly under `| head`, and on Ctrl-C, which the scorer would take for a failed grade.
+    for number in (signal.SIGPIPE, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+    main()

@@ -1,0 +1,76 @@
+"""Turns a public data set's records into rows, and leaves out the few that cannot be used."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from data_prep.command import Record, Splits
+from data_prep.sources import Source
+from data_prep.terminal import brief, counted, say
+from rlcore.data.readers import read_records
+from rlcore.data.records import make_row
+from rlcore.errors import UserError
+from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
+from rlcore.settings.schema import RewardSettings
+
+MOST_LEFT_OUT = 0.05  # more than this share, and the file is not the data set that was meant
+
+
+class Unusable(Exception):
+    """Why a record cannot become a row."""
+
+
+class Problem(NamedTuple):
+    prompt: str
+    ground_truth: Any
+    extra_info: Record
+
+
+def text_in(record: Record, column: str) -> str:
+    """A number counts as text, since a table's type for a column of answers is an accident."""
+    if column not in record:
+        raise Unusable(f"it has no column {column!r}, only {brief(list(record))}")
+    value = record[column]
+    if not isinstance(value, str | int | float) or value != value or not str(value).strip():
+        raise Unusable(f"{column!r} must be text, and is {brief(value)}")
+    return value if isinstance(value, str) else accepted_answers(value)[0]
+
+
+def prepare(
+    source: Source, data_source: str, to_problem: Callable[[Record], Problem], options: argparse.Namespace
+) -> Splits:
+    return {
+        split: as_rows(data_source, split, read_problems(files, data_source, to_problem))
+        for split, files in source.find(options).items()
+    }
+
+
+def read_problems(files: Sequence[str], data_source: str, to_problem: Callable[[Record], Problem]) -> list[Problem]:
+    grader = GRADERS[str(grader_name(data_source, RewardSettings()))]
+    problems, faults = [], []
+    for file in files:
+        for place, record in read_records(file):
+            try:
+                grader.check((problem := to_problem(record)).ground_truth)
+                problems.append(problem)
+            except (Unusable, BadGroundTruth) as fault:
+                faults.append(f"  {place}: {fault}.")
+    total, first = len(problems) + len(faults), "\n".join(faults[:5])
+    if not total:
+        raise UserError(f"{', '.join(files)} has no records.")
+    if len(faults) > MOST_LEFT_OUT * total:
+        raise UserError(
+            f"{len(faults):,} of {counted(total, 'row')} cannot be used:\n{first}\n"
+            "Correct them, or for another data set use python -m data_prep.convert."
+        )
+    if faults:
+        say(f"Left out {len(faults):,} of {counted(total, 'row')}:\n{first}")
+    return problems
+
+
+def as_rows(data_source: str, split: str, problems: Sequence[Problem]) -> list[Record]:
+    return [
+        make_row(data_source, prompt, truth) | {"extra_info": extra_info | {"split": split, "index": index}}
+        for index, (prompt, truth, extra_info) in enumerate(problems)
+    ]

@@ -1,0 +1,151 @@
+import re
+import sys
+
+import pytest
+
+from data_prep import inspect
+from tests.data_prep.files import save
+from tests.support.models import make_tokenizer
+from tests.support.shared import shared_data
+
+
+def row(question, answer="1", source="openai/gsm8k"):
+    return {"prompt": [{"role": "user", "content": question}], "ground_truth": answer, "data_source": source}
+
+
+@pytest.fixture
+def report(monkeypatch, capsys, tmp_path):
+    """`report(rows, *arguments)`: what the command prints about a file of them."""
+    monkeypatch.setattr(sys, "path", sys.path[:])  # a reward file adds its folder
+
+    def report(rows, *arguments):
+        files = [] if rows is None else [save(tmp_path / "day=1/data.jsonl", rows)]
+        monkeypatch.setattr(sys, "argv", ["inspect", *map(str, [*files, *arguments])])
+        inspect.main()
+        printed = capsys.readouterr()
+        return printed.out + printed.err
+
+    return report
+
+
+@pytest.fixture
+def model(tmp_path):
+    """A token a character. With its BOS and template, a prompt has six more than its question."""
+    make_tokenizer(adds_bos=True).save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def reward(tmp_path):
+    def reward(body):
+        (file := tmp_path / "own_reward.py").write_text(
+            f"import time\ndef compute_score(data_source, solution_str, ground_truth, extra_info):\n    {body}\n"
+        )
+        return f"custom_reward_function.path={file}"
+
+    return reward
+
+
+def test_lengths_against_the_limit(report, model):
+    said = report([row("x" * n) for n in range(1, 301)], "--model", model, "--max_prompt_length", 296)
+    assert "7 tokens:\n  | <s>u:x a:\n" in said
+    assert "least 7, median 156, 90% 276, 99% 303, most 306" in said
+    assert "10 rows over data.max_prompt_length=296. A run stops" in said
+    assert "data.max_prompt_length=306 keeps" in said and "row 290 (counting from 0; line 291): 297 tokens" in said
+
+
+def test_a_launchs_keys_act_as_in_the_trainer(report, model, tmp_path):
+    file = save(tmp_path / "other.jsonl", [{"text": "xyz", "ground_truth": "1"}])
+    said = report(
+        None,
+        f"data.train_files=[{file}]",
+        f"actor_rollout_ref.model.path={model}",
+        *["data.prompt_key=text", "+data.system_prompt=hi", "reward.default=math", "data.truncation=left"],
+        *["data.max_prompt_length=${data.max_response_length}", "data.max_response_length=9"],
+        *["actor_rollout_ref.rollout.name=vllm", "trainer.logger=[console,wandb]"],
+    )
+    assert "14 tokens, over the limit, as cut to 9:\n  | <s>u:xyz a:\n" in said and "1 as \\boxed{ANSWER}" in said
+
+
+def test_duplicates_and_overlap_need_no_model(report, tmp_path):
+    held_out = save(tmp_path / "held.jsonl", [row("B"), row("z")])
+    said = report([row("a b"), row("b"), row("A  b"), row("a b", "2"), row("c")], "--val_files", held_out)
+    assert "Give --model" in said and "  | [user] a b\n" in said
+    assert re.search(r"2 rows with the same prompt.*\n.*row 2 .*\n.*row 3 ", said)
+    assert re.search(r"1 row among those with another ground truth.*\n.*row 3 ", said)
+    assert re.search(r"1 row with a question of the validation data.*\n.*row 1 ", said)
+    assert "Duplicates: none" in said.partition("== Validation data")[2]
+
+
+def test_own_answers_under_the_built_in_rewards(report):
+    rows = [
+        row("a", "1,250"),
+        row("b", "\\frac{1}{2}", "lighteval/MATH"),
+        row("c", {"numbers": [2, 3, 4], "target": 10}, "countdown"),
+        row("d", {"numbers": [1, 1], "target": 9}, "countdown"),
+        row("e", "\\frac{1}{2", "lighteval/MATH"),
+        row("f", "five"),
+        row("g", {"numbers": [1] * 9, "target": 999}, "countdown"),
+        row("h", "1", "mine"),
+    ]
+    said = report(rows)
+    assert "accepts 3 of 5 checked" in said
+    assert re.search(r"2 rows whose own answer.*\n.*row 3 .*has no solution\n.*row 4 ", said)
+    assert re.search(r"1 row with a ground truth that.*\n.*row 5 .*not a number", said)
+    assert re.search(r"1 row that could not be checked.*\n.*row 6 ", said)
+    assert "no reward: ['mine']" in said
+
+
+def test_the_check_is_bounded_and_drawn_from_the_whole_file(report):
+    rows = [row(f"q{n}", "1", "openai/gsm8k" if n < 500 else "arithmetic") for n in range(1000)]
+    said = report(rows, "--check", 100)
+    assert "accepts 100 of 100 checked, drawn from 1,000" in said
+    assert 30 < int(re.search(r"(\d+) as #### ANSWER", said)[1]) < 70
+    assert "not checked" in report(rows, "--check", 0) and "\n7 rows, by" in report(rows, "--max_rows", 7)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("return 0 if solution_str == f'Answer: {ground_truth}' else -1", "2 as Answer: ANSWER"),
+        ("return solution_str.split('<answer>')[1] == ground_truth + '</answer>'", "2 as <answer>ANSWER</answer>"),
+        ("print('\\x1b[2J'); return 1", "accepts 0 of 2"),
+        ("return extra_info['missing']", "KeyError: 'missing' (line 3"),
+    ],
+)
+def test_a_custom_reward_must_tell_the_answer_from_a_wrong_one(report, reward, body, words):
+    said = report([row("a", "1", "mine"), row("b", "2", "mine")], reward(body))
+    assert words in said and "\x1b" not in said and "Traceback" not in said
+
+
+def test_prompts_that_are_templated_already(report):
+    text = "<|im_start|>user\nhi<|im_end|>"
+    said = report([row("a <b> |c|"), row(text), row("x") | {"prompt": text}])
+    assert re.search(r"1 row with what looks like a chat template.*\n.*row 1 ", said)
+
+
+def test_data_cannot_steer_the_terminal(report):
+    text = "a\x1b[2J\r\x07\x9b\u202eb\nDuplicates: none"
+    said = report([row(text, text, text)] * 2)
+    assert "a\\x1b[2J\\r\\x07\\x9b\\u202eb\n  | Duplicates: none" in said
+    assert said.replace("\n", "").isprintable() and "\nDuplicates: none" not in said
+
+
+def test_faults_exit_2_with_their_cause(report, reward, capsys):
+    for rows, arguments, words in [
+        (None, [], "Give a data file"),
+        ([], [], "No row"),
+        ([row("a"), row(" ")], [], "row 1 "),
+        ([row("a")], ["data.max_promt_length=3"], "Did you mean data.max_prompt_length"),
+        ([row("a")], ["data.seed=1,2"], "data.seed=1,2"),
+        ([row("a")], [reward("time.sleep(60)"), "reward.timeout_seconds=0.05"], "ran past"),
+    ]:
+        with pytest.raises(SystemExit, match="2"):
+            report(rows, *arguments)
+        assert words in capsys.readouterr().err
+
+
+def test_real_files_as_verl_users_saved_them(report):
+    said = report(None, shared_data("parquet"), "reward.default=math", "--check", 200)
+    assert "2,856 rows" in said and "accepts 200 of 200" in said
+    assert "127 rows with the same prompt" in said and "1,024 rows with what looks like a chat template" in said
