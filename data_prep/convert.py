@@ -1,6 +1,7 @@
 """Turns a table of questions and answers into training data. Other columns go to extra_info."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,14 @@ from rlcore.data.records import make_row
 from rlcore.errors import UserError
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.verdict import BadGroundTruth
-from rlcore.settings.schema import RewardSettings
+from rlcore.settings.schema.reward import RewardSettings
+
+_DESCRIBED_SOURCES = 10
+_DOUBTS = {
+    r"\S\s*(####|\\boxed)": "may be a whole solution. --extract takes the answer out of it.",
+    r"^-?[\d.]+,\d{1,2}$": "may have a decimal comma, which rewards read as a list. Write 2,5 as 2.5.",
+    r"^[\d.,]+-$|^\(\d+(\.\d+)?\)$": "may be a spreadsheet's negative number. Write it with a leading minus.",
+}
 
 
 def make_splits(options: argparse.Namespace) -> Splits:
@@ -22,15 +30,17 @@ def make_splits(options: argparse.Namespace) -> Splits:
         raise UserError("--question_key and --answer_key name the same column. Correct one.")
     files = find_files(options.files)
     protect(files, options, ["train", "test"] if options.test_size else [options.split])
-    options.data_source = options.data_source.strip() or Path(files[0]).stem
-    entries = read_entries(files, options)
-    if name := grader_name(options.data_source, RewardSettings()):
-        for entry in entries:
-            if fault := _fault(name, entry.answer):
-                raise UserError(
-                    f"{entry.place}: {fault}, which the reward of the data source {options.data_source} needs.\n"
-                    "Correct the row, take the answer from a solution with --extract, or choose another --data_source."
-                )
+    entries = [_with_source(entry, options.data_source, Path(files[0]).stem) for entry in read_entries(files, options)]
+    for entry in entries:
+        source = entry.others["data_source"]
+        if (name := grader_name(source, RewardSettings())) and (fault := _fault(name, entry.answer)):
+            raise UserError(
+                f"{entry.place}: {fault}, which the reward of the data source {brief(source)} needs.\n"
+                "Correct the row, take the answer from a solution with --extract, or choose another --data_source."
+            )
+    for pattern, doubt in _DOUBTS.items():
+        if odd := [entry for entry in entries if re.search(pattern, str(entry.answer))]:
+            say(f"Warning: {counted(len(odd), 'answer')}, as in {odd[0].place}, {doubt}")
     parts = hold_out(entries, options.test_size, options.seed) if options.test_size else {options.split: entries}
     return {
         split: [_row(entry, split, index, options) for index, entry in enumerate(part)] for split, part in parts.items()
@@ -64,6 +74,11 @@ def describe_reward(rows: Sequence[Record]) -> str:
     return "\n".join([opening, *lines, "  custom_reward_function.path=FILE"])
 
 
+def _with_source(entry: Entry, given: str, file_name: str) -> Entry:
+    source = given.strip() or str(entry.others.get("data_source") or "").strip() or file_name
+    return entry._replace(others=entry.others | {"data_source": source})
+
+
 def _fault(grader: str, answer: Any) -> str | None:
     try:
         GRADERS[grader].check(answer)
@@ -79,7 +94,8 @@ def _row(entry: Entry, split: str, index: int, options: argparse.Namespace) -> R
     text = f"{last['content']} {options.instruction}" if options.instruction else last["content"]
     prompt = text if options.plain else [*earlier, last | {"content": text}]
     numbering = {name: value for name, value in (("split", split), ("index", index)) if name not in entry.others}
-    return make_row(options.data_source, prompt, entry.answer, chat=False) | {"extra_info": numbering | entry.others}
+    others = numbering | entry.others
+    return make_row(others.pop("data_source"), prompt, entry.answer, chat=False) | {"extra_info": others}
 
 
 def size(text: str) -> float:
@@ -95,7 +111,12 @@ def main() -> None:
     add("--question_key", default="question", metavar="COLUMN", help="(default: %(default)s)")
     add("--answer_key", default="answer", metavar="COLUMN", help="(default: %(default)s)")
     add("--extract", choices=EXTRACTORS, help="the answer follows the column's last ####, or is in its last \\boxed{}")
-    add("--data_source", default="", metavar="NAME", help="picks the reward (default: the first file's name)")
+    add(
+        "--data_source",
+        default="",
+        metavar="NAME",
+        help="picks the reward (default: a column of that name, or the file's name)",
+    )
     add("--instruction", metavar="TEXT", help="follows each question, after a space")
     add("--plain", action="store_true", help="store prompts as plain strings, which get no chat template")
     splitting = parser.add_mutually_exclusive_group()
@@ -103,7 +124,9 @@ def main() -> None:
     splitting.add_argument("--split", choices=["train", "test"], default="train", help="the one file to write")
     add("--seed", type=int, default=0, help="picks the held-out questions (default: %(default)s)")
     splits = run(parser, make_splits)
-    say(describe_reward([row for rows in splits.values() for row in rows]))
+    rows = [row for split in splits.values() for row in split]
+    for source in list(dict.fromkeys(row["data_source"] for row in rows))[:_DESCRIBED_SOURCES]:
+        say(describe_reward([row for row in rows if row["data_source"] == source]))
 
 
 if __name__ == "__main__":

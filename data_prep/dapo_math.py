@@ -9,7 +9,7 @@ from rlcore.data.records import make_row
 from rlcore.data.rows import Row, read_rows
 from rlcore.errors import UserError
 from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 
 SOURCE = Source("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", ("train",))
 

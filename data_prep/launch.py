@@ -2,20 +2,17 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 
 from rlcore.errors import UserError, first_line
-from rlcore.settings.overrides import force_overrides
-from rlcore.settings.parse import defaults, parse_launch
+from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys, register_schema
+from rlcore.settings.parse import parse_launch
 from rlcore.settings.schema import Settings
 
-RECIPES = Path(__file__).resolve().parent.parent / "config"
 _SETTING = re.compile(r"\+*\w+(\.[\w-]+)+=|~\w+\.[\w.]+(=|$)")
 
 
@@ -26,13 +23,13 @@ def is_setting(argument: str) -> bool:
 
 def read_settings(recipe: str, overrides: Sequence[str], flags: Mapping[str, Any]) -> Settings:
     """`flags` has values by their keys. Those that are not None count over the rest."""
-    ConfigStore.instance().store("schema", defaults())
+    register_schema()
     try:
         with initialize_config_dir(str(RECIPES), version_base="1.3"):
             config = compose(recipe, force_overrides(list(overrides)))
     except HydraException as error:
         raise UserError(first_line(error)) from error
-    keys = [text.lstrip("+").partition("=")[0] for text in overrides]
+    keys = overridden_keys(overrides)
     for key, value in flags.items():
         if value is not None:
             OmegaConf.update(config, key, value, merge=False, force_add=True)

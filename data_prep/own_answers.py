@@ -10,7 +10,7 @@ from data_prep.terminal import brief
 from rlcore.data.rows import Row
 from rlcore.errors import UserError
 from rlcore.rewards import countdown
-from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.graders import GRADERS, Grader, grader_name
 from rlcore.rewards.scorer import Scorer
 from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema import Settings
@@ -33,16 +33,16 @@ class OwnAnswers:
         self._reward, self.custom_path = settings.reward, settings.custom_reward_function.path
         self._forms = list(USUAL_FORMS)
         with _quiet():
-            self._scorer = Scorer(settings.custom_reward_function, settings.reward)
+            self._scorer = Scorer(settings.custom_reward_function, settings.reward, settings.trainer.plugins)
 
     def reward_of(self, data_source: str) -> str | None:
         return self.custom_path or grader_name(data_source, self._reward)
 
     def bad_ground_truth(self, row: Row) -> str | None:
         """Why a built-in reward cannot use the row. It is quick enough for every row."""
-        if not self.custom_path and (name := self.reward_of(row.data_source)):
+        if grader := self._built_in(row):
             try:
-                GRADERS[name].check(row.ground_truth)
+                grader.check(row.ground_truth)
             except BadGroundTruth as fault:
                 return str(fault)
         return None
@@ -61,10 +61,13 @@ class OwnAnswers:
             return self._try_answer(row, solution)
         return "refused", f"the puzzle {brief(row.ground_truth)} has no solution"
 
+    def _built_in(self, row: Row) -> Grader | None:
+        return None if self.custom_path else GRADERS.get(str(self.reward_of(row.data_source)))
+
     def _try_answer(self, row: Row, answer: str) -> Finding:
-        if self.custom_path:
+        if not (grader := self._built_in(row)):
             return self._try_forms(row, answer)
-        form = GRADERS[str(self.reward_of(row.data_source))].form
+        form = grader.form
         if (grade := self._grade(row, response := form.format(answer))).accuracy:
             return "accepted", form
         return "refused", f"for {brief(response)}, {grade.error or 'it gave no credit'}"

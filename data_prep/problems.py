@@ -12,7 +12,7 @@ from rlcore.data.records import make_row
 from rlcore.errors import UserError
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
-from rlcore.settings.schema import RewardSettings
+from rlcore.settings.schema.reward import RewardSettings
 
 MOST_LEFT_OUT = 0.05  # more than this share, and the file is not the data set that was meant
 

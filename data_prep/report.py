@@ -10,7 +10,7 @@ from data_prep.survey import Survey, Tally
 from data_prep.terminal import brief, counted
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import Codec
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 
 SHOWN_CHARACTERS = 4000
 SHOWN_SOURCES = 20

@@ -13,7 +13,7 @@ from data_prep.own_answers import OwnAnswers
 from data_prep.terminal import brief
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import Codec
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 
 EXAMPLES = 3
 ROWS_AT_ONCE = 256

@@ -1,5 +1,6 @@
 """Prints text that may come from data, so that it cannot steer the terminal."""
 
+import os
 import sys
 import unicodedata
 from collections.abc import Iterator
@@ -17,7 +18,10 @@ def escape(text: str) -> str:
 
 def say(text: str = "") -> None:
     encoding = sys.stdout.encoding
-    print(escape(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    try:
+        print(escape(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as under `| head`: the files are still to be written
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def brief(value: object) -> str:

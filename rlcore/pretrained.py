@@ -1,40 +1,49 @@
 """Opens a model's config and tokenizer, as the settings change them. No weights are read."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from transformers import AutoConfig, AutoTokenizer
 
 from rlcore.errors import UserError, first_line, suggest
 from rlcore.paths import absolute
-from rlcore.settings.schema import ModelSettings
+from rlcore.settings.schema.roles import ModelSettings, WeightsSettings
 
 _MODEL_KEY = "actor_rollout_ref.model.path"
+Weights = TypeVar("Weights", bound=WeightsSettings)
 
 
-def locate(model: ModelSettings) -> ModelSettings:
-    """With a path that means the same on a worker."""
+def locate(model: Weights, key: str = _MODEL_KEY) -> Weights:
+    """With paths that mean the same on a worker. `key` is the setting that errors name."""
     if not model.path:
-        raise UserError(f"Set {_MODEL_KEY} to a model's folder, or to its name on the Hugging Face hub.")
-    folder = absolute(model.path)
+        raise UserError(f"Set {key} to a model's folder, or to its name on the Hugging Face hub.")
+    name, folder = model.path, absolute(model.path)
+    if model.lora_adapter_path:
+        if not ((adapter := absolute(model.lora_adapter_path)) / "adapter_config.json").is_file():
+            raise UserError(
+                f"lora_adapter_path must be a folder that peft saved, and {adapter} has no adapter_config.json."
+            )
+        model = model.model_copy(update={"lora_adapter_path": str(adapter)})
     if (folder / "config.json").is_file():
         return model.model_copy(update={"path": str(folder)})
-    if folder.exists() or model.path.startswith(("/", "~", ".")) or model.path.count("/") > 1:
+    if folder.exists() or name.startswith(("/", "~", ".")) or name.count("/") > 1:
         raise UserError(
             f"There is no model at {folder}: {'it has no config.json' if folder.exists() else 'no such folder'}.\n"
-            f"Set {_MODEL_KEY} to a folder written by save_pretrained, or to a name on the Hugging Face hub."
+            f"Set {key} to a folder written by save_pretrained, or to a name on the Hugging Face hub."
         )
     return model
 
 
-def open_config(model: ModelSettings) -> Any:
-    config = _open(AutoConfig, str(model.path), model.trust_remote_code)
-    _override(config, model.override_config)
+def open_config(model: WeightsSettings, key: str = _MODEL_KEY) -> Any:
+    config = _open(AutoConfig, str(model.path), model.trust_remote_code, key)
+    _override(config, model.override_config, f"{key.rpartition('.')[0]}.override_config")
     return config
 
 
-def open_tokenizer(model: ModelSettings) -> Any:
+def open_tokenizer(model: ModelSettings, key: str = _MODEL_KEY) -> Any:
     path = str(model.tokenizer_path or model.path)
-    tokenizer = _open(AutoTokenizer, str(absolute(path)) if absolute(path).is_dir() else path, model.trust_remote_code)
+    tokenizer = _open(
+        AutoTokenizer, str(absolute(path)) if absolute(path).is_dir() else path, model.trust_remote_code, key
+    )
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{path} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     if model.custom_chat_template:
@@ -42,28 +51,28 @@ def open_tokenizer(model: ModelSettings) -> Any:
     return tokenizer
 
 
-def _open(auto_class: Any, path: str, trust_remote_code: bool) -> Any:
+def _open(auto_class: Any, path: str, trust_remote_code: bool, key: str) -> Any:
     try:
         return auto_class.from_pretrained(path, trust_remote_code=trust_remote_code)
     except Exception as error:  # the hub's client and the tokenizers raise many kinds, some of them bare
         where = "" if absolute(path).exists() else ", which is no folder here, from the hub"
         raise UserError(
             f"Cannot open the model {path}{where}: {first_line(error)}\n"
-            f"{_MODEL_KEY} must be a folder with a model and its tokenizer, or a name that the Hugging Face hub "
-            "serves to you. A model with code of its own needs actor_rollout_ref.model.trust_remote_code=true."
+            f"{key} must be a folder with a model and its tokenizer, or a name that the Hugging Face hub "
+            f"serves to you. A model with code of its own needs {key.rpartition('.')[0]}.trust_remote_code=true."
         ) from error
 
 
-def _override(config: Any, changes: dict[str, Any]) -> None:
+def _override(config: Any, changes: dict[str, Any], section: str) -> None:
     for name, value in changes.items():
-        key, present = f"actor_rollout_ref.model.override_config.{name}", getattr(config, name, None)
+        key, present = f"{section}.{name}", getattr(config, name, None)
         if name in ("rope_scaling", "rope_theta") and hasattr(config, "rope_parameters"):  # transformers 4's names
             rope = {name: value} if name == "rope_theta" else value or {}
             config.rope_parameters |= {"rope_type" if entry == "type" else entry: rope[entry] for entry in rope}
         elif not hasattr(config, name):
             raise UserError(f"{key} is not in the model's config.{suggest(name, config.to_dict())}")
         elif isinstance(value, dict) and hasattr(present, "to_dict"):
-            _override(present, value)
+            _override(present, value, key)
         else:
             try:
                 setattr(config, name, present | value if isinstance(present, dict) else value)

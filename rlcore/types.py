@@ -16,6 +16,7 @@ class Prompt:
     ground_truth: Any
     extra_info: dict[str, Any]
     question: str = ""  # the last message, or the plain string, for showing to the user
+    messages: list[dict[str, Any]] = field(default_factory=list)  # for a reward model, which has its own template
 
 
 @dataclass(frozen=True)
@@ -89,3 +90,8 @@ class Trajectory:
     completion: Completion
     text: str
     grade: Grade
+    greedy: bool = False  # it is its group's baseline, and is not trained on
+
+    @property
+    def cut_off(self) -> bool:
+        return self.completion.finish_reason == "length"

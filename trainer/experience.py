@@ -1,12 +1,28 @@
 """Where the training loop's samples come from."""
 
-from rlcore.data.order import rows_of_step
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+from rlcore.algorithms.advantages import ESTIMATORS
+from rlcore.algorithms.selection import shape_reward
+from rlcore.data.order import epoch_size, row_at
 from rlcore.data.prompts import PromptSet
 from rlcore.settings.schema import Settings
-from rlcore.types import Sampling, Trajectory
-from trainer.collector import Collector
+from rlcore.types import Metrics, Prompt, Sampling, Trajectory
+from trainer.collector import Collector, Draw
+from trainer.group_filter import GroupFilter
 from workers.cluster.group import WorkerGroup
 from workers.hybrid import HybridWorker
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A step's, with the rewards that training uses."""
+
+    trained: list[Trajectory]  # whole groups, in the order of their prompts
+    greedy: list[Trajectory] = field(default_factory=list)  # one for each of those groups, or none
+    metrics: Metrics = field(default_factory=dict)  # of how they were chosen
 
 
 def training_sampling(settings: Settings, stop_ids: frozenset[int]) -> Sampling:
@@ -31,23 +47,52 @@ class SynchronousExperience:
         prompts: PromptSet,
         sampling: Sampling,
         settings: Settings,
+        warn: Callable[[str], None],
     ) -> None:
-        self._workers, self._collector, self._prompts, self._sampling = workers, collector, prompts, sampling
-        self._batch_size, self._samples = settings.data.train_batch_size, settings.actor_rollout_ref.rollout.n
-        self._order_seed = settings.data_seed
+        self._workers, self._collector, self._prompts = workers, collector, prompts
+        self._settings, self._batch_size, self._warn = settings, settings.data.train_batch_size, warn
+        greedy = ESTIMATORS[settings.algorithm.adv_estimator].greedy
+        self._draw = Draw(sampling, settings.actor_rollout_ref.rollout.n, greedy=greedy)
+        self._filter = GroupFilter(collector, self._prompt_at, settings)
+        self.position = 0  # of the next prompt
 
-    def epoch_of(self, step: int) -> int:
-        """Counting from 0."""
-        return (step - 1) // (len(self._prompts) // self._batch_size)
-
-    def take(self, step: int) -> list[Trajectory]:
-        """The step's samples. Afterwards the devices are the trainer's, until `publish_weights`."""
-        rows = rows_of_step(step, len(self._prompts), self._batch_size, self._order_seed)
-        prompts = {position: self._prompts[row] for position, row in enumerate(rows, (step - 1) * len(rows))}
-        trajectories = self._collector.collect(prompts, self._samples, self._sampling)
-        self._workers.call(HybridWorker.start_training)
-        return trajectories
+    def take(self) -> Samples:
+        """The next step's samples. Afterwards the devices are the trainer's, until `publish_weights`."""
+        redraw = self._settings.algorithm.redraw
+        for attempt in range(redraw.attempts):
+            draw = replace(self._draw, purpose=f"redraw {attempt}") if attempt else self._draw
+            trajectories, drawn, metrics = self._attempt(draw)
+            if any(t.grade.accuracy >= redraw.good_accuracy and not t.greedy for t in trajectories):
+                break
+        if redraw.attempts > 1:
+            metrics["training/redraws"] = attempt
+        self.position += drawn
+        metrics["training/epoch"] = (self.position - 1) // epoch_size(len(self._prompts), self._batch_size)
+        self._workers.call(HybridWorker.sleep)
+        shaped = [shape_reward(trajectory, self._settings) for trajectory in trajectories]
+        return Samples([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics)
 
     def publish_weights(self, step: int) -> None:
         """From now on, samples come from the weights after `step`."""
         self._workers.call(HybridWorker.start_generating, step)
+
+    def _attempt(self, draw: Draw) -> tuple[list[Trajectory], int, Metrics]:
+        """With the number of prompts that it used up."""
+        if not self._settings.algorithm.filter_groups.enable:
+            positions = range(self.position, self.position + self._batch_size)
+            return self._collector.collect({at: self._prompt_at(at) for at in positions}, draw), len(positions), {}
+        found = self._filter.draw(self.position, draw)
+        kept = len({t.group for t in found.kept})
+        if kept < self._batch_size and self._settings.algorithm.filter_groups.max_num_gen_batches > 1:
+            self._warn(
+                f"only {kept:,} of {found.drawn:,} groups did not tie, so this step has fewer than "
+                f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the draws."
+            )
+        metrics = {"filter_groups/drawn": found.drawn, "filter_groups/dropped_share": 1 - kept / found.drawn}
+        # Among the kept groups the mean score stays near the middle, however good the model gets.
+        graded = [t.grade.score for t in [*found.kept, *found.dropped] if not (t.greedy or t.grade.error)]
+        metrics |= {"filter_groups/score_mean": fmean(graded)} if graded else {}
+        return self._collector.finish(found.kept) if kept else [], found.drawn, metrics
+
+    def _prompt_at(self, position: int) -> Prompt:
+        return self._prompts[row_at(position, len(self._prompts), self._batch_size, self._settings.data_seed)]

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
-from rlcore.settings.schema import OutcomeSettings, Settings
-from trainer.plan import Findings, count, describe_devices, listing
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.reward import OutcomeSettings
+from trainer.plan import Findings, describe_devices
 from trainer.preflight import Inputs
 from trainer.run_folder import run_path
+from trainer.wording import count, listing
 from workers.cluster.devices import Devices
 
 

@@ -1,71 +1,100 @@
-"""One step of learning: from trajectories to advantages, mini-batches and updates."""
+"""One step of learning: from graded samples to advantages, and on to the updates of the critic and the actor."""
 
-import math
-import random
-from collections.abc import Iterator
-from functools import partial
-from itertools import chain, groupby
-from statistics import fmean
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
-from rlcore.algorithms.advantages import ESTIMATORS
-from rlcore.algorithms.aggregation import loss_weights
-from rlcore.algorithms.lr_schedule import learning_rate
-from rlcore.algorithms.objective import actor_objective
+from rlcore.algorithms.advantages import estimate_advantages, lambda_returns
+from rlcore.algorithms.correction import importance_weights
+from rlcore.algorithms.kl_control import KLPenalty, kl_loss_coefficient
+from rlcore.algorithms.objective import ActorObjective, CriticObjective
+from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.algorithms.rollouts import Rollouts
+from rlcore.algorithms.selection import resample
 from rlcore.batch import Batch
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics, Trajectory
+from rlcore.types import Metrics
+from trainer.experience import Samples
+from trainer.metrics import critic_metrics, spread
 from trainer.stopwatch import Stopwatch
+from trainer.updater import Updater
 from workers.cluster.group import WorkerGroup
 from workers.hybrid import HybridWorker
 
 
 class Learner:
     def __init__(self, workers: WorkerGroup, settings: Settings, total_steps: int, timed: Stopwatch) -> None:
-        self._workers, self._total_steps, self._timed = workers, total_steps, timed
-        self._actor, self._algorithm = settings.actor_rollout_ref.actor, settings.algorithm
-        self._scale_factor = self._actor.loss_scale_factor or settings.data.max_response_length
-        self._seed = settings.trainer.seed
+        self._workers, self._settings, self._total_steps, self._timed = workers, settings, total_steps, timed
+        self._algorithm, self._correction = settings.algorithm, settings.correction
+        self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
+        self._actor, self._critic = (Updater(workers, role, settings, total_steps) for role in ("actor", "critic"))
+        self._kl_penalty = KLPenalty(settings.algorithm, total_steps)
+        self._critic_only_steps = max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0
 
-    def learn(self, step: int, trajectories: list[Trajectory]) -> Metrics:
-        batch = Batch.from_trajectories(trajectories)
-        mini_batches = list(self._deal(batch, step))
-        if len(mini_batches) > 1:  # a lone update's own log-probs are the old ones
-            with self._timed("old_log_prob"):
-                batch = batch.with_columns(old_logprobs=self._workers.call(HybridWorker.actor_logprobs, batch))
-        if self._actor.uses_reference:
-            with self._timed("ref"):
-                batch = batch.with_columns(ref_logprobs=self._workers.call(HybridWorker.reference_logprobs, batch))
-        rewards = torch.tensor([t.grade.score for t in trajectories], dtype=torch.float64)
-        estimate = ESTIMATORS[self._algorithm.adv_estimator]
-        advantages = estimate(batch, rewards, self._algorithm)
-        batch = batch.with_columns(advantages=advantages)
+    def learn(self, step: int, samples: Samples) -> Metrics:
+        if not samples.trained:
+            return {}
+        settings, actor_step = self._settings, step - self._critic_only_steps
+        batch = Batch.from_trajectories(samples.trained)
+        if self._algorithm.cut_off.mask:
+            batch = replace(batch, loss_mask=batch.per_token(torch.tensor([not t.cut_off for t in samples.trained])))
+        scores = torch.tensor([t.grade.score for t in samples.trained], dtype=torch.float64)
+        rows: Sequence[int] = range(len(batch))
+        if self._algorithm.use_pf_ppo:
+            rows = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
 
-        rate = learning_rate(self._actor.optim, step, self._total_steps)
-        with self._timed("update_actor"):
-            updates = [self._update(batch.select(rows), rate) for rows in mini_batches]
-        applied = [update for update in updates if math.isfinite(update["actor/grad_norm"])]
-        means = {name: fmean(update[name] for update in applied or updates) for name in updates[0]}
-        means |= {f"critic/advantages/{name}": float(getattr(advantages, name)()) for name in ("mean", "max", "min")}
-        return means | {"actor/lr": rate, "actor/skipped_updates": len(updates) - len(applied)}
+        batch = self._score(batch, len(list(self._actor.deal(rows, step))) if actor_step > 0 else 0)
+        batch, metrics = self._estimate(batch, scores, samples, step)
+        if settings.uses_critic:
+            objective = CriticObjective(settings.critic_like_actor, settings.data.max_response_length)
+            with self._timed("update_critic"):
+                metrics |= critic_metrics(batch) | self._critic.update(batch, rows, objective, step)
+        if actor_step > 0:
+            with self._timed("update_actor"):
+                metrics |= self._update_actor(batch, rows, actor_step)
+        return metrics
 
-    def _deal(self, batch: Batch, step: int) -> Iterator[list[int]]:
-        """Each update's rows. A mini-batch is made of whole groups."""
-        groups = [list(rows) for _, rows in groupby(range(len(batch)), batch.groups.tolist().__getitem__)]
-        size = self._actor.ppo_mini_batch_size
-        for epoch in range(self._actor.ppo_epochs):
-            if self._actor.shuffle:
-                random.Random(derive_seed(self._seed, "mini-batches", step, epoch)).shuffle(groups)
-            for start in range(0, len(groups), size):
-                yield list(chain.from_iterable(groups[start : start + size]))
+    def _score(self, batch: Batch, actor_updates: int) -> Batch:
+        """Makes the forward passes whose results are used, and no other."""
+        settings, in_reward = self._settings, self._algorithm.use_kl_in_reward
+        # A lone update's own log-probs are the old ones, unless the driver needs them beforehand.
+        for_actor = actor_updates > 1 or (actor_updates and (self._correction.rollout_is or self._loss.pick))
+        needs_old = (in_reward or for_actor) and not self._correction.bypass_mode
+        needs_reference = in_reward or (actor_updates and settings.uses_reference)
+        for needed, phase, column, method in [
+            (needs_old, "old_log_prob", "old_logprobs", HybridWorker.actor_logprobs),
+            (needs_reference, "ref", "ref_logprobs", HybridWorker.reference_logprobs),
+            (settings.uses_critic, "values", "values", HybridWorker.values),
+        ]:
+            if needed:
+                with self._timed(phase):
+                    batch = batch.with_columns(**{column: self._workers.call(method, batch)})
+        return batch
 
-    def _update(self, mini_batch: Batch, rate: float) -> Metrics:
-        weighted = mini_batch.with_columns(
-            loss_weights=loss_weights(mini_batch, self._actor.loss_agg_mode, self._scale_factor),
-            mean_weights=loss_weights(mini_batch, "token-mean", self._scale_factor),
-        )
-        objective = partial(actor_objective, settings=self._actor)
-        metrics: Metrics = self._workers.call(HybridWorker.backward, weighted, objective)
-        return metrics | {"actor/grad_norm": self._workers.call(HybridWorker.step, rate)}
+    def _estimate(self, batch: Batch, scores: torch.Tensor, samples: Samples, step: int) -> tuple[Batch, Metrics]:
+        """Adds `advantages`, and with a critic `returns`. `scores` is [rows]."""
+        columns, penalties, metrics = batch.columns, None, Metrics()
+        if self._algorithm.use_kl_in_reward:
+            penalties, metrics = self._kl_penalty(batch, columns.get("old_logprobs", columns["sampler_logprobs"]), step)
+        by_group = {t.group: t.grade.score for t in samples.greedy}
+        greedy = scores.new_tensor([by_group[t.group] for t in samples.trained]) if by_group else None
+        values = columns["values"].double() if "values" in columns else None
+        rollouts = Rollouts(batch, scores, penalties, greedy, values)
+        batch = batch.with_columns(advantages=(advantages := estimate_advantages(rollouts, self._algorithm)))
+        if values is not None:
+            batch = batch.with_columns(returns=lambda_returns(rollouts, self._algorithm).float())
+        metrics |= spread("critic/rewards", rollouts.rewards) | spread("critic/advantages", advantages[batch.loss_mask])
+        return batch, metrics
+
+    def _update_actor(self, batch: Batch, rows: Sequence[int], step: int) -> Metrics:
+        actor, limit = self._settings.actor_rollout_ref.actor, self._settings.data.max_response_length
+        coefficient, metrics = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps), Metrics()
+        if self._correction.rollout_is:
+            weights, metrics = importance_weights(batch, self._correction)
+            batch = batch.with_columns(importance=weights)
+        if actor.has_kl_loss:
+            metrics["actor/kl_coef"] = coefficient
+        objective = ActorObjective(actor, self._loss, limit, coefficient, self._correction.bypass_mode)
+        return metrics | self._actor.update(batch, rows, objective, step)

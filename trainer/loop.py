@@ -35,15 +35,14 @@ def train(
         for step in range(1, total_steps + 1):
             with timed("step"):
                 with timed("gen"):
-                    trajectories = experience.take(step)
-                metrics = sample_metrics(trajectories) | learner.learn(step, trajectories)
+                    samples = experience.take()
+                metrics = sample_metrics(samples) | learner.learn(step, samples)
                 with timed("update_weights"):
                     experience.publish_weights(step)
-            recorder.record_samples(step, trajectories)
+            recorder.record_samples(step, samples.trained)
 
             if step in validation_steps:
                 metrics |= validate(step)
             timings = timed.take()
-            metrics |= timings | speed_metrics(trajectories, timings, workers)
-            metrics |= {"training/global_step": step, "training/epoch": experience.epoch_of(step)}
+            metrics |= timings | speed_metrics(samples.trained, timings, workers) | {"training/global_step": step}
             recorder.record_metrics(step, metrics, progress.advance())

@@ -2,12 +2,11 @@
 
 import os
 import sys
-from pathlib import Path
+import warnings
 
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
@@ -17,13 +16,11 @@ from yaml import YAMLError
 
 from rlcore.errors import UserError, exit_on_user_error, first_line
 from rlcore.paths import absolute
-from rlcore.settings.overrides import force_overrides
-from rlcore.settings.parse import defaults, parse_launch
+from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys, register_schema
+from rlcore.settings.parse import parse_launch
 from trainer.console import Console
 from trainer.plan import check_sharding, describe_plan
 from trainer.unbuilt import refuse_unbuilt
-
-RECIPES = Path(__file__).resolve().parent.parent / "config"
 
 # The run folder is the record of a run, so Hydra keeps none of its own.
 _QUIET_HYDRA = [
@@ -46,7 +43,7 @@ def _launch(config: DictConfig) -> None:
     given = OmegaConf.to_container(config)
     assert isinstance(given, dict)
     with exit_on_user_error():  # before Hydra sees the error and adds a line of its own
-        overridden = [text.lstrip("+").partition("=")[0] for text in HydraConfig.get().overrides.task]
+        overridden = overridden_keys(HydraConfig.get().overrides.task)
         launch, console = parse_launch(given, overridden), Console()
         if launch.settings.trainer.dry_run:
             if per_node := launch.settings.trainer.n_gpus_per_node:
@@ -61,8 +58,10 @@ def _launch(config: DictConfig) -> None:
 
 
 def main() -> None:
-    ConfigStore.instance().store("schema", defaults())
+    register_schema()
     Plugins.instance().register(_Recipes)
+    # verl's YAML files add its own folder to the search path, for the `ppo_trainer` that is built in here.
+    warnings.filterwarnings("ignore", "provider=hydra.searchpath.*verl.*is not available")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit 1
     with exit_on_user_error():
         given = get_args_parser().parse_intermixed_args()

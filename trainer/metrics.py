@@ -4,39 +4,59 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
+import torch
+from torch import Tensor
+
+from rlcore.batch import Batch
 from rlcore.types import Metrics, Trajectory
+from trainer.experience import Samples
 
 
-def sample_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
-    scores = [t.grade.score for t in trajectories]
+def sample_metrics(samples: Samples) -> Metrics:
+    if not (trajectories := samples.trained):
+        return samples.metrics
     series: dict[str, Sequence[float]] = {
-        "critic/score": scores,
-        "critic/rewards": scores,  # the score less a KL penalty, where there is one
+        "critic/score": [t.grade.score for t in trajectories],
+        "critic/greedy_score": [t.grade.score for t in samples.greedy],
         "prompt_length": [len(t.prompt.token_ids) for t in trajectories],
         "response_length": [len(t.completion.token_ids) for t in trajectories],
     }
-    metrics: Metrics = {}
+    metrics = dict(samples.metrics)
     for name, values in series.items():
-        metrics |= {f"{name}/mean": fmean(values), f"{name}/max": max(values), f"{name}/min": min(values)}
+        metrics |= spread(name, torch.tensor(values, dtype=torch.float64))
     metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(trajectories).items()}
     return metrics | {
         "response_length/clip_ratio": cut_off_share(trajectories),
-        "reward/errors": grader_errors(trajectories),
+        "reward/errors": grader_errors([*trajectories, *samples.greedy]),
         "perf/total_num_tokens": sum(series["prompt_length"]) + sum(series["response_length"]),
     }
+
+
+def critic_metrics(batch: Batch) -> Metrics:
+    """Of the values from before the step's updates."""
+    values, returns = (batch.columns[name][batch.loss_mask] for name in ("values", "returns"))
+    metrics = spread("critic/values", values) | spread("critic/returns", returns)
+    if len(values) > 1:
+        metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
+    return metrics
+
+
+def spread(name: str, values: Tensor) -> Metrics:
+    """Of `values` [any], if there are some."""
+    return {f"{name}/{figure}": float(getattr(values, figure)()) for figure in ("mean", "max", "min") if len(values)}
 
 
 def speed_metrics(trajectories: Sequence[Trajectory], timings: Metrics, workers: int) -> Metrics:
     generated = sum(len(t.completion.token_ids) for t in trajectories)
     total = generated + sum(len(t.prompt.token_ids) for t in trajectories)
-    tokens = {"gen": generated, "ref": total, "update_actor": total}
+    tokens = {"gen": generated, **dict.fromkeys(["ref", "values", "update_critic", "update_actor"], total)}
     return {
         "perf/time_per_step": timings["timing_s/step"],
         "perf/throughput": total / timings["timing_s/step"] / workers,
         **{
             f"timing_per_token_ms/{phase}": 1000 * timings[f"timing_s/{phase}"] / count
             for phase, count in tokens.items()
-            if f"timing_s/{phase}" in timings
+            if f"timing_s/{phase}" in timings and count
         },
     }
 
@@ -51,7 +71,7 @@ def part_means(trajectories: Sequence[Trajectory]) -> Metrics:
 
 
 def cut_off_share(trajectories: Sequence[Trajectory]) -> float:
-    return fmean(t.completion.finish_reason == "length" for t in trajectories)
+    return fmean(t.cut_off for t in trajectories)
 
 
 def grader_errors(trajectories: Sequence[Trajectory]) -> int:

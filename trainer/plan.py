@@ -10,8 +10,12 @@ from rlcore.algorithms.lr_schedule import warmup_steps
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.parse import Launch
-from rlcore.settings.schema import OutcomeSettings, Settings
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.reward import OutcomeSettings
+from rlcore.settings.verl_keys import ACTOR, REF
+from trainer.plan_algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.unbuilt import unbuilt
+from trainer.wording import count, listing
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,13 @@ def total_steps(settings: Settings, training_prompts: int) -> int:
 
 
 def check_sharding(settings: Settings, workers: int) -> None:
-    for role in ("actor", "ref"):
-        size = getattr(settings.actor_rollout_ref, role).fsdp_config.fsdp_size
+    roles = settings.actor_rollout_ref
+    sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config, f"{REF}.fsdp_config": roles.ref.fsdp_config}
+    for section, fsdp in (sections | ({"critic.fsdp": settings.critic.fsdp} if settings.uses_critic else {})).items():
+        size = fsdp.fsdp_size
         if 0 < size < workers and workers % size:
             raise UserError(
-                f"actor_rollout_ref.{role}.fsdp_config.fsdp_size is {size}, which does not divide "
+                f"{section}.fsdp_size is {size}, which does not divide "
                 f"{workers} workers. Use a number that does, or -1 for all."
             )
 
@@ -54,13 +60,11 @@ def describe_devices(kind: str, nodes: int, per_node: int) -> str:
 def describe_plan(launch: Launch, found: Findings | None = None) -> str:
     settings = launch.settings
     training = {
-        "Each step": _step(settings),
-        "Updates": _updates(settings),
-        "Loss": _loss(settings),
+        **describe_algorithm(settings),
         "Length": _length(settings, found),
     }
     rows = {
-        "Model": settings.actor_rollout_ref.model.path or "not set",
+        "Model": describe_model(settings.actor_rollout_ref.model),
         "Data": _data(settings, found),
         "Reward": _reward(settings, found.graders if found else {}),
         **({} if settings.trainer.val_only else training),
@@ -78,14 +82,6 @@ def describe_plan(launch: Launch, found: Findings | None = None) -> str:
             *(f"A real run would refuse {fault}" for fault in unbuilt(settings)),
         ]
     )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def listing(names: Sequence[str], most: int = 6) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def _no_effect(reasons: Mapping[str, str]) -> Iterator[str]:
@@ -121,41 +117,11 @@ def _reward(settings: Settings, graders: Mapping[str, str]) -> str:
         text = text or "built in, by each row's data source" + f", or else {reward.default}" * bool(reward.default)
         text += "; scored by reward.outcomes" * (reward.outcomes != OutcomeSettings())
     weighted = " + ".join(f"{weight:g} x {part}" for part, weight in reward.weights.items())
-    return f"{weighted}, with accuracy from: {text}" if weighted else text
-
-
-def _step(settings: Settings) -> str:
-    data, samples = settings.data, settings.actor_rollout_ref.rollout.n
-    return (
-        f"{count(data.train_batch_size, 'prompt')} x {count(samples, 'sample')} = "
-        f"{count(data.train_batch_size * samples, 'sequence')}, "
-        f"of up to {data.max_prompt_length} + {data.max_response_length} tokens"
-    )
-
-
-def _updates(settings: Settings) -> str:
-    actor, batch = settings.actor_rollout_ref.actor, settings.data.train_batch_size
-    size = min(actor.ppo_mini_batch_size, batch)
-    sequences = count(size * settings.actor_rollout_ref.rollout.n, "sequence")
-    text = f"{count(-(-batch // size) * actor.ppo_epochs, 'update')} a step, on {count(size, 'prompt')} ({sequences})"
-    if batch % size:
-        text += f"; the last of a pass has {count(batch % size, 'prompt')}"
-    if actor.ppo_epochs > 1:
-        text += f"; {actor.ppo_epochs} passes over the samples"
-    if actor.ppo_mini_batch_size > batch:
-        text += f"; ppo_mini_batch_size={actor.ppo_mini_batch_size} is over the batch, so it is the whole batch"
-    return text
-
-
-def _loss(settings: Settings) -> str:
-    actor = settings.actor_rollout_ref.actor
-    low, high = actor.clip_bounds
-    terms = [f"{settings.algorithm.adv_estimator.upper()}, ratio clipped to [{1 - low:g}, {1 + high:g}]"]
-    terms.append(actor.loss_agg_mode)
-    if actor.entropy_coeff:
-        terms.append(f"entropy bonus {actor.entropy_coeff:g}")
-    kl = f"{actor.kl_loss_type} loss {actor.kl_loss_coef:g}" if actor.uses_reference else "no KL term or reference"
-    return ", ".join([*terms, kl])
+    judge = f"the model {reward.reward_model.model_path}"
+    if reward.reward_model.enable and not reward.function_weights:
+        return f"{judge} alone"
+    text = f"{weighted}, with accuracy from: {text}" if weighted else text
+    return f"{text}; and {judge}" if reward.reward_model.enable else text
 
 
 def _length(settings: Settings, found: Findings | None) -> str:
@@ -167,6 +133,8 @@ def _length(settings: Settings, found: Findings | None) -> str:
         )
     else:
         text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
+    if settings.algorithm.filter_groups.enable and not settings.trainer.total_training_steps:
+        text += ", counted as if no group were dropped"
     warmup = warmup_steps(optim, steps or 0)
     after = f" after {count(warmup, 'step')} of warm-up" if warmup else ""
     if not steps and not warmup and optim.lr_warmup_steps_ratio:
@@ -218,15 +186,4 @@ def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
         )
     elif trainer.save_freq > (total_steps(settings, found.training_prompts if found else 0) or trainer.save_freq):
         yield "trainer.save_freq would have verl save the last step. Here final/ has its model, but no optimizer."
-    if rollout.n == 1:
-        yield (
-            "actor_rollout_ref.rollout.n is 1, so GRPO has no group to compare a sample with, "
-            "and its advantage is the bare reward. Use 4 to 16."
-        )
-    active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
-    active["repetition_penalty"] = rollout.repetition_penalty != 1
-    if keys := [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]:
-        yield (
-            f"with {' and '.join(keys)}, training is off-policy: "
-            "the samples come from another distribution than the one that the loss scores."
-        )
+    yield from algorithm_warnings(settings)

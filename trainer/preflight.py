@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,17 +20,21 @@ from rlcore.errors import UserError
 from rlcore.pretrained import locate, open_config, open_tokenizer
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.verdict import BadGroundTruth
-from rlcore.settings.schema import ModelSettings, Settings
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.roles import CriticSettings, ModelSettings, WeightsSettings
+from trainer.reward_model import RewardReader
+from workers.roles import Roles
 
 
 @dataclass(frozen=True)
 class Inputs:
-    model: ModelSettings  # with a path that means the same on a worker
+    roles: Roles  # with paths that mean the same on a worker
     codec: Codec
     stop_ids: frozenset[int]
     training: PromptSet
     validation: PromptSet
     graders: dict[str, str]  # each data source's built-in reward; empty if the user's function scores every row
+    reward_reader: RewardReader | None
 
 
 def open_inputs(settings: Settings) -> Inputs:
@@ -46,6 +50,12 @@ def open_inputs(settings: Settings) -> Inputs:
     _check_kind(model, config)
     _check_context(config.get_text_config(decoder=True), settings)
     codec = Codec(open_tokenizer(model), data)
+    roles = Roles.of(settings, data.max_prompt_length + settings.longest_response)
+    roles = replace(roles, policy=roles.policy.model_copy(update={"model": model}))
+    if roles.critic and trains:
+        roles = replace(roles, critic=_locate_critic(roles.critic, codec.tokenizer, settings))
+    if reader := RewardReader(roles.reward_model) if roles.reward_model else None:
+        roles = replace(roles, reward_model=settings.reward.reward_model.model_copy(update={"model_path": reader.path}))
 
     load = partial(PromptSet, codec=codec, settings=data, check=_reward_check(settings), seed=settings.data_seed)
     validation = load(validation_files, max_samples=data.val_max_samples)  # first, since it is the smaller
@@ -58,8 +68,32 @@ def open_inputs(settings: Settings) -> Inputs:
             "Lower the batch size, or add rows."
         )
     sources = Counter() if settings.custom_reward_function.path else training.data_sources + validation.data_sources
-    graders = {source: str(grader_name(source, settings.reward)) for source, _ in sources.most_common()}
-    return Inputs(model, codec, _stop_ids(model, config, codec.tokenizer), training, validation, graders)
+    graders = {source: name for source, _ in sources.most_common() if (name := grader_name(source, settings.reward))}
+    if reader:  # a template that refuses these prompts does so before any weights load
+        reader.encode(
+            [[*p[0].messages, {"role": "assistant", "content": ""}] for p in (training, validation) if len(p)]
+        )
+    return Inputs(roles, codec, _stop_ids(model, config, codec.tokenizer), training, validation, graders, reader)
+
+
+def _locate_critic(critic: CriticSettings, tokenizer: Any, settings: Settings) -> CriticSettings:
+    key = "critic.model.path"
+    model = locate(critic.model, key)
+    config = open_config(model, key)
+    _check_kind(model, config)
+    _check_context(config.get_text_config(decoder=True), settings, "critic")
+    vocabulary = tokenizer.get_vocab()
+    try:
+        own = open_tokenizer(ModelSettings(path=model.path, trust_remote_code=model.trust_remote_code), key).get_vocab()
+    except UserError:  # a critic's folder need not have a tokenizer
+        own = {}
+    too_small = config.get_text_config(decoder=True).vocab_size <= max(vocabulary.values())
+    if too_small or any(own.get(token, number) != number for token, number in vocabulary.items()):
+        raise UserError(
+            f"{key}={model.path} has another vocabulary than the actor, whose tokens it must read. "
+            "Use a model of the actor's family."
+        )
+    return critic.model_copy(update={"model": model})
 
 
 def _size(prompts: PromptSet) -> str:
@@ -76,13 +110,14 @@ def _reward_check(settings: Settings) -> Callable[[Row], None]:
     name_of = cache(partial(grader_name, settings=settings.reward))
 
     def check(row: Row) -> None:
-        if not (name := name_of(row.data_source)):
+        if not (name := name_of(row.data_source)) and settings.reward.needs_accuracy:
             raise UserError(
                 f"{row.place}: the data source {row.data_source[:200]!r} has no reward of its own.\n"
                 "Set reward.default to math, gsm8k, countdown or exact, or set custom_reward_function.path."
             )
         try:
-            GRADERS[name].check(row.ground_truth)
+            if name in GRADERS:
+                GRADERS[name].check(row.ground_truth)
         except BadGroundTruth as error:
             raise UserError(
                 f"{row.place}: {error}, as the {name} reward of the data source {row.data_source[:200]!r} needs.\n"
@@ -92,14 +127,14 @@ def _reward_check(settings: Settings) -> Callable[[Row], None]:
     return check
 
 
-def _check_kind(model: ModelSettings, config: Any) -> None:
+def _check_kind(model: WeightsSettings, config: Any) -> None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
         raise UserError(f"{model.path} is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{model.path} is quantised, so it cannot be trained. Use its unquantised version.")
 
 
-def _check_context(config: Any, settings: Settings) -> None:
+def _check_context(config: Any, settings: Settings, role: str = "model") -> None:
     positions = getattr(config, "max_position_embeddings", None) or 0
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":  # it stretches the context, and leaves the stated one as it was
@@ -108,7 +143,7 @@ def _check_context(config: Any, settings: Settings) -> None:
     if 0 < positions < prompt + response:
         key = "data.max_response_length" if response == settings.data.max_response_length else "val_kwargs.max_tokens"
         raise UserError(
-            f"The model has {positions} positions, but data.max_prompt_length + {key} is "
+            f"The {role} has {positions} positions, but data.max_prompt_length + {key} is "
             f"{prompt} + {response}. Lower them, or use a longer-context model."
         )
 

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rlcore.data.tokenize import Codec
-from rlcore.settings.schema import TrainerSettings
+from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Metrics, Trajectory
 from trainer.console import Console
 from trainer.run_folder import RunFolder
@@ -19,9 +19,12 @@ _STEP_LINE = {
     "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.1f}",
     "response_length/clip_ratio": "cut off {:.0%}",
+    "filter_groups/dropped_share": "groups dropped {:.0%}",
     "actor/entropy": "entropy {:.3f}",
     "actor/kl_loss": "KL {:.4f}",
+    "actor/reward_kl_penalty": "KL in reward {:.4f}",
     "actor/grad_norm": "grad norm {:.3g}",
+    "critic/vf_explained_var": "critic explains {:.2f}",
     "timing_s/step": "{:.1f} s",
 }
 _VALIDATION_LINE = {
@@ -68,11 +71,12 @@ class Recorder:
                 self.console.say(line)
             for answer in shown:
                 self._show({step: answer})
-        if skipped := metrics.get("actor/skipped_updates"):
-            self.console.warn(
-                f"{skipped} update(s) of step {step} had a gradient that is not finite, and were skipped. "
-                "If this goes on, lower actor_rollout_ref.actor.optim.lr or compute in float32."
-            )
+        for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
+            if skipped := metrics.get(f"{role}/skipped_updates"):
+                self.console.warn(
+                    f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
+                    f"skipped. If this goes on, lower {section}.optim.lr or compute in float32."
+                )
 
     def show_answers(self) -> None:
         """The first prompts' answers in the first and the last validation, side by side."""
@@ -90,7 +94,13 @@ class Recorder:
             yield label + " | ".join([*figures, time_left])
         for source, n in mean_rewards(metrics):
             forms = {name.format(source=source, n=n): form for name, form in _VALIDATION_LINE.items()}
+            core, aux = f"val-core/{source}", f"val-aux/{source}"
+            is_the_score = metrics.get(f"{core}/acc/mean@{n}") == metrics[f"{core}/reward/mean@{n}"]
+            if is_the_score and f"{aux}/wrong_format/mean@{n}" not in metrics:  # and so need not be a share
+                forms = {name: form for name, form in forms.items() if name != f"{core}/acc/mean@{n}"}
             figures = [form.format(metrics[name], n=n) for name, form in forms.items() if name in metrics]
+            if errors := metrics[f"{aux}/reward/errors"]:
+                figures.append(f" | failed grades {errors}")
             yield f"{label}held-out {source}: {''.join(figures)}"
 
     def _choose(self, validation: Sequence[Trajectory]) -> list[Trajectory]:
@@ -102,7 +112,7 @@ class Recorder:
         prompt = next(iter(versions.values())).prompt
         self.console.say(f"\n{_shorten(prompt.question)}  (expected: {_shorten(str(prompt.ground_truth))})")
         for step, answer in versions.items():
-            cut = " [cut off]" if answer.completion.finish_reason == "length" else ""
+            cut = " [cut off]" if answer.cut_off else ""
             self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {_shorten(answer.text)}{cut}")
 
     def _table(self, step: int, answers: Sequence[Trajectory]) -> list[Sample]:

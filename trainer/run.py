@@ -12,13 +12,15 @@ from trainer.findings import gather_findings
 from trainer.learner import Learner
 from trainer.loop import train
 from trainer.plan import check_sharding, describe_plan, total_steps
+from trainer.plugins import open_plugins
 from trainer.preflight import Inputs, open_inputs
 from trainer.recorder import Recorder
+from trainer.reward_model import RewardModel
 from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
 from trainer.tracking import Tracking
 from trainer.unbuilt import refuse_unbuilt
-from trainer.validation import BestModel, Validator, validation_sampling, validation_steps
+from trainer.validation import BestModel, Validator, validation_draw, validation_steps
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices, choose_devices
 from workers.cluster.group import WorkerGroup
@@ -30,12 +32,17 @@ from workers.rollout.worker import RolloutWorker
 
 def run(launch: Launch, console: Console) -> None:
     settings, trainer = launch.settings, launch.settings.trainer
+    open_plugins(settings)
     inputs = open_inputs(settings)
     steps, timed = total_steps(settings, len(inputs.training)), Stopwatch()
     refuse_unbuilt(settings, steps)
     with ExitStack() as stack:
         rewards = RewardPool(
-            settings.custom_reward_function, settings.reward, inputs.graders.values(), console.log.write
+            settings.custom_reward_function,
+            settings.reward,
+            inputs.graders.values(),
+            console.log.write,
+            trainer.plugins,
         )
         stack.enter_context(rewards).check()
         stack.enter_context(connect())
@@ -51,13 +58,12 @@ def run(launch: Launch, console: Console) -> None:
         group = stack.enter_context(_start_workers(settings, inputs, devices, console))
 
         recorder = Recorder(console, folder, tracking, inputs.codec, trainer, steps)
-        collector = Collector(group, rewards, inputs.codec, trainer.seed, console.warn)
-        sampling, samples = (
-            training_sampling(settings, inputs.stop_ids),
-            settings.actor_rollout_ref.rollout.val_kwargs.n,
+        judge = RewardModel(group, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
+        collector = Collector(group, rewards, inputs.codec, trainer.seed, console.warn, judge)
+        sampling = training_sampling(settings, inputs.stop_ids)
+        validator = Validator(
+            collector, inputs.validation, validation_draw(settings, sampling.stop_ids), recorder, timed
         )
-        held_out = validation_sampling(settings, sampling.stop_ids)
-        validator = Validator(collector, inputs.validation, held_out, samples, recorder, timed)
 
         def save(target: Path) -> None:
             group.call(HybridWorker.export, target)
@@ -68,7 +74,7 @@ def run(launch: Launch, console: Console) -> None:
             group.call(RolloutWorker.wake)
             recorder.record_metrics(0, validator.validate(0) | timed.take())
         else:
-            experience = SynchronousExperience(group, collector, inputs.training, sampling, settings)
+            experience = SynchronousExperience(group, collector, inputs.training, sampling, settings, console.warn)
             learner, due = Learner(group, settings, steps, timed), validation_steps(settings, steps)
             train(experience, learner, validator, best, recorder, timed, steps, due, devices.workers)
             with folder.writing_model("final") as target:
@@ -80,10 +86,8 @@ def run(launch: Launch, console: Console) -> None:
 def _start_workers(settings: Settings, inputs: Inputs, devices: Devices, console: Console) -> WorkerGroup:
     console.say("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
     pool = ResourcePool(devices, settings.trainer.ray_wait_register_center_timeout)
-    roles = settings.actor_rollout_ref.model_copy(update={"model": inputs.model})
     worker = RolloutWorker if settings.trainer.val_only else HybridWorker
-    longest = settings.data.max_prompt_length + settings.longest_response
-    group = WorkerGroup(pool, worker, roles, longest, timeout_seconds=roles.nccl_timeout)
+    group = WorkerGroup(pool, worker, inputs.roles, timeout_seconds=settings.actor_rollout_ref.nccl_timeout)
     for note in group.call(RolloutWorker.describe):
         console.say(note)
     console.say()
@@ -94,6 +98,8 @@ def _closing_words(settings: Settings, folder: Path, best: BestModel) -> str:
     if settings.trainer.val_only:
         return f"\nThe figures are in {folder / 'metrics.jsonl'}"
     lines = [f"\nThe trained model is in {folder / 'final'}"]
+    if settings.actor_rollout_ref.model.uses_lora:
+        lines.append(f"Its adapter alone is in {folder / 'final/lora_adapter'}")
     if best.step is not None:
         lines.append(f"The best on held-out data, with {best.reward:.3f} at step {best.step}, is in {folder / 'best'}")
     if settings.trainer.closing_note:

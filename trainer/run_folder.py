@@ -15,7 +15,8 @@ import yaml
 
 from rlcore.errors import UserError
 from rlcore.paths import absolute
-from rlcore.settings.schema import Settings, TrainerSettings
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Metrics
 
 _HEADER = "# rlcore run folder, format "
@@ -52,7 +53,7 @@ class RunFolder:
                 folder.mkdir(parents=True, exist_ok=True)
             self._lock = self._take_lock()
             try:
-                self.earlier_run = self._move_earlier_run_aside(settings.actor_rollout_ref.model.path)
+                self.earlier_run = self._move_earlier_run_aside(_model_paths(settings))
             except UserError:
                 os.close(self._lock)
                 raise
@@ -100,7 +101,7 @@ class RunFolder:
             ) from None
         return lock
 
-    def _move_earlier_run_aside(self, model_path: str | None) -> Path | None:
+    def _move_earlier_run_aside(self, models: list[Path]) -> Path | None:
         entries = [self.path / name for name in _ENTRIES if (self.path / name).exists()]
         earlier = _stored_trainer_settings(self.path)
         if entries and earlier is None:
@@ -108,9 +109,9 @@ class RunFolder:
                 f"{self.path} has a {entries[0].name} that no rlcore run wrote. "
                 "Set trainer.default_local_dir to another folder."
             )
-        if model_path and absolute(model_path).resolve() in [entry.resolve() for entry in entries]:
+        if own := next((path for path in models for entry in entries if path.is_relative_to(entry.resolve())), None):
             raise UserError(
-                f"The model is this run folder's own {absolute(model_path)}. "
+                f"The model is this run folder's own {own}. "
                 "Give the new run its own trainer.experiment_name or trainer.default_local_dir."
             )
         samples = {kind: self._earlier_samples(kind, earlier) for kind in _SAMPLE_KEYS}
@@ -136,6 +137,12 @@ class RunFolder:
                 f"Set trainer.{_SAMPLE_KEYS[kind]} to another folder, or to null."
             )
         return _samples_in(ours) or _samples_in(inside)
+
+
+def _model_paths(settings: Settings) -> list[Path]:
+    models = [settings.actor_rollout_ref.model, settings.critic.model]
+    paths = [path for model in models for path in (model.path, model.lora_adapter_path)]
+    return [absolute(path).resolve() for path in paths if path]
 
 
 def _stored_trainer_settings(folder: Path) -> dict[str, Any] | None:

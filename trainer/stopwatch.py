@@ -15,7 +15,7 @@ class Stopwatch:
     def __call__(self, phase: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self._seconds[f"timing_s/{phase}"] = time.perf_counter() - start
+        self._seconds[f"timing_s/{phase}"] = self._seconds.get(f"timing_s/{phase}", 0) + time.perf_counter() - start
 
     def take(self) -> Metrics:
         """The phases timed since the last call."""

@@ -2,25 +2,28 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
 from rlcore.data.prompts import PromptSet
 from rlcore.rewards.grades import NoGrades
-from rlcore.settings.schema import Settings, TrainerSettings
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Metrics, Sampling
-from trainer.collector import Collector
+from trainer.collector import Collector, Draw
 from trainer.recorder import Recorder
 from trainer.run_folder import RunFolder, metrics_line
 from trainer.stopwatch import Stopwatch
-from trainer.validation_metrics import mean_rewards, validation_metrics
+from trainer.validation_metrics import mean_rewards, ungraded_sources, validation_metrics
 
 
-def validation_sampling(settings: Settings, stop_ids: frozenset[int]) -> Sampling:
+def validation_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
     held_out = settings.actor_rollout_ref.rollout.val_kwargs
-    if held_out.greedy:
-        return Sampling(settings.validation_tokens, temperature=0, stop_ids=stop_ids)
-    return Sampling(settings.validation_tokens, held_out.temperature, held_out.top_p, held_out.top_k, stop_ids=stop_ids)
+    sampling = Sampling(settings.validation_tokens, temperature=0, stop_ids=stop_ids)
+    if not held_out.greedy:
+        sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)
+    return Draw(sampling, held_out.n, "validation")
 
 
 class Validator:
@@ -30,24 +33,25 @@ class Validator:
         self,
         collector: Collector,
         prompts: PromptSet,
-        sampling: Sampling,
-        samples: int,
+        draw: Draw,
         recorder: Recorder,
         timed: Stopwatch,
     ) -> None:
-        self._collector, self._prompts, self._sampling, self._samples = collector, prompts, sampling, samples
+        self._collector, self._prompts, self._draw = collector, prompts, draw
         self._recorder, self._timed = recorder, timed
 
     def validate(self, step: int) -> Metrics:
         prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
         try:
             with self._timed("testing"):
-                trajectories = self._collector.collect(prompts, self._samples, self._sampling, "validation")
+                trajectories = self._collector.collect(prompts, self._draw)
         except NoGrades as error:
             if step == 0:
                 raise
             self._recorder.console.warn(f"step {step} has no validation. {error}")  # not worth the training so far
             return {}
+        for source, cause in ungraded_sources(trajectories).items():
+            self._recorder.console.warn(f"held-out {source} has no figures: every grade failed, one since {cause}")
         self._recorder.record_validation(step, trajectories)
         return validation_metrics(trajectories)
 
@@ -61,7 +65,10 @@ def validation_steps(settings: Settings, last_step: int) -> set[int]:
 
 
 class BestModel:
-    """Goes by the mean over data sources of the held-out reward. Of equals, the earliest stays."""
+    """Goes by the mean over data sources of the held-out reward. Of equals, the earliest stays.
+
+    A validation that lacks the figure of a source does not count.
+    """
 
     def __init__(self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings) -> None:
         self._folder, self._save = folder, save
@@ -71,7 +78,8 @@ class BestModel:
 
     def offer(self, step: int, metrics: Metrics) -> None:
         rewards = mean_rewards(metrics).values()
-        if self._wanted and rewards and fmean(rewards) > self.reward:
+        is_whole = len(rewards) == sum(name.endswith("/reward/errors") for name in metrics) > 0
+        if self._wanted and is_whole and fmean(rewards) > self.reward:
             with self._folder.writing_model("best") as target:
                 self._save(target)
                 (target / "validation.json").write_text(metrics_line(step, metrics), encoding="utf-8")

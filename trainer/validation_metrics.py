@@ -32,8 +32,17 @@ def mean_rewards(metrics: Metrics) -> dict[tuple[str, int], float]:
     return {(match[1], int(match[2])): metrics[match[0]] for match in matches}
 
 
+def ungraded_sources(trajectories: Sequence[Trajectory]) -> dict[str, str]:
+    """Those whose every grade failed, each with one cause."""
+    graded = {t.prompt.data_source for t in trajectories if not t.grade.error}
+    return {t.prompt.data_source: str(t.grade.error) for t in trajectories if t.prompt.data_source not in graded}
+
+
 def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
     """Each one's name and value, and whether it is among the few that verl calls core."""
+    yield "reward/errors", grader_errors(members), False
+    if grader_errors(members) == len(members):  # their scores are all stand-ins
+        return
     groups = [[t.grade for t in group] for _, group in groupby(members, attrgetter("group"))]
     n, parts = len(groups[0]), part_means(members)
     sizes = [k for k in range(2, n + 1) if k == n or k.bit_count() == 1]
@@ -46,6 +55,8 @@ def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
     for name, values in series.items():
         means = list(map(fmean, values))
         yield f"{name}/mean@{n}", fmean(means), True
+        if name != headline:  # where verl has it
+            yield f"{name}/mean@{n}", fmean(means), False
         if len(groups) > 1:
             yield f"{name}/stderr@{n}", standard_error(means), False
         if n > 1:
@@ -62,4 +73,3 @@ def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
     yield from ((f"{name}/mean@{n}", mean, False) for name, mean in parts.items() if name not in series)
     yield f"response_length/mean@{n}", fmean(len(t.completion.token_ids) for t in members), False
     yield f"cut_off/mean@{n}", cut_off_share(members), False
-    yield "reward/errors", grader_errors(members), False

@@ -58,17 +58,14 @@ class UpdateSize:
 
 @dataclass(frozen=True)
 class UpdateCost:
-    """An estimate of the bytes that an update needs on one rank, beyond the weights."""
+    """An estimate of the bytes that an update needs on one rank, beyond the weights and the optimizer."""
 
-    optimizer: int  # the gradient and Adam's moments; this one is exact
     working: int  # gathered weights and a chunk of logits
     per_token: int
     per_token_recomputed: int
 
     @classmethod
-    def of(
-        cls, model: PreTrainedModel, compute_type: torch.dtype, shards: int, reshards: bool, chunk_logits: int
-    ) -> "UpdateCost":
+    def of(cls, model: PreTrainedModel, compute_type: torch.dtype, reshards: bool, chunk_logits: int) -> "UpdateCost":
         config, width = model.config.get_text_config(decoder=True), compute_type.itemsize
 
         def size(name: str, default: int) -> int:
@@ -82,23 +79,28 @@ class UpdateCost:
         layer = width * (8 * hidden + 8 * attention + max(4 * inner, experts))
 
         parameters = sum(parameter.numel() for parameter in model.parameters())
-        embeddings = 2 * model.get_output_embeddings().weight.numel()
+        embeddings = model.get_input_embeddings().weight.numel() + model.get_output_embeddings().weight.numel()
         gathered = width * parameters // (layers if reshards else 1) + (2 * width + 4) * embeddings
         return cls(
-            optimizer=12 * parameters // shards,
             working=gathered + 12 * chunk_logits,
             per_token=layers * layer,
             per_token_recomputed=layers * width * hidden + 2 * layer,
         )
 
-    def require_room(self, free: int) -> None:
-        if self.optimizer > free:
-            raise UserError(
-                f"Each GPU needs {self.optimizer / GIB:.1f} GiB for the gradient and the optimizer, and has "
-                f"{free / GIB:.1f} GiB left beside the weights.\n"
-                "param_offload and optimizer_offload are not built yet. "
-                "Use more GPUs, leave fsdp_size at -1, or choose a smaller model."
-            )
+
+def optimizer_bytes(model: PreTrainedModel, shards: int) -> int:
+    """One rank's share of the gradient and Adam's moments."""
+    return 12 * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) // shards
+
+
+def require_room(optimizers: int, free: int) -> None:
+    if optimizers > free:
+        raise UserError(
+            f"Each GPU needs {optimizers / GIB:.1f} GiB for gradients and optimizers, and has "
+            f"{free / GIB:.1f} GiB left beside the weights.\n"
+            "param_offload and optimizer_offload are not built yet. Use more GPUs, leave fsdp_size at -1, "
+            "train adapters with actor_rollout_ref.model.lora_rank=32, or choose a smaller model."
+        )
 
 
 def size_update(
@@ -110,7 +112,7 @@ def size_update(
     recompute: bool | None,
 ) -> UpdateSize:
     """Keeps the user's `budget` and `recompute`. Recomputes only if a useful micro-batch would not fit otherwise."""
-    room = spare - cost.optimizer - cost.working
+    room = spare - cost.working
     if recompute is None:
         recompute = room // cost.per_token < max(longest_sequence, budget or _SMALLEST_BUDGET)
     if budget is None:

@@ -4,7 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import threading
-from collections.abc import AsyncIterable, Callable, Collection
+from collections.abc import AsyncIterable, Callable, Collection, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -14,10 +14,10 @@ from typing import Any, Self
 from pebble import ProcessExpired, ProcessPool
 
 from rlcore.errors import UserError
-from rlcore.rewards.graders import slow_modules
+from rlcore.rewards.graders import GRADERS, grader_name, slow_modules
 from rlcore.rewards.grades import failed
 from rlcore.rewards.scorer import score_of_failure
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from workers import reward_process
 
@@ -33,10 +33,11 @@ class RewardPool:
         settings: RewardSettings,
         graders: Collection[str],
         log: Callable[[str], Any],
+        plugins: Sequence[str] = (),
     ) -> None:
         """`graders` names the built-in rewards in use. `log` gets what the reward prints, and its tracebacks."""
         self._settings, self._path = settings, custom.path
-        self._all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
+        self.all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
         spawn: Any = multiprocessing.get_context("spawn")  # a fork would copy Ray's threads in mid-flight
         printed, self._output = spawn.Pipe(duplex=False)
         self._relay = threading.Thread(target=_relay, args=(printed, log), daemon=True)
@@ -44,7 +45,7 @@ class RewardPool:
         self._pool = ProcessPool(
             settings.num_workers or min(os.cpu_count() or 1, 8),
             initializer=reward_process.start,
-            initargs=[custom, settings, slow_modules(graders), self._output],
+            initargs=[custom, settings, list(plugins), slow_modules(graders), self._output],
             context=spawn,
         )
 
@@ -61,7 +62,7 @@ class RewardPool:
 
     async def grade(self, arrivals: AsyncIterable[tuple[int, Response]]) -> dict[int, Grade]:
         """Grades each numbered response as it arrives. The `batch` manager gets them all at the end, in order."""
-        if self._all_at_once:
+        if self.all_at_once:
             responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
             return dict(zip(responses, await self._grade([*responses.values()]), strict=True))
         grading = {number: asyncio.ensure_future(self._grade([response])) async for number, response in arrivals}
@@ -71,12 +72,12 @@ class RewardPool:
         deadline = self._settings.timeout_seconds
         task = self._pool.schedule(reward_process.grade, [responses], timeout=deadline * len(responses))
         try:
-            grades: list[Grade] = await asyncio.wrap_future(task)
+            return list(await asyncio.wrap_future(task))
         except TimeoutError:
             grades = [failed(f"it ran past reward.timeout_seconds={deadline:g}")] * len(responses)
         except ProcessExpired as error:
             grades = [failed(f"its process ended with status {error.exitcode}")] * len(responses)
-        if self._path is None and grades[0].error:
+        if self._path is None and grader_name(responses[0].data_source, self._settings) in GRADERS:
             return [replace(grades[0], score=score_of_failure(self._settings, responses[0].cut_off))]
         return grades
 

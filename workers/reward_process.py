@@ -13,13 +13,15 @@ from pathlib import Path
 from rlcore.errors import UserError
 from rlcore.rewards.grades import failed
 from rlcore.rewards.scorer import Scorer
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 
 _scorer: Scorer | str = "the reward has not loaded"  # or the reason why there is none
 
 
-def start(custom: CustomRewardSettings, settings: RewardSettings, preload: list[str], output: Connection) -> None:
+def start(
+    custom: CustomRewardSettings, settings: RewardSettings, plugins: list[str], preload: list[str], output: Connection
+) -> None:
     """Loads the reward, and the `preload` modules, before any deadline runs.
 
     All that this process and its own print goes to `output`.
@@ -33,7 +35,7 @@ def start(custom: CustomRewardSettings, settings: RewardSettings, preload: list[
     for module in preload:
         importlib.import_module(module)
     try:
-        _scorer = Scorer(custom, settings)
+        _scorer = Scorer(custom, settings, plugins)
     except UserError as error:
         _scorer = str(error)
     _cap_memory(settings.memory_limit_mb)

@@ -2,7 +2,7 @@
 
 import math
 
-from rlcore.settings.schema import OptimSettings
+from rlcore.settings.schema.roles import OptimSettings
 
 
 def warmup_steps(optim: OptimSettings, total_steps: int) -> int:

@@ -1,4 +1,4 @@
-"""Which rows a step trains on. It is a function of the step, so there is no place in the data to keep."""
+"""Which row stands at each position of a run. A place in the data is thus one number."""
 
 from functools import lru_cache
 
@@ -7,10 +7,15 @@ import numpy as np
 from rlcore.seeds import derive_seed
 
 
-def rows_of_step(step: int, rows: int, batch_size: int, seed: int | None) -> list[int]:
-    """`step` counts from 1. With no `seed` the order is the files'. An epoch's short last batch is dropped."""
-    epoch, batch = divmod(step - 1, rows // batch_size)
-    return list(map(int, _epoch_order(epoch, rows, seed)[batch * batch_size : (batch + 1) * batch_size]))
+def epoch_size(rows: int, batch_size: int) -> int:
+    """An epoch's short last batch is dropped."""
+    return rows - rows % batch_size
+
+
+def row_at(position: int, rows: int, batch_size: int, seed: int | None) -> int:
+    """`position` counts from 0. With no `seed` the order is the files'."""
+    epoch, place = divmod(position, epoch_size(rows, batch_size))
+    return int(_epoch_order(epoch, rows, seed)[place])
 
 
 @lru_cache(maxsize=1)

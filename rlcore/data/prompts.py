@@ -12,7 +12,7 @@ from rlcore.data.store import RowStore
 from rlcore.data.tokenize import Codec
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 from rlcore.types import Prompt
 
 ROWS_AT_ONCE = 256
@@ -63,7 +63,8 @@ class PromptSet:
         if len(ids) > limit:  # under `error`, only a row that the bound was wrong about: it must not end the run
             side = self._settings.truncation
             ids = self._codec.truncate(ids, limit, "left" if side == "error" else side)
-        return Prompt(ids, row.data_source, row.ground_truth, row.extra_info, row.question)
+        messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        return Prompt(ids, row.data_source, row.ground_truth, row.extra_info, row.question, messages)
 
     def _count(self, row: Row) -> None:
         self.data_sources[row.data_source] += 1

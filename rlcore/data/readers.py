@@ -20,6 +20,8 @@ BUILT_IN = {f"builtin:arithmetic/{split}": split for split in ("train", "test")}
 MAX_JSON_BYTES = 256 * 2**20  # one JSON document is read whole
 MAX_CELL_CHARACTERS = 100_000_000
 SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+# A list of strings or a record. `[1, 2]` and `{1, 2}` stay text, since they may be an interval and a set.
+_SAVED_ANSWERS = re.compile(r"""\s*[\[{]\s*["']""")
 
 Numbered = Iterator[tuple[int | None, Any]]  # each record, after its line if it has one
 
@@ -76,7 +78,7 @@ def _json_lines(file: str) -> Numbered:
                 except ValueError as error:
                     raise UserError(
                         f"{file}, line {number} is not JSON ({getattr(error, 'msg', error)}). "
-                        "Each line must hold one whole record, in UTF-8."
+                        "Each line must hold one whole record, in UTF-8. One list of them needs the ending .json."
                     ) from error
 
 
@@ -135,11 +137,16 @@ def _record(names: list[str], cells: list[str]) -> dict[str, Any]:
     for name, cell in zip(names, cells, strict=True):
         column, _, field = name.partition(".")
         holds_record = column in ("reward_model", "extra_info")
+        is_structure = (
+            SAVED_MESSAGES.match(cell)
+            or (holds_record and not field and cell.lstrip().startswith("{"))
+            or (name.endswith("ground_truth") and _SAVED_ANSWERS.match(cell))
+        )
+        value = _structure(cell) if is_structure else cell or None
         if holds_record and field and column not in names:
-            record.setdefault(column, {})[field] = cell or None
+            record.setdefault(column, {})[field] = value
         elif name:
-            is_structure = SAVED_MESSAGES.match(cell) or (holds_record and cell.lstrip().startswith("{"))
-            record[name] = _structure(cell) if is_structure else cell or None
+            record[name] = value
     return record
 
 

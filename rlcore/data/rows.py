@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from rlcore.data.readers import SAVED_MESSAGES, Place, read_records
 from rlcore.errors import UserError, suggest
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 
 MAX_PROMPT_CHARACTERS = 10_000_000
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rlcore.data.rows import Row
 from rlcore.errors import UserError, first_line
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 
 
 class Codec:
@@ -33,6 +33,9 @@ class Codec:
                 "Use the model's instruct version, store the prompts as plain strings, "
                 "or set actor_rollout_ref.model.custom_chat_template."
             )
+        for role in (message["role"] for message in messages):
+            if role != (meant := role.lower().strip(" .:")) and meant in ("system", "user", "assistant"):
+                raise UserError(f"{row.place}: a template would take the role {role!r} as it is. Write {meant!r}.")
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
         try:

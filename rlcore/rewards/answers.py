@@ -5,6 +5,7 @@ import re
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _ANSWER_LABEL = re.compile(r"answer[*\s]{0,4}:", re.IGNORECASE)
+_PROSE = re.compile(r"(?<![\\\w{])[A-Za-z]{2,20},? [A-Za-z]{2}")  # two words, outside LaTeX's commands
 
 
 def last_boxed(text: str) -> str | None:
@@ -33,9 +34,12 @@ def boxed_or_tagged(text: str) -> str | None:
 
 
 def labelled_or_boxed(text: str) -> str | None:
-    """What follows the last `Answer:` on its line, unless a box or tags come after it or there is no label."""
+    """What follows the last `Answer:` on its line, or a box or tags if they come after it or that line is prose."""
     if not (labels := list(_ANSWER_LABEL.finditer(text))):
         return boxed_or_tagged(text)
     rest = text[labels[-1].end() :]
-    line = rest.lstrip("*").lstrip().partition("\n")[0].strip("* \t\r").removesuffix(".")
-    return boxed_or_tagged(rest) or line or boxed_or_tagged(text)
+    lines = (line.strip("* \t\r") for line in rest.split("\n"))
+    line = next((line for line in lines if line not in ("", "$$", "\\[")), "").removesuffix(".")
+    if not line or _PROSE.search(line):
+        return boxed_or_tagged(text) or line or None
+    return boxed_or_tagged(rest) or line

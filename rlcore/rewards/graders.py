@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from rlcore.rewards import answers, countdown, numeric
+from rlcore.rewards.registered import REWARDS
 from rlcore.rewards.verdict import NO_ANSWER, Verdict, accepted_answers, judged
-from rlcore.settings.schema import RewardSettings
+from rlcore.settings.schema.reward import RewardSettings
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ _MATHS_FAMILIES = ("aime", "numina_")
 
 
 def grader_name(data_source: str, settings: RewardSettings) -> str | None:
-    """None if the source has no reward."""
+    """Of a built-in reward or a plugin's. None if the source has neither."""
+    if data_source in REWARDS:
+        return data_source
     own = "math_dapo" if data_source.startswith(_MATHS_FAMILIES) else BY_DATA_SOURCE.get(data_source)
     name = own or settings.default
     return "last_number" if name == "gsm8k" and settings.gsm8k_method == "flexible" else name

@@ -24,7 +24,7 @@ def failed(reason: str) -> Grade:
 
 def grade_from(result: Any) -> Grade:
     """`result` is a number, or a dict with `score` whose other numbers are logged and whose `pred` is the answer."""
-    entries = result if isinstance(result, Mapping) else {"score": result}
+    entries = result if isinstance(result, Mapping) else {"score": result, "acc": result}  # as in verl
     numbers = {str(name): float(value) for name, value in entries.items() if _is_number(value)}
     if "score" not in numbers:
         return failed(f"it returned {reprlib.repr(result)}, not a finite number or a dict with one as 'score'")
@@ -34,21 +34,25 @@ def grade_from(result: Any) -> Grade:
 
 
 def settle_failures(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """Gives a grade with no score its group's lowest, or the lowest of all if its whole group failed."""
-    lowest: dict[int, float] = {}
+    """Gives a grade with no score the lowest of its group, or else of its data source, or else of all."""
+    lowest: dict[int | str | None, float] = {}
     for trajectory in trajectories:
-        if trajectory.grade.error is None:
-            lowest[trajectory.group] = min(trajectory.grade.score, lowest.get(trajectory.group, math.inf))
+        for circle in _circles(trajectory) if trajectory.grade.error is None else ():
+            lowest[circle] = min(trajectory.grade.score, lowest.get(circle, math.inf))
     if not lowest:
         raise NoGrades(
             f"The reward function failed on all {len(trajectories)} samples. "
             f"On the first, {trajectories[0].grade.error}"
         )
-    overall = min(lowest.values())
-    return [
-        replace(t, grade=replace(t.grade, score=lowest.get(t.group, overall))) if math.isnan(t.grade.score) else t
-        for t in trajectories
-    ]
+
+    def settled(t: Trajectory) -> Trajectory:
+        return replace(t, grade=replace(t.grade, score=next(lowest[c] for c in _circles(t) if c in lowest)))
+
+    return [settled(t) if math.isnan(t.grade.score) else t for t in trajectories]
+
+
+def _circles(trajectory: Trajectory) -> tuple[int, str, None]:
+    return trajectory.group, trajectory.prompt.data_source, None
 
 
 def _is_number(value: Any) -> bool:

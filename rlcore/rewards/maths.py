@@ -29,6 +29,10 @@ _UNIT = re.compile(
     r"(?<=[\d}i])(?:(?:\s|\\[ ,;]|~)*\\(?:text|mbox|mathrm(?!\{[ei]\})) ?\{[^{}\d]*\}(?:\^\{?\d\}?)?$"
     r"|(?<=\d) (?:[a-z]{3,}|[cmk]m|kg|ft|in)(?: [a-z]+)*$)"
 )
+# Words that change the value. Later in a unit, as in `cm squared`, they do not.
+_NO_UNIT = re.compile(
+    r"(?:\\[a-z]+|\W)*\b(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|or)s?\b"
+)
 _WHOLE_BOX = LatexExtractionConfig(
     try_extract_without_anchor=False,
     boxed_match_priority=0,
@@ -68,7 +72,11 @@ def _judge(answer: str, golds: list[str]) -> Verdict:
 def read(latex: str) -> Any:
     """A sympy value, or None. The box makes the parser take all of the text, and not the last number in it."""
     text = " ".join(_DELIMITERS.sub("", latex).split())
-    text = _UNIT.sub("", text if text.endswith("\\right.") else text.removesuffix("."))
+    text = text if text.endswith("\\right.") else text.removesuffix(".")
+    if unit := _UNIT.search(text):
+        if _NO_UNIT.match(unit[0]):
+            return None
+        text = text[: unit.start()]
     if _SPACED_NUMBER.fullmatch(text):  # the parser would add its groups up
         text = _SPACE.sub("", text)
     elif _WORD.fullmatch(text):  # as a product of its letters, it would equal its anagrams

@@ -1,25 +1,34 @@
 """A run's whole reward: the user's function or the built-in ones, then the weighted sum of parts."""
 
+import inspect
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 
 from rlcore.errors import UserError, suggest
-from rlcore.rewards import custom as custom_rewards
+from rlcore.rewards.custom import CustomReward
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.grades import failed, grade_from
 from rlcore.rewards.layout import LAYOUT_PARTS
+from rlcore.rewards.registered import REWARDS, load_plugins
 from rlcore.rewards.verdict import Outcome
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
+from rlcore.user_code import describe
 
 
 class Scorer:
-    def __init__(self, custom: CustomRewardSettings, settings: RewardSettings) -> None:
+    def __init__(self, custom: CustomRewardSettings, settings: RewardSettings, plugins: Sequence[str] = ()) -> None:
         self._settings = settings
-        self._custom = custom_rewards.CustomReward(custom, settings) if custom.path else None
-        known = ["accuracy", *LAYOUT_PARTS]
-        if not self._custom and (unknown := [name for name in settings.weights if name not in known]):
+        load_plugins(plugins)
+        self._registered = {
+            name: CustomReward(function, name, getattr(inspect.getmodule(function), "__file__", None))
+            for name, function in REWARDS.items()
+        }
+        self._custom = CustomReward.load(custom, settings) if custom.path else None
+        known = ["accuracy", *LAYOUT_PARTS, *REWARDS]
+        unknown = [name for name in settings.function_weights if name not in known]
+        if unknown and not (self._custom or REWARDS):  # a function's dict may have any part
             raise UserError(
                 f"reward.weights.{unknown[0]} is no part of the reward.{suggest(unknown[0], known)} "
                 f"The built-in parts are {', '.join(known)}."
@@ -27,33 +36,50 @@ class Scorer:
 
     def grade(self, responses: Sequence[Response]) -> list[Grade]:
         """Never raises. An error fails all the responses of the call."""
-        try:
-            if self._custom:
-                grades = [grade_from(result) for result in self._custom(responses)]
-            else:
-                grades = [self._built_in(response) for response in responses]
-        except BaseException as error:  # some graders' time-outs are not Exceptions
-            traceback.print_exc()
-            return [failed(f"it raised {(self._custom or custom_rewards).describe(error)}")] * len(responses)
+        grades = _ask(self._custom, responses) if self._custom else map(self._by_source, responses)
         return [self._weigh(response, grade) for response, grade in zip(responses, grades, strict=True)]
 
-    def _built_in(self, response: Response) -> Grade:
+    def _by_source(self, response: Response) -> Grade:
         name = grader_name(response.data_source, self._settings)
-        assert name is not None  # such sources are refused before the run
-        verdict = GRADERS[name].judge(response.text, response.ground_truth)
+        if name is None:  # unless a reward model scores it, such a source is refused before the run
+            return Grade(0.0)
+        if name in self._registered:
+            return _ask(self._registered[name], [response])[0]
+        try:
+            verdict = GRADERS[name].judge(response.text, response.ground_truth)
+        except BaseException as error:
+            return replace(_failure(error), score=score_of_failure(self._settings, response.cut_off))
         parts = {"acc": verdict.outcome == "correct", "wrong_format": verdict.outcome in ("no_answer", "unparsable")}
         score = outcome_score(self._settings, verdict.outcome, response.cut_off)
         return Grade(score, {part: float(value) for part, value in parts.items()}, answer=verdict.answer)
 
     def _weigh(self, response: Response, grade: Grade) -> Grade:
-        weights = self._settings.weights
+        weights = self._settings.function_weights
         if not weights or grade.error:
             return grade
-        layout = {name: score(response.text) for name, score in LAYOUT_PARTS.items() if name in weights}
-        parts = {"accuracy": grade.score, "acc": grade.accuracy} | layout | grade.parts
+        parts = {"accuracy": grade.score, "acc": grade.accuracy}
+        parts |= {name: score(response.text) for name, score in LAYOUT_PARTS.items() if name in weights}
+        for name in weights.keys() & self._registered.keys():
+            (own,) = _ask(self._registered[name], [response])
+            if own.error:
+                return own
+            parts[name] = own.score
+        parts |= grade.parts
         if missing := [name for name in weights if name not in parts]:
             return failed(f"it returned no finite {missing[0]!r}, which reward.weights names")
         return replace(grade, score=sum(weight * parts[name] for name, weight in weights.items()), parts=parts)
+
+
+def _ask(reward: CustomReward, responses: Sequence[Response]) -> list[Grade]:
+    try:
+        return [grade_from(result) for result in reward(responses)]
+    except BaseException as error:  # some graders' time-outs are not Exceptions
+        return [_failure(error, reward.file)] * len(responses)
+
+
+def _failure(error: BaseException, file: str | None = None) -> Grade:
+    traceback.print_exception(error)
+    return failed(f"it raised {describe(error, file)}")
 
 
 def outcome_score(settings: RewardSettings, outcome: Outcome, cut_off: bool) -> float:

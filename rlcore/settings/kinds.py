@@ -36,6 +36,12 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 TopK = Annotated[Whole, Field(ge=-1)]
 Paths = Annotated[list[str], one_or_more]
 ComputeType = Annotated[Literal["bfloat16", "float32"], spelled(bf16="bfloat16", auto="bfloat16", fp32="float32")]
+AggregationMode = Literal[
+    "token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"
+]
+KLForm = Literal[
+    "kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3", "kl+", "k1+", "abs+", "mse+", "k2+", "low_var_kl+", "k3+"
+]  # fmt: skip
 
 
 class Section(BaseModel):

@@ -1,11 +1,26 @@
-"""Rewrites a command line's overrides so that Hydra takes them all, and the schema alone judges keys."""
+"""Sets Hydra up to take every override of a command line, so that the schema alone judges keys."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from rlcore.errors import UserError, first_line
-from rlcore.settings.parse import schema_fields, takes_any_key
+from rlcore.settings.parse import defaults, schema_fields, takes_any_key
+
+RECIPES = Path(__file__).resolve().parents[2] / "config"
+
+
+def register_schema() -> None:
+    """Every recipe starts from the schema's defaults."""
+    ConfigStore.instance().store("schema", defaults())
+
+
+def overridden_keys(overrides: Iterable[str]) -> list[str]:
+    return [text.lstrip("+").partition("=")[0] for text in overrides]
 
 
 def force_overrides(overrides: list[str]) -> list[str]:

@@ -12,11 +12,12 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlcore.errors import UserError, first_line, suggest
-from rlcore.settings import review
+from rlcore.settings.contradictions import contradictions
+from rlcore.settings.idle import idle_settings
 from rlcore.settings.kinds import Section
+from rlcore.settings.meanings import changed_meanings
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import (
-    MOVED_SECTIONS,
     NARROWER_CHOICES,
     NO_EFFECT,
     NOT_SUPPORTED,
@@ -68,13 +69,13 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> La
     keys = _Keys(given, overridden)
     try:
         settings = Settings.model_validate(_nest(keys.acting))
-        keys.faults += review.contradictions(settings)
+        keys.faults += contradictions(settings)
     except ValidationError as error:
         keys.faults += map(_describe, error.errors())
     if keys.faults:
         raise UserError("\n".join([*dict.fromkeys(keys.faults), "docs/settings.md lists every setting."]))
-    warnings = [*keys.conflicts, *review.changed_meanings(settings, keys.inert, overridden)]
-    return Launch(settings, keys.no_effect | dict(review.idle_settings(settings)), warnings)
+    warnings = [*keys.conflicts, *changed_meanings(settings, keys.inert, keys.stated.values())]
+    return Launch(settings, keys.no_effect | idle_settings(settings, keys.stated), warnings)
 
 
 class _Keys:
@@ -83,6 +84,7 @@ class _Keys:
     def __init__(self, given: Mapping[Any, Any], overridden: Sequence[str]) -> None:
         self.no_effect: dict[str, str] = {}
         self.inert: dict[str, Any] = {}  # the values of those
+        self.stated: dict[str, str] = {}  # settings that the launch names or changes, by the spelling that it used
         self.faults: list[str] = []
         self.conflicts: list[str] = []
         self._order = {key: place for place, key in enumerate(overridden)}
@@ -95,7 +97,7 @@ class _Keys:
         for path, value in leaves.items():
             self._sort(path, value)
         self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
-        if _ESTIMATOR not in self.acting and self.inert.get("critic.model.path"):
+        if _ESTIMATOR not in self.acting and ("critic", "model", "path") in self.acting:
             self.acting[_ESTIMATOR] = "gae"
 
     def _sort(self, path: KeyPath, value: Any) -> None:
@@ -114,6 +116,8 @@ class _Keys:
             value = self._resolve(path, value)
             if value is not None or key == _NULL_IS_A_VALUE or _is_entry(meant):
                 self._spellings[meant][given_key] = value
+                if given_key in self._order or value != self._defaults.get(meant) or meant != path:
+                    self.stated[given_key] = key
         elif not _is_section(key):
             self.faults.append(f"{given_key} is not a setting.{_nearest(key)}")
         elif self._resolve(path, value) not in (None, {}):
@@ -159,7 +163,7 @@ def _is_section(key: str) -> bool:
 
 @cache
 def _known_keys() -> list[str]:
-    return [*schema_fields(), *OTHER_SPELLINGS, *MOVED_SECTIONS, *NO_EFFECT, *NOT_SUPPORTED]
+    return [*schema_fields(), *OTHER_SPELLINGS, *NO_EFFECT, *NOT_SUPPORTED]
 
 
 @cache
@@ -169,10 +173,9 @@ def _sections() -> set[str]:
 
 
 def _respell(path: KeyPath) -> KeyPath:
-    if spelling := OTHER_SPELLINGS.get(".".join(path)):
-        return tuple(spelling.split("."))
-    if section := MOVED_SECTIONS.get(".".join(path[:2])):
-        return (*section.split("."), *path[2:])
+    for end in range(len(path), 0, -1):
+        if spelling := OTHER_SPELLINGS.get(".".join(path[:end])):
+            return _respell((*spelling.split("."), *path[end:]))
     return path
 
 
@@ -215,5 +218,6 @@ def _nearest(key: str) -> str:
         return f" Did you mean {namesakes[0]}?"
     # A long shared section would make any two of its keys look alike.
     keys = [known.removesuffix(".*") for known in _known_keys()]
-    alike = [known for known in keys if suggest(name, [known.rpartition(".")[2]])]
-    return suggest(key, namesakes) or suggest(key, alike) or " If it is from a fork of verl, leave it out."
+    alike = [known for known in keys if suggest(name, [known.rpartition(".")[2]], likeness=0.8)]
+    fork = " If it is from a fork of verl, leave it out."
+    return suggest(key, namesakes) or suggest(key, alike) + fork

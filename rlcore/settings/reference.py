@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rlcore.settings.parse import schema_fields
-from rlcore.settings.verl_keys import MOVED_SECTIONS, NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
+from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
 
 _INTRODUCTION = """\
 # Settings
@@ -35,9 +35,8 @@ def reference() -> str:
         lines += [_row(key.removeprefix(f"{section}."), field) for key, field in fields]
         lines.append("")
 
-    lines += ["## Other spellings", "", "If a launch gives both, the later one counts, and the plan says so.", ""]
+    lines += ["## Other spellings", "", "Of a key or a section. If a launch gives both, the later one counts.", ""]
     lines += ["| Key | Means |", "|---|---|", *(f"| `{old}` | `{new}` |" for old, new in OTHER_SPELLINGS.items())]
-    lines += [f"| `{old}.*` | `{new}.*` |" for old, new in MOVED_SECTIONS.items()]
 
     lines += ["", "## Refused", "", "These would change the result. `null` is always accepted.", ""]
     lines += ["| Keys | Also accepted | Reason |", "|---|---|---|"]

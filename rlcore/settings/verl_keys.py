@@ -11,7 +11,10 @@ Entry = TypeVar("Entry")
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("model", "actor", "ref", "rollout"))
 _TRAINED = f"{ACTOR} {REF}"
-_FSDP = f"{ACTOR}.fsdp_config {REF}.fsdp_config"
+_MODELS = f"{MODEL} critic.model"
+_FSDP = f"{ACTOR}.fsdp_config {REF}.fsdp_config critic.fsdp"
+_OPTIMS = f"{ACTOR}.optim critic.optim"
+_JUDGE = "reward.reward_model"
 _SCORERS = f"{ROLLOUT} {REF}"
 
 
@@ -26,55 +29,56 @@ def _keys(sections: str, names: str) -> list[str]:
     return [f"{section}.{name}" for section in sections.split() for name in names.split()]
 
 
+# A spelling may be of a whole section. The longest that fits is replaced, until none does.
 OTHER_SPELLINGS = {
-    f"{ACTOR}.optim.warmup_style": f"{ACTOR}.optim.lr_scheduler_type",
-    f"{ACTOR}.optim.clip_grad": f"{ACTOR}.grad_clip",
+    **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in (ACTOR, "critic")},
+    **{f"{role}.optim.clip_grad": f"{role}.grad_clip" for role in (ACTOR, "critic")},
     **{f"{fsdp}.mixed_precision.param_dtype": f"{fsdp}.dtype" for fsdp in _FSDP.split()},
+    f"{ACTOR}.use_rollout_log_probs": "algorithm.rollout_correction.bypass_mode",
     f"{ROLLOUT}.update_weights_bucket_megabytes": f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
     f"{ROLLOUT}.response_length": "data.max_response_length",
+    "critic.model.fsdp_config": "critic.fsdp",
     "data.trust_remote_code": f"{MODEL}.trust_remote_code",
+    "reward.custom_reward_function": "custom_reward_function",
+    "reward.reward_kwargs.max_resp_len": "reward.overlong_buffer.max_resp_len",
+    "reward.reward_kwargs.overlong_buffer_cfg": "reward.overlong_buffer",
+    **{
+        f"reward_model.{name}": f"{_JUDGE}.{name}" for name in ("enable", "max_length", "forward_max_token_len_per_gpu")
+    },
+    "reward_model.model.path": f"{_JUDGE}.model_path",
+    "reward_model.model.trust_remote_code": f"{_JUDGE}.trust_remote_code",
+    **{f"{section}.rollout.dtype": f"{_JUDGE}.dtype" for section in ("reward_model", _JUDGE)},
     "reward_model.num_workers": "reward.num_workers",
+    "reward_model.overlong_buffer": "reward.overlong_buffer",
+    "reward_model.reward_kwargs": "reward.reward_kwargs",
     "reward_model.reward_manager": "reward.reward_manager.name",
     "reward_manager.name": "reward.reward_manager.name",
     "trainer.val_generations_to_log_to_wandb": "trainer.log_val_generations",
 }
-MOVED_SECTIONS = {
-    "reward.custom_reward_function": "custom_reward_function",
-    "reward_model.reward_kwargs": "reward.reward_kwargs",
-    "reward_model.overlong_buffer": "reward.reward_kwargs.overlong_buffer_cfg",
-}
 
-# Groups of names that verl repeats for the critic and the reward model.
-_LORA = "lora_alpha target_modules exclude_modules target_parameters lora.*"
+# Groups of names that verl repeats for each model.
 _CHECKPOINT = "contents save_contents load_contents async_save strict save_lora_only mbridge_config.*"
 _OFFLOAD = "param_offload optimizer_offload grad_offload offload_policy"
 _ENTROPY = "entropy_checkpointing entropy_from_logits_with_chunking entropy_from_logits_chunk_size"
 _FSDP_TUNING = "wrap_policy.* min_num_params forward_prefetch forward_only use_orig_params turbo_config.*"
 _KERNELS = "use_liger use_fused_kernels fused_kernel_options.* tiled_mlp.*"
-_ANY_FSDP = f"""
-    {_OFFLOAD} {_ENTROPY} {_FSDP_TUNING} dtype model_dtype mixed_precision.* fsdp_size reshard_after_forward strategy
-    seed full_determinism pad_to_length pad_to_length_bucket qat.* ulysses_sequence_parallel_size use_torch_compile
-    use_no_sync_for_gradient_accumulation"""
-_ANY_MODEL = f"""
-    {_LORA} {_KERNELS} path tokenizer_path hf_config_path override_config.* external_lib trust_remote_code use_shm
-    custom_chat_template use_remove_padding enable_gradient_checkpointing enable_activation_offload lora_rank
-    lora_adapter_path mtp.*"""
 
 _KEYS_BY_REASON = {
     "micro-batches are cut by token budget, and their size does not change the result": [
-        *_keys(ACTOR, "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz"),
-        *_keys(ACTOR, "ppo_infer_micro_batch_size_per_gpu ppo_infer_max_token_len_per_gpu"),
+        *_keys("critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu"),
+        *_keys(f"{ACTOR} critic", "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz"),
+        *_keys(f"{ACTOR} critic", "ppo_infer_micro_batch_size_per_gpu ppo_infer_max_token_len_per_gpu"),
         *_keys(_SCORERS, "log_prob_micro_batch_size log_prob_micro_batch_size_per_gpu log_prob_use_dynamic_bsz"),
     ],
     "sequences are always packed and balanced, with a group's prompt once": [
-        *_keys(f"{MODEL} {ACTOR}", "use_remove_padding"),
+        *_keys(f"{_MODELS} {ACTOR}", "use_remove_padding"),
         *_keys(_TRAINED, "pad_to_length"),
         *_keys(_FSDP, "pad_to_length pad_to_length_bucket"),
         f"{ACTOR}.use_prefix_grouper",
         f"{ROLLOUT}.prompt_length",
         "trainer.balance_batch",
     ],
-    "a sequence stays on one device": _keys(f"{_TRAINED} {_FSDP}", "ulysses_sequence_parallel_size"),
+    "a sequence stays on one device": _keys(f"{_TRAINED} critic {_FSDP}", "ulysses_sequence_parallel_size"),
     "the model is always sharded by FSDP2, a layer at a time": [
         *_keys(_FSDP, f"{_FSDP_TUNING} strategy use_no_sync_for_gradient_accumulation"),
         f"{REF}.strategy",
@@ -84,26 +88,28 @@ _KEYS_BY_REASON = {
     ),
     "nothing is offloaded; a model that does not fit is refused at start-up": [
         *_keys(_FSDP, _OFFLOAD),
-        f"{MODEL}.enable_activation_offload",
+        *_keys(_MODELS, "enable_activation_offload"),
     ],
     "kernels are chosen by device, and logits are always made in chunks": [
-        *_keys(MODEL, f"{_KERNELS} override_config.attn_implementation override_config._attn_implementation"),
+        *_keys(_MODELS, f"{_KERNELS} override_config.attn_implementation override_config._attn_implementation"),
         *_keys(f"{_TRAINED} {_FSDP}", _ENTROPY),
         f"{ACTOR}.use_fused_kernels",
     ],
-    "actor.use_torch_compile decides for the actor and the reference": _keys(f"{REF} {_FSDP}", "use_torch_compile"),
-    "dropout is always off": _keys(f"{MODEL}.override_config", "attention_dropout attn_pdrop embd_pdrop resid_pdrop"),
+    "actor.use_torch_compile decides for every model": _keys(f"{REF} {_FSDP}", "use_torch_compile"),
+    "dropout is always off": _keys(
+        f"{MODEL}.override_config critic.model.override_config", "attention_dropout attn_pdrop embd_pdrop resid_pdrop"
+    ),
     "entropy and the sampler's log-probs are always logged": [
         *_keys(ACTOR, "calculate_entropy calculate_sum_pi_squared sum_pi_squared_checkpointing"),
         *_keys(ROLLOUT, "calculate_log_probs logprobs_mode"),
     ],
     "trainer.seed seeds everything": [
         *_keys(f"{_FSDP} {ROLLOUT}", "seed full_determinism"),
-        f"{ACTOR}.data_loader_seed",
+        *_keys(f"{ACTOR} critic", "data_loader_seed"),
     ],
     "it is worked out from other settings, as in verl": [
-        *_keys(_TRAINED, "rollout_n"),
-        f"{ACTOR}.optim.total_training_steps",
+        *_keys(f"{_TRAINED} critic", "rollout_n"),
+        *_keys(_OPTIMS, "total_training_steps"),
     ],
     "the native engine has no such option": _keys(
         ROLLOUT,
@@ -118,15 +124,13 @@ _KEYS_BY_REASON = {
         """data_parallel_size pipeline_model_parallel_size expert_parallel_size moe_tensor_parallel_size
         nnodes n_gpus_per_node""",
     ),
-    "the engine takes a step's or a validation's prompts all at once": _keys(
-        "data", "val_batch_size gen_batch_size validation_shuffle"
-    ),
+    "the engine takes a validation's prompts all at once": _keys("data", "val_batch_size validation_shuffle"),
     "data is read once, on the driver, with the model's tokenizer": _keys(
         "data",
         """dataloader_num_workers filter_overlong_prompts_workers filter_prompts cache_dir use_shm tokenizer
         return_raw_chat return_raw_input_ids return_full_prompt""",
     ),
-    "weights are mapped from their files": [f"{MODEL}.use_shm"],
+    "weights are mapped from their files": _keys(_MODELS, "use_shm"),
     "prompts are text alone": [
         *_keys("data", "image_key video_key audio_key image_patch_size mm_processor_kwargs.*"),
         "data.return_multi_modal_inputs",
@@ -138,72 +142,43 @@ _KEYS_BY_REASON = {
         *_keys("data", "need_tools_kwargs continuous_token.*"),
     ],
     "no checkpoint is written": [
-        *_keys(f"{ACTOR}.checkpoint", _CHECKPOINT),
+        *_keys(f"{ACTOR}.checkpoint critic.checkpoint", _CHECKPOINT),
         *_keys(
             "trainer",
             """max_actor_ckpt_to_keep max_critic_ckpt_to_keep remove_previous_ckpt_in_save del_local_ckpt_after_load
             default_hdfs_dir esi_redundant_time checkpoint_callback_class""",
         ),
     ],
-    "GRPO has no critic": [
+    "the critic reads the actor's tokens": _keys("critic.model", "tokenizer_path custom_chat_template"),
+    "the reward model is sharded over the actor's devices, and reads text with its own tokenizer": [
+        *_keys(f"reward_model {_JUDGE}", "enable_resource_pool n_gpus_per_node nnodes rollout.*"),
+        *_keys("reward_model", "strategy micro_batch_size micro_batch_size_per_gpu use_dynamic_bsz"),
         *_keys(
-            "critic",
-            """enable strategy rollout_n cliprange_value grad_clip loss_agg_mode loss_scale_factor shuffle ppo_epochs
-            data_loader_seed ppo_mini_batch_size ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz
-            ppo_max_token_len_per_gpu ppo_infer_micro_batch_size_per_gpu ppo_infer_max_token_len_per_gpu
-            forward_micro_batch_size forward_micro_batch_size_per_gpu forward_max_token_len_per_gpu
-            ulysses_sequence_parallel_size""",
+            "reward_model.model",
+            f"{_KERNELS} input_tokenizer use_shm use_remove_padding enable_gradient_checkpointing fsdp_config.*",
         ),
-        *_keys(
-            "critic.optim",
-            """lr weight_decay betas clip_grad lr_scheduler_type warmup_style lr_warmup_steps lr_warmup_steps_ratio
-            min_lr_ratio num_cycles zero_indexed_step total_training_steps optimizer optimizer_impl
-            override_optimizer_config.*""",
-        ),
-        *_keys("critic.model", _ANY_MODEL),
-        *_keys("critic.model.fsdp_config critic.fsdp", _ANY_FSDP),
-        *_keys("critic.checkpoint", _CHECKPOINT),
-        *_keys("algorithm", "gamma lam pf_ppo.reweight_method pf_ppo.weight_pow"),
-        "trainer.critic_warmup",
-    ],
-    "there is no reward model": [
-        *_keys("reward_model reward.reward_model", "enable_resource_pool n_gpus_per_node nnodes rollout.*"),
-        *_keys(
-            "reward_model",
-            """strategy max_length micro_batch_size micro_batch_size_per_gpu use_dynamic_bsz
-            forward_max_token_len_per_gpu ulysses_sequence_parallel_size""",
-        ),
-        *_keys("reward_model.model", f"{_ANY_MODEL} input_tokenizer"),
-        *_keys("reward_model.model.fsdp_config", _ANY_FSDP),
-        "reward.reward_model.model_path",
+        "reward_model.ulysses_sequence_parallel_size",
     ],
     "rewards always run in their own processes, beside generation": [
         *_keys("reward_model", "launch_reward_fn_async use_reward_loop reward_loop_class_name"),
         *_keys("reward.reward_manager reward_manager", "module.name"),
         "reward.reward_kwargs.num_examine",
     ],
-    "there is no KL term in the reward": _keys(
-        "algorithm", "kl_penalty kl_ctrl.type kl_ctrl.kl_coef kl_ctrl.horizon kl_ctrl.target_kl"
-    ),
-    "it belongs to another policy loss or estimator": [
-        *_keys(ACTOR, "tau_pos tau_neg"),
-        *_keys(f"{ACTOR}.policy_loss", "clip_cov_ratio clip_cov_lb clip_cov_ub kl_cov_ratio ppo_kl_coef dro_beta"),
+    "it belongs to a policy loss or estimator that is not built": [
+        f"{ACTOR}.policy_loss.dro_beta",
         *_keys("algorithm", "gdpo_reward_keys gdpo_reward_weights"),
     ],
+    "it tunes Megatron's LoRA; here engines always get merged weights": _keys(_MODELS, "lora.*"),
+    "data.gen_batch_size bounds the prompts in flight": ["algorithm.filter_groups.max_inflight_gen_batches"],
+    "the overlong penalty is always logged": ["reward.overlong_buffer.log"],
     "the feature that it tunes is off": [
-        *_keys(MODEL, f"{_LORA} mtp.*"),
+        *_keys(_MODELS, "mtp.*"),
         *_keys(f"{ACTOR} {_FSDP} {ROLLOUT}", "qat.*"),
         *_keys(_TRAINED, "router_replay.*"),
         *_keys(ROLLOUT, "quantization_config_file skip_dump_dir skip.*"),
-        *_keys("algorithm.filter_groups", "metric max_num_gen_batches max_inflight_gen_batches"),
-        *_keys(
-            "algorithm.rollout_correction",
-            "loss_type rollout_is_threshold rollout_is_batch_normalize rollout_rs_threshold rollout_rs_threshold_lower",
-        ),
+        *_keys("algorithm.rollout_correction", "rollout_rs_threshold rollout_rs_threshold_lower"),
         *_keys("algorithm", "rollout_is_level rollout_is_mode rollout_is_threshold rollout_is_threshold_lower"),
         "algorithm.rollout_is_veto_threshold",
-        *_keys("reward.reward_kwargs", "max_resp_len overlong_buffer_cfg.len overlong_buffer_cfg.penalty_factor"),
-        "reward.reward_kwargs.overlong_buffer_cfg.log",
         *_keys("sandbox_fusion reward.sandbox_fusion reward_model.sandbox_fusion", "max_concurrent memory_limit_mb"),
         *_keys("data", "custom_cls.name datagen.name sampler.class_name"),
         "distillation.*",
@@ -240,27 +215,18 @@ def _refuse(keys: list[str], reason: str, *accepted: object) -> dict[str, Refusa
 
 # These would change the result. They are looked up before the keys with no effect.
 NOT_SUPPORTED = {
-    **_refuse([f"{ACTOR}.strategy"], "training is by FSDP2", "fsdp", "fsdp2"),
+    **_refuse(_keys(f"{ACTOR} critic", "strategy"), "training is by FSDP2", "fsdp", "fsdp2"),
     **_refuse(["model_engine"], "training is by FSDP2", "dp"),
     **_refuse(_keys(f"{_TRAINED} critic reward_model", "megatron.* veomni.* torchtitan.*"), "training is by FSDP2"),
-    **_refuse([f"{ACTOR}.optim.optimizer"], "the optimizer is AdamW", "AdamW"),
-    **_refuse([f"{ACTOR}.optim.optimizer_impl"], "the optimizer is torch's AdamW", "torch.optim"),
-    **_refuse([f"{ACTOR}.optim.override_optimizer_config.*"], "AdamW takes lr, betas and weight_decay alone"),
-    **_refuse(_keys(MODEL, "lora_rank lora.rank lora_adapter_path lora.adapter_path"), "LoRA is not built yet", 0),
-    **_refuse(["algorithm.use_kl_in_reward"], f"it is not built yet; {ACTOR}.use_kl_loss is", False),
-    **_refuse(["algorithm.use_pf_ppo"], "PPO with a critic is not built yet", False),
-    **_refuse(["algorithm.filter_groups.enable"], "DAPO's group filter is not built yet", False),
-    **_refuse(["reward.reward_kwargs.overlong_buffer_cfg.enable"], "DAPO's overlong buffer is not built yet", False),
-    **_refuse(_keys("reward_model reward.reward_model", "enable"), "reward models are not built yet", False),
+    **_refuse(_keys(_OPTIMS, "optimizer"), "the optimizer is AdamW", "AdamW"),
+    **_refuse(_keys(_OPTIMS, "optimizer_impl"), "the optimizer is torch's AdamW", "torch.optim"),
+    **_refuse(_keys(_OPTIMS, "override_optimizer_config.*"), "AdamW takes lr, betas and weight_decay alone"),
+    **_refuse(_keys(_MODELS, "lora.rank lora.adapter_path"), "LoRA takes lora_rank and lora_adapter_path", 0),
+    **_refuse(_keys(_MODELS, "target_parameters"), "adapters go on linear layers alone"),
+    **_refuse(["algorithm.rollout_is"], "its place is taken by algorithm.rollout_correction.rollout_is", False),
     **_refuse(
-        [
-            *_keys("algorithm", "rollout_is rollout_correction.rollout_is rollout_correction.bypass_mode"),
-            f"{ACTOR}.use_rollout_log_probs",
-        ],
-        "rollout correction is not built yet",
-        False,
+        ["algorithm.rollout_correction.loss_type"], "bypass mode keeps the loss of policy_loss.loss_mode", "ppo_clip"
     ),
-    **_refuse([f"{ACTOR}.tis_imp_ratio_cap"], "rollout correction is not built yet", -1),
     **_refuse(
         _keys("algorithm.rollout_correction", "rollout_rs rollout_token_veto_threshold use_policy_gradient"),
         "rollout correction does not reject samples or change the loss",
@@ -288,7 +254,7 @@ NOT_SUPPORTED = {
     **_refuse(
         [f"{ROLLOUT}.quantization", *_keys(f"{ACTOR} {_FSDP} {ROLLOUT}", "qat.enable")], "nothing is quantised", False
     ),
-    **_refuse([f"{MODEL}.mtp.enable"], "there is no multi-token prediction", False),
+    **_refuse(_keys(_MODELS, "mtp.enable"), "there is no multi-token prediction", False),
     **_refuse(_keys(_TRAINED, "router_replay.mode"), "experts' routing is not replayed", "disabled"),
     **_refuse([f"{ROLLOUT}.enable_rollout_routing_replay"], "experts' routing is not replayed", False),
     **_refuse(["distillation.enabled"], "there is no distillation", False),
@@ -300,7 +266,10 @@ NOT_SUPPORTED = {
         "samples are always generated, never read from a cache",
         False,
     ),
-    **_refuse(_keys(MODEL, "external_lib hf_config_path"), "the model and its config come from model.path alone"),
+    **_refuse(
+        _keys(f"{_MODELS} reward_model.model", "external_lib hf_config_path"),
+        "a model and its config come from its path alone",
+    ),
     **_refuse([f"{REF}.model.*"], "the reference is the model that the run starts from"),
     **_refuse(
         [
@@ -325,8 +294,6 @@ NOT_SUPPORTED = {
 
 # Why a setting takes fewer values than verl's.
 NARROWER_CHOICES = {
-    "algorithm.adv_estimator": "verl's other estimators are not built yet",
-    f"{ACTOR}.policy_loss.loss_mode": "verl's other losses are not built yet",
     "actor_rollout_ref.hybrid_engine": "Generation and training take turns on the same devices",
     "reward.reward_manager.name": "verl's other managers, and a fork's own, do not run here",
     **dict.fromkeys([*_keys(_FSDP, "dtype"), f"{ROLLOUT}.dtype"], "float16 needs loss scaling, which is not built"),

@@ -4,7 +4,7 @@ import pytest
 
 from data_prep import convert
 from rlcore.data.rows import read_rows
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 from tests.data_prep.files import questions, save, truths
 
 RECORDS = [{"q": "Zoë's code, please?", "a": "025", "chat": "x"}, {"q": "Two\nlines?", "a": "-1.5", "chat": "y"}]
@@ -125,3 +125,15 @@ def test_an_input_is_never_overwritten(refusal, tmp_path):
     (tmp_path / "link").symlink_to(file.parent)
     assert "overwritten" in refusal(convert, file.parent, "--local_dir", tmp_path / "link")
     assert file.read_bytes() == before
+
+
+@pytest.mark.parametrize(("answer", "words"), [("So 9 * 2\n#### 18", "--extract"), ("2,5", "decimal comma")])
+def test_answers_that_no_response_would_match_get_a_warning(run, table, capsys, answer, words):
+    run(convert, table("q", answer, "r", "1,250"))
+    assert "Warning: 1 answer" in (output := capsys.readouterr().out) and words in output
+
+
+def test_a_tables_own_data_sources_are_kept(run, tmp_path):
+    records = [{"question": "q", "answer": "1", "data_source": source} for source in ("openai/gsm8k", None)]
+    rows = run(convert, save(tmp_path / "quiz.jsonl", records))["train"]
+    assert [row["data_source"] for row in rows] == ["openai/gsm8k", "quiz"]

@@ -134,7 +134,7 @@ def test_data_cannot_steer_the_terminal(report):
 def test_faults_exit_2_with_their_cause(report, reward, capsys):
     for rows, arguments, words in [
         (None, [], "Give a data file"),
-        ([], [], "No row"),
+        ([], [], "has no rows"),
         ([row("a"), row(" ")], [], "row 1 "),
         ([row("a")], ["data.max_promt_length=3"], "Did you mean data.max_prompt_length"),
         ([row("a")], ["data.seed=1,2"], "data.seed=1,2"),

@@ -6,7 +6,7 @@ import pytest
 
 from rlcore.errors import UserError
 from rlcore.rewards.scorer import Scorer
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 
 RESPONSES = [Response("<think>7", "sums", "7", {"level": 1}), Response("no", "poems", [8], {"level": 2})]

@@ -9,12 +9,12 @@ from transformers import PreTrainedTokenizerFast
 from rlcore.data import prompts
 from rlcore.data.arithmetic import make_splits
 from rlcore.data.files import find_files
-from rlcore.data.order import rows_of_step
+from rlcore.data.order import row_at
 from rlcore.data.prompts import PromptSet
 from rlcore.data.records import make_row
 from rlcore.data.tokenize import Codec
 from rlcore.errors import UserError
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 from tests.support.models import BOS, CHAT_TEMPLATE, make_tokenizer
 from tests.support.settings import write_rows
 from tests.support.shared import shared_data
@@ -261,7 +261,7 @@ def test_decoding_passes_over_ids_beyond_the_tokenizer():
 
 def test_each_epoch_is_a_new_seeded_order_without_its_short_batch():
     def epoch(number, seed):
-        return [row for step in range(3) for row in rows_of_step(3 * number + step + 1, 14, 4, seed)]
+        return [row_at(12 * number + place, 14, 4, seed) for place in range(12)]
 
     assert epoch(0, None) == epoch(1, None) == list(range(12))
     assert len(set(epoch(0, 5))) == 12

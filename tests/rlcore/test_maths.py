@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from rlcore.rewards import math_score, maths
 from rlcore.rewards.graders import GRADERS
 from rlcore.rewards.scorer import Scorer
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Response
 from tests.support.shared import shared_data
 
@@ -146,3 +146,8 @@ def test_each_math500_solution_earns_its_own_answer():
     rows = shared_lines("math/math500.jsonl")
     assert [row["answer"] for row in rows if not math_score(row["solution"], row["answer"])] == []
     assert [row["answer"] for row in rows if maths.read(row["answer"]) is None] == []
+
+
+@pytest.mark.parametrize(("answer", "score"), [("3 million", 0), (r"3 \text{ or more}", 0), ("3 cm squared", 1)])
+def test_a_word_that_changes_the_value_is_no_unit(answer, score):
+    assert math_score(boxed(answer), "3") == score

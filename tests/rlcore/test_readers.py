@@ -14,7 +14,7 @@ from rlcore.data.files import find_files, write_splits
 from rlcore.data.records import make_row
 from rlcore.data.rows import read_rows
 from rlcore.errors import UserError
-from rlcore.settings.schema import DataSettings
+from rlcore.settings.schema.data import DataSettings
 from tests.support.settings import write_rows
 
 PROMPTS = ["2+2, or 2;2|2?", 'Caf\u00e9 sells "pies"\tand \\frac{1}{2}', "Two lines\n\nof text\u2028here"]
@@ -219,3 +219,8 @@ def test_splits_that_cannot_be_written_leave_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
     with pytest.raises(UserError, match="Choose another folder"):
         write_splits(str(save(tmp_path, "file", "")), {"train": [{"a": 1}]})
+
+
+def test_a_ground_truth_cell_may_hold_answers_or_a_record_but_an_interval_stays_text(tmp_path):
+    text = "prompt;ground_truth\na;['3', '4']\nb;{'target': 3}\nc;[1, 2]\n"
+    assert [row[2] for row in read(save(tmp_path, "a.csv", text))] == [["3", "4"], {"target": 3}, "[1, 2]"]

@@ -14,8 +14,9 @@ from rlcore.rewards.grades import failed, grade_from, settle_failures
 from rlcore.rewards.layout import format_score, tag_score
 from rlcore.rewards.scorer import Scorer, score_of_failure
 from rlcore.rewards.verdict import BadGroundTruth
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Completion, Grade, Prompt, Response, Trajectory
+from trainer.experience import Samples
 from trainer.metrics import sample_metrics
 
 PUZZLE = {"numbers": [3, 8, 3, 8], "target": 24}
@@ -28,7 +29,7 @@ def grade(text, source="openai/gsm8k", truth="42", cut_off=False, **settings):
 
 def metrics_of(grades):
     prompt, completion = Prompt([1], "x", "1", {}), Completion(0, [1], [0.0], [0], "stop")
-    return sample_metrics(settle_failures([Trajectory(0, prompt, completion, "", grade) for grade in grades]))
+    return sample_metrics(Samples(settle_failures([Trajectory(0, prompt, completion, "", grade) for grade in grades])))
 
 
 @pytest.mark.parametrize(
@@ -264,7 +265,7 @@ def test_grader_errors_are_counted_apart_from_wrong_answers():
 
 
 def test_results_that_are_grades():
-    assert grade_from(True) == grade_from(np.float32(1)) == Grade(1.0)
+    assert grade_from(True) == grade_from(np.float32(1)) == Grade(1.0, {"acc": 1.0})
     result = {"score": 0.5, "format": True, "pred": 7, "gap": float("nan")}
     assert grade_from(result) == Grade(0.5, {"format": 1}, answer="7")
 
@@ -274,8 +275,8 @@ def test_results_that_are_not(result):
     assert "it returned" in grade_from(result).error
 
 
-def graded(*pairs):
-    return [Trajectory(group, None, None, "", grade) for group, grade in pairs]
+def graded(*pairs, source="x"):
+    return [Trajectory(group, Prompt([1], source, "1", {}), None, "", grade) for group, grade in pairs]
 
 
 def test_a_failed_grade_gets_its_groups_lowest_score():
@@ -286,3 +287,21 @@ def test_a_failed_grade_gets_its_groups_lowest_score():
 def test_failing_on_every_sample_stops_the_run():
     with pytest.raises(UserError, match=r"all 2 samples.*it raised KeyError"):
         settle_failures(graded((0, failed("it raised KeyError")), (1, failed("other"))))
+
+
+def test_a_group_that_failed_takes_its_score_from_its_own_source():
+    trajectories = graded((0, Grade(0))) + graded((1, Grade(2)), (2, failed("x")), source="other")
+    assert [t.grade.score for t in settle_failures(trajectories)] == [0, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "score"),
+    [
+        ("So $\\boxed{204}$.\n\n**Answer:** The walk takes 204 minutes.", 1),
+        ("So $\\boxed{204}$.\n\nLet me check the answer: yes, it holds.", 1),
+        ("**Final Answer:**\n$$\n204\n$$", 1),
+        ("At first $\\boxed{204}$.\nAnswer: 7", 0),
+    ],
+)
+def test_a_box_counts_where_the_answers_line_is_prose(text, score):
+    assert grade(text, "aime2024", "204").score == score

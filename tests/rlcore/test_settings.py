@@ -16,10 +16,13 @@ from tests.support.settings import launch_of, settings_of
         ("data.train_batch_sise=8", "Did you mean data.train_batch_size?"),
         ("actor.lr=1e-5", "Did you mean actor_rollout_ref.actor.optim.lr?"),
         ("trainr.seed=null", "Did you mean trainer.seed?"),
-        ("model.lora_rank=8", "lora_rank=8 is not supported: LoRA is not built yet"),
+        ("model.lora.rank=8", "rank=8 is not supported: LoRA takes lora_rank"),
         ("actor.strategy=megatron", "training is by FSDP2. Leave it out, or set it to fsdp"),
         ("rollout.multi_turn.enable=true", "one turn"),
-        ("critic.model.path=some/model", "algorithm.adv_estimator=gae"),
+        ("algorithm.adv_estimator=gdpo", "adv_estimator=gdpo is not supported"),
+        ("actor.policy_loss.loss_mode=gsp0", "Did you mean gspo?"),
+        ("reward.default=maths", "Did you mean math?"),
+        ("rollout.reward_weight_mode=x", "not a setting. If it is from a fork"),
         ("critic.optim.lrr=1", "Did you mean critic.optim.lr?"),
         ("trainer.of_a_fork=1", "from a fork of verl"),
         ("rollout.max_model_len=600", "below the limits of 512 + 512"),
@@ -65,7 +68,7 @@ def test_verls_other_keys_act_or_are_reported():
     assert launch.settings.actor_rollout_ref.actor.optim.lr_scheduler_type == "cosine"
     assert list(launch.no_effect) == ["actor_rollout_ref.model.use_remove_padding"]
     keys = set(schema_fields())
-    assert set(OTHER_SPELLINGS.values()) <= keys
+    assert all(any(f"{key}.".startswith(f"{new}.") for key in keys) for new in OTHER_SPELLINGS.values())
     assert not [key for key in keys if look_up(OTHER_SPELLINGS | NO_EFFECT | NOT_SUPPORTED, key)]
 
 
@@ -99,9 +102,11 @@ def test_a_setting_that_is_idle_in_this_launch_is_reported(overrides, key):
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        (["algorithm.kl_ctrl.kl_coef=0.01"], "no KL term is on"),
-        (["algorithm.kl_ctrl.kl_coef=0.01", "actor.use_kl_loss=true"], None),
-        (["algorithm.kl_ctrl.kl_coef=0"], None),
+        (["algorithm.kl_ctrl.kl_coef=0.001", "actor.entropy_coeff=0"], "no KL term is on"),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "actor.use_kl_loss=true"], "entropy_coeff was 0.001"),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "algorithm.use_kl_in_reward=false"], "no KL term is on"),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "algorithm.use_kl_in_reward=true"], None),
+        (["algorithm.kl_ctrl.kl_coef=0", "actor.entropy_coeff=0"], None),
         (["actor.fsdp_config.grad_offload=false"], "entropy_coeff was 0.001"),
         (["actor.clip_ratio=0.1"], "verl leaves those at 0.2"),
         (["data.gen_batch_size=2048"], "Earlier versions drew"),
@@ -145,3 +150,50 @@ def test_an_unreadable_argument_is_named(text):
 def test_the_docs_are_those_of_the_schema():
     assert all(field.description for field in schema_fields().values())
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference(), "run make docs"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("algorithm.adv_estimator=gae", "needs a critic. Set critic.model.path"),
+        ("critic.model.path=m critic.enable=false", "critic.enable is false"),
+        ("algorithm.adv_estimator=grpo_passk", "n is 1"),
+        ("algorithm.filter_groups.enable=true", "would drop every group"),
+        ("algorithm.filter_groups.enable=true rollout.n=2 data.gen_batch_size=8", "below data.train_batch_size"),
+        ("algorithm.use_pf_ppo=true", "gae alone"),
+        ("reward_model.enable=true", "set reward.reward_model.model_path"),
+        ("reward.weights.reward_model=1", "needs reward.reward_model.enable"),
+        ("reward_model.enable=true reward_model.model.path=m reward.weights.format=1", "no part"),
+        ("reward_model.overlong_buffer.enable=true", "every response would be penalised"),
+    ],
+)
+def test_a_combination_that_makes_no_sense_is_refused(overrides, words):
+    with pytest.raises(UserError, match=words):
+        launch_of(*overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("key", "switch"),
+    [
+        ("critic.optim.lr=1e-4", "critic.model.path=m"),
+        ("algorithm.lam=0.9", "critic.model.path=m"),
+        ("model.lora_alpha=8", "model.lora_rank=4"),
+        ("actor.tau_pos=2", "actor.policy_loss.loss_mode=sapo"),
+        ("algorithm.kl_penalty=abs", "algorithm.use_kl_in_reward=true"),
+        ("algorithm.rollout_correction.rollout_is_threshold=3", "algorithm.rollout_correction.rollout_is=token"),
+    ],
+)
+def test_the_key_of_a_feature_is_idle_until_that_is_on(key, switch):
+    assert [name.endswith(key.partition("=")[0]) for name in launch_of(key).no_effect] == [True]
+    assert not launch_of(key, switch).no_effect
+
+
+def test_the_critic_follows_the_actor_where_it_is_not_set():
+    settings = settings_of("critic.model.path=m", "actor.ppo_mini_batch_size=7", "critic.ppo_epochs=2")
+    critic = settings.critic_like_actor
+    assert settings.uses_critic and (critic.ppo_mini_batch_size, critic.ppo_epochs, critic.optim.lr) == (7, 2, 1e-5)
+
+
+def test_verl_0_5s_name_for_importance_weights():
+    correction = settings_of("actor.tis_imp_ratio_cap=5").correction
+    assert (correction.rollout_is, correction.rollout_is_threshold) == ("token", 5)

@@ -4,6 +4,7 @@ from omegaconf import OmegaConf
 
 from rlcore.data.files import write_splits
 from rlcore.data.records import make_row
+from rlcore.settings.overrides import overridden_keys
 from rlcore.settings.parse import parse_launch
 
 FLOAT32 = ["actor.fsdp_config.dtype=float32", "ref.fsdp_config.dtype=float32", "rollout.dtype=float32"]
@@ -15,7 +16,8 @@ def spell_out(overrides):
 
 
 def launch_of(*overrides):
-    return parse_launch(OmegaConf.to_container(OmegaConf.from_dotlist(spell_out(overrides))))
+    given = spell_out(overrides)
+    return parse_launch(OmegaConf.to_container(OmegaConf.from_dotlist(given)), overridden_keys(given))
 
 
 def settings_of(*overrides):

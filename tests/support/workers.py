@@ -21,8 +21,8 @@ class ReusableWorker:
         self.context, self.worker = context, None
 
     @dispatch()
-    def load(self, settings, longest_sequence, worker_class=HybridWorker):
-        self.worker = worker_class(self.context, settings, longest_sequence)
+    def load(self, roles, worker_class=HybridWorker):
+        self.worker = worker_class(self.context, roles)
 
     @dispatch(join=list)
     def run(self, function, *arguments):
@@ -55,6 +55,10 @@ def generate(group, requests):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def samples(folder, step=1):
+    return read_lines(folder / f"rollouts/{step}.jsonl")
 
 
 class Borrowed:

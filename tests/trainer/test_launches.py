@@ -49,7 +49,7 @@ def test_the_recipe_is_the_experiment_of_the_public_launch():
     ("name", "refused"),
     [
         ("01", ""),
-        ("02", "adv_estimator"),
+        ("02", ""),
         ("04", "val_temperature n_val checkpoints_dir"),
         ("07", "debug dyn_sampling_polaris"),
         ("08", "prompt_template_type"),
@@ -57,14 +57,13 @@ def test_the_recipe_is_the_experiment_of_the_public_launch():
         ("12", "use_boxed_suffix_prompt max_new_tokens"),
         (
             "13",
-            "rollout_is log_prob_top_k top_k_strategy reward_weight_mode "
-            "teacher_temperature grpo_outcome_weight is_plot dtype",
+            "log_prob_top_k top_k_strategy reward_weight_mode teacher_temperature grpo_outcome_weight is_plot dtype",
         ),
-        ("14", "lora_rank"),
+        ("14", ""),
         ("qwen3_1.7b_gsm8k_every_key", ""),
     ],
 )
-def test_a_launch_is_refused_only_for_a_forks_keys_or_an_algorithm_that_is_not_built(launcher, name, refused):
+def test_a_launch_is_refused_only_for_a_forks_keys(launcher, name, refused):
     output = dry_run(launcher, *arguments(f"launches/{name}.args"), status=2 if refused else 0)
     named = re.findall(r"^(?:Error: )?[\w.]+\.(\w+)[= ]", output, re.MULTILINE) if refused else []
     assert set(named) == set(refused.split()), output

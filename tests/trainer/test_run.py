@@ -15,11 +15,7 @@ from rlcore.types import Sampling
 from tests.support import plain
 from tests.support.models import EOS, PAD, make_tokenizer, open_plain, save_model, scripted_model
 from tests.support.settings import sums
-from tests.support.workers import read_lines
-
-
-def samples(folder, step=1):
-    return read_lines(folder / f"rollouts/{step}.jsonl")
+from tests.support.workers import read_lines, samples
 
 
 def responses(folder, step=1):
@@ -125,7 +121,7 @@ def test_no_pass_is_made_whose_result_is_unused(run, overrides):
     assert run.calls == [
         "describe",
         "start_generating",
-        "start_training",
+        "sleep",
         "backward",
         "step",
         "start_generating",
@@ -199,20 +195,8 @@ def test_grading_goes_on_during_generation(run, tmp_path, monkeypatch):
 
     events, grade = [], RewardPool._grade
     monkeypatch.setattr(RewardPool, "_grade", lambda *arguments: events.append("grade") or grade(*arguments))
-    collect = Collector._collect
-
-    async def watched(self, *arguments):
-        stream = self._workers.stream
-
-        async def noted(*call):
-            async for completions in stream(*call):
-                events.append("arrival")
-                yield completions
-
-        self._workers.stream = noted
-        return await collect(self, *arguments)
-
-    monkeypatch.setattr(Collector, "_collect", watched)
+    response = Collector._response
+    monkeypatch.setattr(Collector, "_response", lambda *arguments: events.append("arrival") or response(*arguments))
     run("data.max_response_length=200")
     assert "arrival" in events[events.index("grade") :]
 
@@ -254,7 +238,7 @@ def test_the_run_folder(run, model_path):
     )
     sample = samples(folder, 2)[0]
     assert set(sample) == {
-        *("input", "output", "gts", "score", "step", "data_source"),
+        *("input", "output", "gts", "score", "step", "data_source", "acc"),
         *("group", "prompt_ids", "response_ids", "logprobs", "finish_reason"),
     }
     assert [(m["training/global_step"], m["training/epoch"]) for m in metrics] == [(1, 0), (2, 1), (3, 2)]

@@ -164,3 +164,13 @@ def test_validating_a_runs_model_leaves_the_run_in_place(run, tmp_path):
     (alone,), name = read_lines(folder / "val_only/metrics.jsonl"), "val-core/arithmetic/reward/mean@1"
     assert (folder / "metrics.jsonl").read_text() == before and (folder / "rollouts/1.jsonl").exists()
     assert alone[name] == read_lines(folder / "metrics.jsonl")[-1][name]
+
+
+def test_a_source_whose_grades_all_fail_gets_no_figure_and_no_best_model(run, tmp_path, capsys):
+    rows = [make_row(source, "1=", truth, chat=False) for source, truth in (("sound", "1"), ("broken", "no number"))]
+    settings = [f"data.val_files={write_rows(tmp_path, rows, 'test')}", "trainer.test_freq=1"]
+    folder = run(*settings, reward="def compute_score(ground_truth, **_): return float(ground_truth)")
+    metrics = read_lines(folder / "metrics.jsonl")[0]
+    assert {name: value for name, value in metrics.items() if "broken" in name} == {"val-aux/broken/reward/errors": 1}
+    assert metrics["val-core/sound/acc/mean@1"] == 1 and not (folder / "best").exists()
+    assert "held-out broken has no figures" in capsys.readouterr().out

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rlcore.batch import Batch
 from rlcore.errors import UserError
-from rlcore.settings.schema import TrainerSettings
+from rlcore.settings.schema.trainer import TrainerSettings
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices, choose_devices, open_device
 from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, dispatch

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rlcore.errors import UserError
-from rlcore.settings.schema import ModelSettings, RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.types import Request, Sampling
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain

@@ -2,33 +2,33 @@
 
 import gc
 import random
-from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 
-from rlcore.algorithms.aggregation import loss_weights
-from rlcore.algorithms.objective import actor_objective
+from rlcore.algorithms.objective import ActorObjective
+from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batch import Batch
-from rlcore.settings.schema import ActorSettings
+from rlcore.settings.schema.roles import ActorSettings
 from rlcore.types import Request, Sampling
 from tests.support import plain
-from tests.support.models import make_model, open_plain, save_model
+from tests.support.models import make_model, open_plain, save_model, scripted_model
 from tests.support.settings import FLOAT32, settings_of
 from tests.support.tensors import LargestTensor
 from tests.support.workers import ReusableWorker, engine_weights, generate, gradients, weights
 from workers.fsdp import sharding
 from workers.hybrid import HybridWorker
 from workers.model.loading import open_model
+from workers.roles import Roles
 
-OBJECTIVE = partial(actor_objective, settings=ActorSettings())
+OBJECTIVE = ActorObjective(ActorSettings(), POLICY_LOSSES["vanilla"], 1)
 
 
 def load(group, path, *overrides, longest=128):
     settings = settings_of(*FLOAT32, f"model.path={path}", *overrides)
-    group.call(ReusableWorker.load, settings.actor_rollout_ref, longest)
+    group.call(ReusableWorker.load, Roles.of(settings, longest))
     return group
 
 
@@ -45,9 +45,8 @@ def mini_batch(rows, masked=(), scale=1.0):
     """Row i has the advantage i - 0.7."""
     batch = Batch.from_rows(*zip(*rows, strict=True))
     batch.loss_mask[batch.per_token(torch.tensor([row in masked for row in range(len(rows))]))] = False
-    share = loss_weights(batch, "token-mean", 1)
     advantages = batch.per_token(torch.arange(len(rows)) - 0.7) * scale
-    return batch.with_columns(advantages=advantages, sampler_logprobs=share, loss_weights=share, mean_weights=share)
+    return OBJECTIVE.prepare(batch.with_columns(advantages=advantages, sampler_logprobs=advantages * 0), 0)
 
 
 def plain_gradients(path, rows, masked=()):
@@ -131,7 +130,7 @@ def test_old_and_reference_passes_are_at_the_temperature_and_in_row_order(group_
 
 
 def optimizer_state(worker):
-    moments = [value for state in worker.optimizer.adamw.state.values() for value in state.values()]
+    moments = [value for state in worker.trained["actor"].optimizer.adamw.state.values() for value in state.values()]
     return weights(worker), [(m.to_local() if isinstance(m, DTensor) else m).clone() for m in moments]
 
 
@@ -187,7 +186,7 @@ def test_bfloat16_stays_near_float32_and_is_exported_as_bfloat16(group_of, model
     group = load_computing_in_bfloat16(group_of(workers, kind), path, "actor.use_kl_loss=true")
     group.call(HybridWorker.start_generating, 0)
     completions = generate(group, [Request(i, ROWS[0][0], Sampling(70), i) for i in range(4)])
-    group.call(HybridWorker.start_training)
+    group.call(HybridWorker.sleep)
     rows = [(ROWS[0][0], completion.token_ids, 0) for completion in completions]
     exact = torch.cat([plain.logprobs(open_plain(path), prompt, response) for prompt, response, _ in rows])
     scored = [group.call(m, mini_batch(rows)) for m in (HybridWorker.actor_logprobs, HybridWorker.reference_logprobs)]
@@ -235,7 +234,7 @@ def test_no_rank_holds_the_whole_float32_model_while_loading(group_of, tmp_path)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sharding, "fully_shard", measure_then_shard)
             cpu, fsdp = torch.device("cpu"), settings.actor.fsdp_config
-            sharding.shard(model, list(model.model.layers), fsdp, cpu, torch.float32, torch.float32)
+            sharding.shard(model, list(model.model.layers), fsdp, cpu, torch.float32)
         return max(held) / total
 
     assert all(0.5 < share < 0.6 for share in group_of(2).call(ReusableWorker.run, largest_share_in_float32))
@@ -256,3 +255,37 @@ def test_a_32000_token_sequence_trains_with_no_tokens_by_tokens_tensor(group_of,
     (0.7 * plain.logprobs(model, *rows[0][:2])).mean().backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
     assert group.call(HybridWorker.step, 1e-3) == pytest.approx(float(norm), rel=1e-3)
+
+
+def test_a_float32_output_layer_is_not_rounded_in_the_engine_or_the_trainer(group_of, tmp_path):
+    """The body is exact in bfloat16, and the logits are not."""
+    model = open_plain(scripted_model(tmp_path, {})).bfloat16()
+    model.lm_head.weight.data.normal_(0, 2)
+    model.model.embed_tokens.weight.data.copy_(torch.randn(64, 64).sign())
+    path = save_model(tmp_path, model)
+
+    def errors(in_float32):
+        group = load_computing_in_bfloat16(
+            group_of(1), path, f"model.fp32_output_layer={in_float32}", "rollout.temperature=20"
+        )
+        group.call(HybridWorker.start_generating, 0)
+        (completion,) = generate(group, [Request(0, [5], Sampling(40, temperature=20), 0)])
+        group.call(HybridWorker.sleep)
+        scored = group.call(HybridWorker.actor_logprobs, mini_batch([([5], completion.token_ids, 0)]))
+        exact = plain.logprobs(open_plain(path), [5], completion.token_ids, 20).detach()
+        return [float((logprobs - exact).abs().max()) for logprobs in (torch.tensor(completion.logprobs), scored)]
+
+    assert max(errors(True)) < 1e-5 and min(errors(False)) > 1e-3
+
+
+@pytest.mark.parametrize(("workers", "kind"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
+def test_lora_in_bfloat16_keeps_float32_adapters_on_a_frozen_16_bit_model(group_of, model_path, workers, kind):
+    path, overrides = model_path("qwen3", head_dim=16), ["model.lora_rank=4", "actor.use_kl_loss=true"]
+    group = load_computing_in_bfloat16(group_of(workers, kind), path, *overrides)
+    before = group.call(HybridWorker.reference_logprobs, mini_batch(ROWS))
+    group.call(HybridWorker.backward, mini_batch(ROWS), OBJECTIVE)
+    group.call(HybridWorker.step, 0.02)
+    kinds = group.call(ReusableWorker.run, lambda w: {(p.requires_grad, p.dtype) for p in w.actor.model.parameters()})
+    assert kinds[0] == {(True, torch.float32), (False, torch.bfloat16)}
+    assert torch.equal(group.call(HybridWorker.reference_logprobs, mini_batch(ROWS)), before)
+    assert (group.call(HybridWorker.actor_logprobs, mini_batch(ROWS)) - before).abs().mean() > 0.1

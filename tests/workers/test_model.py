@@ -11,11 +11,11 @@ from torch._dynamo.utils import counters
 from rlcore.batch import Batch
 from rlcore.errors import UserError
 from rlcore.packing import pack
-from rlcore.settings.schema import ModelSettings
+from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
 from tests.support.tensors import LargestTensor
-from workers.memory import GIB, UpdateCost, UpdateSize, size_update
+from workers.memory import GIB, UpdateCost, UpdateSize, require_room, size_update
 from workers.model import packed_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
@@ -175,16 +175,16 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
     ],
 )
 def test_automatic_sizes_recompute_only_when_they_must(spare_gib, longest, budget, recompute, want):
-    cost = UpdateCost(optimizer=20 * GIB, working=5 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
-    assert size_update(cost, spare_gib * GIB, "cuda", longest, budget, recompute) == want
+    cost = UpdateCost(working=5 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
+    assert size_update(cost, (spare_gib - 20) * GIB, "cuda", longest, budget, recompute) == want
 
 
 def test_an_optimizer_that_cannot_fit_on_a_gpu_is_refused_at_start_up():
     with pytest.raises(UserError, match=r"needs 20.0 GiB.* 9.5 GiB"):
-        UpdateCost(20 * GIB, 0, 1, 1).require_room(int(9.5 * GIB))
+        require_room(20 * GIB, int(9.5 * GIB))
 
 
 def test_the_estimate_counts_every_expert_that_a_token_uses():
     one, two = (make_model("gpt_oss", num_experts_per_tok=count) for count in (1, 2))
-    one, two = (UpdateCost.of(model, torch.float32, 1, True, 0).per_token for model in (one, two))
+    one, two = (UpdateCost.of(model, torch.float32, True, 0).per_token for model in (one, two))
     assert two > 1.3 * one

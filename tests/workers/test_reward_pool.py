@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rlcore.errors import UserError
-from rlcore.settings.schema import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from tests.support.processes import is_gone, wait_until
 from workers.reward_pool import RewardPool

@@ -9,7 +9,7 @@ import ray
 import torch
 
 from rlcore.errors import UserError, first_line
-from rlcore.settings.schema import TrainerSettings
+from rlcore.settings.schema.trainer import TrainerSettings
 from workers.cluster.connection import cluster_address
 
 _OR_CPU = "To train on the CPU instead, set trainer.device=cpu."

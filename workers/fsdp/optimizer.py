@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from rlcore.settings.schema import OptimSettings
+from rlcore.settings.schema.roles import OptimSettings
 
 
 class ShardedOptimizer:

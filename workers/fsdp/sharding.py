@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlcore.settings.schema import FsdpSettings
+from rlcore.settings.schema.roles import FsdpSettings
 from workers.model.loading import convert
 
 
@@ -27,17 +27,19 @@ def shard(
     layers: list[nn.Module],
     settings: FsdpSettings,
     device: torch.device,
-    stored_type: torch.dtype,
     compute_type: torch.dtype,
 ) -> None:
-    """A layer is converted to `stored_type` just before it is cut up, so no rank holds the whole converted model.
+    """Trained parameters are kept in float32, and the others in `compute_type`.
 
-    What is in no layer forms the root's unit, which keeps tied embeddings one parameter.
+    A layer is converted just before it is cut up, so no rank holds the whole converted model. What is in no
+    layer forms the root's unit, which keeps tied embeddings one parameter.
     """
     mesh, reshard = _mesh(device.type, shard_count(settings)), reshards_after_forward(settings)
     policy = MixedPrecisionPolicy(compute_type, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for module in [*layers, root]:
-        convert((p for p in module.parameters() if not isinstance(p, DTensor)), device, stored_type)
+        own = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
+        convert((parameter for parameter in own if parameter.requires_grad), device, torch.float32)
+        convert((parameter for parameter in own if not parameter.requires_grad), device, compute_type)
         unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and module is not root)
         # The loss is normalised over the whole mini-batch already, so the ranks' gradients add up.
         unit.set_gradient_divide_factor(1.0)

@@ -31,6 +31,11 @@ class LogitTransform:
 
     scale: float = 1.0
     softcap: float | None = None
+    float32_layer: bool = False
+
+    def project(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
+        """Runs the output layer on `hidden` [tokens, hidden]: [tokens, vocabulary]."""
+        return _in_float32(layer, hidden) if self.float32_layer else layer(hidden)
 
     def __call__(self, raw: Tensor) -> Tensor:
         """From the output layer's [tokens, vocabulary] to logits in float32."""
@@ -58,6 +63,17 @@ class LogitTransform:
         )
 
 
+def value_head(layer: nn.Linear, hidden: Tensor, _: Tensor) -> tuple[Tensor]:
+    """From `hidden` [tokens, hidden] to values [tokens]."""
+    return (_in_float32(layer, hidden).squeeze(1),)
+
+
+def _in_float32(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    return nn.functional.linear(
+        hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
+    )
+
+
 class PolicyHead:
     """Log-probs and entropy at the sampling temperature, a chunk of tokens at a time."""
 
@@ -79,7 +95,7 @@ class PolicyHead:
         """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and entropy, each [tokens]."""
 
         def score(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            return self._pick(layer(hidden), labels)
+            return self._pick(self._transform.project(layer, hidden), labels)
 
         size = max(self._chunk_logits // layer.out_features, 1)
         # The short chunk goes first. The last is kept, not recomputed: the backward pass begins with it.

@@ -1,14 +1,19 @@
-"""A worker that only samples."""
+"""A worker that samples, and has the reward model judge the samples."""
 
 import asyncio
 from collections.abc import AsyncIterator
 
-from rlcore.settings.schema import WorkerSettings
+from torch import Tensor
+
+from rlcore.batch import Batch
 from rlcore.types import Completion, Request
-from workers.cluster.dispatch import by_count, dispatch
+from workers.cluster.dispatch import by_count, by_tokens, concatenate, dispatch
 from workers.cluster.host import WorkerContext
+from workers.fsdp.build import build_reward_model
 from workers.memory import DeviceMemory
 from workers.model.loading import open_model
+from workers.model.lora import Adapters
+from workers.roles import Roles
 from workers.rollout.interface import RolloutEngine
 from workers.rollout.native.build import build_native_engine
 
@@ -16,16 +21,21 @@ from workers.rollout.native.build import build_native_engine
 class RolloutWorker:
     """Its engine starts asleep, with the weights of the model's files."""
 
-    def __init__(self, context: WorkerContext, settings: WorkerSettings, longest_sequence: int) -> None:
-        self._memory = DeviceMemory(context.device, context.devices.per_node)
+    def __init__(self, context: WorkerContext, roles: Roles) -> None:
+        self._roles, self._memory = roles, DeviceMemory(context.device, context.devices.per_node)
+        settings, model = roles.policy, open_model(roles.policy.model)
+        if settings.model.lora_adapter_path:
+            Adapters(model, settings.model, roles.seed).fold_in()
         engine, self._architecture = build_native_engine(
-            open_model(settings.model),
+            model,
             settings.rollout,
-            longest_sequence,
+            roles.longest_sequence,
             self._memory,
             context.device_thread,
+            settings.model.fp32_output_layer,
         )
         self.engine: RolloutEngine = engine
+        self._reward_model = build_reward_model(roles.reward_model, context.device) if roles.reward_model else None
 
     @dispatch()
     async def describe(self) -> list[str]:
@@ -35,6 +45,20 @@ class RolloutWorker:
     @dispatch()
     async def wake(self) -> None:
         await self.engine.wake()
+
+    @dispatch()
+    async def sleep(self) -> None:
+        await self.engine.sleep()
+
+    @dispatch()
+    async def abort(self, request_ids: list[int]) -> None:
+        await asyncio.gather(*map(self.engine.abort, request_ids))
+
+    @dispatch(split=by_tokens, join=concatenate)
+    def judge(self, conversations: Batch) -> Tensor:
+        """The reward model's scores: [rows]."""
+        assert self._reward_model and self._roles.reward_model
+        return self._reward_model.score(conversations, self._roles.reward_model.forward_max_token_len_per_gpu)
 
     @dispatch(split=by_count)
     async def generate(self, requests: list[Request]) -> AsyncIterator[list[Completion]]:

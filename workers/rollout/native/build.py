@@ -1,11 +1,12 @@
 """Puts a native engine together for a model and a device."""
 
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
 
-from rlcore.settings.schema import RolloutSettings
+from rlcore.settings.schema.roles import RolloutSettings
 from workers.memory import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.loading import compile_layers, compute_type, convert, decoder_layers
@@ -26,11 +27,13 @@ def build_native_engine(
     longest_sequence: int,
     memory: DeviceMemory,
     device_thread: Executor,
+    float32_output_layer: bool = False,
 ) -> tuple[NativeEngine, Architecture]:
     """Takes `model` over. This is the one whole copy on the device, so the architecture is inspected here."""
     device = memory.device
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence)
+    architecture = replace(architecture, logits=replace(architecture.logits, float32_layer=float32_output_layer))
     runner = _build_runner(model, architecture, longest_sequence, settings.enforce_eager)
     scheduler = Scheduler(settings.max_num_seqs, settings.max_num_batched_tokens)
     sizer = CacheSizer(

@@ -39,7 +39,7 @@ class EngineCore:
         samplers = [Sampler(sequences[at : at + size], self._device) for at in range(0, len(sequences), size)]
         output_layer = self.model.get_output_embeddings()
         draws = [
-            sample(self._transform(output_layer(hidden)))
+            sample(self._transform(self._transform.project(output_layer, hidden)))
             for sample, hidden in zip(samplers, self.runner.run(step).split(size), strict=True)
         ]
         tokens, logprobs = (torch.cat(parts).tolist() for parts in zip(*draws, strict=True))

@@ -1,0 +1,69 @@
+"""Settings that are each valid, and cannot hold together."""
+
+from collections.abc import Iterator
+
+from rlcore.settings.names import unknown_names
+from rlcore.settings.schema import Settings
+from rlcore.settings.verl_keys import MODEL, ROLLOUT
+
+
+def contradictions(settings: Settings) -> Iterator[str]:
+    if not settings.trainer.plugins:  # with plugins, the names are checked once those have loaded
+        yield from unknown_names(settings)
+    yield from _of_lengths(settings)
+    yield from _of_the_reward_model(settings)
+    if not settings.trainer.val_only:
+        yield from _of_the_algorithm(settings)
+
+
+def _of_lengths(settings: Settings) -> Iterator[str]:
+    trainer, prompt = settings.trainer, settings.data.max_prompt_length
+    limit = settings.actor_rollout_ref.rollout.max_model_len
+    if limit and limit < prompt + settings.longest_response:
+        yield (
+            f"{ROLLOUT}.max_model_len={limit} is below the limits of {prompt} + {settings.longest_response} tokens, "
+            "and a response is never shortened to fit. Raise it, or lower the limits."
+        )
+    if not (trainer.total_epochs or trainer.total_training_steps or trainer.val_only):
+        yield "trainer.total_epochs=0 trains nothing. To validate alone, set trainer.val_only=true."
+    overlong = settings.reward.overlong_buffer
+    if overlong.enable and overlong.len > (limit := overlong.max_resp_len or settings.data.max_response_length):
+        yield (
+            f"reward.overlong_buffer.len={overlong.len} is over the response limit of {limit} tokens, "
+            "so every response would be penalised. DAPO uses a fifth of the limit."
+        )
+
+
+def _of_the_reward_model(settings: Settings) -> Iterator[str]:
+    model, weights = settings.reward.reward_model, settings.reward.weights
+    if model.enable and not model.model_path:
+        yield "reward.reward_model.enable is on, so set reward.reward_model.model_path to a sequence classifier."
+    if model.enable and weights and "reward_model" not in weights:
+        yield "reward.weights gives the reward model no part. Add reward.weights.reward_model=1, or turn the model off."
+    if not model.enable and "reward_model" in weights:
+        yield "reward.weights.reward_model needs reward.reward_model.enable=true and a model_path."
+    if model.enable and not settings.reward.function_weights and settings.algorithm.filter_groups.enable:
+        yield (
+            "algorithm.filter_groups goes by the reward functions, and the reward is the model's alone. "
+            "Turn the filter off, or give accuracy a part in reward.weights."
+        )
+
+
+def _of_the_algorithm(settings: Settings) -> Iterator[str]:
+    algorithm, alone = settings.algorithm, settings.actor_rollout_ref.rollout.n == 1
+    if settings.uses_critic and not settings.critic.model.path:
+        yield (
+            "algorithm.adv_estimator=gae needs a critic. Set critic.model.path; "
+            f"to start from the actor's weights, 'critic.model.path=${{{MODEL}.path}}'."
+        )
+    if settings.uses_critic and settings.critic.enable is False:
+        yield "algorithm.adv_estimator=gae needs a critic, and critic.enable is false. Leave that key out."
+    if algorithm.use_pf_ppo and not settings.uses_critic:
+        yield f"algorithm.use_pf_ppo works with adv_estimator=gae alone, and that is {algorithm.adv_estimator}."
+    if alone and algorithm.adv_estimator == "grpo_passk":
+        yield f"grpo_passk compares a prompt's best two samples, and {ROLLOUT}.n is 1. Use 4 to 16."
+    if alone and algorithm.filter_groups.enable and algorithm.adv_estimator != "remax" and not settings.trainer.plugins:
+        yield f"algorithm.filter_groups would drop every group, since {ROLLOUT}.n is 1. Use 4 to 16."
+    drawn, kept = settings.data.gen_batch_size, settings.data.train_batch_size
+    if algorithm.filter_groups.enable and drawn and drawn < kept:
+        yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or leave it out."

@@ -1,0 +1,126 @@
+"""Settings that act in other launches and not in this one."""
+
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from rlcore.settings.names import ESTIMATORS, FIXED_AGGREGATION, POLICY_LOSSES
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.reward import OutcomeSettings
+from rlcore.settings.schema.trainer import OtherLogger
+from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
+
+_OF_ESTIMATORS = {
+    "gamma": ("gae", "reinforce_plus_plus"),
+    "lam": ("gae",),
+    "norm_adv_by_std_in_grpo": ("grpo", "grpo_passk"),
+    "estimator_kwargs": (),
+}
+_OF_LOSSES = {
+    "clip_ratio_c": ("vanilla",),
+    **dict.fromkeys(
+        ["clip_ratio", "clip_ratio_low", "clip_ratio_high"], set(POLICY_LOSSES) - {"sapo", "gpg", "kl_cov"}
+    ),
+    **dict.fromkeys(["tau_pos", "tau_neg"], ("sapo",)),
+    **{f"policy_loss.clip_cov_{name}": ("clip_cov",) for name in ("ratio", "lb", "ub")},
+    **dict.fromkeys(["policy_loss.kl_cov_ratio", "policy_loss.ppo_kl_coef"], ("kl_cov",)),
+    "policy_loss.loss_kwargs": (),
+}
+
+
+def idle_settings(settings: Settings, stated: Mapping[str, str]) -> dict[str, str]:
+    """Each with the reason. `stated` has the setting that each of the launch's own keys means."""
+    off = list(_switched_off(settings))
+    return dict(_overruled(settings)) | {
+        spelling: reason
+        for spelling, key in stated.items()
+        for section, reason in off
+        if f"{key}.".startswith(f"{section}.") and not key.endswith(".enable")
+    }
+
+
+def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Keys and whole sections."""
+    algorithm, reward, roles = settings.algorithm, settings.reward, settings.actor_rollout_ref
+    estimator, loss, correction = algorithm.adv_estimator, roles.actor.policy_loss.loss_mode, settings.correction
+    for name, users in _OF_ESTIMATORS.items():
+        if estimator in ESTIMATORS and estimator not in users:
+            yield f"algorithm.{name}", f"the estimator is {estimator}"
+    for name, losses in _OF_LOSSES.items():
+        if loss in POLICY_LOSSES and loss not in losses:
+            yield f"{ACTOR}.{name}", f"the policy loss is {loss}"
+    lora = "lora_alpha target_modules exclude_modules"
+    control, weights = algorithm.kl_ctrl.type, "rollout_is_threshold rollout_is_batch_normalize"
+    for is_off, section, names, reason in [
+        (control != "adaptive", "algorithm.kl_ctrl.", "target_kl horizon", f"kl_ctrl.type is {control}"),
+        (control != "linear", "algorithm.kl_ctrl.", "final_kl_coef", f"kl_ctrl.type is {control}"),
+        (not algorithm.use_kl_in_reward, "algorithm.", "kl_ctrl kl_penalty", "algorithm.use_kl_in_reward is off"),
+        (not roles.actor.use_kl_loss, f"{ACTOR}.", "kl_loss_final_coef", f"{ACTOR}.use_kl_loss is off"),
+        (not algorithm.use_pf_ppo, "algorithm.", "pf_ppo", "algorithm.use_pf_ppo is off"),
+        (not algorithm.filter_groups.enable, "", "algorithm.filter_groups data.gen_batch_size", "no group is filtered"),
+        (algorithm.redraw.attempts == 1, "algorithm.redraw.", "good_accuracy", "algorithm.redraw.attempts is 1"),
+        (not correction.rollout_is, "algorithm.rollout_correction.", weights, "there are no importance weights"),
+        (
+            correction.bypass_mode,
+            "",
+            f"algorithm.rollout_correction.rollout_is {ACTOR}.tis_imp_ratio_cap",
+            "bypass mode needs no importance weights",
+        ),
+        (not reward.overlong_buffer.enable, "reward.", "overlong_buffer", "the overlong buffer is off"),
+        (not reward.reward_model.enable, "reward.", "reward_model", "the reward model is off"),
+        *(
+            entry
+            for role, model in ((f"{MODEL}.", roles.model), ("critic.model.", settings.critic.model))
+            for entry in (
+                (not model.uses_lora, role, lora, "LoRA is off"),
+                (model.lora_adapter_path, role, f"lora_rank {lora}", "the adapter of lora_adapter_path has its own"),
+            )
+        ),
+        (roles.model.uses_lora, f"{REF}.", "fsdp_config", "the reference is the actor with its adapters off"),
+        (not settings.uses_critic, "", "critic trainer.critic_warmup", "only gae has a critic"),
+    ]:
+        yield from ((section + name, reason) for name in names.split() if is_off)
+
+
+def _overruled(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Those whose value asks for something that another setting rules out."""
+    actor, rollout = settings.actor_rollout_ref.actor, settings.actor_rollout_ref.rollout
+    reward, custom, trainer = settings.reward, settings.custom_reward_function, settings.trainer
+    held_out = rollout.val_kwargs
+    by_reason: dict[str, dict[str, object]] = {
+        "every worker has a whole engine": {
+            f"{ROLLOUT}.tensor_model_parallel_size": rollout.name == "native" and rollout.tensor_model_parallel_size > 1
+        },
+        f"{ACTOR}.use_kl_loss is off": {
+            f"{ACTOR}.kl_loss_coef": not actor.use_kl_loss and actor.kl_loss_coef not in (0, 0.001)
+        },
+        f"{actor.policy_loss.loss_mode} is always a mean over sequences of their tokens' mean": {
+            f"{ACTOR}.loss_agg_mode": actor.loss_agg_mode
+            not in ("token-mean", FIXED_AGGREGATION.get(actor.policy_loss.loss_mode, actor.loss_agg_mode))
+            and not (actor.entropy_coeff or actor.has_kl_loss)
+        },
+        "only gae has a critic": {"critic.enable": settings.critic.enable and not settings.uses_critic},
+        "validation is greedy": {
+            f"{ROLLOUT}.val_kwargs.top_p": held_out.greedy and held_out.top_p < 1,
+            f"{ROLLOUT}.val_kwargs.top_k": held_out.greedy and held_out.top_k > 0,
+        },
+        "custom_reward_function scores every row": {
+            "reward.default": custom.path and reward.default,
+            "reward.gsm8k_method": custom.path and reward.gsm8k_method != "strict",
+            "reward.outcomes": custom.path and reward.outcomes != OutcomeSettings(),
+        },
+        "custom_reward_function.path is not set": {
+            "custom_reward_function.name": not custom.path and custom.name != "compute_score",
+            "custom_reward_function.reward_kwargs": not custom.path and custom.reward_kwargs,
+            "reward.reward_manager.name": not custom.path and reward.reward_manager.name != "naive",
+        },
+        "only the batch manager passes these on, as in verl; custom_reward_function.reward_kwargs always go": {
+            "reward.reward_kwargs": reward.reward_kwargs and not (custom.path and reward.reward_manager.name == "batch")
+        },
+        "trainer.resume_mode is not resume_path": {
+            "trainer.resume_from_path": trainer.resume_from_path and trainer.resume_mode != "resume_path"
+        },
+        "the trackers are wandb and tensorboard": {
+            f"trainer.logger={name}": name in trainer.logger for name in get_args(OtherLogger)
+        },
+    }
+    return ((key, reason) for reason, keys in by_reason.items() for key, is_idle in keys.items() if is_idle)

@@ -1,0 +1,33 @@
+"""The names of the built-in algorithms, for checks that must not wait for torch to import."""
+
+from collections.abc import Collection, Iterator
+
+from rlcore.errors import suggest
+from rlcore.settings.kinds import AggregationMode
+from rlcore.settings.schema import Settings
+from rlcore.settings.verl_keys import ACTOR
+
+GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline")
+ESTIMATORS = (*GROUP_ESTIMATORS, "remax", "reinforce_plus_plus", "gae")
+POLICY_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "gpg", "geo_mean", "clip_cov", "kl_cov")
+REWARDS = ("math", "math_dapo", "gsm8k", "last_number", "countdown", "exact")
+# The policy losses that do not follow `loss_agg_mode`.
+FIXED_AGGREGATION: dict[str, AggregationMode] = dict.fromkeys(["sapo", "geo_mean"], "seq-mean-token-mean")
+
+
+def unknown_names(
+    settings: Settings,
+    estimators: Collection[str] = ESTIMATORS,
+    policy_losses: Collection[str] = POLICY_LOSSES,
+    rewards: Collection[str] = REWARDS,
+) -> Iterator[str]:
+    for key, name, known in [
+        ("algorithm.adv_estimator", settings.algorithm.adv_estimator, estimators),
+        (f"{ACTOR}.policy_loss.loss_mode", settings.actor_rollout_ref.actor.policy_loss.loss_mode, policy_losses),
+        ("reward.default", settings.reward.default, rewards),
+    ]:
+        if name and name not in known:
+            yield (
+                f"{key}={name} is not supported.{suggest(name, known)} Choose from {', '.join(known)}, "
+                "or register it in a file of trainer.plugins."
+            )

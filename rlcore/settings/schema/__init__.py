@@ -1,0 +1,63 @@
+"""Every setting that acts, with its default. The names and meanings are verl's.
+
+docs/settings.md is generated from this package by `make docs`.
+"""
+
+from rlcore.settings.kinds import Section
+from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
+from rlcore.settings.schema.data import DataSettings
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
+from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
+from rlcore.settings.schema.trainer import TrainerSettings
+
+
+class Settings(Section):
+    data: DataSettings = DataSettings()
+    actor_rollout_ref: WorkerSettings = WorkerSettings()
+    critic: CriticSettings = CriticSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    custom_reward_function: CustomRewardSettings = CustomRewardSettings()
+    reward: RewardSettings = RewardSettings()
+    trainer: TrainerSettings = TrainerSettings()
+
+    @property
+    def validation_tokens(self) -> int:
+        return self.actor_rollout_ref.rollout.val_kwargs.max_tokens or self.data.max_response_length
+
+    @property
+    def longest_response(self) -> int:
+        """In tokens, over training and validation, where the run has them."""
+        training = 0 if self.trainer.val_only else self.data.max_response_length
+        return max(training, self.validation_tokens if self.data.val_files else 0)
+
+    @property
+    def data_seed(self) -> int | None:
+        """None if the data keeps its order."""
+        if not self.data.shuffle:
+            return None
+        return self.trainer.seed if self.data.seed is None else self.data.seed
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.algorithm.adv_estimator == "gae"
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.actor_rollout_ref.actor.has_kl_loss or self.algorithm.use_kl_in_reward
+
+    @property
+    def critic_like_actor(self) -> CriticSettings:
+        """With the actor's value for each way of dealing and weighing samples that is unset."""
+        shared = ("ppo_mini_batch_size", "ppo_epochs", "shuffle", "loss_agg_mode", "loss_scale_factor")
+        unset = [name for name in shared if getattr(self.critic, name) is None]
+        return self.critic.model_copy(update={name: getattr(self.actor_rollout_ref.actor, name) for name in unset})
+
+    @property
+    def correction(self) -> CorrectionSettings:
+        """The rollout correction in effect, under either of its names."""
+        correction, cap = self.algorithm.rollout_correction, self.actor_rollout_ref.actor.tis_imp_ratio_cap
+        if correction.bypass_mode:
+            return CorrectionSettings(bypass_mode=True)
+        if cap > 0 and not correction.rollout_is:
+            return CorrectionSettings(rollout_is="token", rollout_is_threshold=cap)
+        return correction

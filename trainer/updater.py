@@ -1,0 +1,61 @@
+"""Takes one model through a step's mini-batches."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from statistics import fmean
+
+from rlcore.algorithms.lr_schedule import learning_rate
+from rlcore.algorithms.objective import Objective
+from rlcore.batch import Batch
+from rlcore.seeds import derive_seed
+from rlcore.settings.schema import Settings
+from rlcore.types import Metrics
+from workers.cluster.dispatch import add_up
+from workers.cluster.group import WorkerGroup
+from workers.hybrid import HybridWorker, TrainedRole
+
+
+class Updater:
+    def __init__(self, workers: WorkerGroup, role: TrainedRole, settings: Settings, total_steps: int) -> None:
+        self._workers, self._role, self._total_steps = workers, role, total_steps
+        self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
+        self._samples, self._seed = settings.actor_rollout_ref.rollout.n, settings.trainer.seed
+
+    def deal(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
+        """Each update's rows. They go a group's worth at a time, and are sorted so that a group shares its prompt."""
+        size, epochs = self._settings.ppo_mini_batch_size, self._settings.ppo_epochs
+        assert size and epochs
+        groups = [rows[start : start + self._samples] for start in range(0, len(rows), self._samples)]
+        for epoch in range(epochs):
+            if self._settings.shuffle:
+                random.Random(derive_seed(self._seed, "mini-batches", step, epoch)).shuffle(groups)
+            for start in range(0, len(groups), size):
+                yield sorted(chain.from_iterable(groups[start : start + size]))
+
+    def update(self, batch: Batch, rows: Sequence[int], objective: Objective, step: int) -> Metrics:
+        """`step` counts this model's own steps, from 1."""
+        rate, updates = learning_rate(self._settings.optim, step, self._total_steps), []
+        for number, dealt in enumerate(self.deal(rows, step)):
+            mini_batch = objective.prepare(batch.select(dealt), derive_seed(self._seed, "picks", step, number))
+            metrics = self._accumulate(mini_batch, objective)
+            norm = self._workers.call(HybridWorker.step, rate, self._role)
+            updates.append(metrics | {f"{self._role}/grad_norm": norm})
+        applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]
+        means = {name: fmean(update.get(name, 0) for update in applied or updates) for name in updates[0]}
+        return means | {f"{self._role}/lr": rate, f"{self._role}/skipped_updates": len(updates) - len(applied)}
+
+    def _accumulate(self, mini_batch: Batch, objective: Objective) -> Metrics:
+        """Only rows that may have a gradient take the backward pass, and masked ones take no pass at all."""
+        live, trained = (
+            mini_batch.per_row_sum(x.long()) > 0 for x in (mini_batch.columns["live"], mini_batch.loss_mask)
+        )
+        passes = [(HybridWorker.backward, live)]  # even with no rows: AdamW steps on a gradient of 0, and not on none
+        if (idle := trained & ~live).any():
+            passes.append((HybridWorker.forward, idle))
+        shares = [
+            self._workers.call(method, mini_batch.select(rows.nonzero()[:, 0].tolist()), objective, self._role)
+            for method, rows in passes
+        ]
+        return add_up(shares) | {f"{self._role}/backward_share": float(live.float().mean())}

@@ -1,0 +1,54 @@
+"""Opens and shards the model of each role."""
+
+import torch
+
+from rlcore.seeds import derive_seed
+from rlcore.settings.schema.reward import RewardModelSettings
+from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, WeightsSettings
+from workers.fsdp.model import ShardedModel
+from workers.fsdp.scorers import SequenceScorer, TokenScorer
+from workers.memory import CHUNK_LOGITS
+from workers.model.architecture import Architecture, inspect_architecture
+from workers.model.head import PolicyHead, value_head
+from workers.model.loading import compile_layers, open_classifier, open_critic, open_model
+from workers.model.lora import Adapters
+from workers.roles import Roles
+
+
+def build_policy(roles: Roles, architecture: Architecture, device: torch.device, trainable: bool) -> ShardedModel:
+    """The actor, or the reference."""
+    settings = roles.policy
+    model, compiled = open_model(settings.model).requires_grad_(trainable), _compiles(roles, architecture, device)
+    adapters = Adapters(model, settings.model, derive_seed(roles.seed, "lora")) if settings.model.uses_lora else None
+    if compiled:
+        compile_layers(model)
+    head = PolicyHead(
+        architecture.logits,
+        settings.rollout.temperature,
+        CHUNK_LOGITS[device.type],
+        entropy_gradient=bool(settings.actor.entropy_coeff),
+        compiled=compiled,
+    )
+    fsdp = (settings.actor if trainable else settings.ref).fsdp_config
+    return ShardedModel(TokenScorer(model, head, architecture.packs), fsdp, device, adapters)
+
+
+def build_critic(roles: Roles, settings: CriticSettings, device: torch.device) -> ShardedModel:
+    model, value_layer = open_critic(settings.model)
+    architecture = inspect_architecture(model, roles.longest_sequence)  # on the CPU, where it is whole
+    model.set_output_embeddings(value_layer)
+    if settings.model.uses_lora:
+        Adapters(model, settings.model, derive_seed(roles.seed, "critic lora"))
+    value_layer.requires_grad_()
+    if _compiles(roles, architecture, device):
+        compile_layers(model)
+    return ShardedModel(TokenScorer(model, value_head, architecture.packs), settings.fsdp, device)
+
+
+def build_reward_model(settings: RewardModelSettings, device: torch.device) -> ShardedModel:
+    model = open_classifier(WeightsSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code))
+    return ShardedModel(SequenceScorer(model.requires_grad_(False)), FsdpSettings(dtype=settings.dtype), device)
+
+
+def _compiles(roles: Roles, architecture: Architecture, device: torch.device) -> bool:
+    return architecture.packs and device.type == "cuda" and roles.policy.actor.use_torch_compile

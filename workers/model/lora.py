@@ -1,0 +1,83 @@
+"""LoRA adapters from peft on a model's linear layers: added, switched off, merged and saved."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from rlcore.errors import UserError, first_line
+from rlcore.settings.schema.roles import WeightsSettings
+
+_NAME = "default"
+Whole = Callable[[Tensor], Tensor]  # from a parameter, which may be sharded, to all of it
+
+
+class Adapters:
+    def __init__(self, model: PreTrainedModel, settings: WeightsSettings, seed: int) -> None:
+        """Changes `model` in place, and freezes all of it but the adapters. Every rank draws the same ones."""
+        import peft  # it takes seconds, and most runs have no use for it
+
+        output_layer = model.get_output_embeddings()
+        torch.manual_seed(seed)
+        try:
+            if settings.lora_adapter_path:
+                self._peft = peft.PeftModel.from_pretrained(
+                    model, settings.lora_adapter_path, is_trainable=True, torch_device="cpu"
+                )
+            else:
+                shape = {"r": settings.lora_rank, "lora_alpha": settings.lora_alpha, "task_type": "CAUSAL_LM"}
+                layers = {"target_modules": settings.target_modules, "exclude_modules": settings.exclude_modules}
+                self._peft = peft.get_peft_model(model, peft.LoraConfig(**shape, **layers))
+        except (OSError, ValueError, RuntimeError) as error:
+            key = "lora_adapter_path" if settings.lora_adapter_path else "target_modules"
+            raise UserError(f"Cannot add LoRA to {settings.path}: {first_line(error)}\nCheck {key}.") from error
+        model.eval()
+        self._layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
+        trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        plain = all(name.endswith((f"lora_A.{_NAME}.weight", f"lora_B.{_NAME}.weight")) for name in trained)
+        linear = all(isinstance(layer.get_base_layer(), nn.Linear | Conv1D) for layer in self._layers.values())
+        if not (plain and linear and model.get_output_embeddings() is output_layer):
+            raise UserError(
+                "LoRA here is plain adapters on the linear layers of the model's body: not on embeddings, the output "
+                "layer or fused experts, and with no DoRA or trained bias. Check target_modules or lora_adapter_path."
+            )
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        """peft's own switch changes `requires_grad`, which FSDP reads once and keeps."""
+        for layer in self._layers.values():
+            layer.set_scale(_NAME, 0)
+        try:
+            yield
+        finally:
+            for layer in self._layers.values():
+                layer.set_scale(_NAME, 1)
+
+    def merge(self, name: str, weight: Tensor, whole: Whole) -> Tensor:
+        """The parameter `name` [any shape] of the plain model with its adapter added in float32, if it has one."""
+        layer = self._layers.get(name.removesuffix(".weight"))
+        if layer is None:
+            return weight
+        up, down = (whole(factor[_NAME].weight).float() for factor in (layer.lora_B, layer.lora_A))
+        change = up @ down * layer.scaling[_NAME]
+        return weight.float() + (change.T if layer.fan_in_fan_out else change)
+
+    def fold_in(self) -> None:
+        """Makes the model a plain one again, with the adapters in its weights."""
+        self._peft.merge_and_unload()
+
+    def gather(self, whole: Whole) -> dict[str, Tensor]:
+        return {name: whole(p).cpu() for name, p in self._peft.named_parameters() if plain_name(name) is None}
+
+    def save(self, gathered: dict[str, Tensor], folder: Path) -> None:
+        """For `PeftModel.from_pretrained`."""
+        self._peft.save_pretrained(str(folder), state_dict=gathered, save_embedding_layers=False)
+
+
+def plain_name(name: str) -> str | None:
+    """A parameter's name in the model without adapters. None for an adapter's own."""
+    return None if ".lora_" in name else name.replace(".base_layer.", ".")
