@@ -38,11 +38,11 @@ def group_of(cluster):
     groups = []
 
     @cache
-    def group_of(workers, kind="cpu"):
+    def start(workers, kind):
         groups.append(WorkerGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120))
         return groups[-1]
 
-    yield group_of
+    yield lambda workers, kind="cpu": start(workers, kind)
     for group in groups:
         group.close()
 

@@ -80,7 +80,8 @@ def test_ppo_equals_a_plain_loop(run, model_path, architecture, workers):
     path = model_path(architecture)
     folder = run(
         f"model.path={path}",
-        f"critic={{model: {{path: {path}}}, optim: {{lr: 0.003}}, fsdp: {{dtype: float32}}, ppo_max_token_len_per_gpu: 40}}",
+        f"critic.model.path={path}",
+        "critic={optim: {lr: 0.003}, fsdp: {dtype: float32}, ppo_max_token_len_per_gpu: 40}",
         "algorithm={gamma: 0.9, lam: 0.8, use_kl_in_reward: true, kl_ctrl: {kl_coef: 0.1}}",
         "actor.optim.lr=0.003",
         "trainer.total_training_steps=3",

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, Qwen2Config
+from transformers import AutoModelForSequenceClassification, LlamaConfig
 
 from rlcore.settings.names import ESTIMATORS, POLICY_LOSSES
 from tests.support.models import PAD, make_tokenizer, save_model
@@ -64,7 +64,7 @@ def test_a_reward_model_teaches_what_it_likes(launcher, tmp_path):
     torch.manual_seed(0)
     tokenizer = make_tokenizer(chat_template="<s>{{ messages[-1].content }}</s>")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
-    config = Qwen2Config(vocab_size=50, num_hidden_layers=1, num_labels=1, pad_token_id=PAD, **sizes)
+    config = LlamaConfig(vocab_size=50, num_hidden_layers=1, num_labels=1, pad_token_id=PAD, **sizes)
     model = AutoModelForSequenceClassification.from_config(config)
     digits, optimizer = torch.tensor(tokenizer.encode("0123456789")), torch.optim.Adam(model.parameters(), 0.003)
     for step in range(400):

@@ -22,7 +22,7 @@ def judge(tmp_path, model_path):
             model = AutoModelForSequenceClassification.from_config(config).eval()
         else:
             padding = None if kind == "no padding" else PAD
-            model = AutoModelForSequenceClassification.from_pretrained(model_path("qwen2"), num_labels=1)
+            model = AutoModelForSequenceClassification.from_pretrained(model_path(), num_labels=1)
             model.config.pad_token_id = padding
         tokenizer = make_tokenizer(adds_bos=True, chat_template=None if kind == "encoder" else TEMPLATE)
         path = save_model(tmp_path / "judge", model, tokenizer)
