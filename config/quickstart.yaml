@@ -35,9 +35,4 @@ trainer:
     For a real run, on a GPU (after `source .venv/bin/activate`):
 
       python -m data_prep.gsm8k --local_save_dir data/gsm8k
-      python -m trainer.main \
-        data.train_files=data/gsm8k/train.parquet data.val_files=data/gsm8k/test.parquet \
-        actor_rollout_ref.model.path=Qwen/Qwen2.5-1.5B-Instruct \
-        data.train_batch_size=256 actor_rollout_ref.actor.ppo_mini_batch_size=64 \
-        actor_rollout_ref.rollout.n=8 actor_rollout_ref.actor.use_kl_loss=true \
-        trainer.total_epochs=2 trainer.test_freq=10
+      python -m trainer.main --config-name grpo

@@ -95,7 +95,7 @@ def _row(entry: Entry, split: str, index: int, options: argparse.Namespace) -> R
     prompt = text if options.plain else [*earlier, last | {"content": text}]
     numbering = {name: value for name, value in (("split", split), ("index", index)) if name not in entry.others}
     others = numbering | entry.others
-    return make_row(others.pop("data_source"), prompt, entry.answer, chat=False) | {"extra_info": others}
+    return make_row(str(others.pop("data_source")), prompt, entry.answer, chat=False) | {"extra_info": others}
 
 
 def size(text: str) -> float:

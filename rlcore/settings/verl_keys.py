@@ -270,6 +270,7 @@ NOT_SUPPORTED = {
         _keys(f"{_MODELS} reward_model.model", "external_lib hf_config_path"),
         "a model and its config come from its path alone",
     ),
+    **_refuse(["reward_model.model.override_config.*"], "the reward model's config comes from its path alone"),
     **_refuse([f"{REF}.model.*"], "the reference is the model that the run starts from"),
     **_refuse(
         [
