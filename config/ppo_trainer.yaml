@@ -1,5 +1,5 @@
 # The default configuration, under verl's name for it. `schema` is every setting with its default,
-# from rlcore/settings/schema.py. A recipe starts from this file.
+# from rlcore/settings/schema/. A recipe starts from this file.
 defaults:
   - schema
   - _self_
