@@ -75,8 +75,15 @@ def plain_ppo(path, folder, steps, lr):
         yield actor_norm, critic_norm, float(1 - advantages.var() / (returns.var() + 1e-5))
 
 
-@pytest.mark.parametrize(("architecture", "workers"), [("llama", 1), ("llama", 2), ("gpt2", 2), ("bloom", 2)])
-def test_ppo_equals_a_plain_loop(run, model_path, architecture, workers):
+@pytest.mark.parametrize(
+    ("architecture", "workers", "kind"),
+    [
+        ("llama", 1, "cpu"),
+        *((name, 2, "cpu") for name in ("llama", "gpt2", "bloom")),
+        pytest.param("qwen3", 1, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_ppo_equals_a_plain_loop(run, model_path, architecture, workers, kind):
     path = model_path(architecture)
     folder = run(
         f"model.path={path}",
@@ -86,6 +93,7 @@ def test_ppo_equals_a_plain_loop(run, model_path, architecture, workers):
         "actor.optim.lr=0.003",
         "trainer.total_training_steps=3",
         workers=workers,
+        kind=kind,
     )
     names = ("actor/grad_norm", "critic/grad_norm", "critic/vf_explained_var")
     for metrics, want in zip(read_lines(folder / "metrics.jsonl"), plain_ppo(path, folder, 3, 0.003), strict=True):

@@ -10,8 +10,13 @@ from rlcore.settings.names import ESTIMATORS, POLICY_LOSSES
 from tests.support.models import PAD, make_tokenizer, save_model
 from tests.support.workers import read_lines
 
-PPO = ["algorithm.adv_estimator=gae", "critic.model.path=tiny", "critic.optim.lr=0.01", "algorithm.lam=0.95"]
+PPO = ["algorithm.adv_estimator=gae", "critic.model.path=tiny", "critic.optim.lr=0.003", "algorithm.lam=0.95"]
 LORA = ["model.lora_rank=8", "actor.use_kl_loss=true"]
+WITH_A_BONUS = """
+def compute_score(solution_str, ground_truth, **_):
+    share = sum(map(str.isdigit, solution_str)) / 8
+    return {"score": share + int(ground_truth) % 2, "acc": share}
+"""
 TWO = "trainer.n_gpus_per_node=2"
 
 
@@ -39,9 +44,11 @@ def test_a_loss_learns(launcher, name):
 
 @pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_ppo_learns_and_its_critic_explains_more_and_more(launcher, workers):
-    lines = learn(launcher, *PPO, "trainer.critic_warmup=8", f"trainer.n_gpus_per_node={workers}")
+    """Half of the prompts pay a bonus whatever the answer, which the critic has to find out."""
+    (launcher.folder / "home/reward.py").write_text(WITH_A_BONUS)
+    lines = learn(launcher, *PPO, "trainer.critic_warmup=5", f"trainer.n_gpus_per_node={workers}")
     explained = [line["critic/vf_explained_var"] for line in lines]
-    assert explained[0] < 0.01 and fmean(explained[5:8]) > 0.2, explained
+    assert explained[0] < 0.01 and fmean(explained[-5:]) > 0.5, explained
 
 
 @pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])

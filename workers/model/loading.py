@@ -30,7 +30,9 @@ def open_model(settings: WeightsSettings) -> PreTrainedModel:
 
 
 def open_classifier(settings: WeightsSettings) -> PreTrainedModel:
-    return _open(AutoModelForSequenceClassification, settings, "reward.reward_model.model_path", "classifier")[0]
+    model, _ = _open(AutoModelForSequenceClassification, settings, "reward.reward_model.model_path", "classifier")
+    model.config.get_text_config().use_cache = False  # or a decoder would keep every layer's keys
+    return model
 
 
 def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
