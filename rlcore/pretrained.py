@@ -22,6 +22,11 @@ def locate(model: Weights, key: str = _MODEL_KEY) -> Weights:
             raise UserError(
                 f"lora_adapter_path must be a folder that peft saved, and {adapter} has no adapter_config.json."
             )
+        if adapter.resolve() == (folder / "lora_adapter").resolve():
+            raise UserError(
+                f"{folder} has the adapter of lora_adapter_path merged in already, so it would count twice.\n"
+                f"Set {key} to the model that the adapter was trained on, or leave lora_adapter_path out."
+            )
         model = model.model_copy(update={"lora_adapter_path": str(adapter)})
     if (folder / "config.json").is_file():
         return model.model_copy(update={"path": str(folder)})

@@ -17,7 +17,7 @@ from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from trainer.experience import Samples
-from trainer.metrics import critic_metrics, spread
+from trainer.metrics import critic_metrics, cut_off_share, spread
 from trainer.stopwatch import Stopwatch
 from trainer.updater import Updater
 from workers.cluster.group import WorkerGroup
@@ -47,6 +47,8 @@ class Learner:
 
         batch = self._score(batch, len(list(self._actor.deal(rows, step))) if actor_step > 0 else 0)
         batch, metrics = self._estimate(batch, scores, samples, step)
+        if self._algorithm.cut_off.mask:
+            metrics["training/masked_share"] = cut_off_share(samples.trained)
         if settings.uses_critic:
             objective = CriticObjective(settings.critic_like_actor, settings.data.max_response_length)
             with self._timed("update_critic"):

@@ -179,11 +179,12 @@ def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
         )
     if trainer.val_only:
         return
-    if trainer.save_freq > 0 and not (found or trainer.total_training_steps):
+    steps = total_steps(settings, found.training_prompts) if found else trainer.total_training_steps
+    if trainer.save_freq > 0 and not steps:
         yield (
             f"checkpoints are not built yet, so a real run of {trainer.save_freq} steps or more is refused "
             "unless trainer.save_freq=-1."
         )
-    elif trainer.save_freq > (total_steps(settings, found.training_prompts if found else 0) or trainer.save_freq):
+    elif steps and trainer.save_freq > steps:
         yield "trainer.save_freq would have verl save the last step. Here final/ has its model, but no optimizer."
-    yield from algorithm_warnings(settings)
+    yield from algorithm_warnings(settings, steps)

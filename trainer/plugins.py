@@ -1,7 +1,10 @@
 """Loads the user's plugins on the driver, and sees to it that their functions reach every worker."""
 
+import inspect
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ray import cloudpickle
 
@@ -18,19 +21,37 @@ def open_plugins(settings: Settings) -> None:
     earlier = set(sys.modules)
     for plugin in load_plugins(settings.trainer.plugins):
         cloudpickle.register_pickle_by_value(plugin)
-        folder = Path(plugin.__file__ or "").parent
         for name in sys.modules.keys() - earlier:
-            file = Path(getattr(sys.modules[name], "__file__", None) or "/")
-            beside = file in (folder / f"{name}.py", folder / name / "__init__.py")
-            if beside and name != "rlcore" and "site-packages" not in file.parts:
+            if _is_beside(name, Path(plugin.__file__ or "").parent):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
     if faults := list(names.unknown_names(settings, ESTIMATORS, POLICY_LOSSES, [*names.REWARDS, *REWARDS])):
         raise UserError("\n".join(faults))
-    name = settings.actor_rollout_ref.actor.policy_loss.loss_mode
+    algorithm, policy_loss = settings.algorithm, settings.actor_rollout_ref.actor.policy_loss
+    if (name := algorithm.adv_estimator) not in names.ESTIMATORS:
+        _check_call(name, ESTIMATORS[name].estimate, "rollouts", "estimator_kwargs", algorithm.estimator_kwargs)
+    if (name := policy_loss.loss_mode) not in names.POLICY_LOSSES:
+        _check_call(name, POLICY_LOSSES[name].compute, "inputs", "loss_kwargs", policy_loss.loss_kwargs)
     try:
         cloudpickle.dumps(POLICY_LOSSES[name])
     except Exception as error:  # an object's own way to be pickled can raise anything
         raise UserError(
             f"The policy loss {name} cannot be sent to the workers: {error}.\n"
             "It uses a global such as an open file or a lock. Make that inside the function."
+        ) from error
+
+
+def _is_beside(name: str, folder: Path) -> bool:
+    """Whether the module was imported from `folder`. A package may have no `__init__.py`."""
+    module, place = getattr(sys.modules[name], "__dict__", {}), folder.joinpath(*name.split("."))
+    found = module.get("__file__") == f"{place}.py" or str(place) in (module.get("__path__") or ())
+    return found and name.partition(".")[0] != "rlcore" and "site-packages" not in folder.parts[-1:]
+
+
+def _check_call(name: str, function: Callable[..., Any], first: str, key: str, options: dict[str, Any]) -> None:
+    try:
+        inspect.signature(function).bind(first, "settings", **options)
+    except TypeError as error:
+        raise UserError(
+            f"The plugin {name} cannot be called as f({', '.join([first, 'settings', *options])}): {error}.\n"
+            f"Correct the function, or {key}."
         ) from error

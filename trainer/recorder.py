@@ -71,6 +71,11 @@ class Recorder:
                 self.console.say(line)
             for answer in shown:
                 self._show({step: answer})
+        if metrics.get("training/masked_share") == 1:
+            self.console.warn(
+                f"every sample of step {step} was cut off and masked, so nothing was learned. "
+                "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
+            )
         for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
             if skipped := metrics.get(f"{role}/skipped_updates"):
                 self.console.warn(

@@ -16,6 +16,8 @@ from workers.cluster.dispatch import add_up
 from workers.cluster.group import WorkerGroup
 from workers.hybrid import HybridWorker, TrainedRole
 
+_LOSSES = ("actor/pg_loss", "critic/vf_loss")
+
 
 class Updater:
     def __init__(self, workers: WorkerGroup, role: TrainedRole, settings: Settings, total_steps: int) -> None:
@@ -43,7 +45,8 @@ class Updater:
             norm = self._workers.call(HybridWorker.step, rate, self._role)
             updates.append(metrics | {f"{self._role}/grad_norm": norm})
         applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]
-        means = {name: fmean(update.get(name, 0) for update in applied or updates) for name in updates[0]}
+        counted = applied or updates
+        means = {name: fmean(u[name] for u in counted if name in u) for name in dict.fromkeys(chain(*counted))}
         return means | {f"{self._role}/lr": rate, f"{self._role}/skipped_updates": len(updates) - len(applied)}
 
     def _accumulate(self, mini_batch: Batch, objective: Objective) -> Metrics:
@@ -58,4 +61,6 @@ class Updater:
             self._workers.call(method, mini_batch.select(rows.nonzero()[:, 0].tolist()), objective, self._role)
             for method, rows in passes
         ]
-        return add_up(shares) | {f"{self._role}/backward_share": float(live.float().mean())}
+        # With no trained token there is no entropy or KL to tell of, and a 0 would read as a collapse.
+        metrics = {name: value for name, value in add_up(shares).items() if trained.any() or name in _LOSSES}
+        return metrics | {f"{self._role}/backward_share": float(live.float().mean())}

@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncIterable, Callable, Collection, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from functools import lru_cache
 from multiprocessing.connection import Connection
 from operator import itemgetter
 from typing import Any, Self
@@ -22,6 +23,7 @@ from rlcore.types import Grade, Response
 from workers import reward_process
 
 LOAD_SECONDS = 600
+_QUEUED_A_PROCESS = 4
 
 
 class RewardPool:
@@ -42,8 +44,11 @@ class RewardPool:
         printed, self._output = spawn.Pipe(duplex=False)
         self._relay = threading.Thread(target=_relay, args=(printed, log), daemon=True)
         self._relay.start()
+        processes = settings.num_workers or min(os.cpu_count() or 1, 8)
+        # Few grades wait in the pool itself, where they cannot be called off. A semaphore serves one event loop.
+        self._slots = lru_cache(maxsize=1)(lambda _: asyncio.Semaphore(_QUEUED_A_PROCESS * processes))
         self._pool = ProcessPool(
-            settings.num_workers or min(os.cpu_count() or 1, 8),
+            processes,
             initializer=reward_process.start,
             initargs=[custom, settings, list(plugins), slow_modules(graders), self._output],
             context=spawn,
@@ -65,14 +70,21 @@ class RewardPool:
         if self.all_at_once:
             responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
             return dict(zip(responses, await self._grade([*responses.values()]), strict=True))
-        grading = {number: asyncio.ensure_future(self._grade([response])) async for number, response in arrivals}
-        return {number: (await task)[0] for number, task in grading.items()}
+        grading = {}
+        try:
+            async for number, response in arrivals:
+                grading[number] = asyncio.ensure_future(self._grade([response]))
+            return {number: (await task)[0] for number, task in grading.items()}
+        finally:
+            for task in grading.values():
+                task.cancel()
 
     async def _grade(self, responses: list[Response]) -> list[Grade]:
         deadline = self._settings.timeout_seconds
-        task = self._pool.schedule(reward_process.grade, [responses], timeout=deadline * len(responses))
         try:
-            return list(await asyncio.wrap_future(task))
+            async with self._slots(asyncio.get_running_loop()):
+                task = self._pool.schedule(reward_process.grade, [responses], timeout=deadline * len(responses))
+                return list(await asyncio.shield(asyncio.wrap_future(task)))  # to cancel it, pebble ends its process
         except TimeoutError:
             grades = [failed(f"it ran past reward.timeout_seconds={deadline:g}")] * len(responses)
         except ProcessExpired as error:

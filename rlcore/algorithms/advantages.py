@@ -77,7 +77,7 @@ def _centred(rollouts: Rollouts, weights: Tensor | None = None) -> Tensor:
             return rewards
         # Measured from the first reward, equal rewards give exactly 0 however their mean would round.
         shifted = rewards - rewards[0]
-        return shifted - (shifted * weights).sum() / weights.sum().clamp(min=1)
+        return shifted - (shifted * weights).sum() / weights.sum()
 
     return rollouts.by_group(centre, rollouts.rewards, torch.ones_like(rollouts.groups) if weights is None else weights)
 

@@ -30,9 +30,14 @@ class Rollouts:
         """[tokens], true where a token is trained on."""
         return self._batch.loss_mask
 
-    @cached_property
+    @property
     def lengths(self) -> Tensor:
-        """[responses], in trained tokens."""
+        """[responses], in tokens."""
+        return self._batch.response_lengths
+
+    @cached_property
+    def _trained(self) -> Tensor:
+        """[responses], how many of their tokens are."""
         return self._batch.per_row_sum(self.mask.long())
 
     @cached_property
@@ -69,8 +74,8 @@ class Rollouts:
 
     def sum_to_go(self, values: Tensor, discount: float = 1.0) -> Tensor:
         """Each trained token's entry of `values` [tokens], plus the discounted ones after it in its response."""
-        sums, order = values[self.mask], self.lengths.argsort(descending=True)
-        lasts, lengths = (self.lengths.cumsum(0) - 1)[order], self.lengths[order].tolist()
+        sums, order = values[self.mask], self._trained.argsort(descending=True)
+        lasts, lengths = (self._trained.cumsum(0) - 1)[order], self._trained[order].tolist()
         longer = len(lengths)
         for back in range(1, max(lengths, default=0)):
             while lengths[longer - 1] <= back:
@@ -82,5 +87,5 @@ class Rollouts:
     def following(self, values: Tensor) -> Tensor:
         """The next trained token's entry of `values` [tokens], and 0 at a response's end."""
         shifted = values[self.mask].roll(-1)
-        shifted[self.lengths.cumsum(0)[self.lengths > 0] - 1] = 0
+        shifted[self._trained.cumsum(0)[self._trained > 0] - 1] = 0
         return torch.zeros_like(values).masked_scatter(self.mask, shifted)

@@ -63,7 +63,7 @@ class Scorer:
             (own,) = _ask(self._registered[name], [response])
             if own.error:
                 return own
-            parts[name] = own.score
+            parts |= {f"{name}/{part}": value for part, value in own.parts.items() if part != "acc"} | {name: own.score}
         parts |= grade.parts
         if missing := [name for name in weights if name not in parts]:
             return failed(f"it returned no finite {missing[0]!r}, which reward.weights names")

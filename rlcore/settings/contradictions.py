@@ -66,4 +66,6 @@ def _of_the_algorithm(settings: Settings) -> Iterator[str]:
         yield f"algorithm.filter_groups would drop every group, since {ROLLOUT}.n is 1. Use 4 to 16."
     drawn, kept = settings.data.gen_batch_size, settings.data.train_batch_size
     if algorithm.filter_groups.enable and drawn and drawn < kept:
-        yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or leave it out."
+        yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or set it to null."
+    if algorithm.cut_off.mask and settings.actor_rollout_ref.rollout.ignore_eos:
+        yield f"{ROLLOUT}.ignore_eos cuts every response off, so algorithm.cut_off.mask leaves nothing to train on."

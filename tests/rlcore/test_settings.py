@@ -160,6 +160,7 @@ def test_the_docs_are_those_of_the_schema():
         ("algorithm.adv_estimator=grpo_passk", "n is 1"),
         ("algorithm.filter_groups.enable=true", "would drop every group"),
         ("algorithm.filter_groups.enable=true rollout.n=2 data.gen_batch_size=8", "below data.train_batch_size"),
+        ("algorithm.cut_off.mask=true rollout.ignore_eos=true", "nothing to train on"),
         ("algorithm.use_pf_ppo=true", "gae alone"),
         ("reward_model.enable=true", "set reward.reward_model.model_path"),
         ("reward.weights.reward_model=1", "needs reward.reward_model.enable"),

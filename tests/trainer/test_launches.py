@@ -38,7 +38,8 @@ def test_the_recipe_is_the_experiment_of_the_public_launch():
         )
         sampling = roles.rollout.model_dump(include={"n", "temperature", "top_p", "top_k", "ignore_eos"})
         length = settings.trainer.model_dump(include={"total_epochs", "total_training_steps", "test_freq"})
-        rest = [settings.data, settings.algorithm, settings.reward, roles.model.path, roles.actor.clip_bounds]
+        reward = settings.reward.reward_model.enable, settings.reward.model_dump(exclude={"reward_model"})
+        rest = [settings.data, settings.algorithm, reward, roles.model.path, roles.actor.clip_bounds]
         return actor, sampling, length, roles.rollout.val_kwargs.greedy, rest
 
     assert experiment(ours.settings) == experiment(theirs.settings)

@@ -59,6 +59,8 @@ def test_a_saved_adapter_is_trained_on_and_validated(run, tmp_path):
     run(adapter, *held_out, "trainer.val_only=true")
     for dump in (trained_on, read_lines(tmp_path / "val/0.jsonl")):
         assert [p for s in dump for p in s["logprobs"]] == pytest.approx(logprobs(merged, dump).tolist(), abs=1e-4)
+    with pytest.raises(UserError, match="would count twice"):
+        run(adapter, f"model.path={first}/final")
     with pytest.raises(UserError, match="this run folder's own"):
         run(adapter, name="first")
 

@@ -54,7 +54,11 @@ def test_the_examples_work_together_on_two_workers(run, model_path):
 
 
 def test_a_plugin_and_the_module_beside_it_reach_workers_that_cannot_import_them(run, plugin, tmp_path):
-    (tmp_path / "scale_beside.py").write_text("def scaled(x): return 7 * x")
+    (tmp_path / "bare_folder").mkdir()
+    (tmp_path / "bare_folder/factor.py").write_text("def seven(): return 7")
+    (tmp_path / "scale_beside.py").write_text(
+        "import bare_folder.factor\ndef scaled(x): return bare_folder.factor.seven() * x"
+    )
     text = """
 import scale_beside
 @policy_loss("seven")
@@ -78,6 +82,11 @@ def riddles(**_):
     [
         ("estimator('mine')(print)", "algorithm.adv_estimator=nine", "Did you mean mine"),
         ("estimator('grpo')(print)", "", "'grpo' is built in.*line 2"),
+        (
+            "estimator('mine')(lambda r, s: 0)",
+            "algorithm.adv_estimator=mine algorithm.estimator_kwargs.w=1",
+            "argument 'w'",
+        ),
         ("@estimator\ndef mine(): pass", "", "takes a name"),
         ("from verl.trainer.ppo import core_algos", "", "rlcore.plugins registers"),
         ("estimator('mine')(lambda r, s: r.rewards[:2])", "algorithm.adv_estimator=mine", r"shape \[12\]"),

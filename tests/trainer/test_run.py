@@ -117,7 +117,9 @@ def test_mini_batches_and_epochs_equal_the_plain_loop(run, model_path, workers):
 
 @pytest.mark.parametrize("overrides", [[], ["actor.use_kl_loss=true", "actor.kl_loss_coef=0"]])
 def test_no_pass_is_made_whose_result_is_unused(run, overrides):
-    run(*overrides)
+    run(
+        *overrides, reward="import zlib\ndef compute_score(solution_str, **_): return zlib.crc32(solution_str.encode())"
+    )
     assert run.calls == [
         "describe",
         "start_generating",

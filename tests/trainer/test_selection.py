@@ -8,7 +8,7 @@ import torch
 from rlcore.errors import UserError
 from rlcore.rewards.grades import NoGrades
 from tests.support import plain
-from tests.support.models import open_plain
+from tests.support.models import open_plain, scripted_model
 from tests.support.settings import sums
 from tests.support.workers import read_lines, samples
 from trainer.collector import Collector
@@ -102,7 +102,7 @@ def test_length_shapes_the_reward_and_cut_off_samples_can_be_masked(run, model_p
     )
     dump, model = samples(folder), open_plain(model_path())
     lengths = [len(sample["response_ids"]) if sample["finish_reason"] == "stop" else None for sample in dump]
-    scores = torch.tensor([3 * 0.99**n - max(n - 10, 0) / 15 if n else 0.0 for n in lengths])
+    scores = torch.tensor([3 * 0.99**n - max(n - 10, 0) / 15 if n else -2.0 for n in lengths])
     assert [sample["score"] for sample in dump] == pytest.approx(scores.tolist()) and None in lengths
     advantages = (scores.view(3, 8) - scores.view(3, 8).mean(1, True)).flatten()
     terms = [
@@ -131,3 +131,10 @@ def test_skipping_the_backward_pass_changes_neither_weights_nor_metrics(run):
     for name in ("actor/entropy", "actor/pg_loss", "actor/grad_norm"):
         assert [m[name] for m in ours] == pytest.approx([m[name] for m in theirs], abs=1e-5)
     torch.testing.assert_close(*(open_plain(f / "final").state_dict() for f in (skipping, full)), atol=2e-4, rtol=0)
+
+
+def test_a_step_whose_samples_are_all_masked_says_so(run, tmp_path, capsys):
+    path = scripted_model(tmp_path / "model", dict.fromkeys(range(64), 5))
+    (metrics,) = read_lines(run(f"model.path={path}", "algorithm.cut_off.mask=true", workers=2) / "metrics.jsonl")
+    assert (metrics["actor/pg_loss"], metrics["actor/grad_norm"]) == (0, 0) and "actor/entropy" not in metrics
+    assert "nothing was learned" in capsys.readouterr().out

@@ -79,7 +79,7 @@ def test_more_answers_that_hang_the_grader_than_processes():
 def test_the_batch_manager_gets_all_the_responses_at_once_and_in_order(tmp_path):
     source = "def compute_score(solution_strs, **_):\n    return [int(''.join(solution_strs[i:])) for i in range(3)]"
     with pool_of(tmp_path, source, reward_manager={"name": "batch"}) as pool:
-        assert grade(pool, ["1", "2", "3"]) == [Grade(123), Grade(23), Grade(3)]
+        assert [g.score for g in grade(pool, ["1", "2", "3"])] == [123, 23, 3]
 
 
 def test_each_failure_costs_only_its_own_grade(tmp_path):
@@ -89,7 +89,7 @@ def test_each_failure_costs_only_its_own_grade(tmp_path):
         right, crash, raised, none, greedy, nested, wrong = grade(
             pool, ["42", "crash", "raise", "none", "greedy", "processes", "7"]
         )
-    assert (right, nested, wrong) == (Grade(1, {"length": 2}), Grade(9), Grade(0, {"length": 1}))
+    assert (right, nested, wrong) == (Grade(1, {"length": 2}), Grade(9, {"acc": 9}), Grade(0, {"length": 1}))
     assert "status 7" in crash.error and "returned None" in none.error
     assert f"KeyError: 'missing' (line 17 of {tmp_path}/my_reward.py)" in raised.error
     assert sys.platform != "linux" or "reward.memory_limit_mb" in greedy.error
@@ -106,7 +106,7 @@ def test_a_stuck_grade_is_killed_with_what_it_started(tmp_path):
 def test_an_async_function_and_a_slow_import(tmp_path):
     source = "import asyncio, time\ntime.sleep(2)\nasync def judge(**_):\n    return await asyncio.sleep(0, 0.5)\n"
     with pool_of(tmp_path, source, name="judge", timeout_seconds=1) as pool:
-        assert grade(pool, ["a", "b", "c"]) == [Grade(0.5)] * 3
+        assert grade(pool, ["a", "b", "c"]) == [Grade(0.5, {"acc": 0.5})] * 3
 
 
 @pytest.mark.parametrize(
@@ -119,3 +119,24 @@ def test_an_async_function_and_a_slow_import(tmp_path):
 def test_a_reward_file_that_does_not_load(tmp_path, source, words):
     with pool_of(tmp_path, source) as pool, pytest.raises(UserError, match=words):
         pool.check()
+
+
+def test_grades_that_are_called_off_cost_no_process_and_little_work(tmp_path):
+    source = "import os, time\ndef compute_score(**_):\n    print('graded'); time.sleep(0.05); return os.getpid()"
+    log = []
+
+    async def arrivals():
+        for number in range(200):
+            yield number, Response("", "x", "1")
+
+    async def give_up(pool):
+        grading = asyncio.ensure_future(pool.grade(arrivals()))
+        await asyncio.sleep(0.1)
+        grading.cancel()
+
+    with pool_of(tmp_path, source, log.append) as pool:
+        pool.check()
+        processes = {process.pid for process in multiprocessing.active_children()}
+        asyncio.run(give_up(pool))
+        assert {g.score for g in grade(pool, [""] * 10)} <= processes
+    assert 10 < "".join(log).count("graded") < 100
