@@ -25,10 +25,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	$(BIN)/pytest -m 'not slow and not gpu' $(ARGS)
+	$(BIN)/pytest -m 'not slow and not gpu and not engines' $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m 'slow and not gpu' $(ARGS)
+	$(BIN)/pytest -m 'slow and not gpu and not engines' $(ARGS)
 
 $(VENV)/.benchmarks: $(INSTALLED)
 	$(BIN)/pip install -c constraints.txt -e '.[benchmarks]'

@@ -10,14 +10,21 @@ class UserError(Exception):
     """A fault in settings, data or set-up. The message names the cause and the remedy."""
 
 
+class RunStopped(Exception):
+    """The run has gone wrong in a way that more steps would not mend. The message has the evidence."""
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Ends the process with status 2 and the message alone."""
+    """Ends the process with the message alone: status 2, or 3 for a run that was stopped."""
     try:
         yield
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    except RunStopped as error:
+        print(f"Stopped: {error}", file=sys.stderr)
+        sys.exit(3)
 
 
 def first_line(error: BaseException) -> str:

@@ -9,8 +9,8 @@ from rlcore.data.tokenize import Codec
 from rlcore.rewards.grades import settle_failures
 from rlcore.seeds import derive_seed
 from rlcore.types import Completion, Prompt, Request, Response, Sampling, Trajectory
+from trainer.engines import Engines
 from trainer.reward_model import RewardModel
-from workers.cluster.group import WorkerGroup
 from workers.reward_pool import RewardPool
 from workers.rollout.worker import RolloutWorker
 
@@ -30,14 +30,14 @@ class Draw:
 class Collector:
     def __init__(
         self,
-        workers: WorkerGroup,
+        engines: Engines,
         rewards: RewardPool,
         codec: Codec,
         seed: int,
         warn: Callable[[str], None],
         reward_model: RewardModel | None = None,
     ) -> None:
-        self._workers, self._rewards, self._codec, self._reward_model = workers, rewards, codec, reward_model
+        self._engines, self._rewards, self._codec, self._reward_model = engines, rewards, codec, reward_model
         self._seed, self._warn = seed, warn
         self._request_ids, self._in_flight = count(), set[int]()
         self._streams: set[asyncio.Future[None]] = set()
@@ -51,6 +51,20 @@ class Collector:
             return groups
 
         return self.finish([trajectory for group in asyncio.run(groups()) for trajectory in group])
+
+    def sample(self, prompts: Mapping[int, Prompt], sampling: Sampling, purpose: str) -> list[Completion]:
+        """One response to each prompt, with no grade."""
+        requests = [
+            Request(next(self._request_ids), prompt.token_ids, sampling, derive_seed(self._seed, purpose, group))
+            for group, prompt in prompts.items()
+        ]
+
+        async def completions() -> list[Completion]:
+            completions = await asyncio.gather(*self._generate(requests).values())
+            await self.stop()
+            return completions
+
+        return asyncio.run(completions())
 
     def start(self, prompts: Mapping[int, Prompt], draw: Draw) -> dict[int, asyncio.Future[Group]]:
         """Adds the prompts to what the engines are doing. Each group comes as it is graded, and is yet to `finish`."""
@@ -101,7 +115,7 @@ class Collector:
         """Aborts what is still being generated, and waits until the engines are idle."""
         while self._streams:
             if self._in_flight:  # again and again, since an abort may overtake its request
-                self._workers.call(RolloutWorker.abort, list(self._in_flight))
+                self._engines.workers.call(RolloutWorker.abort, list(self._in_flight))
             await asyncio.wait(self._streams, timeout=1)
 
     def finish(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
@@ -117,12 +131,13 @@ class Collector:
         return settled
 
     def _generate(self, requests: list[Request]) -> dict[int, asyncio.Future[Completion]]:
+        self._engines.wake()
         arrivals = {request.id: asyncio.get_running_loop().create_future() for request in requests}
         self._in_flight.update(arrivals)
 
         async def deliver() -> None:
             try:
-                async for completions in self._workers.stream(RolloutWorker.generate, requests):
+                async for completions in self._engines.workers.stream(RolloutWorker.generate, requests):
                     for completion in completions:
                         self._in_flight.discard(completion.request_id)
                         if not (arrival := arrivals[completion.request_id]).done():

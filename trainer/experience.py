@@ -6,14 +6,15 @@ from statistics import fmean
 
 from rlcore.algorithms.advantages import ESTIMATORS
 from rlcore.algorithms.selection import shape_reward
+from rlcore.batch import Batch
 from rlcore.data.order import epoch_size, row_at
 from rlcore.data.prompts import PromptSet
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Prompt, Sampling, Trajectory
+from trainer.agreement import PROBE_PROMPTS, draw_probe
 from trainer.collector import Collector, Draw
+from trainer.engines import Engines
 from trainer.group_filter import GroupFilter
-from workers.cluster.group import WorkerGroup
-from workers.hybrid import HybridWorker
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Samples:
     trained: list[Trajectory]  # whole groups, in the order of their prompts
     greedy: list[Trajectory] = field(default_factory=list)  # one for each of those groups, or none
     metrics: Metrics = field(default_factory=dict)  # of how they were chosen
+    probe: Batch | None = None  # stands in for them where the sampler's log-probs are compared with the trainer's
 
 
 def training_sampling(settings: Settings, stop_ids: frozenset[int]) -> Sampling:
@@ -42,14 +44,14 @@ class SynchronousExperience:
 
     def __init__(
         self,
-        workers: WorkerGroup,
+        engines: Engines,
         collector: Collector,
         prompts: PromptSet,
         sampling: Sampling,
         settings: Settings,
         warn: Callable[[str], None],
     ) -> None:
-        self._workers, self._collector, self._prompts = workers, collector, prompts
+        self._engines, self._collector, self._prompts = engines, collector, prompts
         self._settings, self._batch_size, self._warn = settings, settings.data.train_batch_size, warn
         greedy = ESTIMATORS[settings.algorithm.adv_estimator].greedy
         self._draw = Draw(sampling, settings.actor_rollout_ref.rollout.n, greedy=greedy)
@@ -58,7 +60,7 @@ class SynchronousExperience:
 
     def take(self) -> Samples:
         """The next step's samples. Afterwards the devices are the trainer's, until `publish_weights`."""
-        redraw = self._settings.algorithm.redraw
+        redraw, probe = self._settings.algorithm.redraw, self._probe()
         for attempt in range(redraw.attempts):
             draw = replace(self._draw, purpose=f"redraw {attempt}") if attempt else self._draw
             trajectories, drawn, metrics = self._attempt(draw)
@@ -68,13 +70,18 @@ class SynchronousExperience:
             metrics["training/redraws"] = attempt
         self.position += drawn
         metrics["training/epoch"] = (self.position - 1) // epoch_size(len(self._prompts), self._batch_size)
-        self._workers.call(HybridWorker.sleep)
+        self._engines.sleep()
         shaped = [shape_reward(trajectory, self._settings) for trajectory in trajectories]
-        return Samples([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics)
+        return Samples([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics, probe)
 
-    def publish_weights(self, step: int) -> None:
-        """From now on, samples come from the weights after `step`."""
-        self._workers.call(HybridWorker.start_generating, step)
+    def publish_weights(self, step: int) -> Metrics:
+        return self._engines.publish_weights(step)
+
+    def _probe(self) -> Batch | None:
+        if self._settings.actor_rollout_ref.rollout.exact_logprobs:
+            return None
+        positions = range(self.position, self.position + PROBE_PROMPTS)
+        return draw_probe(self._collector, {at: self._prompt_at(at) for at in positions}, self._draw.sampling)
 
     def _attempt(self, draw: Draw) -> tuple[list[Trajectory], int, Metrics]:
         """With the number of prompts that it used up."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from trainer.plan import Findings, describe_devices
+from trainer.plan_engine import version_warnings
 from trainer.preflight import Inputs
 from trainer.run_folder import run_path
 from trainer.wording import count, listing
@@ -19,10 +20,15 @@ def gather_findings(settings: Settings, inputs: Inputs, devices: Devices) -> Fin
         dropped=training.dropped + validation.dropped,
         truncated=training.truncated + validation.truncated,
         devices=describe_devices(devices.kind, devices.nodes, devices.per_node),
+        workers_per_node=devices.per_node,
         folder=run_path(settings.trainer),
         files=training.files,
         graders=inputs.graders,
-        warnings=[*_of_prompts(settings, inputs), *_of_rewards(settings, inputs)],
+        warnings=[
+            *_of_prompts(settings, inputs),
+            *_of_rewards(settings, inputs),
+            *version_warnings(settings.actor_rollout_ref.rollout),
+        ],
     )
 
 

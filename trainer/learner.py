@@ -1,7 +1,8 @@
 """One step of learning: from graded samples to advantages, and on to the updates of the critic and the actor."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -16,6 +17,7 @@ from rlcore.batch import Batch
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
+from trainer.agreement import AgreementGuard, probe_gaps
 from trainer.experience import Samples
 from trainer.metrics import critic_metrics, cut_off_share, spread
 from trainer.stopwatch import Stopwatch
@@ -30,6 +32,7 @@ class Learner:
         self._algorithm, self._correction = settings.algorithm, settings.correction
         self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
         self._actor, self._critic = (Updater(workers, role, settings, total_steps) for role in ("actor", "critic"))
+        self._guard = AgreementGuard(settings.actor_rollout_ref)
         self._kl_penalty = KLPenalty(settings.algorithm, total_steps)
         self._critic_only_steps = max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0
 
@@ -55,7 +58,7 @@ class Learner:
                 metrics |= critic_metrics(batch) | self._critic.update(batch, rows, objective, step)
         if actor_step > 0:
             with self._timed("update_actor"):
-                metrics |= self._update_actor(batch, rows, actor_step)
+                metrics |= self._update_actor(batch, rows, actor_step, samples.probe, partial(self._guard.check, step))
         return metrics
 
     def _score(self, batch: Batch, actor_updates: int) -> Batch:
@@ -90,7 +93,9 @@ class Learner:
         metrics |= spread("critic/rewards", rollouts.rewards) | spread("critic/advantages", advantages[batch.loss_mask])
         return batch, metrics
 
-    def _update_actor(self, batch: Batch, rows: Sequence[int], step: int) -> Metrics:
+    def _update_actor(
+        self, batch: Batch, rows: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]
+    ) -> Metrics:
         actor, limit = self._settings.actor_rollout_ref.actor, self._settings.data.max_response_length
         coefficient, metrics = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps), Metrics()
         if self._correction.rollout_is:
@@ -99,4 +104,5 @@ class Learner:
         if actor.has_kl_loss:
             metrics["actor/kl_coef"] = coefficient
         objective = ActorObjective(actor, self._loss, limit, coefficient, self._correction.bypass_mode)
-        return metrics | self._actor.update(batch, rows, objective, step)
+        gaps = probe_gaps(probe, self._workers.call(HybridWorker.actor_logprobs, probe)) if probe else {}
+        return metrics | self._actor.update(batch, rows, objective, step, lambda first: check(first | gaps)) | gaps

@@ -38,7 +38,7 @@ def train(
                     samples = experience.take()
                 metrics = sample_metrics(samples) | learner.learn(step, samples)
                 with timed("update_weights"):
-                    experience.publish_weights(step)
+                    metrics |= experience.publish_weights(step)
             recorder.record_samples(step, samples.trained)
 
             if step in validation_steps:

@@ -20,6 +20,7 @@ from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys,
 from rlcore.settings.parse import parse_launch
 from trainer.console import Console
 from trainer.plan import check_sharding, describe_plan
+from trainer.plan_engine import require_engine
 from trainer.unbuilt import refuse_unbuilt
 
 # The run folder is the record of a run, so Hydra keeps none of its own.
@@ -51,6 +52,7 @@ def _launch(config: DictConfig) -> None:
             console.say(describe_plan(launch))
             return
         refuse_unbuilt(launch.settings)
+        require_engine(launch.settings.actor_rollout_ref.rollout)
         with console.capturing():
             from trainer.run import run  # torch, transformers and Ray take seconds to import
 

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.verl_keys import ACTOR, REF
 from trainer.plan_algorithm import algorithm_warnings, describe_algorithm, describe_model
+from trainer.plan_engine import check_engine_span, describe_engine, engine_warnings
 from trainer.unbuilt import unbuilt
 from trainer.wording import count, listing
 
@@ -27,6 +28,7 @@ class Findings:
     dropped: int
     truncated: int
     devices: str
+    workers_per_node: int = 1
     folder: Path | None = None
     files: Sequence[str] = ()  # of training, once folders and globs are opened
     graders: Mapping[str, str] = field(default_factory=dict)  # by data source
@@ -42,6 +44,7 @@ def total_steps(settings: Settings, training_prompts: int) -> int:
 
 def check_sharding(settings: Settings, workers: int) -> None:
     roles = settings.actor_rollout_ref
+    check_engine_span(roles.rollout, workers)
     sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config, f"{REF}.fsdp_config": roles.ref.fsdp_config}
     for section, fsdp in (sections | ({"critic.fsdp": settings.critic.fsdp} if settings.uses_critic else {})).items():
         size = fsdp.fsdp_size
@@ -59,6 +62,7 @@ def describe_devices(kind: str, nodes: int, per_node: int) -> str:
 
 def describe_plan(launch: Launch, found: Findings | None = None) -> str:
     settings = launch.settings
+    per_node = found.workers_per_node if found else settings.trainer.n_gpus_per_node
     training = {
         **describe_algorithm(settings),
         "Length": _length(settings, found),
@@ -70,6 +74,8 @@ def describe_plan(launch: Launch, found: Findings | None = None) -> str:
         **({} if settings.trainer.val_only else training),
         "Validation": _validation(settings, found),
         "Devices": found.devices if found else _devices(settings),
+        "Engine": describe_engine(settings.actor_rollout_ref.rollout, per_node),
+        **({} if found or settings.trainer.val_only else _left_to_the_devices(settings)),
         "Run folder": str((found and found.folder) or absolute(settings.trainer.default_local_dir)),
     }
     warnings = [*launch.warnings, *_warnings(settings, found), *(found.warnings if found else ())]
@@ -77,11 +83,34 @@ def describe_plan(launch: Launch, found: Findings | None = None) -> str:
         [
             *_no_effect(launch.no_effect),
             "Plan",
-            *(f"  {label:<11} {text}" for label, text in rows.items()),
+            *plan_rows(rows.items()),
             *(f"Warning: {warning}" for warning in warnings),
             *(f"A real run would refuse {fault}" for fault in unbuilt(settings)),
         ]
     )
+
+
+def plan_rows(rows: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"  {label:<11} {text}" for label, text in rows]
+
+
+def _left_to_the_devices(settings: Settings) -> dict[str, str]:
+    """A real run gives these rows once its workers have started."""
+    roles, critic = settings.actor_rollout_ref, settings.critic.fsdp
+    own_reference = settings.uses_reference and not roles.model.uses_lora
+    wishes = {
+        "the actor's weights": roles.actor.fsdp_config.param_offload,
+        "the actor's optimizer": roles.actor.fsdp_config.optimizer_offload,
+        "the reference's weights": own_reference and roles.ref.fsdp_config.param_offload,
+        "the critic's weights": settings.uses_critic and critic.param_offload,
+        "the critic's optimizer": settings.uses_critic and critic.optimizer_offload,
+    }
+    fixed = [f"offloaded as set: {', '.join(parts)}"] if (parts := [p for p, on in wishes.items() if on]) else []
+    automatic = ["the least offload that fits is picked at start-up"] if None in wishes.values() else []
+    return {
+        "Memory": "; ".join(fixed + automatic) or "nothing is offloaded, as set",
+        "Attention": "flash-attn on a GPU where it is installed, and otherwise torch's own kernels",
+    }
 
 
 def _no_effect(reasons: Mapping[str, str]) -> Iterator[str]:
@@ -187,4 +216,5 @@ def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
         )
     elif steps and trainer.save_freq > steps:
         yield "trainer.save_freq would have verl save the last step. Here final/ has its model, but no optimizer."
+    yield from engine_warnings(settings)
     yield from algorithm_warnings(settings, steps)

@@ -29,6 +29,7 @@ from workers.roles import Roles
 @dataclass(frozen=True)
 class Inputs:
     roles: Roles  # with paths that mean the same on a worker
+    config: Any  # the language model's
     codec: Codec
     stop_ids: frozenset[int]
     training: PromptSet
@@ -73,7 +74,8 @@ def open_inputs(settings: Settings) -> Inputs:
         reader.encode(
             [[*p[0].messages, {"role": "assistant", "content": ""}] for p in (training, validation) if len(p)]
         )
-    return Inputs(roles, codec, _stop_ids(model, config, codec.tokenizer), training, validation, graders, reader)
+    stop_ids = _stop_ids(model, config, codec.tokenizer)
+    return Inputs(roles, config.get_text_config(decoder=True), codec, stop_ids, training, validation, graders, reader)
 
 
 def _locate_critic(critic: CriticSettings, tokenizer: Any, settings: Settings) -> CriticSettings:

@@ -12,8 +12,8 @@ from rlcore.rewards.grades import failed
 from rlcore.settings.schema.reward import RewardModelSettings, RewardSettings
 from rlcore.settings.schema.roles import ModelSettings
 from rlcore.types import Grade, Trajectory
+from trainer.engines import Engines
 from trainer.stopwatch import Stopwatch
-from workers.cluster.group import WorkerGroup
 from workers.rollout.worker import RolloutWorker
 
 _KEY = "reward.reward_model.model_path"
@@ -52,21 +52,20 @@ class RewardReader:
 
 
 class RewardModel:
-    def __init__(self, workers: WorkerGroup, reader: RewardReader, settings: RewardSettings, timed: Stopwatch) -> None:
-        self._workers, self._reader, self._timed = workers, reader, timed
+    def __init__(self, engines: Engines, reader: RewardReader, settings: RewardSettings, timed: Stopwatch) -> None:
+        self._engines, self._reader, self._timed = engines, reader, timed
         self._weight, self._alone = settings.weights.get("reward_model", 1.0), not settings.function_weights
 
     def add_scores(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-        """The engines' caches make room for the pass, and are back afterwards."""
+        """The engines make room for the pass."""
         with self._timed("reward_model"):
             rows = self._reader.encode(
                 [[*t.prompt.messages, {"role": "assistant", "content": t.text}] for t in trajectories]
             )
             order = sorted(range(len(rows)), key=lambda row: len(rows[row]))  # so that little is padded
             batch = Batch.from_rows([rows[row] for row in order], [[]] * len(order), order)
-            self._workers.call(RolloutWorker.sleep)
-            scores = dict(zip(order, self._workers.call(RolloutWorker.judge, batch).tolist(), strict=True))
-            self._workers.call(RolloutWorker.wake)
+            self._engines.sleep()
+            scores = dict(zip(order, self._engines.workers.call(RolloutWorker.judge, batch).tolist(), strict=True))
         return [
             replace(t, grade=self._with_score(t.grade, scores[row], self._reader.is_full(rows[row])))
             for row, t in enumerate(trajectories)

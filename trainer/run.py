@@ -7,11 +7,13 @@ from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from trainer.collector import Collector
 from trainer.console import Console
+from trainer.engines import Engines
 from trainer.experience import SynchronousExperience, training_sampling
 from trainer.findings import gather_findings
 from trainer.learner import Learner
 from trainer.loop import train
-from trainer.plan import check_sharding, describe_plan, total_steps
+from trainer.plan import check_sharding, describe_plan, plan_rows, total_steps
+from trainer.plan_engine import check_heads
 from trainer.plugins import open_plugins
 from trainer.preflight import Inputs, open_inputs
 from trainer.recorder import Recorder
@@ -27,7 +29,7 @@ from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
 from workers.hybrid import HybridWorker
 from workers.reward_pool import RewardPool
-from workers.rollout.worker import RolloutWorker
+from workers.rollout.worker import RolloutWorker, ValidationWorker
 
 
 def run(launch: Launch, console: Console) -> None:
@@ -48,6 +50,7 @@ def run(launch: Launch, console: Console) -> None:
         stack.enter_context(connect())
         devices = choose_devices(trainer)
         check_sharding(settings, devices.workers)
+        check_heads(settings.actor_rollout_ref.rollout, devices.per_node, inputs.config)
         console.say(describe_plan(launch, gather_findings(settings, inputs, devices)))
 
         folder = stack.enter_context(RunFolder(settings))
@@ -58,8 +61,9 @@ def run(launch: Launch, console: Console) -> None:
         group = stack.enter_context(_start_workers(settings, inputs, devices, console))
 
         recorder = Recorder(console, folder, tracking, inputs.codec, trainer, steps)
-        judge = RewardModel(group, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
-        collector = Collector(group, rewards, inputs.codec, trainer.seed, console.warn, judge)
+        engines = Engines(group)
+        judge = RewardModel(engines, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
+        collector = Collector(engines, rewards, inputs.codec, trainer.seed, console.warn, judge)
         sampling = training_sampling(settings, inputs.stop_ids)
         validator = Validator(
             collector, inputs.validation, validation_draw(settings, sampling.stop_ids), recorder, timed
@@ -71,10 +75,10 @@ def run(launch: Launch, console: Console) -> None:
 
         best = BestModel(folder, save, trainer)
         if trainer.val_only:
-            group.call(RolloutWorker.wake)
+            engines.wake()
             recorder.record_metrics(0, validator.validate(0) | timed.take())
         else:
-            experience = SynchronousExperience(group, collector, inputs.training, sampling, settings, console.warn)
+            experience = SynchronousExperience(engines, collector, inputs.training, sampling, settings, console.warn)
             learner, due = Learner(group, settings, steps, timed), validation_steps(settings, steps)
             train(experience, learner, validator, best, recorder, timed, steps, due, devices.workers)
             with folder.writing_model("final") as target:
@@ -86,11 +90,9 @@ def run(launch: Launch, console: Console) -> None:
 def _start_workers(settings: Settings, inputs: Inputs, devices: Devices, console: Console) -> WorkerGroup:
     console.say("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
     pool = ResourcePool(devices, settings.trainer.ray_wait_register_center_timeout)
-    worker = RolloutWorker if settings.trainer.val_only else HybridWorker
+    worker = ValidationWorker if settings.trainer.val_only else HybridWorker
     group = WorkerGroup(pool, worker, inputs.roles, timeout_seconds=settings.actor_rollout_ref.nccl_timeout)
-    for note in group.call(RolloutWorker.describe):
-        console.say(note)
-    console.say()
+    console.say("\n".join(["Plan, on the devices", *plan_rows(group.call(RolloutWorker.describe)), ""]))
     return group
 
 

@@ -7,15 +7,11 @@ from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.schema import Settings
 
-_ENGINE_KEY = "actor_rollout_ref.rollout.name"
-
 
 def unbuilt(settings: Settings, total_steps: int | None = None) -> Iterator[str]:
     """What the launch asks for and cannot have, each with its remedy. It looks at no file."""
-    trainer, engine = settings.trainer, settings.actor_rollout_ref.rollout.name
+    trainer = settings.trainer
     steps = total_steps or trainer.total_training_steps
-    if engine != "native":
-        yield f"{_ENGINE_KEY}={engine}: that engine is not built yet. Set {_ENGINE_KEY}=native."
     if trainer.resume_mode == "resume_path":
         yield (
             "trainer.resume_mode=resume_path: resuming is not built yet. To start from a checkpoint's merged weights, "

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from statistics import fmean
 
@@ -36,12 +36,21 @@ class Updater:
             for start in range(0, len(groups), size):
                 yield sorted(chain.from_iterable(groups[start : start + size]))
 
-    def update(self, batch: Batch, rows: Sequence[int], objective: Objective, step: int) -> Metrics:
-        """`step` counts this model's own steps, from 1."""
+    def update(
+        self,
+        batch: Batch,
+        rows: Sequence[int],
+        objective: Objective,
+        step: int,
+        check_first: Callable[[Metrics], None] | None = None,
+    ) -> Metrics:
+        """`step` counts this model's own steps, from 1. `check_first` sees a mini-batch's figures before any change."""
         rate, updates = learning_rate(self._settings.optim, step, self._total_steps), []
         for number, dealt in enumerate(self.deal(rows, step)):
             mini_batch = objective.prepare(batch.select(dealt), derive_seed(self._seed, "picks", step, number))
             metrics = self._accumulate(mini_batch, objective)
+            if check_first and number == 0:
+                check_first(metrics)
             norm = self._workers.call(HybridWorker.step, rate, self._role)
             updates.append(metrics | {f"{self._role}/grad_norm": norm})
         applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]

@@ -1,5 +1,6 @@
 """The hybrid engine: one worker hosts the actor, the reference, the critic and the rollout engine on one device."""
 
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
-from rlcore.settings.schema.roles import ActorSettings, CriticSettings, FsdpSettings, WeightsSettings
+from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.types import Metrics
 from workers.cluster.dispatch import add_up, by_tokens, concatenate, dispatch
 from workers.cluster.host import WorkerContext
@@ -17,18 +18,18 @@ from workers.fsdp.build import build_critic, build_policy
 from workers.fsdp.export import export
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
-from workers.fsdp.sharding import reshards_after_forward, shard_count
-from workers.memory import CHUNK_LOGITS, UpdateCost, UpdateSize, optimizer_bytes, require_room, size_update
+from workers.memory.needs import model_parts, model_turn, update_cost
+from workers.memory.plan import MemoryPlan
+from workers.memory.sizes import UpdateSize, size_update
+from workers.model.flash import describe_kernels
 from workers.roles import Roles
 from workers.rollout.worker import RolloutWorker
-from workers.weights import in_buckets
 
 TrainedRole = Literal["actor", "critic"]
 
 
 @dataclass(frozen=True)
 class _Trained:
-    model: ShardedModel
     optimizer: ShardedOptimizer
     size: UpdateSize
 
@@ -37,37 +38,37 @@ class HybridWorker(RolloutWorker):
     """Generation and training take turns with the device's memory. A step calls, in this order:
 
     `start_generating`, `generate`, `sleep`, the scoring passes, and `backward` and `step` for each
-    mini-batch. The trainer's spare memory goes before weights move, and the cache comes back last.
+    mini-batch. What is offloaded is on the device only during its own model's turn.
     """
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
         self._settings, self._device = roles.policy, context.device
         policy, critic = roles.policy, roles.critic
-        own_reference = roles.reference and not policy.model.uses_lora
-        self._reference = build_policy(roles, self._architecture, self._device, False) if own_reference else None
         self.actor = build_policy(roles, self._architecture, self._device, trainable=True)
-        models: dict[TrainedRole, tuple[ShardedModel, ActorSettings | CriticSettings, FsdpSettings, WeightsSettings]]
-        models = {"actor": (self.actor, policy.actor, policy.actor.fsdp_config, policy.model)}
+        self._models = {"actor": self.actor}
+        learners: dict[TrainedRole, tuple[ActorSettings | CriticSettings, WeightsSettings]]
+        learners = {"actor": (policy.actor, policy.model)}
+        if roles.reference and not policy.model.uses_lora:
+            self._models["reference"] = build_policy(roles, self._architecture, self._device, trainable=False)
         if critic:
-            models |= {"critic": (build_critic(roles, critic, self._device), critic, critic.fsdp, critic.model)}
-        # Both optimizers' state stays through either's update.
-        optimizers = sum(optimizer_bytes(model.model, shard_count(fsdp)) for model, _, fsdp, _ in models.values())
-        if self._device.type == "cuda":
-            require_room(optimizers, self._memory.free_on_gpu())
-        self.trained = {role: self._prepare(optimizers, *parts) for role, parts in models.items()}
+            self._models["critic"], learners["critic"] = (
+                build_critic(roles, critic, self._device),
+                (critic, critic.model),
+            )
 
-    @dispatch()
-    async def start_generating(self, weight_version: int) -> None:
-        limit = self._settings.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
-        await self.engine.load_weights(in_buckets(self.actor.gather(self.engine.dtype), limit), weight_version)
-        await self.wake()
+        parts = [part for role, model in self._models.items() for part in model_parts(role, model)]
+        plan = self._plan_memory(parts, {r: model_turn(m, roles.longest_sequence) for r, m in self._models.items()})
+        for role, model in self._models.items():
+            model.place(plan.offloads(role, "weights"))
+        self.trained = {role: self._prepare(role, plan, *settings) for role, settings in learners.items()}
+        self._start_engine()
 
     @dispatch(split=by_tokens, join=concatenate)
     def actor_logprobs(self, batch: Batch) -> Tensor:
         """[response tokens]"""
         budget = self._settings.rollout.log_prob_max_token_len_per_gpu
-        return self.actor.score(batch, budget or self.trained["actor"].size.token_budget)
+        return self._take_turn("actor", "old_log_prob").score(batch, budget or self.trained["actor"].size.token_budget)
 
     @dispatch(split=by_tokens, join=concatenate)
     def reference_logprobs(self, batch: Batch) -> Tensor:
@@ -75,66 +76,79 @@ class HybridWorker(RolloutWorker):
         assert self._roles.reference
         budget = self._settings.ref.log_prob_max_token_len_per_gpu or self.trained["actor"].size.token_budget
         with self.actor.adapters.off() if self.actor.adapters else nullcontext():
-            return (self._reference or self.actor).score(batch, budget)
+            return self._take_turn("actor" if self.actor.adapters else "reference", "ref").score(batch, budget)
 
     @dispatch(split=by_tokens, join=concatenate)
     def values(self, batch: Batch) -> Tensor:
         """[response tokens], each of the state before the token."""
         assert self._roles.critic
-        critic = self.trained["critic"]
-        return critic.model.score(batch, self._roles.critic.forward_max_token_len_per_gpu or critic.size.token_budget)
+        budget = self._roles.critic.forward_max_token_len_per_gpu or self.trained["critic"].size.token_budget
+        return self._take_turn("critic", "values").score(batch, budget)
 
     @dispatch(split=by_tokens, join=add_up)
     def backward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
-        trained = self.trained[role]
-        return trained.model.measure(rows, objective, trained.size.token_budget, backward=True)
+        model = self._take_turn(role, f"update_{role}")
+        return model.measure(rows, objective, self.trained[role].size.token_budget, backward=True)
 
     @dispatch(split=by_tokens, join=add_up)
     def forward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
         """For rows that count in the metrics and have no gradient."""
-        trained = self.trained[role]
-        return trained.model.measure(rows, objective, trained.size.token_budget, backward=False)
+        model = self._take_turn(role, f"update_{role}")
+        return model.measure(rows, objective, self.trained[role].size.token_budget, backward=False)
 
     @dispatch()
     def step(self, learning_rate: float, role: TrainedRole = "actor") -> float:
         """Returns the gradient's norm."""
+        self._take_turn(role, f"update_{role}")
         return self.trained[role].optimizer.step(learning_rate)
 
     @dispatch()
     def export(self, folder: Path) -> None:
         export(self.actor, folder)
 
-    def _choices(self) -> list[str]:
-        actor, engine = (str(t).removeprefix("torch.") for t in (self.actor.compute_type, self.engine.dtype))
-        emulated = self._settings.actor.fsdp_config.dtype != actor
-        choices = [
-            f"Training in {actor} and sampling in {engine}"
-            + (", since this device has no native bfloat16." if emulated else ".")
-        ]
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        return self.actor.gather(self.engine.dtype)
+
+    def _make_room(self) -> None:
+        self._park_all_but(None)
+        super()._make_room()
+
+    def _take_turn(self, role: str, phase: str) -> ShardedModel:
+        self._peaks.enter(phase)
+        self._park_all_but(role)
+        self._models[role].offload.fetch()
+        return self._models[role]
+
+    def _park_all_but(self, user: str | None) -> None:
+        for role, model in self._models.items():
+            if role != user:
+                model.offload.park()
         for role, trained in self.trained.items():
-            size, parameters = trained.size, list(trained.model.model.parameters())
+            if role != user:
+                trained.optimizer.park()
+
+    def _choices(self) -> list[tuple[str, str]]:
+        actor, engine = (str(t).removeprefix("torch.") for t in (self.actor.compute_type, self.engine.dtype))
+        emulated = ", since this device has no native bfloat16" * (self._settings.actor.fsdp_config.dtype != actor)
+        choices = [("Types", f"training in {actor} and sampling in {engine}{emulated}")]
+        for role, trained in self.trained.items():
+            size, parameters = trained.size, list(self._models[role].model.parameters())
             learning, total = sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
             share = f"{learning:,} of its {total:,}" if learning < total else f"its {total:,}"
-            choices.append(
-                f"The {role} trains {share} parameters, in micro-batches of up to {size.token_budget:,} tokens, "
-                f"{'with' if size.recompute else 'without'} recomputation."
-            )
-        return choices
+            how = f"micro-batches of up to {size.token_budget:,} tokens, {'with' if size.recompute else 'without'}"
+            choices.append((role.title(), f"trains {share} parameters, in {how} recomputation"))
+        kernels = describe_kernels(self._device, self.actor.compute_type, self._architecture.suits_flash)
+        return [*choices, ("Attention", kernels if self._architecture.packs else "the model's own")]
 
     def _prepare(
-        self,
-        optimizers: int,
-        sharded: ShardedModel,
-        settings: ActorSettings | CriticSettings,
-        fsdp: FsdpSettings,
-        weights: WeightsSettings,
+        self, role: str, plan: MemoryPlan, settings: ActorSettings | CriticSettings, weights: WeightsSettings
     ) -> _Trained:
-        kind, model = self._device.type, sharded.model
-        cost = UpdateCost.of(model, sharded.compute_type, reshards_after_forward(fsdp), CHUNK_LOGITS[kind])
+        sharded, kind = self._models[role], self._device.type
         budget, recompute = settings.ppo_max_token_len_per_gpu, weights.enable_gradient_checkpointing
-        room = self._memory.spare() - optimizers
-        size = size_update(cost, room, kind, self._roles.longest_sequence, budget, recompute)
+        room = plan.activations[role]
+        size = size_update(update_cost(sharded), room, kind, self._roles.longest_sequence, budget, recompute)
         if size.recompute:
             sharded.recompute_layers()
-        learning = (parameter for parameter in model.parameters() if parameter.requires_grad)
-        return _Trained(sharded, ShardedOptimizer(learning, settings.optim, settings.grad_clip), size)
+        learning = (parameter for parameter in sharded.model.parameters() if parameter.requires_grad)
+        offloads, streams = plan.offloads(role, "optimizer"), role in plan.streamed
+        return _Trained(ShardedOptimizer(learning, settings.optim, settings.grad_clip, offloads, streams), size)

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-import torch
-from torch import Tensor
+from torch import Size, Tensor
 
 Bucket = list[tuple[str, Tensor]]  # whole parameters, under their transformers names
 
@@ -27,15 +26,14 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Ite
         yield bucket
 
 
-@torch.no_grad()
-def copy_into(parameters: Mapping[str, Tensor], buckets: Iterable[Bucket]) -> None:
-    """Overwrites every parameter in place, since CUDA graphs hold their addresses."""
-    missing = set(parameters)
+def checked(buckets: Iterable[Bucket], shapes: Mapping[str, Size]) -> Iterator[Bucket]:
+    """Passes the buckets on. Fails on a tensor that `shapes` lacks, and at the end on one that did not come."""
+    missing = set(shapes)
     for bucket in buckets:
         for name, tensor in bucket:
-            if name not in parameters or parameters[name].shape != tensor.shape:
+            if shapes.get(name) != tensor.shape:
                 raise WeightSyncError(f"The engine has no parameter {name} of shape {list(tensor.shape)}.")
-            parameters[name].copy_(tensor)
             missing.discard(name)
+        yield bucket
     if missing:
         raise WeightSyncError(f"The weight sync left out {', '.join(sorted(missing))}.")

@@ -22,6 +22,13 @@ from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 Columns = Mapping[str, Tensor]  # each [tokens]
 Result = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's share of the mini-batch's loss and metrics, all scalars
 
+GAP_METRIC = "training/rollout_logprobs_diff_mean"
+
+
+def sampler_gaps(own: Tensor, sampled: Tensor) -> dict[str, Tensor]:
+    """From the trainer's and the sampler's log-probs to their distances, by metric. All are [tokens]."""
+    return {"training/rollout_probs_diff_mean": (own.exp() - sampled.exp()).abs(), GAP_METRIC: (own - sampled).abs()}
+
 
 class Objective(Protocol):
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
@@ -70,7 +77,7 @@ class ActorObjective:
         policy = self._policy(inputs)
 
         means = {f"actor/{name}": values for name, values in ({"ppo_kl": -inputs.log_ratio} | policy.metrics).items()}
-        means["training/rollout_probs_diff_mean"] = (own.exp() - sampled.exp()).abs()
+        means |= sampler_gaps(own, sampled)
         metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
 
         loss = metrics["actor/pg_loss"] = (policy.loss * columns.get("importance", 1) * columns["policy_weights"]).sum()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rlcore.settings.engines import RESERVED_OPTIONS
 from rlcore.settings.names import unknown_names
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
@@ -11,6 +12,7 @@ def contradictions(settings: Settings) -> Iterator[str]:
     if not settings.trainer.plugins:  # with plugins, the names are checked once those have loaded
         yield from unknown_names(settings)
     yield from _of_lengths(settings)
+    yield from _of_the_engine(settings)
     yield from _of_the_reward_model(settings)
     if not settings.trainer.val_only:
         yield from _of_the_algorithm(settings)
@@ -32,6 +34,15 @@ def _of_lengths(settings: Settings) -> Iterator[str]:
             f"reward.overlong_buffer.len={overlong.len} is over the response limit of {limit} tokens, "
             "so every response would be penalised. DAPO uses a fifth of the limit."
         )
+
+
+def _of_the_engine(settings: Settings) -> Iterator[str]:
+    rollout = settings.actor_rollout_ref.rollout
+    for option in rollout.engine_options:
+        if reason := RESERVED_OPTIONS[rollout.name].get(option):
+            yield f"{ROLLOUT}.engine_kwargs.{rollout.name}.{option} cannot be set: {reason}. Leave it out."
+    if rollout.name == "sglang" and rollout.repetition_penalty > 2:
+        yield f"{ROLLOUT}.repetition_penalty={rollout.repetition_penalty:g} is over 2, the most that SGLang takes."
 
 
 def _of_the_reward_model(settings: Settings) -> Iterator[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import get_args
 
+from rlcore.settings.engines import TESTED_VERSIONS
 from rlcore.settings.names import ESTIMATORS, FIXED_AGGREGATION, POLICY_LOSSES
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
@@ -75,6 +76,11 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
                 (model.lora_adapter_path, role, f"lora_rank {lora}", "the adapter of lora_adapter_path has its own"),
             )
         ),
+        *(
+            (name != roles.rollout.name, f"{ROLLOUT}.engine_kwargs.", name, f"the engine is {roles.rollout.name}")
+            for name in TESTED_VERSIONS
+        ),
+        (True, f"{REF}.fsdp_config.", "optimizer_offload", "the reference has no optimizer"),
         (roles.model.uses_lora, f"{REF}.", "fsdp_config", "the reference is the actor with its adapters off"),
         (not settings.uses_critic, "", "critic trainer.critic_warmup", "only gae has a critic"),
     ]:
@@ -87,7 +93,7 @@ def _overruled(settings: Settings) -> Iterator[tuple[str, str]]:
     reward, custom, trainer = settings.reward, settings.custom_reward_function, settings.trainer
     held_out = rollout.val_kwargs
     by_reason: dict[str, dict[str, object]] = {
-        "every worker has a whole engine": {
+        "every worker has a whole native engine": {
             f"{ROLLOUT}.tensor_model_parallel_size": rollout.name == "native" and rollout.tensor_model_parallel_size > 1
         },
         f"{ACTOR}.use_kl_loss is off": {

@@ -58,7 +58,6 @@ OTHER_SPELLINGS = {
 
 # Groups of names that verl repeats for each model.
 _CHECKPOINT = "contents save_contents load_contents async_save strict save_lora_only mbridge_config.*"
-_OFFLOAD = "param_offload optimizer_offload grad_offload offload_policy"
 _ENTROPY = "entropy_checkpointing entropy_from_logits_with_chunking entropy_from_logits_chunk_size"
 _FSDP_TUNING = "wrap_policy.* min_num_params forward_prefetch forward_only use_orig_params turbo_config.*"
 _KERNELS = "use_liger use_fused_kernels fused_kernel_options.* tiled_mlp.*"
@@ -86,8 +85,8 @@ _KEYS_BY_REASON = {
     "master weights and gradient sums are always float32": _keys(
         _FSDP, "model_dtype mixed_precision.reduce_dtype mixed_precision.buffer_dtype"
     ),
-    "nothing is offloaded; a model that does not fit is refused at start-up": [
-        *_keys(_FSDP, _OFFLOAD),
+    "param_offload and optimizer_offload do the offloading, and are automatic where unset": [
+        *_keys(_FSDP, "grad_offload offload_policy"),
         *_keys(_MODELS, "enable_activation_offload"),
     ],
     "kernels are chosen by device, and logits are always made in chunks": [
@@ -111,15 +110,18 @@ _KEYS_BY_REASON = {
         *_keys(f"{_TRAINED} critic", "rollout_n"),
         *_keys(_OPTIMS, "total_training_steps"),
     ],
-    "the native engine has no such option": _keys(
+    "the run sets the engine up itself, and takes vLLM's and SGLang's own options under engine_kwargs": _keys(
         ROLLOUT,
-        """mode load_format layered_summon multi_stage_wake_up enable_sleep_mode free_cache_engine disable_log_stats
+        """mode load_format layered_summon multi_stage_wake_up enable_sleep_mode disable_log_stats
         enable_chunked_prefill enable_prefix_caching cudagraph_capture_sizes scheduling_policy skip_tokenizer_init
-        engine_kwargs.* server.* sglang_engine_mode layer_name_map.* router_config_path disaggregation.*
+        server.* sglang_engine_mode layer_name_map.* router_config_path disaggregation.*
         checkpoint_engine.backend checkpoint_engine.engine_kwargs.* checkpoint_engine.custom_backend_module
         checkpoint_manager_class standalone_gpu_memory_utilization micro_batch_size mtp.*""",
     ),
-    "every worker has a whole engine": _keys(
+    "the supported engines have no such option": _keys(
+        f"{ROLLOUT}.engine_kwargs", "swap_space vllm.swap_space vllm.disable_mm_preprocessor_cache trtllm.*"
+    ),
+    "an engine spans devices by tensor_model_parallel_size alone": _keys(
         ROLLOUT,
         """data_parallel_size pipeline_model_parallel_size expert_parallel_size moe_tensor_parallel_size
         nnodes n_gpus_per_node""",

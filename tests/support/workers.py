@@ -93,3 +93,15 @@ def train(group, folder, *overrides):
     ):
         trainer.run.run(launch, Console())
     return borrowed.calls
+
+
+def stale_engine(monkeypatch, group):
+    """Keeps the native engine at the starting weights, so that the sampler and the trainer disagree."""
+    call = group.call
+
+    def without_syncs(method, *arguments):
+        if method.__name__ == "start_generating" and arguments[0]:
+            return call(HybridWorker.wake) or {}
+        return call(method, *arguments)
+
+    monkeypatch.setattr(group, "call", without_syncs)

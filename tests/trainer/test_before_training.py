@@ -102,7 +102,7 @@ def test_what_is_not_built_is_refused_only_when_a_run_needs_it(tmp_path):
         refuse_unbuilt(settings_of(f"trainer.default_local_dir={tmp_path}", *overrides), steps)
 
     refuse("trainer.save_freq=11", "ref.fsdp_config.param_offload=true", "trainer.max_actor_ckpt_to_keep=2")
-    for override in ("rollout.name=vllm", "trainer.save_freq=10", "trainer.resume_mode=resume_path"):
+    for override in ("trainer.save_freq=10", "trainer.resume_mode=resume_path"):
         with pytest.raises(UserError, match=f"{override}: .* not built yet"):
             refuse(override)
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("20")

@@ -10,9 +10,8 @@ from rlcore.errors import UserError
 from rlcore.types import Sampling
 from tests.support import plain
 from tests.support.models import EOS, make_model, make_tokenizer, open_plain, save_model
-from tests.support.workers import read_lines, samples
+from tests.support.workers import read_lines, samples, stale_engine
 from workers.cluster.group import WorkerGroup
-from workers.hybrid import HybridWorker
 
 
 def noise(ids):
@@ -134,21 +133,9 @@ def test_a_critic_with_another_vocabulary_is_refused_before_any_model_loads(run,
         run(f"critic.model.path={path}")
 
 
-def stale_engine(monkeypatch, group):
-    """Keeps the engine at the starting weights, so that the sampler and the trainer disagree."""
-    call = group.call
-
-    def without_syncs(method, *arguments):
-        if method.__name__ == "start_generating" and arguments[0]:
-            return call(HybridWorker.wake)
-        return call(method, *arguments)
-
-    monkeypatch.setattr(group, "call", without_syncs)
-
-
 @pytest.mark.parametrize("correction", ["rollout_is=token", "rollout_is=sequence", "bypass_mode=true"])
 def test_rollout_correction_under_an_engine_that_lags(run, group_of, monkeypatch, correction):
-    settings = ["actor.optim.lr=0.003", f"algorithm.rollout_correction.{correction}"]
+    settings = ["actor.optim.lr=0.003", f"algorithm.rollout_correction.{correction}", "rollout.max_logprob_gap=10"]
     model = open_plain(run(*settings, name="first") / "final")
     stale_engine(monkeypatch, group_of(1))
     folder = run(*settings, "algorithm.rollout_correction.rollout_is_threshold=1.1", "trainer.total_training_steps=2")

@@ -56,7 +56,6 @@ def slow(*values):
         ("--config-name=quikstart", "quickstart"),
         ("data.train_batch_size=17", "16 rows.\nLower the batch size"),
         slow("data.train_files=gone.parquet", "no data file at"),
-        slow("rollout.name=vllm", "rollout.name=native"),
         slow("data.prompt_key=question", "Set data.prompt_key"),
         slow("model.path=./gone", "no such folder"),
         slow("custom_reward_function.path=gone.py", "Correct custom_reward_function.path"),

@@ -15,8 +15,9 @@ from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
 from tests.support.tensors import LargestTensor
-from workers.memory import GIB, UpdateCost, UpdateSize, require_room, size_update
-from workers.model import packed_attention
+from workers.memory.device import GIB
+from workers.memory.sizes import UpdateCost, UpdateSize, size_update
+from workers.model import flash, packed_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
 from workers.model.head import LogitTransform, PolicyHead, run_body
@@ -131,14 +132,17 @@ def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 4])
-def test_flash_attention_matches_the_plain_path(window):
+@pytest.mark.parametrize("kernels", ["torch", "flash_attn"])
+def test_flash_attention_matches_the_plain_path(window, kernels, monkeypatch):
+    package = None if kernels == "torch" else pytest.importorskip("flash_attn")
+    monkeypatch.setattr(flash, "_package", lambda: (package, kernels))
     packed = pack(BATCH)
     attention, results = PackedAttention(packed.segments, torch.device("cuda")), []
     drawn = [torch.randn(len(packed.token_ids), heads, 64, device="cuda").bfloat16() for heads in (4, 2, 2, 4)]
     for dtype in (torch.bfloat16, torch.float32):
         *inputs, weights = (tensor.to(dtype).detach().requires_grad_() for tensor in drawn)
         call = AttentionCall(*inputs, ScoreRule(0.125, window))
-        assert packed_attention.flash_applies(call) == (dtype == torch.bfloat16)
+        assert flash.flash_applies(call) == (dtype == torch.bfloat16)
         output = attention(call)
         results.append([output.float(), *(g.float() for g in torch.autograd.grad((output * weights).sum(), inputs))])
     torch.testing.assert_close(results[0], results[1], atol=0.06, rtol=0.03)
@@ -177,11 +181,6 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
 def test_automatic_sizes_recompute_only_when_they_must(spare_gib, longest, budget, recompute, want):
     cost = UpdateCost(working=5 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
     assert size_update(cost, (spare_gib - 20) * GIB, "cuda", longest, budget, recompute) == want
-
-
-def test_an_optimizer_that_cannot_fit_on_a_gpu_is_refused_at_start_up():
-    with pytest.raises(UserError, match=r"needs 20.0 GiB.* 9.5 GiB"):
-        require_room(20 * GIB, int(9.5 * GIB))
 
 
 def test_the_estimate_counts_every_expert_that_a_token_uses():

@@ -51,6 +51,10 @@ def add_up(results: list[Metrics]) -> Metrics:
     return total
 
 
+def largest(results: list[Metrics]) -> Metrics:
+    return {name: max(metrics[name] for metrics in results) for name in results[0]}
+
+
 @dataclass(frozen=True)
 class Dispatch:
     split: Split

@@ -15,7 +15,7 @@ from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
 
 # Far above any real load, so that a control call never queues behind requests.
-_CALLS_AT_ONCE = 100_000
+CALLS_AT_ONCE = 100_000
 
 
 class WorkerGroup:
@@ -26,7 +26,7 @@ class WorkerGroup:
         self._pool, self.devices = pool, pool.devices
         host: Any = ray.remote(Host)
         self._hosts = [
-            host.options(max_concurrency=_CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
+            host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
             for rank in range(pool.devices.workers)
         ]
         try:

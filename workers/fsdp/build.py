@@ -1,4 +1,4 @@
-"""Opens and shards the model of each role."""
+"""Opens the model of each role, ready to be sharded."""
 
 import torch
 
@@ -7,7 +7,7 @@ from rlcore.settings.schema.reward import RewardModelSettings
 from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, WeightsSettings
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
-from workers.memory import CHUNK_LOGITS
+from workers.memory.sizes import CHUNK_LOGITS
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.head import PolicyHead, value_head
 from workers.model.loading import compile_layers, open_classifier, open_critic, open_model

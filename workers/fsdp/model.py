@@ -16,22 +16,16 @@ from rlcore.partition import split_by_budget, split_evenly
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
-from workers.fsdp.sharding import shard
+from workers.fsdp.sharding import shard, shard_count
+from workers.memory.offload import Offload
 from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
-
-
-def whole(parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Gathers a sharded parameter [any shape] on every rank."""
-    sharded = parameter.detach().to(dtype)
-    assert isinstance(sharded, DTensor)
-    return sharded.full_tensor()
 
 
 class ShardedModel:
     """Every rank must make the same calls in the same order, each with its own rows, or with none.
 
-    The parameters that require a gradient are trained.
+    The parameters that require a gradient are trained. The model is whole and on the CPU until `place`.
     """
 
     def __init__(
@@ -42,8 +36,20 @@ class ShardedModel:
         adapters: Adapters | None = None,
     ) -> None:
         self._root, self.model, self.device, self.adapters = scorer, scorer.model, device, adapters
-        self.compute_type = compute_type(settings.dtype, device)
-        shard(scorer, decoder_layers(self.model), settings, device, self.compute_type)
+        self.settings, self.compute_type = settings, compute_type(settings.dtype, device)
+        self.offload = Offload()
+
+    def shard_bytes(self, trained: bool) -> int:
+        """One rank's share of the parameters that are trained, or of the others."""
+        count = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad == trained)
+        return count * (4 if trained else self.compute_type.itemsize) // shard_count(self.settings)
+
+    def place(self, offloads: bool = False) -> None:
+        """Shards the model. If it `offloads`, a pass needs `offload.fetch` first."""
+        shard(self._root, decoder_layers(self.model), self.settings, self.device, self.compute_type)
+        for parameter in self.model.parameters() if offloads else ():
+            self.offload.add([parameter], changing=parameter.requires_grad)
+        self.offload.park()
 
     def recompute_layers(self) -> None:
         # transformers' own switch acts only in training mode, which would turn dropout on.
@@ -79,9 +85,16 @@ class ShardedModel:
             if (name := plain_name(own_name)) is None:
                 continue
             if self.adapters:
-                yield name, self.adapters.merge(name, whole(parameter), whole).to(dtype)
+                yield name, self.adapters.merge(name, self.whole(parameter), self.whole).to(dtype)
             else:
-                yield name, whole(parameter, dtype)
+                yield name, self.whole(parameter, dtype)
+
+    def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A copy on every rank of a sharded parameter [any shape], offloaded or not."""
+        with self.offload.reading(parameter):
+            sharded = parameter.detach().to(dtype or parameter.dtype, copy=True)
+        assert isinstance(sharded, DTensor)
+        return sharded.full_tensor()
 
     def _forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
         if len(micro_batch):

@@ -8,14 +8,33 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from rlcore.settings.schema.roles import OptimSettings
+from workers.memory.offload import Offload
+from workers.weights import in_buckets
+
+PIECE_BYTES = 2**28  # of whole parameters whose state is on the device at once, when it is streamed
 
 
 class ShardedOptimizer:
-    def __init__(self, parameters: Iterable[nn.Parameter], settings: OptimSettings, grad_clip: float) -> None:
+    """With `offloads`, Adam's moments come to the device for a step, and stay until `park`.
+
+    With `streams` too, they come and go a piece at a time.
+    """
+
+    def __init__(
+        self,
+        parameters: Iterable[nn.Parameter],
+        settings: OptimSettings,
+        grad_clip: float,
+        offloads: bool = False,
+        streams: bool = False,
+    ) -> None:
         self._parameters, self._grad_clip = list(parameters), grad_clip
+        self._offloads, self._streams = offloads, streams
         self.adamw = torch.optim.AdamW(
             self._parameters, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
+        pieces = in_buckets((("", p) for p in self._parameters), PIECE_BYTES if streams else math.inf)
+        self._pieces = [([parameter for _, parameter in piece], Offload()) for piece in pieces]
 
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
@@ -25,7 +44,25 @@ class ShardedOptimizer:
         if math.isfinite(value):
             if value > self._grad_clip:
                 nn.utils.clip_grads_with_norm_(self._parameters, self._grad_clip, norm)
-            self.adamw.param_groups[0]["lr"] = learning_rate
-            self.adamw.step()
+            self._step_in_pieces(learning_rate)
         self.adamw.zero_grad()
         return value
+
+    def park(self) -> None:
+        for _, moments in self._pieces:
+            moments.park()
+
+    def _step_in_pieces(self, learning_rate: float) -> None:
+        group = self.adamw.param_groups[0]
+        try:
+            for parameters, moments in self._pieces:
+                moments.fetch()
+                group.update(params=parameters, lr=learning_rate)
+                self.adamw.step()
+                if self._offloads:  # AdamW makes a parameter's moments at its first step
+                    states = [self.adamw.state[p] for p in parameters if p in self.adamw.state]
+                    moments.add((state[name] for state in states for name in ("exp_avg", "exp_avg_sq")), changing=True)
+                if self._streams:
+                    moments.park()
+        finally:
+            group["params"] = self._parameters

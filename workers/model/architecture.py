@@ -1,7 +1,7 @@
 """Finds out what a model needs by trying it, so that no list of architectures has to be kept."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,8 +11,10 @@ from rlcore.batch import Batch
 from rlcore.errors import first_line
 from rlcore.packing import pack
 from workers.model.attention import AttentionCall, UnsupportedAttention, route_attention
+from workers.model.flash import suits_flash
 from workers.model.head import LogitTransform, run_body
-from workers.model.packed_attention import PackedAttention, flash_applies
+from workers.model.loading import decoder_layers
+from workers.model.packed_attention import PackedAttention
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class CacheShape:
 @dataclass(frozen=True)
 class Architecture:
     logits: LogitTransform
+    cache_width: int  # numbers that a cache keeps of each token
     cache_shapes: tuple[CacheShape, ...] = ()
+    suits_flash: bool = False
     notes: tuple[str, ...] = ()  # for the user, at start-up
 
     @property
@@ -37,9 +41,11 @@ class Architecture:
 
 
 @torch.no_grad()
-def inspect_architecture(model: PreTrainedModel, longest_sequence: int) -> Architecture:
+def inspect_architecture(
+    model: PreTrainedModel, longest_sequence: int, float32_output_layer: bool = False
+) -> Architecture:
     """Runs a few tokens through a model that is whole on one device, and leaves it as it was."""
-    logits = LogitTransform.measure(model)
+    logits = replace(LogitTransform.measure(model), float32_layer=float32_output_layer)
     own_attention = model.config._attn_implementation
     try:
         _check_config(model, longest_sequence)
@@ -50,11 +56,13 @@ def inspect_architecture(model: PreTrainedModel, longest_sequence: int) -> Archi
             f"{type(model).__name__} cannot be packed or paged, because {reason}. It is trained and sampled "
             "one sequence at a time, which is exact but many times slower."
         )
-        return Architecture(logits, notes=(note,))
+        full_attention = 2 * model.get_output_embeddings().in_features * len(decoder_layers(model))
+        return Architecture(logits, full_attention, notes=(note,))
     finally:
         model.config._attn_implementation = own_attention
     shapes = tuple(CacheShape(*call.key.shape[1:], call.value.shape[2]) for call in calls)  # type: ignore[call-arg]
-    return Architecture(logits, shapes, _describe(calls))
+    width = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
+    return Architecture(logits, width, shapes, all(map(suits_flash, calls)), _describe(calls))
 
 
 def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
@@ -110,7 +118,4 @@ def _check_windows(model: PreTrainedModel, calls: list[AttentionCall], longest_s
 def _describe(calls: list[AttentionCall]) -> tuple[str, ...]:
     features = {"a sliding window": "window", "soft-capped scores": "softcap", "sinks": "sinks"}
     found = [words for words, name in features.items() if any(getattr(c.rule, name) is not None for c in calls)]
-    notes = [f"The model's attention has {' and '.join(found)}, which is computed exactly."] if found else []
-    if calls[0].query.is_cuda and not all(map(flash_applies, calls)):
-        notes.append("FlashAttention cannot compute this attention in this type, so a slower kernel does.")
-    return tuple(notes)
+    return (f"The model's attention has {' and '.join(found)}, which is computed exactly.",) if found else ()

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlcore.errors import UserError, first_line
 from rlcore.settings.schema.roles import WeightsSettings
+from workers.model.loading import open_model
 
 _NAME = "default"
 Whole = Callable[[Tensor], Tensor]  # from a parameter, which may be sharded, to all of it
@@ -76,6 +77,14 @@ class Adapters:
     def save(self, gathered: dict[str, Tensor], folder: Path) -> None:
         """For `PeftModel.from_pretrained`."""
         self._peft.save_pretrained(str(folder), state_dict=gathered, save_embedding_layers=False)
+
+
+def open_merged(settings: WeightsSettings) -> PreTrainedModel:
+    """The model that a run starts from, with any stored adapter in its weights."""
+    model = open_model(settings)
+    if settings.lora_adapter_path:
+        Adapters(model, settings, seed=0).fold_in()
+    return model
 
 
 def plain_name(name: str) -> str | None:

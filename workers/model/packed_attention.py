@@ -1,22 +1,18 @@
 """Attention over a packed row, for training and for prefill."""
 
-import inspect
 from itertools import accumulate
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.packing import Segments
 from workers.model.attention import AttentionCall, ScoreRule
+from workers.model.flash import flash_applies, flash_attention
 
 QUERY_BLOCK = 512
 _MOST_KEYS_KEPT = 4  # for the backward pass, as a multiple of the tokens
-
-# Some torch versions take grouped heads only when asked, and earlier ones lack the argument.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 class PackedAttention:
@@ -42,24 +38,10 @@ class PackedAttention:
         if self._keys is not None:
             key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         call = AttentionCall(query, key, value, rule)
-        return self._flash(call) if flash_applies(call) else self._plain(call)
-
-    def _flash(self, call: AttentionCall) -> Tensor:
-        # With more keys than queries, FlashAttention aligns their ends, as a shared prompt needs.
-        output = varlen_attn(
-            call.query,
-            call.key,
-            call.value,
-            self._offsets[0],
-            self._offsets[1],
-            max(self._segments.query_lengths),
-            max(self._segments.key_lengths),
-            scale=call.rule.scale,
-            window_size=(-1 if call.rule.window is None else call.rule.window - 1, 0),
-            **_GROUPED_HEADS,  # type: ignore[arg-type]
-        )
-        assert isinstance(output, Tensor)
-        return output
+        if not flash_applies(call):
+            return self._plain(call)
+        longest = max(self._segments.query_lengths), max(self._segments.key_lengths)
+        return flash_attention(call, self._offsets, longest)
 
     def _plain(self, call: AttentionCall) -> Tensor:
         queries = call.query.split(self._segments.query_lengths)
@@ -77,18 +59,6 @@ class PackedAttention:
                 arguments = (block, key[start:end], value[start:end], call.rule)
                 outputs.append(checkpoint(_attend_to_end, *arguments, use_reentrant=False))
         return torch.cat(outputs)
-
-
-def flash_applies(call: AttentionCall) -> bool:
-    dim = call.query.shape[-1]
-    return (
-        call.query.is_cuda
-        and call.query.dtype == torch.bfloat16
-        and not call.rule.needs_explicit_scores
-        and dim == call.value.shape[-1]
-        and dim % 8 == 0
-        and dim <= 256
-    )
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:

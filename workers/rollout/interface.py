@@ -1,6 +1,7 @@
 """What every rollout engine offers."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
@@ -9,11 +10,28 @@ from rlcore.types import Completion, Request
 from workers.weights import Bucket
 
 
+@dataclass(frozen=True)
+class Footprint:
+    """An engine's bytes on one device."""
+
+    weights: int
+    token: int  # of cache
+    keeps_weights: bool  # they are there from the start. If not, sleep drops them, and `load_weights` precedes `wake`
+    processes: int = 0  # what it will hold outside the worker, even asleep
+
+
 class RolloutEngine(Protocol):
-    """An engine starts asleep. No method blocks the event loop, and none waits for requests to finish."""
+    """No coroutine blocks the event loop, and none waits for requests to finish.
+
+    Workers that share an engine all make each call but `generate` and `abort`.
+    """
 
     dtype: torch.dtype  # of the weights that it takes
+    footprint: Footprint
     notes: list[str]  # for the user, at start-up
+
+    def start(self, cache_bytes: int) -> None:
+        """Called once, on the device's thread, when the trainer's models are in place. It ends asleep."""
 
     async def generate(self, request: Request) -> Completion:
         """A request made while the engine is asleep or paused waits."""
@@ -22,7 +40,7 @@ class RolloutEngine(Protocol):
         """The request's `generate` returns the tokens so far. An unknown id is ignored."""
 
     async def pause(self) -> None:
-        """Stops between tokens, and keeps the requests and their cache."""
+        """Stops between tokens, and keeps the requests."""
 
     async def resume(self) -> None: ...
 
@@ -36,3 +54,14 @@ class RolloutEngine(Protocol):
 
         No new request sees a cache that the old weights made.
         """
+
+
+def check_request(request: Request, longest_sequence: int, in_flight: Container[int]) -> None:
+    prompt, response = len(request.prompt_ids), request.sampling.max_tokens
+    if not prompt or response < 1 or prompt + response > longest_sequence:
+        raise ValueError(
+            f"Request {request.id} is for {prompt} + {response} tokens. Each part needs at least one, "
+            f"and the two may have {longest_sequence}."
+        )
+    if request.id in in_flight:
+        raise ValueError(f"Request {request.id} is in flight already.")

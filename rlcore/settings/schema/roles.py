@@ -1,5 +1,6 @@
 """Settings of the models that workers host: `actor_rollout_ref` and `critic`."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -84,6 +85,10 @@ class FsdpSettings(Section):
     """Workers that share one copy of the model; the rest hold replicas. -1: all."""
     reshard_after_forward: bool | None = None
     """Free a layer's gathered weights between forward and backward. Unset: if the model is sharded."""
+    param_offload: bool | None = None
+    """Keep the weights in host memory between this model's turns. Unset: if the run would not fit otherwise."""
+    optimizer_offload: bool | None = None
+    """The same for Adam's moments."""
 
 
 class PolicyLossSettings(Section):
@@ -188,9 +193,16 @@ class ValidationSettings(Section):
         return self.do_sample is False or self.temperature == 0
 
 
+class EngineOptions(Section):
+    vllm: dict[str, Any] = {}
+    """Further arguments of vLLM's `AsyncEngineArgs`. They come after the run's own."""
+    sglang: dict[str, Any] = {}
+    """The same for SGLang's `ServerArgs`."""
+
+
 class RolloutSettings(Section):
     name: Annotated[Literal["native", "vllm", "sglang"], spelled(hf="native")] = "native"
-    """The engine. Only `native` is built: the others pass a dry run, and a real run refuses them."""
+    """The [engine](engines.md)."""
     n: Count = 1
     """Samples of each prompt."""
     temperature: Positive = 1.0
@@ -200,7 +212,7 @@ class RolloutSettings(Section):
     top_k: TopK = -1
     """Sample from this many tokens. Below 1: all."""
     repetition_penalty: Positive = 1.0
-    """Applies to the tokens of the prompt and of the response so far."""
+    """Applies to the tokens of the prompt and of the response so far. SGLang leaves the prompt's out."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
     dtype: ComputeType = "bfloat16"
@@ -208,19 +220,39 @@ class RolloutSettings(Section):
     gpu_memory_utilization: Share | None = None
     """The share of a worker's memory for the engine's weights and cache. Unset: what is free."""
     max_num_seqs: Count = 1024
-    """Responses in progress on one worker."""
+    """Responses in progress on one engine."""
     max_num_batched_tokens: Count = 8192
-    """Tokens in one prefill. A longer prompt goes alone."""
+    """Tokens in one prefill. In the native engine, a longer prompt goes alone."""
     enforce_eager: bool = False
     """On CUDA, decode with no compilation and no CUDA graphs."""
     tensor_model_parallel_size: Count = 1
-    """Devices that one engine spans. The native engine always uses one."""
+    """Devices that one engine spans. It must divide the workers. The native engine always uses one."""
+    free_cache_engine: bool = True
+    """The engine sleeps during the update. Off: it keeps its memory, if the update fits beside it."""
+    max_logprob_gap: Positive | None = None
+    """The [gap](engines.md#the-guard) that stops the run. Unset: 0.01 if both sides are set to float32, else 0.3."""
     max_model_len: Count | None = None
     """A check: the longest prompt and response together must fit in it."""
     log_prob_max_token_len_per_gpu: Count | None = None
     """Tokens a micro-batch when the actor scores old log-probs. Unset: as in its update."""
     checkpoint_engine: WeightSyncSettings = WeightSyncSettings()
+    engine_kwargs: EngineOptions = EngineOptions()
     val_kwargs: ValidationSettings = ValidationSettings()
+
+    @property
+    def engine_options(self) -> dict[str, Any]:
+        """Those of the engine in use. verl's defaults have nulls there."""
+        return {name: value for name, value in getattr(self.engine_kwargs, self.name, {}).items() if value is not None}
+
+    @property
+    def exact_logprobs(self) -> bool:
+        """Whether the engine's log-probs are from before truncation and penalties, as the trainer's are."""
+        truncates, penalises = self.top_p < 1 or self.top_k > 0, self.repetition_penalty != 1
+        return {"native": True, "vllm": not (truncates or penalises), "sglang": not penalises}[self.name]
+
+    def engine_devices(self, workers_on_node: int) -> int:
+        """An engine stays on one node."""
+        return 1 if self.name == "native" else math.gcd(self.tensor_model_parallel_size, workers_on_node)
 
 
 class WorkerSettings(Section):

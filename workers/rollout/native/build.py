@@ -1,15 +1,14 @@
 """Puts a native engine together for a model and a device."""
 
 from concurrent.futures import Executor
-from dataclasses import replace
 
 import torch
 from transformers import PreTrainedModel
 
 from rlcore.settings.schema.roles import RolloutSettings
-from workers.memory import DeviceMemory
+from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
-from workers.model.loading import compile_layers, compute_type, convert, decoder_layers
+from workers.model.loading import compile_layers, compute_type, convert
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
 from workers.rollout.native.paged_attention import paged_attention
@@ -32,28 +31,18 @@ def build_native_engine(
     """Takes `model` over. This is the one whole copy on the device, so the architecture is inspected here."""
     device = memory.device
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
-    architecture = inspect_architecture(model.to(device), longest_sequence)
-    architecture = replace(architecture, logits=replace(architecture.logits, float32_layer=float32_output_layer))
+    architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
     runner = _build_runner(model, architecture, longest_sequence, settings.enforce_eager)
     scheduler = Scheduler(settings.max_num_seqs, settings.max_num_batched_tokens)
-    sizer = CacheSizer(
-        memory,
-        settings.gpu_memory_utilization,
-        weight_bytes=sum(parameter.nbytes for parameter in model.parameters()),
-        token_bytes=runner.token_bytes,
-        page_size=PAGE_SIZE[device.type],
-        longest_sequence=longest_sequence,
-        max_sequences=settings.max_num_seqs,
-    )
+    sizer = CacheSizer(memory, runner.token_bytes, PAGE_SIZE[device.type], longest_sequence, settings.max_num_seqs)
     core = EngineCore(model, architecture.logits, runner, scheduler)
     return NativeEngine(core, sizer, device_thread), architecture
 
 
 def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_sequence: int, eager: bool) -> Runner:
     if not architecture.packs:
-        # As much as full attention would keep. With no prefill to share, the pages only count tokens.
-        width = 2 * model.get_output_embeddings().in_features * model.dtype.itemsize
-        return SequentialRunner(model, len(decoder_layers(model)) * width)
+        # With no prefill to share, the pages only count tokens.
+        return SequentialRunner(model, architecture.cache_width * model.dtype.itemsize)
     page_size = PAGE_SIZE[model.device.type]
     if model.device.type == "cpu":
         return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention)

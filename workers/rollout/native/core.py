@@ -12,7 +12,7 @@ from workers.rollout.native.runners import Runner
 from workers.rollout.native.sampler import Sampler
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
-from workers.weights import Bucket, copy_into
+from workers.weights import Bucket, checked
 
 # Bounds the logits, and the sampler's copies of them, that exist at once.
 _ROWS_SAMPLED_AT_ONCE = 256
@@ -59,7 +59,12 @@ class EngineCore:
         self.scheduler.replace_pool(PagePool(pages, page_size))
         self.runner.allocate(pages)
 
+    @torch.no_grad()
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        """Overwrites every parameter in place, since CUDA graphs hold their addresses."""
         self.scheduler.drop_shared_prefill()
-        copy_into(dict(self.model.named_parameters()), buckets)
+        parameters = dict(self.model.named_parameters())
+        for bucket in checked(buckets, {name: parameter.shape for name, parameter in parameters.items()}):
+            for name, tensor in bucket:
+                parameters[name].copy_(tensor)
         self._weight_version = version

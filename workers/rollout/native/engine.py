@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 
 from rlcore.types import Completion, Request
+from workers.rollout.interface import Footprint, check_request
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.sizing import CacheSizer
 from workers.weights import Bucket
@@ -16,20 +17,19 @@ class NativeEngine:
     def __init__(self, core: EngineCore, sizer: CacheSizer, device_thread: Executor) -> None:
         self.core, self._sizer, self._device_thread = core, sizer, device_thread
         self.dtype, self.notes = core.model.dtype, core.runner.notes
+        weights = sum(parameter.nbytes for parameter in core.model.parameters())
+        self.footprint = Footprint(weights, core.runner.token_bytes, keeps_weights=True)
+        self._cache_bytes = 0
         self._arrivals: list[Request] = []
         self._results: dict[int, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
         self._awake, self._paused = False, False
 
+    def start(self, cache_bytes: int) -> None:
+        self._cache_bytes = cache_bytes
+
     async def generate(self, request: Request) -> Completion:
-        prompt, response = len(request.prompt_ids), request.sampling.max_tokens
-        if not prompt or response < 1 or prompt + response > self._sizer.longest_sequence:
-            raise ValueError(
-                f"Request {request.id} is for {prompt} + {response} tokens. Each part needs at least one, "
-                f"and the two may have {self._sizer.longest_sequence}."
-            )
-        if request.id in self._results:
-            raise ValueError(f"Request {request.id} is in flight already.")
+        check_request(request, self._sizer.longest_sequence, self._results)
         result = self._results[request.id] = asyncio.get_running_loop().create_future()
         self._arrivals.append(request)
         self._keep_stepping()
@@ -55,8 +55,11 @@ class NativeEngine:
         await self._on_device(free_cache)
 
     async def wake(self) -> None:
+        def make_cache() -> None:
+            self.core.resize_cache(self._sizer.pages(self._cache_bytes), self._sizer.page_size)
+
         if not self._awake:
-            await self._on_device(lambda: self.core.resize_cache(self._sizer.pages(), self._sizer.page_size))
+            await self._on_device(make_cache)
             self._awake = True
             self._keep_stepping()
 

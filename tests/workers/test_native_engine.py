@@ -1,4 +1,4 @@
-"""The native engine against plain transformers, in this process."""
+"""The native engine against plain transformers, in this process. test_contract.py has what all engines share."""
 
 import asyncio
 import random
@@ -7,15 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rlcore.errors import UserError
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.types import Request, Sampling
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
-from workers.memory import DeviceMemory
+from workers.memory.device import GIB, DeviceMemory
 from workers.model.loading import open_model
 from workers.rollout.native.build import build_native_engine
-from workers.weights import WeightSyncError, in_buckets
+from workers.weights import in_buckets
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -27,7 +26,9 @@ def build(path, device="cpu", **settings):
         DeviceMemory(torch.device(device), 1),
         ThreadPoolExecutor(1),
     )
-    return thread.submit(build_native_engine, model, rollout, 128, memory, thread).result()[0]
+    engine, _ = thread.submit(build_native_engine, model, rollout, 128, memory, thread).result()
+    engine.start(GIB)
+    return engine
 
 
 def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2):
@@ -86,39 +87,12 @@ def test_one_batch_may_mix_every_kind_of_sampling(model_path, device):
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
 
 
-def test_draws_follow_the_models_distribution(model_path):
-    requests = [Request(i, [5, 6], Sampling(1), i) for i in range(4000)]
-    completions = asyncio.run(answers(build(model_path(), max_num_seqs=1024), requests))
-    counts = torch.tensor([c.token_ids[0] for c in completions]).bincount(minlength=64)
-    want = plain.log_distribution(open_plain(model_path()), [5, 6], [0])[0].exp() * len(requests)
-    assert ((counts - want) ** 2 / want).sum() < 104  # chi-squared's 99.9th percentile at 63 degrees
-
-
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_full_cache_preempts_and_changes_no_sample(model_path, device, monkeypatch):
     engine, requests = build(model_path(), device), requests_of(Sampling(70), (20, 30), samples=3)
-    monkeypatch.setattr(type(engine._sizer), "pages", lambda sizer: 128 // sizer.page_size + 4)
+    monkeypatch.setattr(type(engine._sizer), "pages", lambda sizer, _: 128 // sizer.page_size + 4)
     assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
     assert engine.core.scheduler.preemptions > 0
-
-
-def test_a_cache_too_small_for_one_sequence_is_refused(model_path):
-    with pytest.raises(UserError, match="gpu_memory_utilization"):
-        asyncio.run(build(model_path(), gpu_memory_utilization=1e-9).wake())
-
-
-def test_late_requests_join_the_running_batch(model_path):
-    long, short = Request(0, [4], Sampling(120), 0), Request(1, [5, 6], Sampling(2), 1)
-
-    async def scenario(engine):
-        await engine.wake()
-        running = asyncio.ensure_future(engine.generate(long))
-        await some_steps(engine)
-        late = await engine.generate(short)
-        assert not running.done()
-        return await running, late
-
-    assert_plain(open_plain(model_path()), [long, short], asyncio.run(scenario(build(model_path()))))
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])
@@ -177,15 +151,6 @@ def test_no_new_request_reads_a_prefill_of_the_old_weights(model_path):
     assert_plain(new_model, requests[::-1], [second, again])
 
 
-def test_a_sync_that_misses_or_invents_a_tensor_names_it(model_path):
-    engine, tensors = build(model_path()), dict(make_model().named_parameters())
-    missed = tensors.pop("model.layers.1.mlp.up_proj.weight")
-    with pytest.raises(WeightSyncError, match=r"left out model\.layers\.1\.mlp\.up_proj\.weight"):
-        asyncio.run(engine.load_weights(in_buckets(tensors.items(), 1000), 1))
-    with pytest.raises(WeightSyncError, match=r"no parameter model\.extra"):
-        asyncio.run(engine.load_weights([[("model.extra", missed)]], 1))
-
-
 def test_buckets_are_bounded_and_an_oversized_tensor_goes_alone():
     tensors = [(str(i), torch.zeros(size, dtype=torch.uint8)) for i, size in enumerate([4, 5, 3, 30, 1, 9])]
     assert [[name for name, _ in bucket] for bucket in in_buckets(tensors, 10)] == [
@@ -199,8 +164,6 @@ def test_buckets_are_bounded_and_an_oversized_tensor_goes_alone():
 def test_a_failed_step_reaches_the_caller(model_path):
     with pytest.raises(IndexError):
         asyncio.run(answers(build(model_path()), [Request(0, [9999], Sampling(2), 0)]))
-    with pytest.raises(ValueError, match=r"1 \+ 128 tokens"):
-        asyncio.run(answers(build(model_path()), [Request(0, [4], Sampling(128), 0)]))
 
 
 @pytest.mark.gpu

@@ -1,53 +1,16 @@
-"""Sizes what the user left unset: the token budget, recomputation and the engine's cache."""
+"""Sizes what the user left unset: the token budget and recomputation."""
 
 from dataclasses import dataclass
 
-import psutil
 import torch
 from transformers import PreTrainedModel
 
-from rlcore.errors import UserError
 from workers.model.loading import decoder_layers
-
-GIB = 2**30
 
 # Logits that exist at once, and the micro-batch beyond which a larger one is no faster.
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**26}
 _LARGEST_BUDGET = {"cuda": 16384, "cpu": 2048}
 _SMALLEST_BUDGET = 1024
-
-
-@dataclass(frozen=True)
-class DeviceMemory:
-    """One worker's memory."""
-
-    device: torch.device
-    workers_on_node: int
-
-    def total(self) -> int:
-        if self.device.type == "cuda":
-            return torch.cuda.mem_get_info(self.device)[1]
-        return psutil.virtual_memory().total // self.workers_on_node
-
-    def release(self) -> None:
-        """Hands back what torch holds unused, so that the other role can have it in one piece."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
-
-    def free_on_gpu(self) -> int:
-        self.release()
-        return torch.cuda.mem_get_info(self.device)[0]
-
-    def spare(self) -> int:
-        """What a role may take now. On a CPU it is a fixed share, so that a run's rounding repeats."""
-        if self.device.type == "cpu":
-            return self.total() * 2 // 5
-        return self.free_on_gpu() - max(self.total() // 10, 2 * GIB)
-
-    def for_cache(self, utilization: float | None, engine_weights: int) -> int:
-        if utilization is None:
-            return self.spare()
-        return min(self.spare(), int(utilization * self.total()) - engine_weights)
 
 
 @dataclass(frozen=True)
@@ -85,21 +48,6 @@ class UpdateCost:
             working=gathered + 12 * chunk_logits,
             per_token=layers * layer,
             per_token_recomputed=layers * width * hidden + 2 * layer,
-        )
-
-
-def optimizer_bytes(model: PreTrainedModel, shards: int) -> int:
-    """One rank's share of the gradient and Adam's moments."""
-    return 12 * sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad) // shards
-
-
-def require_room(optimizers: int, free: int) -> None:
-    if optimizers > free:
-        raise UserError(
-            f"Each GPU needs {optimizers / GIB:.1f} GiB for gradients and optimizers, and has "
-            f"{free / GIB:.1f} GiB left beside the weights.\n"
-            "param_offload and optimizer_offload are not built yet. Use more GPUs, leave fsdp_size at -1, "
-            "train adapters with actor_rollout_ref.model.lora_rank=32, or choose a smaller model."
         )
 
 

@@ -1,0 +1,83 @@
+"""Any engine in the test's own process, and the marks that tests of vLLM and SGLang carry."""
+
+import asyncio
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import pytest
+import ray
+import torch
+
+from tests.support.settings import settings_of
+from workers.memory.device import DeviceMemory
+from workers.model.architecture import inspect_architecture
+from workers.model.loading import open_model
+from workers.rollout.external.engine import ExternalEngine
+from workers.rollout.external.team import Team, start_server
+from workers.rollout.native.build import build_native_engine
+
+EXTERNAL = ("vllm", "sglang")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# The smallest heads that the engines' kernels take, and a vocabulary that they split without padding.
+SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64, "vocab_size": 128, "max_position_embeddings": 512}
+LONGEST = 512
+
+
+def on(name, devices=1, *more):
+    """A case for an external engine across `devices`."""
+    marks = [pytest.mark.engines, pytest.mark.skipif(not find_spec(name), reason=f"{name} is not installed")]
+    if DEVICE == "cuda" and torch.cuda.device_count() < devices:
+        marks.append(pytest.mark.skip(reason=f"needs {devices} GPUs"))
+    return pytest.param((name, devices, *more), marks=marks, id="-".join(map(str, (name, devices, *more))))
+
+
+class WholeTeam:
+    """The members of a team as one engine. They take turns with the requests."""
+
+    def __init__(self, members):
+        self.members = members
+
+    def generate(self, request):
+        return self.members[request.id % len(self.members)].generate(request)
+
+    def abort(self, request_id):
+        return self.members[request_id % len(self.members)].abort(request_id)
+
+    def __getattr__(self, name):
+        async def on_all(*arguments):
+            calls = (getattr(member, name)(*arguments) for member in self.members)
+            for result in await asyncio.gather(*calls, return_exceptions=True):
+                if isinstance(result, Exception):
+                    raise result
+
+        return on_all
+
+
+@contextmanager
+def running(name, devices, path, *overrides):
+    """An engine that has started, and is asleep. The external ones need the cluster."""
+    given = [f"model.path={path}", f"rollout.name={name}", "rollout.dtype=float32", "rollout.max_num_seqs=64"]
+    settings = settings_of(*given, "rollout.enforce_eager=true", *overrides).actor_rollout_ref
+    threads, members, server = [ThreadPoolExecutor(1) for _ in range(devices)], [], None
+    if name != "native":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+        # In reverse, so that no rank of the engine is on the card of the member with its number.
+        server = start_server(visible[:devices][::-1] if DEVICE == "cuda" else [], range(devices))
+    for member, thread in enumerate(threads):
+        model = open_model(settings.model)
+        memory = DeviceMemory(torch.device("cuda", member) if DEVICE == "cuda" else torch.device("cpu"), 1)
+        if server is None:
+            members.append(build_native_engine(model, settings.rollout, LONGEST, memory, thread)[0])
+        else:
+            parts = inspect_architecture(model, LONGEST), settings, LONGEST, memory, thread
+            members.append(ExternalEngine(model, *parts, Team(server, devices, member)))
+    try:
+        cache = 2**32 if DEVICE == "cuda" else 2**26
+        for start in [thread.submit(member.start, cache) for thread, member in zip(threads, members, strict=True)]:
+            start.result()
+        yield WholeTeam(members)
+    finally:
+        if server is not None:
+            ray.kill(server)

@@ -1,0 +1,1 @@
+"""How the models and the engine take turns with a device's memory."""

@@ -1,0 +1,40 @@
+"""How much memory a worker has."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """One worker's memory."""
+
+    device: torch.device
+    workers_on_node: int
+
+    def total(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.mem_get_info(self.device)[1]
+        return psutil.virtual_memory().total // self.workers_on_node
+
+    def release(self) -> None:
+        """Hands back what torch holds unused, so that the other role can have it in one piece."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def free_on_gpu(self) -> int:
+        self.release()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def spare(self) -> int:
+        """What a role may take now. On a CPU it is a fixed share, so that a run's rounding repeats."""
+        if self.device.type == "cpu":
+            return self.total() * 2 // 5
+        return self.free_on_gpu() - self.margin()
+
+    def margin(self) -> int:
+        """What no plan counts on, for fragmentation and for what the estimates miss."""
+        return max(self.total() // 10, 2 * GIB)

@@ -1,0 +1,41 @@
+"""The most memory that a worker held in each phase of a step."""
+
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from rlcore.types import Metrics
+from workers.memory.device import GIB
+
+
+class Peaks:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._peaks = device, dict[str, int]()
+        self._phase: str | None = None
+
+    def enter(self, phase: str | None) -> None:
+        """Call it before the last phase's memory is released."""
+        if phase != self._phase:
+            peak = self._read_and_reset()
+            if self._phase:
+                self._peaks[self._phase] = max(peak, self._peaks.get(self._phase, 0))
+            self._phase = phase
+
+    def take(self) -> Metrics:
+        """Of the phases that have ended since the last call."""
+        peaks, self._peaks = self._peaks, {}
+        return {f"perf/peak_memory_gb/{phase}": peak / GIB for phase, peak in peaks.items()}
+
+    def _read_and_reset(self) -> int:
+        if self._device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self._device)
+            outside_torch = total - free - torch.cuda.memory_reserved()  # an engine's processes, for one
+            peak = torch.cuda.max_memory_allocated() + outside_torch
+            torch.cuda.reset_peak_memory_stats()
+            return peak
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        with suppress(OSError):  # a sandbox may lack the file, and the figure is then the peak so far
+            Path("/proc/self/clear_refs").write_text("5")
+        return peak

@@ -1,0 +1,29 @@
+"""Builds the engine that the settings name."""
+
+from transformers import PreTrainedModel
+
+from workers.cluster.host import WorkerContext
+from workers.memory.device import DeviceMemory
+from workers.model.architecture import Architecture, inspect_architecture
+from workers.roles import Roles
+from workers.rollout.external.engine import ExternalEngine
+from workers.rollout.external.environment import keep_memory_shareable
+from workers.rollout.external.team import Team
+from workers.rollout.interface import RolloutEngine
+from workers.rollout.native.build import build_native_engine
+
+
+def build_engine(
+    model: PreTrainedModel, roles: Roles, context: WorkerContext, memory: DeviceMemory
+) -> tuple[RolloutEngine, Architecture]:
+    """Takes `model` over. Every rank calls this."""
+    settings, longest, thread = roles.policy, roles.longest_sequence, context.device_thread
+    float32_layer = settings.model.fp32_output_layer
+    if settings.rollout.name == "native":
+        return build_native_engine(model, settings.rollout, longest, memory, thread, float32_layer)
+    notes = keep_memory_shareable(context.device)
+    team = Team.form(context, settings.rollout.engine_devices(context.devices.per_node))
+    architecture = inspect_architecture(model, longest, float32_layer)  # on the CPU, since no device has it whole
+    engine = ExternalEngine(model, architecture, settings, longest, memory, thread, team)
+    engine.notes += notes
+    return engine, architecture

@@ -1,0 +1,164 @@
+"""A worker's side of vLLM or SGLang."""
+
+import asyncio
+import copy
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from rlcore.errors import UserError, first_line
+from rlcore.settings.engines import TESTED_VERSIONS
+from rlcore.settings.schema.roles import WorkerSettings
+from rlcore.settings.verl_keys import ROLLOUT
+from rlcore.types import Completion, Request
+from workers.memory.device import GIB, DeviceMemory
+from workers.model.architecture import Architecture
+from workers.model.loading import compute_type
+from workers.rollout.external.backend import EngineLaunch
+from workers.rollout.external.parcels import Parcel, packed
+from workers.rollout.external.team import Team
+from workers.rollout.interface import Footprint, check_request
+from workers.weights import Bucket, WeightSyncError, checked
+
+_PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
+_CPU_CACHE_BYTES = GIB  # on a CPU the engines take all of their cache at once, and never give it back
+_ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
+
+
+class ExternalEngine:
+    """A `RolloutEngine`. Each member of the team sends its own requests, and its own card's copy of the weights."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        architecture: Architecture,
+        settings: WorkerSettings,
+        longest_sequence: int,
+        memory: DeviceMemory,
+        device_thread: Executor,
+        team: Team,
+    ) -> None:
+        """Takes `model` over, and keeps its names and shapes alone."""
+        self._settings, self._longest_sequence = settings, longest_sequence
+        self._memory, self._device_thread, self._team = memory, device_thread, team
+        self.dtype, self.notes = compute_type(settings.rollout.dtype, memory.device), list[str]()
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        stored = model.state_dict()  # an engine may keep as a parameter what transformers keeps as a buffer
+        self._buffers = [(name, buffer.clone()) for name, buffer in model.named_buffers() if name in stored]
+        self._model = model.to("meta")
+        self._model._weight_conversions = None  # names as in a checkpoint of this class, whatever the files had
+        self._in_flight: dict[int, asyncio.Future[Completion]] = {}
+
+        weights = sum(shape.numel() for shape in self._shapes.values()) * self.dtype.itemsize // team.size
+        cache_parts = min([team.size, *(shape.kv_heads for shape in architecture.cache_shapes)])
+        token = architecture.cache_width * self.dtype.itemsize // cache_parts
+        self.footprint = Footprint(weights, token, keeps_weights=False, processes=_PROCESS_BYTES)
+
+    def start(self, cache_bytes: int) -> None:
+        error_log = Path(self._team.server.error_log.remote().future().result())
+        with tempfile.TemporaryDirectory(prefix="rlcore-engine-") as folder:
+            config = copy.deepcopy(self._model.config)
+            config.architectures, config.dtype = [type(self._model).__name__], self.dtype
+            config.save_pretrained(folder)
+            try:
+                self._together("start", self._launch(folder, cache_bytes)).future().result()
+            except RayError as error:
+                raise self._failure_to_start(error, error_log) from error
+
+    async def generate(self, request: Request) -> Completion:
+        check_request(request, self._longest_sequence, self._in_flight)
+        self._in_flight[request.id] = asyncio.wrap_future(self._team.server.generate.remote(request).future())
+        try:
+            return await self._in_flight[request.id]
+        finally:
+            del self._in_flight[request.id]
+
+    async def abort(self, request_id: int) -> None:
+        result = self._in_flight.get(request_id)
+        while result and not result.done():  # Ray may deliver an abort before its request
+            await self._team.server.abort.remote(request_id)
+            await asyncio.wait([result], timeout=0.1)
+
+    async def pause(self) -> None:
+        await self._together("pause")
+
+    async def resume(self) -> None:
+        await self._together("resume")
+
+    async def sleep(self) -> None:
+        await self._together("sleep")
+
+    async def wake(self) -> None:
+        await asyncio.wrap_future(self._device_thread.submit(self._memory.release))
+        await self._together("wake")
+
+    async def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
+        parcels = self._parcels(buckets)
+        try:
+            self._require_no(await self._together("begin_sync"))
+            while parcel := await asyncio.wrap_future(self._device_thread.submit(next, parcels, None)):
+                self._require_no(await self._together("deliver", parcel))
+        except WeightSyncError:
+            await self._together("end_sync", None)
+            raise
+        self._require_no(await self._together("end_sync", version))
+
+    def _parcels(self, buckets: Iterable[Bucket]) -> Iterator[Parcel]:
+        """Each is good until the next is asked for."""
+        for bucket in chain(checked(buckets, self._shapes), [self._buffers] if self._buffers else []):
+            # The engines read checkpoints, in which experts are stored one by one.
+            with packed(
+                list(revert_weight_conversion(self._model, dict(bucket)).items()), self._memory.device
+            ) as parcel:
+                yield parcel
+
+    def _together(self, action: str, argument: Any = None) -> Any:
+        return self._team.server.together.remote(action, self._team.member, argument)
+
+    def _require_no(self, faults: list[str]) -> None:
+        if faults:
+            raise WeightSyncError(f"{self._settings.rollout.name} did not take the weights: {faults[0]}")
+
+    def _launch(self, folder: str, cache_bytes: int) -> EngineLaunch:
+        rollout, on_gpu = self._settings.rollout, self._memory.device.type == "cuda"
+        if not on_gpu:
+            sequence = (self._longest_sequence + 128) * self.footprint.token  # with the engines' own padding
+            enough = min(rollout.max_num_seqs * sequence, max(_CPU_CACHE_BYTES, 8 * sequence))
+            cache_bytes = max(min(cache_bytes, enough), sequence)
+        return EngineLaunch(
+            rollout,
+            folder,
+            self._settings.model.trust_remote_code,
+            self._settings.model.fp32_output_layer,
+            dtype=str(self.dtype).removeprefix("torch."),
+            vocabulary=self._model.get_output_embeddings().out_features,
+            longest_sequence=self._longest_sequence,
+            devices=self._team.size,
+            on_gpu=on_gpu,
+            weight_bytes=self.footprint.weights,
+            token_bytes=self.footprint.token,
+            cache_bytes=cache_bytes,
+            free_bytes=self._memory.free_on_gpu() if on_gpu else 0,
+            total_bytes=self._memory.total(),
+        )
+
+    def _failure_to_start(self, error: RayError, error_log: Path) -> UserError:
+        """The cause is mostly in a process of the engine's, which only prints it."""
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, UserError):
+            return UserError(str(cause))
+        printed = _ERROR_LINE.search(error_log.read_text(errors="replace")) if error_log.is_file() else None
+        name = self._settings.rollout.name
+        return UserError(
+            f"{name} did not start: {printed[0][:600] if printed else first_line(cause)}\n"
+            f"log.txt has its output. The tested version is {TESTED_VERSIONS[name]}. "
+            f"The built-in engine is {ROLLOUT}.name=native."
+        )

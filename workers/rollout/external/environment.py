@@ -1,0 +1,56 @@
+"""The environment that an engine's processes start in."""
+
+import os
+import re
+from collections.abc import MutableMapping
+
+import torch
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
+
+
+def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str, str]:
+    """`cards` are entries of CUDA_VISIBLE_DEVICES. On a CPU, each of the node's `ranks` gets `threads`."""
+    environment = {
+        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # the run has checked the lengths itself
+        # An engine spans one node, so it needs no address but loopback. It reports to no one.
+        **dict.fromkeys(["VLLM_HOST_IP", "SGLANG_HOST_IP"], "127.0.0.1"),
+        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
+        **dict.fromkeys(["VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"], "1"),
+        **{name: os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ},
+    }
+    if cards:
+        return environment
+    return environment | {
+        "OMP_NUM_THREADS": str(threads),
+        "TORCHDYNAMO_DISABLE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": _core_lists(ranks, threads),
+    }
+
+
+def _core_lists(ranks: range, threads: int) -> str:
+    """SGLang binds each rank to cores, and on its own would give every engine the same ones."""
+    cores = sorted(os.sched_getaffinity(0))
+    return "|".join(",".join(str(cores[(rank * threads + i) % len(cores)]) for i in range(threads)) for rank in ranks)
+
+
+def without_expandable_segments(environment: MutableMapping[str, str]) -> str | None:
+    """Rewrites the allocator's settings, and returns them, if they ask for expandable segments."""
+    changed = None
+    for name in _ALLOCATOR_VARIABLES:
+        if _EXPANDABLE.search(environment.get(name, "")):
+            changed = environment[name] = _EXPANDABLE.sub("expandable_segments:False", environment[name])
+    return changed
+
+
+def keep_memory_shareable(device: torch.device) -> list[str]:
+    """Changes this process's allocator, and what engines inherit, if it must. Returns a note if so."""
+    if device.type != "cuda" or not (settings := without_expandable_segments(os.environ)):
+        return []
+    torch._C._accelerator_setAllocatorSettings(settings)
+    return ["expandable_segments is turned off, since with it the engine could not free its memory in sleep."]

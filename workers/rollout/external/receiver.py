@@ -1,0 +1,46 @@
+"""The end of a weight sync that runs in each of an engine's ranks. The engine's own loader cuts and fuses."""
+
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlcore.errors import first_line
+from workers.rollout.external.parcels import parcel_for, place_of
+
+
+def mark_parameters(model: nn.Module) -> None:
+    """A loader may skip a name that it does not know, in silence. A mark that is left shows it."""
+    for parameter in _marked(model).values():
+        parameter.data[(0,) * parameter.ndim] = torch.nan
+
+
+def load_parcel(model: Any, parcels: bytes, device: torch.device) -> None:
+    model.load_weights(parcel_for(place_of(device), pickle.loads(parcels)).open(device))
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # the sender is about to reuse the memory
+
+
+def check_marks(model: nn.Module) -> None:
+    parameters = _marked(model)
+    marks = torch.stack([parameter.data[(0,) * parameter.ndim].isnan().cpu() for parameter in parameters.values()])
+    if missed := [name for name, marked in zip(parameters, marks.tolist(), strict=True) if marked]:
+        raise RuntimeError(f"no tensor reached its {', '.join(missed[:5])}" + " and more" * (len(missed) > 5))
+
+
+def fault_of(work: Callable[[], object]) -> str | None:
+    """An exception would end the engine's process, and the cause with it."""
+    try:
+        with torch.no_grad():
+            work()
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {first_line(error)}"
+    return None
+
+
+def _marked(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: p for name, p in model.named_parameters() if p.is_floating_point() and p.numel()}

@@ -1,0 +1,124 @@
+"""The Ray actor that holds one engine for a team of workers. The engine's packages are imported nowhere else."""
+
+import asyncio
+import os
+import pickle
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlcore.errors import UserError, first_line
+from rlcore.types import Completion, Request
+from workers.rollout.external.backend import Backend, EngineLaunch
+from workers.rollout.external.flights import Flights
+from workers.rollout.external.parcels import Parcel
+
+
+class EngineServer:
+    def __init__(self, members: int, environment: dict[str, str]) -> None:
+        os.environ.update(environment)
+        self._members, self._arrived = members, dict[int, Any]()
+        self._meeting: asyncio.Future[Any] | None = None
+        self._paused = self._has_weights = self._has_cache = self._weights_are_whole = False
+
+    async def error_log(self) -> str:
+        """The file that Ray gives this process, and so the engine's, as standard error."""
+        return os.readlink("/proc/self/fd/2")
+
+    async def generate(self, request: Request) -> Completion:
+        with _as_plain_errors():
+            return await self._flights.generate(request)
+
+    async def abort(self, request_id: int) -> None:
+        with _as_plain_errors():
+            await self._flights.abort(request_id)
+
+    async def together(self, action: str, member: int, argument: Any) -> Any:
+        """Waits until every member has asked for `action`, and does it once, with all their arguments."""
+        meeting = self._meeting = self._meeting or asyncio.get_running_loop().create_future()
+        self._arrived[member] = argument
+        if len(self._arrived) == self._members:
+            arguments, self._arrived, self._meeting = [a for _, a in sorted(self._arrived.items())], {}, None
+            try:
+                with _as_plain_errors():
+                    meeting.set_result(await getattr(self, f"_{action}")(arguments))
+            except Exception as error:
+                meeting.set_exception(error)
+        return await meeting
+
+    async def _start(self, launches: list[EngineLaunch]) -> None:
+        self._backend = _start_backend(launches[0])
+        self._flights = Flights(self._backend)
+        await self._backend.sleep()
+
+    async def _pause(self, _: object) -> None:
+        self._paused = True
+        await self._flights.ground()
+
+    async def _resume(self, _: object) -> None:
+        self._paused = False
+        self._go_on()
+
+    async def _sleep(self, _: object) -> None:
+        await self._flights.ground()
+        if self._has_weights:
+            if not self._has_cache:  # vLLM sleeps only from fully awake
+                await self._backend.wake_cache()
+            await self._backend.sleep()
+        self._has_weights = self._has_cache = self._weights_are_whole = False
+
+    async def _wake(self, _: object) -> None:
+        # A CPU keeps the weights through sleep, so this is checked, and not left for a GPU to show.
+        assert self._weights_are_whole, "sleep dropped the engine's weights, and no sync has replaced them"
+        if not self._has_cache:
+            await self._backend.wake_cache()
+            self._has_cache = True
+        self._go_on()
+
+    async def _begin_sync(self, _: object) -> list[str]:
+        await self._flights.ground()
+        self._weights_are_whole = False
+        if self._has_cache:
+            await self._backend.drop_cache()
+        if not self._has_weights:
+            await self._backend.wake_weights()
+            self._has_weights = True
+        return await self._backend.begin_sync()
+
+    async def _deliver(self, parcels: list[Parcel]) -> list[str]:
+        return await self._backend.deliver(pickle.dumps(parcels))
+
+    async def _end_sync(self, versions: list[int | None]) -> list[str]:
+        """A member whose sync has failed gives no version."""
+        faults = await self._backend.end_sync()
+        if not faults and None not in versions:
+            self._flights.weight_version, self._weights_are_whole = versions[0] or 0, True
+            self._go_on()
+        return faults
+
+    def _go_on(self) -> None:
+        if self._has_cache and self._weights_are_whole and not self._paused:
+            self._flights.clear()
+
+
+def _start_backend(launch: EngineLaunch) -> Backend:
+    if launch.settings.name == "vllm":
+        from workers.rollout.external.vllm_backend import VllmBackend
+
+        return VllmBackend(launch)
+    from workers.rollout.external.sglang_backend import SglangBackend
+
+    return SglangBackend(launch)
+
+
+@contextmanager
+def _as_plain_errors() -> Iterator[None]:
+    """To unpickle an engine's own exception, a worker and the driver would have to import the engine."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        raise RuntimeError(f"{type(error).__name__}: {first_line(error)}") from None

@@ -1,0 +1,144 @@
+"""SGLang, through its tokenizer manager, since `Engine`'s own methods block. Only its own processes import this."""
+
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers import io_struct as io
+from sglang.srt.server_args import ServerArgs
+from torch import Tensor, nn
+
+from rlcore.types import Sampling
+from workers.memory.device import GIB
+from workers.rollout.external.backend import EngineLaunch, Leg
+from workers.rollout.external.parcels import nameless_file
+from workers.rollout.external.receiver import check_marks, fault_of, load_parcel, mark_parameters
+
+_RECEIVER = f"{__name__}.receive"
+_CONTEXT_MARGIN = 8  # SGLang keeps a few positions for itself
+_SAMPLER_BYTES = 32  # for each logit: seeded draws are made in float64, outside SGLang's own budget
+_IDLE_SECONDS = 120
+
+
+def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
+    settings = launch.settings
+    arguments = {
+        "model_path": launch.model_folder,
+        "load_format": "dummy",
+        "trust_remote_code": launch.trust_remote_code,
+        "skip_tokenizer_init": True,
+        "grammar_backend": "none",
+        "sampling_defaults": "openai",
+        "dtype": launch.dtype,
+        "enable_fp32_lm_head": launch.float32_output_layer,
+        "context_length": launch.longest_sequence + _CONTEXT_MARGIN,
+        "max_running_requests": settings.max_num_seqs,
+        "max_prefill_tokens": settings.max_num_batched_tokens,
+        "chunked_prefill_size": settings.max_num_batched_tokens,
+        "tp_size": launch.devices,
+        "custom_weight_loader": [_RECEIVER],
+        "sleep_on_idle": True,  # or it spins on a core while the trainer works
+        "log_level": "warning",
+    }
+    if launch.on_gpu:
+        sampler = min(_SAMPLER_BYTES * settings.max_num_seqs * launch.vocabulary, launch.cache_bytes // 3)
+        # The fraction is of what SGLang finds free, once its own process has taken about 1 GiB.
+        fraction = (launch.weight_bytes + launch.cache_bytes - sampler) / (launch.free_bytes - GIB)
+        arguments |= {
+            "enable_memory_saver": True,
+            "disable_cuda_graph": settings.enforce_eager,
+            "mem_fraction_static": min(fraction, 0.95),
+        }
+    else:
+        arguments |= {
+            "device": "cpu",
+            "attention_backend": "torch_native",
+            "sampling_backend": "pytorch",
+            "disable_overlap_schedule": True,
+            "max_total_tokens": launch.cache_bytes // launch.token_bytes,
+        }
+    return launch.with_own_options(arguments, ServerArgs.__struct_fields__)
+
+
+class SglangBackend:
+    """A `Backend`."""
+
+    def __init__(self, launch: EngineLaunch) -> None:
+        self._engine = Engine(**engine_arguments(launch))
+        self._manager = self._engine.tokenizer_manager
+        self._manager.auto_create_handle_loop()
+
+    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+        parameters = {
+            "max_new_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k if sampling.top_k > 0 else -1,
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "ignore_eos": not sampling.stop_ids,  # it would switch stop_token_ids off too
+            "sampling_seed": seed,
+        }
+        request = io.GenerateReqInput(input_ids=prompt_ids, sampling_params=parameters, return_logprob=True, rid=name)
+        results = [result async for result in self._manager.generate_request(request, None)]
+        scored = results[-1]["meta_info"].get("output_token_logprobs", [])
+        return Leg([token for _, token, _ in scored], [logprob for logprob, _, _ in scored])
+
+    async def abort(self, names: list[str]) -> None:
+        for name in names:
+            self._manager.abort_request(name)
+
+    async def drop_cache(self) -> None:
+        """It waits until the scheduler is idle. Without the wait, it can lose a race with the last batch."""
+        if not (result := await self._manager.flush_cache(timeout_s=_IDLE_SECONDS)).success:
+            raise RuntimeError(f"SGLang did not drop its cache: {result.message}")
+
+    async def sleep(self) -> None:
+        await self.drop_cache()
+        await self._manager.release_memory_occupation(io.ReleaseMemoryOccupationReqInput())
+
+    async def wake_weights(self) -> None:
+        await self._manager.resume_memory_occupation(io.ResumeMemoryOccupationReqInput(tags=["weights"]))
+
+    async def wake_cache(self) -> None:
+        await self._manager.resume_memory_occupation(io.ResumeMemoryOccupationReqInput(tags=["kv_cache", "cuda_graph"]))
+
+    async def begin_sync(self) -> list[str]:
+        begun, message = await self._manager.begin_weight_update(io.BeginWeightUpdateReqInput())
+        return await self._on_ranks("mark") if begun else [message]
+
+    async def deliver(self, parcels: bytes) -> list[str]:
+        return await self._on_ranks("load", parcels)
+
+    async def end_sync(self) -> list[str]:
+        faults = await self._on_ranks("check")
+        ended, message = await self._manager.end_weight_update(io.EndWeightUpdateReqInput())
+        return faults if ended else [*faults, message]
+
+    async def _on_ranks(self, action: str, parcels: bytes = b"") -> list[str]:
+        """SGLang gives a custom loader tensors and takes no result, so the message is a tensor and the reply a file."""
+        with nameless_file() as reply:
+            message = torch.frombuffer(bytearray(pickle.dumps((action, parcels, reply))), dtype=torch.uint8).clone()
+            request = io.UpdateWeightsFromTensorReqInput(
+                serialized_named_tensors=self._engine.serialize_tensors_per_rank([("message", message)], None),
+                load_format=_RECEIVER,
+                flush_cache=False,
+            )
+            done, cause = await self._manager.update_weights_from_tensor(request)
+            return Path(reply).read_text(encoding="utf-8").splitlines() if done else [cause]
+
+
+def receive(model: nn.Module, tensors: list[tuple[str, Tensor]]) -> None:
+    """Runs in each of SGLang's ranks, which has moved the message [bytes] to its device."""
+    ((_, message),) = tensors
+    action, parcels, reply = pickle.loads(message.cpu().numpy().tobytes())
+    actions = {
+        "mark": lambda: mark_parameters(model),
+        "load": lambda: load_parcel(model, parcels, message.device),
+        "check": lambda: check_marks(model),
+    }
+    if fault := fault_of(actions[action]):
+        with open(reply, "a", encoding="utf-8") as file:
+            print(fault, file=file)

@@ -1,0 +1,129 @@
+"""vLLM, through its `AsyncLLM`. Only the engine's own processes import this."""
+
+import dataclasses
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from rlcore.types import Sampling
+from workers.rollout.external.backend import EngineLaunch, Leg
+from workers.rollout.external.receiver import check_marks, fault_of, load_parcel, mark_parameters
+
+
+def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
+    settings = launch.settings
+    arguments = {
+        "model": launch.model_folder,
+        "load_format": "dummy",
+        "trust_remote_code": launch.trust_remote_code,
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",  # the others leave the temperature out
+        "dtype": launch.dtype,
+        "hf_overrides": {"head_dtype": "float32"} if launch.float32_output_layer else {},
+        "max_model_len": launch.longest_sequence,
+        "max_num_seqs": settings.max_num_seqs,
+        "max_num_batched_tokens": max(settings.max_num_batched_tokens, settings.max_num_seqs),
+        "enable_prefix_caching": True,
+        "tensor_parallel_size": launch.devices,
+        "distributed_executor_backend": "mp" if launch.devices > 1 else "uni",  # inside Ray it would pick Ray
+        "worker_extension_cls": f"{__name__}.{WeightReceiver.__name__}",
+        "disable_log_stats": True,
+    }
+    if launch.on_gpu:
+        arguments |= {
+            "enable_sleep_mode": True,
+            "enforce_eager": settings.enforce_eager,
+            "gpu_memory_utilization": (launch.weight_bytes + launch.cache_bytes) / launch.total_bytes,
+        }
+    else:
+        arguments |= {
+            "enforce_eager": True,
+            "kv_cache_memory_bytes": launch.cache_bytes,
+            "block_size": 32,
+            "kernel_config": {"enable_jit_warmup": False},
+        }
+    return launch.with_own_options(arguments, [field.name for field in dataclasses.fields(AsyncEngineArgs)])
+
+
+class VllmBackend:
+    """A `Backend`."""
+
+    def __init__(self, launch: EngineLaunch) -> None:
+        self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(launch)))
+
+    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+        parameters = SamplingParams(
+            max_tokens=sampling.max_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=max(sampling.top_k, 0),
+            repetition_penalty=sampling.repetition_penalty,
+            stop_token_ids=sorted(sampling.stop_ids),
+            ignore_eos=True,
+            seed=seed,
+            logprobs=0,
+            detokenize=False,
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        results = [result async for result in self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name)]
+        output = results[-1].outputs[0]
+        tokens = list(output.token_ids)
+        return Leg(tokens, [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)])
+
+    async def abort(self, names: list[str]) -> None:
+        await self._llm.abort(names)
+
+    async def drop_cache(self) -> None:
+        # Unlike reset_prefix_cache, this waits until the aborted requests have let go of their blocks.
+        await self._llm.pause_generation(mode="abort", clear_cache=True)
+        await self._llm.resume_generation()
+
+    async def sleep(self) -> None:
+        await self._llm.sleep(level=2)
+
+    async def wake_weights(self) -> None:
+        await self._llm.wake_up(["weights"])
+
+    async def wake_cache(self) -> None:
+        await self._llm.wake_up(["kv_cache"])
+
+    async def begin_sync(self) -> list[str]:
+        return await self._on_ranks("rlcore_begin_sync")
+
+    async def deliver(self, parcels: bytes) -> list[str]:
+        return await self._on_ranks("rlcore_deliver", parcels)
+
+    async def end_sync(self) -> list[str]:
+        return await self._on_ranks("rlcore_end_sync")
+
+    async def _on_ranks(self, method: str, *arguments: Any) -> list[str]:
+        return [fault for fault in await self._llm.collective_rpc(method, args=arguments) if fault]
+
+
+class WeightReceiver:
+    """vLLM adds these methods to its workers."""
+
+    def rlcore_begin_sync(self: Any) -> str | None:
+        model = self.model_runner.get_model()
+        with set_current_vllm_config(self.vllm_config):
+            return fault_of(lambda: mark_parameters(model)) or fault_of(lambda: start_reload(model))
+
+    def rlcore_deliver(self: Any, parcels: bytes) -> str | None:
+        with set_current_vllm_config(self.vllm_config):
+            return fault_of(lambda: load_parcel(self.model_runner.get_model(), parcels, self.device))
+
+    def rlcore_end_sync(self: Any) -> str | None:
+        def finish() -> None:
+            finish_reload(model := self.model_runner.get_model(), self.model_config, self.device)
+            self.model_runner.on_target_weights_replaced()
+            check_marks(model)
+
+        with set_current_vllm_config(self.vllm_config):
+            return fault_of(finish)
