@@ -1,18 +1,32 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALLED := $(VENV)/.installed
 
-.PHONY: install quickstart test lint test-slow benchmark check-gpu docs
+# An environment remembers its engine, so that later targets keep to that engine's versions.
+HAS_ENGINE := $(shell cat $(VENV)/.engine 2>/dev/null)
+ENGINE ?= $(HAS_ENGINE)
+EXTERNAL := $(filter-out native,$(ENGINE))
+ifneq ($(filter-out vllm sglang,$(EXTERNAL)),)
+$(error ENGINE is vllm or sglang, not $(ENGINE))
+endif
+ifneq ($(filter-out $(EXTERNAL),$(HAS_ENGINE)),)
+$(error $(VENV) has $(HAS_ENGINE), and engines pin different versions of torch. Use another folder: make VENV=.venv-$(ENGINE) ENGINE=$(ENGINE) ...)
+endif
+CONSTRAINTS := $(if $(EXTERNAL),constraints/$(EXTERNAL).txt,constraints.txt)
+EXTRAS := dev$(addprefix $(shell echo ,),$(EXTERNAL))
+INSTALLED := $(VENV)/.installed$(addprefix -,$(EXTERNAL))
+
+.PHONY: install quickstart test lint test-slow test-engines benchmark check-gpu docs
 
 install: $(INSTALLED)
 
 # torch goes first, so that the Triton that its CUDA builds pin is the one installed.
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml $(CONSTRAINTS) constraints/common.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlcore needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c constraints.txt torch
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -c $(CONSTRAINTS) torch
+	$(BIN)/pip install -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
+	echo $(EXTERNAL) > $(VENV)/.engine
 	touch $@
 
 quickstart: $(INSTALLED)
@@ -30,8 +44,13 @@ test: lint
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m 'slow and not gpu and not engines' $(ARGS)
 
+# It installs nothing, so it runs in any environment that has the project, pytest and an engine.
+test-engines:
+	@$(BIN)/python -c 'import sys; from importlib.util import find_spec as has; sys.exit(not (has("vllm") or has("sglang")) and "$(VENV) has no engine: make install ENGINE=vllm, or sglang")'
+	$(BIN)/python -m pytest -m '(engines or contract) $(if $(SLOW),,and not slow)' $(ARGS)
+
 $(VENV)/.benchmarks: $(INSTALLED)
-	$(BIN)/pip install -c constraints.txt -e '.[benchmarks]'
+	$(BIN)/pip install -c $(CONSTRAINTS) -e '.[benchmarks]'
 	touch $@
 
 benchmark: $(VENV)/.benchmarks

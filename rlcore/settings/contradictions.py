@@ -41,6 +41,10 @@ def _of_the_engine(settings: Settings) -> Iterator[str]:
     for option in rollout.engine_options:
         if reason := RESERVED_OPTIONS[rollout.name].get(option):
             yield f"{ROLLOUT}.engine_kwargs.{rollout.name}.{option} cannot be set: {reason}. Leave it out."
+    temperatures = {"temperature": rollout.temperature, "val_kwargs.temperature": rollout.val_kwargs.temperature}
+    for key, temperature in temperatures.items():
+        if rollout.name == "vllm" and temperature > 2:
+            yield f"{ROLLOUT}.{key}={temperature:g} is over 2, the most that vLLM takes."
     if rollout.name == "sglang" and rollout.repetition_penalty > 2:
         yield f"{ROLLOUT}.repetition_penalty={rollout.repetition_penalty:g} is over 2, the most that SGLang takes."
 

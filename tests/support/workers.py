@@ -1,6 +1,7 @@
 """Real worker groups on the shared Ray cluster, built once and refilled for each test."""
 
 import asyncio
+import gc
 import json
 from pathlib import Path
 from unittest import mock
@@ -23,6 +24,12 @@ class ReusableWorker:
     @dispatch()
     def load(self, roles, worker_class=HybridWorker):
         self.worker = worker_class(self.context, roles)
+
+    @dispatch()
+    def unload(self):
+        """An external engine's server ends with the last reference to it."""
+        self.worker = None
+        gc.collect()
 
     @dispatch(join=list)
     def run(self, function, *arguments):

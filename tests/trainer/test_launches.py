@@ -8,6 +8,7 @@ import yaml
 
 from data_prep import gsm8k
 from rlcore.settings.parse import parse_launch
+from tests.support.engines import SIZES, on
 from tests.support.settings import launch_of
 from tests.support.shared import shared_data
 from tests.support.workers import read_lines
@@ -71,7 +72,8 @@ def test_a_launch_is_refused_only_for_a_forks_keys(launcher, name, refused):
 
 
 @pytest.mark.slow
-def test_the_launch_with_every_key_trains(launcher, tmp_path, monkeypatch):
+@pytest.mark.parametrize("engine", [pytest.param(None, id="native"), on("vllm")])
+def test_the_launch_with_every_key_trains(launcher, model_path, tmp_path, monkeypatch, engine):
     source = ["--local_dataset_path", str(shared_data("gsm8k")), "--local_dir", str(tmp_path / "data/gsm8k")]
     monkeypatch.setattr(sys, "argv", ["gsm8k", *source])
     gsm8k.main()
@@ -79,9 +81,10 @@ def test_the_launch_with_every_key_trains(launcher, tmp_path, monkeypatch):
     launcher.settings = arguments(EVERY_KEY)
     sizes = ["data.train_batch_size=4", "data.max_prompt_length=240", "data.max_response_length=16"]
     sizes += ["data.val_max_samples=8", "trainer.total_training_steps=2"]
-    launcher.run(
-        "model.path=tiny", "trainer.default_local_dir=run", "trainer.device=cpu", "rollout.name=native", *sizes
-    )
+    sizes += [] if engine else ["rollout.name=native"]
+    model = f"model.path={model_path(**SIZES)}"
+    output = launcher.run(model, "trainer.default_local_dir=run", "trainer.device=cpu", *sizes)
+    assert f"Engine      {'vllm' if engine else 'native'}" in output
     lines = read_lines(tmp_path / "run/metrics.jsonl")
     assert ["val-core/openai/gsm8k/acc/mean@1" in line for line in lines] == [True, False, True]
     assert "actor/kl_loss" in lines[2] and list(tmp_path.glob("run/wandb/offline-run-*"))

@@ -132,7 +132,7 @@ def test_truncation_and_the_penalty_act(engine):
 
 
 def test_a_response_ends_at_the_requests_stop_tokens_and_no_other(engine):
-    requests = requests_of(Sampling(100, temperature=3), count=8)
+    requests = requests_of(Sampling(100, temperature=2), count=8)
     whole = [completion.token_ids for completion in answers(engine, requests)]
     stop = 77
     assert any(EOS in tokens[: [*tokens, stop].index(stop)] for tokens in whole) and any(stop in t for t in whole)

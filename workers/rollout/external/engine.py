@@ -31,6 +31,9 @@ from workers.weights import Bucket, WeightSyncError, checked
 _PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
 _CPU_CACHE_BYTES = GIB  # on a CPU the engines take all of their cache at once, and never give it back
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
+_SECOND_HAND = re.compile(
+    r"root cause|initialization failed|during initialization|EOFError|ConnectionRe", re.IGNORECASE
+)
 
 
 class ExternalEngine:
@@ -155,10 +158,11 @@ class ExternalEngine:
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, UserError):
             return UserError(str(cause))
-        printed = _ERROR_LINE.search(error_log.read_text(errors="replace")) if error_log.is_file() else None
+        printed = _ERROR_LINE.findall(error_log.read_text(errors="replace")) if error_log.is_file() else []
+        last = next((line for line in reversed(printed) if not _SECOND_HAND.search(line)), first_line(cause))
         name = self._settings.rollout.name
         return UserError(
-            f"{name} did not start: {printed[0][:600] if printed else first_line(cause)}\n"
+            f"{name} did not start: {last[:600]}\n"
             f"log.txt has its output. The tested version is {TESTED_VERSIONS[name]}. "
             f"The built-in engine is {ROLLOUT}.name=native."
         )

@@ -13,7 +13,7 @@ _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str, str]:
     """`cards` are entries of CUDA_VISIBLE_DEVICES. On a CPU, each of the node's `ranks` gets `threads`."""
     environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(cards),
+        "CUDA_VISIBLE_DEVICES": ",".join(cards) or "-1",  # vLLM reads an empty one as cards yet to come
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # the run has checked the lengths itself
         # An engine spans one node, so it needs no address but loopback. It reports to no one.

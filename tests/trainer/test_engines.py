@@ -1,0 +1,127 @@
+"""vLLM and SGLang in whole runs."""
+
+import signal
+
+import pytest
+import torch
+
+from rlcore.errors import UserError
+from tests.support import plain
+from tests.support.engines import DEVICE, EXTERNAL, SIZES, on
+from tests.support.models import open_plain
+from tests.support.processes import wait_until
+from tests.support.settings import FLOAT32
+from tests.support.workers import ReusableWorker, read_lines, samples
+
+GAP = "training/rollout_probs_diff_mean"
+EVERY_SPAN = [on(name, span) for name in EXTERNAL for span in (1, 2)]
+FAST_CHANGE = ["rollout.temperature=0.7", "actor.optim.lr=0.003", "rollout.enforce_eager=true"]
+
+# Loaded by every Python process of a launch. Every sync then sends the starting weights.
+NO_SYNC = """
+import sys
+if any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    from workers.rollout.external.engine import ExternalEngine
+    load, first = ExternalEngine.load_weights, []
+    async def load_the_first_again(self, buckets, version):
+        if not first:
+            first.extend(list(bucket) for bucket in buckets)
+        await load(self, first, version)
+    ExternalEngine.load_weights = load_the_first_again
+"""
+
+
+def engine_settings(engine):
+    name, span = engine[:2]
+    return [f"rollout.name={name}", f"rollout.tensor_model_parallel_size={span}", *FAST_CHANGE]
+
+
+def launch(launcher, model_path, engine, *overrides, status=0):
+    place = [f"trainer.device={DEVICE}", f"trainer.n_gpus_per_node={engine[1]}"]
+    settings = [f"model.path={model_path('qwen3', **SIZES)}", "trainer.total_training_steps=3", *FLOAT32]
+    return launcher.run(*settings, *place, *engine_settings(engine), *overrides, status=status)
+
+
+@pytest.fixture
+def run_on(run, group_of, model_path):
+    """The whole driver, on shared workers, whose engines end with the test."""
+    used = set()
+
+    def run_on(engine, *overrides, architecture="qwen3", config=(), workers=None, **options):
+        used.add(workers := workers or engine[1])
+        path = model_path(architecture, **SIZES | dict(config))
+        return run(f"model.path={path}", *engine_settings(engine), *overrides, workers=workers, kind=DEVICE, **options)
+
+    yield run_on
+    for workers in used:
+        group_of(workers, DEVICE).call(ReusableWorker.unload)
+
+
+@pytest.mark.parametrize("engine", EVERY_SPAN)
+def test_engine_and_trainer_agree_at_every_step(launcher, model_path, tmp_path, engine):
+    output = launch(launcher, model_path, engine, "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.1")
+    assert f"Engine      {engine[0]}, " in output
+    gaps = [line[GAP] for line in read_lines(tmp_path / "run/metrics.jsonl")]
+    assert len(gaps) == 3 and max(gaps) < 1e-3
+    start, last = open_plain(model_path("qwen3", **SIZES)), samples(tmp_path / "run", 3)
+    moved = [
+        plain.logprobs(start, s["prompt_ids"], s["response_ids"]).exp() - torch.tensor(s["logprobs"]).exp()
+        for s in last
+    ]
+    assert torch.cat(moved).abs().mean() > 1e-2  # so an engine with the starting weights would not have passed
+    for step in (1, 2, 3):
+        group = [tuple(sample["response_ids"]) for sample in samples(tmp_path / "run", step)[:8]]
+        assert len(set(group)) > 4
+    launcher.assert_no_process_is_left()
+
+
+@pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
+def test_with_the_sync_off_they_disagree_and_the_run_stops(launcher, model_path, tmp_path, engine):
+    (tmp_path / "hook").mkdir()
+    (tmp_path / "hook/sitecustomize.py").write_text(NO_SYNC)
+    launcher.environment["PYTHONPATH"] = str(tmp_path / "hook")
+    output = launch(launcher, model_path, engine, status=3)
+    assert "at step 2" in output and f"not reaching {engine[0]}" in output and "Traceback" not in output
+    assert [line[GAP] < 1e-3 for line in read_lines(tmp_path / "run/metrics.jsonl")] == [True]
+    launcher.assert_no_process_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [on(name, 2) for name in EXTERNAL])
+def test_no_process_of_an_engine_outlives_a_killed_driver(launcher, model_path, tmp_path, engine):
+    settings = [f"model.path={model_path('qwen3', **SIZES)}", f"trainer.device={DEVICE}", "trainer.n_gpus_per_node=2"]
+    driver = launcher.start(*settings, *engine_settings(engine), "trainer.total_training_steps=1000")
+    assert wait_until(lambda: (tmp_path / "run/rollouts/1.jsonl").exists(), 400)
+    driver.send_signal(signal.SIGKILL)
+    launcher.finish(driver, -signal.SIGKILL)
+    launcher.assert_no_process_is_left()
+
+
+@pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
+def test_lora_truncation_a_penalty_and_offload_together_trip_no_guard(run_on, engine):
+    """On two workers with an engine each, so that the shards are gathered for engines that do not span them."""
+    if DEVICE == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    shaped = ["rollout.top_p=0.8", "rollout.repetition_penalty=1.3", "model.lora_rank=4", "actor.optim.lr=0.02"]
+    offload = ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"]
+    folder = run_on(engine, *shaped, *offload, "trainer.total_training_steps=3", workers=2)
+    assert max(line[GAP] for line in read_lines(folder / "metrics.jsonl")) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
+def test_an_engine_that_stays_awake_gets_new_weights(run_on, engine):
+    settings = ["rollout.free_cache_engine=false", "model.fp32_output_layer=true", "trainer.total_training_steps=3"]
+    assert (
+        max(line[GAP] for line in read_lines(run_on(engine, *settings, architecture="llama") / "metrics.jsonl")) < 1e-3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
+def test_an_option_that_the_engine_lacks_or_refuses_is_named(run_on, engine):
+    options = f"rollout.engine_kwargs.{engine[0]}"
+    with pytest.raises(UserError, match=rf"{options}\.kv_cache_dtyp is not an option.* Did you mean kv_cache_dtype\?"):
+        run_on(engine, f"{options}.kv_cache_dtyp=auto")
+    with pytest.raises(UserError, match=rf"{engine[0]} did not start: .*no_such_format"):
+        run_on(engine, f"{options}.load_format=no_such_format")
