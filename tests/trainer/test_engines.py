@@ -1,6 +1,8 @@
 """vLLM and SGLang in whole runs."""
 
+import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -69,9 +71,7 @@ def test_engine_and_trainer_agree_at_every_step(launcher, model_path, tmp_path, 
         for s in last
     ]
     assert torch.cat(moved).abs().mean() > 1e-2  # so an engine with the starting weights would not have passed
-    for step in (1, 2, 3):
-        group = [tuple(sample["response_ids"]) for sample in samples(tmp_path / "run", step)[:8]]
-        assert len(set(group)) > 4
+    assert len({tuple(sample["response_ids"]) for sample in samples(tmp_path / "run")}) > 56  # of 8 x 8
     launcher.assert_no_process_is_left()
 
 
@@ -79,7 +79,7 @@ def test_engine_and_trainer_agree_at_every_step(launcher, model_path, tmp_path, 
 def test_with_the_sync_off_they_disagree_and_the_run_stops(launcher, model_path, tmp_path, engine):
     (tmp_path / "hook").mkdir()
     (tmp_path / "hook/sitecustomize.py").write_text(NO_SYNC)
-    launcher.environment["PYTHONPATH"] = str(tmp_path / "hook")
+    launcher.environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path / "hook"), *sys.path])
     output = launch(launcher, model_path, engine, status=3)
     assert "at step 2" in output and f"not reaching {engine[0]}" in output and "Traceback" not in output
     assert [line[GAP] < 1e-3 for line in read_lines(tmp_path / "run/metrics.jsonl")] == [True]
