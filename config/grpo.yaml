@@ -25,4 +25,6 @@ trainer:
   project_name: rlcore
   experiment_name: grpo
   total_epochs: 2
+  save_freq: 50
+  max_actor_ckpt_to_keep: 3
   test_freq: 10

@@ -22,4 +22,6 @@ algorithm:
 trainer:
   experiment_name: ppo
   total_epochs: 8
+  save_freq: 20
+  max_actor_ckpt_to_keep: 3
   critic_warmup: 5

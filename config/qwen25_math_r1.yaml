@@ -59,4 +59,6 @@ trainer:
   project_name: rlcore
   experiment_name: qwen25_math_r1
   total_epochs: 1
+  save_freq: 50
+  max_actor_ckpt_to_keep: 3
   test_freq: 25

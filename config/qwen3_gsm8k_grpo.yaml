@@ -32,4 +32,6 @@ trainer:
   project_name: rlcore
   experiment_name: qwen3_gsm8k_grpo
   total_epochs: 5
+  save_freq: 20
+  max_actor_ckpt_to_keep: 3
   test_freq: 5

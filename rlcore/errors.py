@@ -14,9 +14,28 @@ class RunStopped(Exception):
     """The run has gone wrong in a way that more steps would not mend. The message has the evidence."""
 
 
+class RunFailed(Exception):
+    """A fault on a worker. The message has its first cause, so the driver's own traceback would add nothing."""
+
+
+class WorkersLost(RunFailed):
+    """A worker, an engine or a node has died or hangs. New workers may do better."""
+
+
+@contextmanager
+def writing_files(place: object) -> Iterator[None]:
+    """Turns a failed write into the user's to fix. safetensors and tokenizers raise errors of no useful kind."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        raise UserError(f"Cannot write {place}: {first_line(error)}\nCheck the disk's free space.") from error
+
+
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Ends the process with the message alone: status 2, or 3 for a run that was stopped."""
+    """Ends the process with the message alone: status 2, 3 for a run that was stopped, or 1 for one that failed."""
     try:
         yield
     except UserError as error:
@@ -25,6 +44,9 @@ def exit_on_user_error() -> Iterator[None]:
     except RunStopped as error:
         print(f"Stopped: {error}", file=sys.stderr)
         sys.exit(3)
+    except RunFailed as error:
+        print(f"Failed: {error}", file=sys.stderr)
+        sys.exit(1)
 
 
 def first_line(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort"]
 Metrics = dict[str, float]
+History = list[tuple[int, Metrics]]  # by step
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from workers.reward_pool import RewardPool
 from workers.rollout.worker import RolloutWorker
 
 Group = list[Trajectory]
+_SLOWEST_TOKEN_SECONDS = 0.25  # vLLM and SGLang show no progress until a response is whole
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,9 @@ class Collector:
 
         async def deliver() -> None:
             try:
-                async for completions in self._engines.workers.stream(RolloutWorker.generate, requests):
+                slowest = _SLOWEST_TOKEN_SECONDS * max(request.sampling.max_tokens for request in requests)
+                stream = self._engines.workers.stream(RolloutWorker.generate, requests, least_seconds=slowest)
+                async for completions in stream:
                     for completion in completions:
                         self._in_flight.discard(completion.request_id)
                         if not (arrival := arrivals[completion.request_id]).done():

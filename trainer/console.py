@@ -7,8 +7,9 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
@@ -34,8 +35,9 @@ class Log(io.TextIOBase):
             self._target.write(earlier)
 
     def write(self, text: str) -> int:
-        with self._lock:
-            return self._target.write(text)
+        with self._lock, suppress(OSError):  # a full disk must not keep its own message from the screen
+            self._target.write(text)
+        return len(text)
 
 
 class _Screen(rich.console.Console):
@@ -71,7 +73,7 @@ class Console:
                 raise
 
     @contextmanager
-    def progress(self, total_steps: int) -> Iterator["ProgressBar"]:
+    def progress(self, total_steps: int, done: int = 0) -> Iterator["ProgressBar"]:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"))
         with Progress(
             *columns,
@@ -82,20 +84,20 @@ class Console:
             refresh_per_second=2,
             disable=not self._screen.is_terminal,
         ) as display:
-            yield ProgressBar(display, total_steps)
+            yield ProgressBar(display, total_steps, done)
 
 
 class ProgressBar:
-    def __init__(self, display: Progress, total_steps: int) -> None:
-        self._display, self._total_steps = display, total_steps
-        self._task = display.add_task("steps", total=total_steps)
-        self._ends = [time.monotonic()]
+    def __init__(self, display: Progress, total_steps: int, done: int) -> None:
+        self._display, self._total_steps, self._done = display, total_steps, done
+        self._task = display.add_task("steps", total=total_steps, completed=done)
+        self._ends = deque([time.monotonic()], maxlen=21)
 
     def advance(self) -> str:
         """Counts a step. Returns the time left, at the pace of the last 20."""
         self._ends.append(time.monotonic())
-        recent, done = self._ends[-21:], len(self._ends) - 1
-        pace = (recent[-1] - recent[0]) / (len(recent) - 1)
-        left = f"{timedelta(seconds=round(pace * (self._total_steps - done)))} left"
-        self._display.update(self._task, completed=done, description=f"steps, {left}")
+        self._done += 1
+        pace = (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1)
+        left = f"{timedelta(seconds=round(pace * (self._total_steps - self._done)))} left"
+        self._display.update(self._task, completed=self._done, description=f"steps, {left}")
         return left

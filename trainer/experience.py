@@ -7,6 +7,7 @@ from statistics import fmean
 from rlcore.algorithms.advantages import ESTIMATORS
 from rlcore.algorithms.selection import shape_reward
 from rlcore.batch import Batch
+from rlcore.checkpoint import Progress
 from rlcore.data.order import epoch_size, row_at
 from rlcore.data.prompts import PromptSet
 from rlcore.settings.schema import Settings
@@ -50,13 +51,21 @@ class SynchronousExperience:
         sampling: Sampling,
         settings: Settings,
         warn: Callable[[str], None],
+        start: Progress,
     ) -> None:
         self._engines, self._collector, self._prompts = engines, collector, prompts
         self._settings, self._batch_size, self._warn = settings, settings.data.train_batch_size, warn
         greedy = ESTIMATORS[settings.algorithm.adv_estimator].greedy
         self._draw = Draw(sampling, settings.actor_rollout_ref.rollout.n, greedy=greedy)
         self._filter = GroupFilter(collector, self._prompt_at, settings)
-        self.position = 0  # of the next prompt
+        # A resumed run may have another batch size, and so another size of epoch.
+        self._epoch_size = epoch_size(len(prompts), self._batch_size)
+        self.position = start.epoch * self._epoch_size + min(start.place, self._epoch_size)  # of the next prompt
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """The next prompt's epoch, and its place in that."""
+        return divmod(self.position, self._epoch_size)
 
     def take(self) -> Samples:
         """The next step's samples. Afterwards the devices are the trainer's, until `publish_weights`."""
@@ -69,7 +78,7 @@ class SynchronousExperience:
         if redraw.attempts > 1:
             metrics["training/redraws"] = attempt
         self.position += drawn
-        metrics["training/epoch"] = (self.position - 1) // epoch_size(len(self._prompts), self._batch_size)
+        metrics["training/epoch"] = (self.position - 1) // self._epoch_size
         self._engines.sleep()
         shaped = [shape_reward(trajectory, self._settings) for trajectory in trajectories]
         return Samples([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics, probe)

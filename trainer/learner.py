@@ -14,7 +14,7 @@ from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.algorithms.rollouts import Rollouts
 from rlcore.algorithms.selection import resample
 from rlcore.batch import Batch
-from rlcore.seeds import derive_seed
+from rlcore.seeds import derive_seed, seed_globals
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from trainer.agreement import AgreementGuard, probe_gaps
@@ -27,16 +27,35 @@ from workers.hybrid import HybridWorker
 
 
 class Learner:
-    def __init__(self, workers: WorkerGroup, settings: Settings, total_steps: int, timed: Stopwatch) -> None:
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        settings: Settings,
+        total_steps: int,
+        timed: Stopwatch,
+        warn: Callable[[str], None],
+        kl_coefficient: float | None,
+    ) -> None:
         self._workers, self._settings, self._total_steps, self._timed = workers, settings, total_steps, timed
         self._algorithm, self._correction = settings.algorithm, settings.correction
         self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
-        self._actor, self._critic = (Updater(workers, role, settings, total_steps) for role in ("actor", "critic"))
+        self._actor, self._critic = (
+            Updater(workers, role, settings, total_steps, warn) for role in ("actor", "critic")
+        )
         self._guard = AgreementGuard(settings.actor_rollout_ref)
         self._kl_penalty = KLPenalty(settings.algorithm, total_steps)
         self._critic_only_steps = max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0
+        if kl_coefficient is not None and self.kl_coefficient is not None:
+            self._kl_penalty.coefficient = kl_coefficient
+
+    @property
+    def kl_coefficient(self) -> float | None:
+        """None unless it adapts, and so is part of a checkpoint."""
+        adapts = self._algorithm.use_kl_in_reward and self._algorithm.kl_ctrl.type == "adaptive"
+        return self._kl_penalty.coefficient if adapts else None
 
     def learn(self, step: int, samples: Samples) -> Metrics:
+        seed_globals(derive_seed(self._settings.trainer.seed, "driver", step))
         if not samples.trained:
             return {}
         settings, actor_step = self._settings, step - self._critic_only_steps

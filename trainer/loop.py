@@ -1,48 +1,76 @@
 """The training loop."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from contextlib import nullcontext
+from dataclasses import dataclass
 
+from rlcore.checkpoint import Progress
 from rlcore.types import Metrics
+from trainer.checkpoints.saver import Saver
 from trainer.experience import SynchronousExperience
 from trainer.learner import Learner
 from trainer.metrics import sample_metrics, speed_metrics
 from trainer.recorder import Recorder
+from trainer.signals import Signals
 from trainer.stopwatch import Stopwatch
 from trainer.validation import BestModel, Validator
 
 
-def train(
-    experience: SynchronousExperience,
-    learner: Learner,
-    validator: Validator,
-    best: BestModel,
-    recorder: Recorder,
-    timed: Stopwatch,
-    total_steps: int,
-    validation_steps: Container[int],
-    workers: int,
-) -> None:
-    def validate(step: int) -> Metrics:
-        metrics = validator.validate(step)
-        best.offer(step, metrics)
-        return metrics
+@dataclass
+class Loop:
+    experience: SynchronousExperience
+    learner: Learner
+    validator: Validator
+    best: BestModel
+    saver: Saver
+    recorder: Recorder
+    signals: Signals
+    timed: Stopwatch
+    total_steps: int
+    validation_steps: Container[int]
+    workers: int
+    progress: Progress  # as of the last update, and so what a signal saves
 
-    experience.publish_weights(0)
-    if 0 in validation_steps:
-        recorder.record_metrics(0, validate(0) | timed.take())
+    def train(self) -> None:
+        try:
+            self.experience.publish_weights(self.progress.step)
+            with self.recorder.console.progress(self.total_steps, self.progress.step) as bar:
+                if self.progress.unvalidated is not None:
+                    self._close_step()
+                while self.progress.step < self.total_steps:
+                    self._step(self.progress.step + 1)
+                    self._close_step(bar.advance)
+        except KeyboardInterrupt:
+            if self.signals.received and not self.signals.urgent:
+                self.saver.save_before_exit(self.progress)
+            raise
+        self.saver.wait()
 
-    with recorder.console.progress(total_steps) as progress:
-        for step in range(1, total_steps + 1):
-            with timed("step"):
-                with timed("gen"):
-                    samples = experience.take()
-                metrics = sample_metrics(samples) | learner.learn(step, samples)
-                with timed("update_weights"):
-                    metrics |= experience.publish_weights(step)
-            recorder.record_samples(step, samples.trained)
+    def _step(self, step: int) -> None:
+        with self.timed("step"):
+            with self.timed("gen"), self.signals.safe_point():
+                samples = self.experience.take()
+            metrics = sample_metrics(samples) | self.learner.learn(step, samples)
+            with self.timed("update_weights"):
+                metrics |= self.experience.publish_weights(step)
+        self.recorder.record_samples(step, samples.trained)
+        timings = self.timed.take()
+        metrics |= timings | speed_metrics(samples.trained, timings, self.workers) | {"training/global_step": step}
+        (epoch, place), kl = self.experience.place, self.learner.kl_coefficient
+        self.progress = Progress(step=step, epoch=epoch, place=place, kl_coefficient=kl, unvalidated=metrics)
 
-            if step in validation_steps:
-                metrics |= validate(step)
-            timings = timed.take()
-            metrics |= timings | speed_metrics(samples.trained, timings, workers) | {"training/global_step": step}
-            recorder.record_metrics(step, metrics, progress.advance())
+    def _close_step(self, time_left: Callable[[], str] = str) -> None:
+        """Validates, logs and saves."""
+        step, metrics = self.progress.step, Metrics(self.progress.unvalidated or {})
+        if step in self.validation_steps:
+            with self.signals.safe_point():
+                held_out = self.validator.validate(step)
+            self.best.offer(step, held_out)
+            metrics |= held_out
+        self.progress = self.progress.model_copy(update={"unvalidated": None})
+        self.saver.poll()
+        with self.saver.saving(self.progress) if self.saver.is_due(step) else nullcontext():
+            for phase, seconds in self.timed.take().items():
+                metrics[phase] = metrics.get(phase, 0) + seconds
+            if metrics:
+                self.recorder.record_metrics(step, metrics, time_left())

@@ -21,7 +21,6 @@ from rlcore.settings.parse import parse_launch
 from trainer.console import Console
 from trainer.plan import check_sharding, describe_plan
 from trainer.plan_engine import require_engine
-from trainer.unbuilt import refuse_unbuilt
 
 # The run folder is the record of a run, so Hydra keeps none of its own.
 _QUIET_HYDRA = [
@@ -51,7 +50,6 @@ def _launch(config: DictConfig) -> None:
                 check_sharding(launch.settings, per_node * launch.settings.trainer.nnodes)
             console.say(describe_plan(launch))
             return
-        refuse_unbuilt(launch.settings)
         require_engine(launch.settings.actor_rollout_ref.rollout)
         with console.capturing():
             from trainer.run import run  # torch, transformers and Ray take seconds to import

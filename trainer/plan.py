@@ -1,5 +1,6 @@
 """The plan in plain words: what a launch will do, worked out before any model loads."""
 
+import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,8 +16,9 @@ from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.verl_keys import ACTOR, REF
 from trainer.plan_algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan_engine import check_engine_span, describe_engine, engine_warnings
-from trainer.unbuilt import unbuilt
 from trainer.wording import count, listing
+
+_LONG_STEPS, _LONG_EPOCHS, _LONG_TOKENS = 100, 5, 10**8
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ def describe_plan(launch: Launch, found: Findings | None = None) -> str:
     training = {
         **describe_algorithm(settings),
         "Length": _length(settings, found),
+        "Saving": _saving(settings),
     }
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
@@ -85,7 +88,6 @@ def describe_plan(launch: Launch, found: Findings | None = None) -> str:
             "Plan",
             *plan_rows(rows.items()),
             *(f"Warning: {warning}" for warning in warnings),
-            *(f"A real run would refuse {fault}" for fault in unbuilt(settings)),
         ]
     )
 
@@ -191,6 +193,25 @@ def _validation(settings: Settings, found: Findings | None) -> str:
     return f"{text}: {', '.join(times)}"
 
 
+def _saving(settings: Settings) -> str:
+    trainer = settings.trainer
+    when = f"every {count(trainer.save_freq, 'step')}, at the end, and" if trainer.save_freq > 0 else "only"
+    kept = f", keeping the last {trainer.checkpoints_kept}" if trainer.checkpoints_kept else ""
+    resumes = {
+        "auto": "resumes from the folder's last, if it has one",
+        "disable": "starts afresh",
+        "resume_path": f"resumes from {trainer.resume_from_path}",
+    }
+    return f"a checkpoint {when} on SIGTERM or Ctrl-C{kept}; {resumes[trainer.resume_mode]}"
+
+
+def _is_long(settings: Settings, steps: int | None) -> bool:
+    if not steps:
+        return settings.trainer.total_epochs >= _LONG_EPOCHS
+    data, samples = settings.data, settings.actor_rollout_ref.rollout.n
+    return steps >= _LONG_STEPS or steps * data.train_batch_size * samples * data.max_response_length >= _LONG_TOKENS
+
+
 def _devices(settings: Settings) -> str:
     trainer = settings.trainer
     if trainer.n_gpus_per_node is None and trainer.device != "cpu":
@@ -209,12 +230,10 @@ def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
     if trainer.val_only:
         return
     steps = total_steps(settings, found.training_prompts) if found else trainer.total_training_steps
-    if trainer.save_freq > 0 and not steps:
+    if _is_long(settings, steps) and not 0 < trainer.save_freq < (steps or math.inf):
         yield (
-            f"checkpoints are not built yet, so a real run of {trainer.save_freq} steps or more is refused "
-            "unless trainer.save_freq=-1."
+            "this long run saves no checkpoint on its way, so a crash or a dead worker sends it back to the start. "
+            "Set trainer.save_freq."
         )
-    elif steps and trainer.save_freq > steps:
-        yield "trainer.save_freq would have verl save the last step. Here final/ has its model, but no optimizer."
     yield from engine_warnings(settings)
     yield from algorithm_warnings(settings, steps)

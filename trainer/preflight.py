@@ -78,6 +78,21 @@ def open_inputs(settings: Settings) -> Inputs:
     return Inputs(roles, config.get_text_config(decoder=True), codec, stop_ids, training, validation, graders, reader)
 
 
+def local_models(roles: Roles) -> dict[str, str]:
+    """The folders that workers read, by their settings. The other models are on the hub."""
+    paths = {"reward.reward_model.model_path": roles.reward_model and roles.reward_model.model_path}
+    for section, model in {
+        "actor_rollout_ref": roles.policy.model,
+        "critic": roles.critic and roles.critic.model,
+    }.items():
+        if model:
+            paths |= {
+                f"{section}.model.path": model.path,
+                f"{section}.model.lora_adapter_path": model.lora_adapter_path,
+            }
+    return {key: path for key, path in paths.items() if path and Path(path).is_absolute()}
+
+
 def _locate_critic(critic: CriticSettings, tokenizer: Any, settings: Settings) -> CriticSettings:
     key = "critic.model.path"
     model = locate(critic.model, key)

@@ -64,7 +64,7 @@ class Recorder:
 
     def record_metrics(self, step: int, metrics: Metrics, time_left: str = "") -> None:
         shown = self._choose(self._validations.get(step, []))
-        self._folder.write_metrics(step, metrics)
+        self._folder.metrics.append(step, metrics)
         self._tracking.log(step, metrics, self._table(step, shown))
         if "console" in self._settings.logger:
             for line in self._lines(step, metrics, time_left):
@@ -96,7 +96,7 @@ class Recorder:
     def _lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
         label = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps} | " if self._total_steps else ""
         if figures := [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]:
-            yield label + " | ".join([*figures, time_left])
+            yield label + " | ".join(filter(None, [*figures, time_left]))
         for source, n in mean_rewards(metrics):
             forms = {name.format(source=source, n=n): form for name, form in _VALIDATION_LINE.items()}
             core, aux = f"val-core/{source}", f"val-aux/{source}"

@@ -1,103 +1,93 @@
-"""Sets a run up, cheapest check first. Then it trains and saves, or only validates."""
+"""Sets a run up, cheapest check first. Then it trains or only validates, with new workers for any that die."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
+from rlcore.checkpoint import Checkpoint
+from rlcore.errors import RunFailed, WorkersLost
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
-from trainer.collector import Collector
+from trainer.checkpoints.resume import check_launch
 from trainer.console import Console
-from trainer.engines import Engines
-from trainer.experience import SynchronousExperience, training_sampling
 from trainer.findings import gather_findings
-from trainer.learner import Learner
-from trainer.loop import train
-from trainer.plan import check_sharding, describe_plan, plan_rows, total_steps
+from trainer.plan import check_sharding, describe_plan, total_steps
 from trainer.plan_engine import check_heads
 from trainer.plugins import open_plugins
-from trainer.preflight import Inputs, open_inputs
+from trainer.preflight import open_inputs
 from trainer.recorder import Recorder
-from trainer.reward_model import RewardModel
-from trainer.run_folder import RunFolder
-from trainer.stopwatch import Stopwatch
+from trainer.run_folder import RunFolder, check_run_path
+from trainer.session import Session
+from trainer.signals import Signals
 from trainer.tracking import Tracking
-from trainer.unbuilt import refuse_unbuilt
-from trainer.validation import BestModel, Validator, validation_draw, validation_steps
+from trainer.validation import BestModel
 from workers.cluster.connection import connect
-from workers.cluster.devices import Devices, choose_devices
-from workers.cluster.group import WorkerGroup
-from workers.cluster.pool import ResourcePool
-from workers.hybrid import HybridWorker
+from workers.cluster.devices import choose_devices
 from workers.reward_pool import RewardPool
-from workers.rollout.worker import RolloutWorker, ValidationWorker
+
+Result = TypeVar("Result")
+_NEW_NODE_SECONDS = 600  # the least that a restart waits for its devices
 
 
 def run(launch: Launch, console: Console) -> None:
-    settings, trainer = launch.settings, launch.settings.trainer
+    settings, trainer, signals = launch.settings, launch.settings.trainer, Signals(console.say)
+    check_run_path(trainer)
     open_plugins(settings)
     inputs = open_inputs(settings)
-    steps, timed = total_steps(settings, len(inputs.training)), Stopwatch()
-    refuse_unbuilt(settings, steps)
+    steps = total_steps(settings, len(inputs.training))
     with ExitStack() as stack:
-        rewards = RewardPool(
-            settings.custom_reward_function,
-            settings.reward,
-            inputs.graders.values(),
-            console.log.write,
-            trainer.plugins,
-        )
-        stack.enter_context(rewards).check()
+        custom, graders = settings.custom_reward_function, inputs.graders.values()
+        rewards = stack.enter_context(RewardPool(custom, settings.reward, graders, console.log.write, trainer.plugins))
+        rewards.check()
         stack.enter_context(connect())
+        stack.enter_context(signals.handled())  # after Ray has set a handler of its own
         devices = choose_devices(trainer)
         check_sharding(settings, devices.workers)
         check_heads(settings.actor_rollout_ref.rollout, devices.per_node, inputs.config)
         console.say(describe_plan(launch, gather_findings(settings, inputs, devices)))
 
-        folder = stack.enter_context(RunFolder(settings))
+        def check(checkpoint: Checkpoint) -> None:
+            if not trainer.val_only:
+                check_launch(checkpoint, settings, inputs.training.digest, steps)
+
+        folder = stack.enter_context(RunFolder(settings, console.warn, check))
         console.log.attach(folder.log_path)
         if folder.earlier_run:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
-        tracking = stack.enter_context(Tracking(settings, folder.path, console))
-        group = stack.enter_context(_start_workers(settings, inputs, devices, console))
-
+        tracking = stack.enter_context(Tracking(settings, folder.path, console, folder.run_id))
         recorder = Recorder(console, folder, tracking, inputs.codec, trainer, steps)
-        engines = Engines(group)
-        judge = RewardModel(engines, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
-        collector = Collector(engines, rewards, inputs.codec, trainer.seed, console.warn, judge)
-        sampling = training_sampling(settings, inputs.stop_ids)
-        validator = Validator(
-            collector, inputs.validation, validation_draw(settings, sampling.stop_ids), recorder, timed
-        )
-
-        def save(target: Path) -> None:
-            group.call(HybridWorker.export, target)
-            inputs.codec.tokenizer.save_pretrained(target)
-
-        best = BestModel(folder, save, trainer)
-        if trainer.val_only:
-            engines.wake()
-            recorder.record_metrics(0, validator.validate(0) | timed.take())
-        else:
-            experience = SynchronousExperience(engines, collector, inputs.training, sampling, settings, console.warn)
-            learner, due = Learner(group, settings, steps, timed), validation_steps(settings, steps)
-            train(experience, learner, validator, best, recorder, timed, steps, due, devices.workers)
-            with folder.writing_model("final") as target:
-                save(target)
+        session = Session(settings, inputs, devices, steps, rewards, folder, tracking, recorder, console, signals)
+        best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
     recorder.show_answers()
     console.say(_closing_words(settings, folder.path, best))
 
 
-def _start_workers(settings: Settings, inputs: Inputs, devices: Devices, console: Console) -> WorkerGroup:
-    console.say("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
-    pool = ResourcePool(devices, settings.trainer.ray_wait_register_center_timeout)
-    worker = ValidationWorker if settings.trainer.val_only else HybridWorker
-    group = WorkerGroup(pool, worker, inputs.roles, timeout_seconds=settings.actor_rollout_ref.nccl_timeout)
-    console.say("\n".join(["Plan, on the devices", *plan_rows(group.call(RolloutWorker.describe)), ""]))
-    return group
+def _with_restarts(session: Session, work: Callable[[Checkpoint | None, float], Result]) -> Result:
+    trainer, checkpoint = session.settings.trainer, session.folder.start
+    wait = trainer.ray_wait_register_center_timeout
+    for restart in count(1):
+        try:
+            return work(checkpoint, wait)
+        except WorkersLost as loss:
+            if session.signals.received:
+                session.console.warn(f"{loss}\nSo nothing more is saved.")
+                raise KeyboardInterrupt from loss
+            checkpoint = session.folder.last_checkpoint()
+            place = f"step {checkpoint.step}" if checkpoint else "the start, since there is no checkpoint"
+            if restart > trainer.max_restarts:
+                raise RunFailed(
+                    f"{loss}\ntrainer.max_restarts={trainer.max_restarts} allows no more restarts. "
+                    f"The same command goes on from {place}."
+                ) from loss
+            session.console.warn(f"{loss}\nRestart {restart} of {trainer.max_restarts}, from {place}.")
+            wait = max(wait, _NEW_NODE_SECONDS)
+    raise AssertionError
 
 
-def _closing_words(settings: Settings, folder: Path, best: BestModel) -> str:
-    if settings.trainer.val_only:
+def _closing_words(settings: Settings, folder: Path, best: BestModel | None) -> str:
+    if best is None:
         return f"\nThe figures are in {folder / 'metrics.jsonl'}"
     lines = [f"\nThe trained model is in {folder / 'final'}"]
     if settings.actor_rollout_ref.model.uses_lora:

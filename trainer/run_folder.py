@@ -2,10 +2,10 @@
 
 import fcntl
 import json
-import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -13,16 +13,19 @@ from typing import Any, Literal, Self
 
 import yaml
 
-from rlcore.errors import UserError
-from rlcore.paths import absolute
+from rlcore.checkpoint import Checkpoint, Progress
+from rlcore.errors import UserError, writing_files
+from rlcore.paths import absolute, replace_text
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
-from rlcore.types import Metrics
+from rlcore.types import History
+from trainer.checkpoints.store import LATEST, CheckpointStore
+from trainer.metrics_file import MetricsFile
 
 _HEADER = "# rlcore run folder, format "
 FORMAT = 1
-_MODELS = ("final", "final.partial", "best", "best.partial", "best.replaced")
-_ENTRIES = ("config.yaml", "log.txt", "metrics.jsonl", "tensorboard", *_MODELS)
+_MODELS = ("final", "final.partial", "final.replaced", "best", "best.partial", "best.replaced")
+_ENTRIES = ("config.yaml", "log.txt", "metrics.jsonl", "tensorboard", LATEST, *_MODELS)
 _SAMPLE_KEYS = {"rollouts": "rollout_data_dir", "validation": "validation_data_dir"}
 
 
@@ -30,22 +33,37 @@ def run_path(trainer: TrainerSettings) -> Path:
     """A validation alone goes inside a training run's folder, and does not take its place."""
     path = absolute(trainer.default_local_dir)
     earlier = _stored_trainer_settings(path)
-    return path / "val_only" if trainer.val_only and earlier and not earlier.get("val_only") else path
+    trained_here = (earlier and not earlier.get("val_only")) or CheckpointStore(path).steps()
+    return path / "val_only" if trainer.val_only and trained_here else path
 
 
-def metrics_line(step: int, metrics: Metrics) -> str:
-    finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    return json.dumps({"step": step, **finite}) + "\n"
+def check_run_path(trainer: TrainerSettings) -> None:
+    """What can be refused before anything starts."""
+    path = absolute(trainer.default_local_dir)
+    if "working_dir_files" in path.parts and "runtime_resources" in path.parts:
+        raise UserError(
+            f"trainer.default_local_dir={trainer.default_local_dir} is inside the Ray job's working directory, which "
+            "is deleted with the job.\nGive an absolute path, on storage that every node mounts."
+        )
+    if not (trainer.val_only and trainer.resume_mode == "disable"):
+        CheckpointStore(path).refuse_foreign()
 
 
 class RunFolder:
-    """Held by one run at a time. What an earlier run left is moved aside, never overwritten."""
+    """Held by one run at a time. It goes on with the run that is there, or moves that aside."""
 
-    def __init__(self, settings: Settings) -> None:
-        trainer = settings.trainer
+    def __init__(
+        self,
+        settings: Settings,
+        warn: Callable[[str], None] = print,
+        check: Callable[[Checkpoint], None] = lambda _: None,
+    ) -> None:
+        """`check` may refuse the checkpoint to start from, and nothing has changed by then."""
+        trainer, self._settings, self._warn = settings.trainer, settings, warn
         self.path = run_path(trainer)
-        self.log_path = self.path / "log.txt"
-        self._samples = _sample_folders(trainer.model_dump())
+        self.log_path, self.checkpoints = self.path / "log.txt", CheckpointStore(self.path)
+        self.metrics = MetricsFile(self.path / "metrics.jsonl")
+        self._samples, self._damaged = _sample_folders(trainer.model_dump()), list[Path]()
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
         try:
@@ -53,30 +71,49 @@ class RunFolder:
                 folder.mkdir(parents=True, exist_ok=True)
             self._lock = self._take_lock()
             try:
-                self.earlier_run = self._move_earlier_run_aside(_model_paths(settings))
+                self._open(check)
             except UserError:
                 os.close(self._lock)
                 raise
-            text = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-            (self.path / "config.yaml").write_text(f"{_HEADER}{FORMAT}\n{text}", encoding="utf-8")
         except OSError as error:
             raise UserError(f"Cannot write the run folder: {error}. Change trainer.default_local_dir.") from error
 
-    def write_metrics(self, step: int, metrics: Metrics) -> None:
-        with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(metrics_line(step, metrics))
+    def last_checkpoint(self) -> Checkpoint | None:
+        """For a restart."""
+        if not self._has_begun:
+            return self.start
+        checkpoint, self._damaged = self.checkpoints.newest(self._warn)
+        return checkpoint or self.start
+
+    def rewind(self, progress: Progress) -> History:
+        """Makes the folder that of a run which has come as far as `progress`. Returns the metrics up to there."""
+        with writing_files(self.path):
+            self.checkpoints.tidy(self._damaged, self._warn)
+            self._damaged, self._has_begun = [], True
+            self._set_aside_what_follows(progress.step)
+            self._write_config()
+            for name in ("final", "best"):  # a crash may have come between two renames
+                if not (self.path / name).exists() and (replaced := self.path / f"{name}.replaced").exists():
+                    replaced.rename(self.path / name)
+            for folder in self._samples.values():
+                for file in _samples_in(folder):
+                    if int(file.stem) > progress.step:
+                        file.unlink()
+            return self.metrics.keep_before(progress.step + (progress.unvalidated is None))
 
     def write_samples(
         self, kind: Literal["rollouts", "validation"], step: int, records: Iterable[dict[str, Any]]
     ) -> None:
         if kind in self._samples:
-            with (self._samples[kind] / f"{step}.jsonl").open("w", encoding="utf-8") as file:
+            with writing_files(path := self._samples[kind] / f"{step}.jsonl"), path.open("w", encoding="utf-8") as file:
                 file.writelines(json.dumps(record, default=str) + "\n" for record in records)
 
     @contextmanager
     def writing_model(self, name: Literal["final", "best"]) -> Iterator[Path]:
         """The folder appears only when it is whole, and the one that it replaces goes only then."""
         target, partial, replaced = (self.path / f"{name}{ending}" for ending in ("", ".partial", ".replaced"))
+        for leftover in (partial, replaced):
+            shutil.rmtree(leftover, ignore_errors=True)
         yield partial
         if target.exists():
             target.rename(replaced)
@@ -101,14 +138,56 @@ class RunFolder:
             ) from None
         return lock
 
+    def _open(self, check: Callable[[Checkpoint], None]) -> None:
+        trainer, self.start, self._has_begun = self._settings.trainer, None, False
+        if trainer.resume_mode == "resume_path":
+            self.start = Checkpoint.open(absolute(trainer.resume_from_path or ""))
+        elif trainer.resume_mode == "auto":  # a validation alone reads the training run's
+            self.start, self._damaged = CheckpointStore(absolute(trainer.default_local_dir)).newest(self._warn)
+        if self.start:
+            check(self.start)
+        own = self.start if self.start and self.start.path.parent.samefile(self.path) else None
+        # The same command must find the checkpoint that it names again.
+        self.protected = {self.start.path.resolve()} if self.start and trainer.resume_mode == "resume_path" else set()
+        self.run_id = own.manifest.run_id if own and not trainer.val_only else uuid.uuid4().hex[:12]
+        if own and not trainer.val_only:
+            self.earlier_run = None
+            for kind in _SAMPLE_KEYS:
+                self._earlier_samples(kind, _stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
+        else:
+            self.earlier_run = self._move_earlier_run_aside(_model_paths(self._settings))
+            self._write_config()
+
+    def _write_config(self) -> None:
+        text = yaml.safe_dump(self._settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+        replace_text(self.path / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
+
+    def _set_aside_what_follows(self, step: int) -> None:
+        """When the run goes back behind its last checkpoint, the later ones are kept, with their metrics."""
+        if later := [self.checkpoints.path(other) for other in self.checkpoints.steps() if other > step]:
+            aside = self._new_place_aside()
+            for name in ("config.yaml", "metrics.jsonl"):
+                if (self.path / name).exists():
+                    shutil.copy(self.path / name, aside)
+            for path in [*later, *(self.path / name for name in ("final", "best") if (self.path / name).exists())]:
+                path.rename(aside / path.name)
+            self.checkpoints.tidy([], self._warn)
+            self._warn(f"what the folder had beyond step {step} is now in {aside}.")
+
+    def _new_place_aside(self) -> Path:
+        aside = next(p for number in count(1) if not (p := self.path / "earlier" / str(number)).exists())
+        aside.mkdir(parents=True)
+        return aside
+
     def _move_earlier_run_aside(self, models: list[Path]) -> Path | None:
         entries = [self.path / name for name in _ENTRIES if (self.path / name).exists()]
-        earlier = _stored_trainer_settings(self.path)
-        if entries and earlier is None:
+        earlier, steps = _stored_trainer_settings(self.path), self.checkpoints.steps()
+        if entries and earlier is None and not steps:
             raise UserError(
                 f"{self.path} has a {entries[0].name} that no rlcore run wrote. "
                 "Set trainer.default_local_dir to another folder."
             )
+        entries += sorted(self.path.glob("global_step_*"))
         if own := next((path for path in models for entry in entries if path.is_relative_to(entry.resolve())), None):
             raise UserError(
                 f"The model is this run folder's own {own}. "
@@ -117,8 +196,7 @@ class RunFolder:
         samples = {kind: self._earlier_samples(kind, earlier) for kind in _SAMPLE_KEYS}
         if not entries:
             return None
-        aside = next(p for number in count(1) if not (p := self.path / "earlier" / str(number)).exists())
-        aside.mkdir(parents=True)
+        aside = self._new_place_aside()
         for kind, files in samples.items():
             for file in files:
                 (aside / kind).mkdir(exist_ok=True)

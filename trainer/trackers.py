@@ -3,11 +3,12 @@
 import html
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics
+from rlcore.types import History, Metrics
 
 Sample = dict[str, Any]
 SAMPLE_TABLE = "val/generations"
@@ -18,19 +19,25 @@ UPLOAD_SECONDS = 60
 class Tracker(Protocol):
     place: str  # where the user finds it
 
+    def start(self, next_step: int, history: History) -> None:
+        """Comes first, and again whenever the run goes back to a checkpoint."""
+
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
-        """Once for each step, in order. A sample has `SAMPLE_COLUMNS`."""
+        """For each step from there on, in order. A sample has `SAMPLE_COLUMNS`."""
 
     def close(self, failed: bool) -> None: ...
 
 
 class Wandb:
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: Settings, folder: Path, run_id: str) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         self._wandb, self._rows = wandb, list[list[Any]]()
         self._run = wandb.init(
+            id=os.environ.get("WANDB_RUN_ID") or run_id,
+            resume="allow",
+            allow_val_change=True,
             project=settings.trainer.project_name,
             name=settings.trainer.experiment_name,
             config=settings.model_dump(mode="json"),
@@ -38,8 +45,19 @@ class Wandb:
             settings=wandb.Settings(console="off", finish_timeout=UPLOAD_SECONDS),
         )
         self.place = f"{Path(self._run.dir).parent}, for `wandb sync`" if self._run.offline else str(self._run.url)
+        self._next_step = None if self._run.offline else self._run.step  # only the server knows where it has got to
+
+    def start(self, next_step: int, history: History) -> None:
+        """Sends the steps that had not been uploaded when an earlier process ended."""
+        if self._next_step is None:
+            self._next_step = next_step
+        for step, metrics in history:
+            self.log(step, metrics, [])
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
+        if step < (self._next_step or 0):  # wandb cannot take a step back, so a redone one keeps its first figures
+            return
+        self._next_step = step + 1
         # A panel shows the latest table, so each has the earlier rows too.
         self._rows += [[sample[column] for column in SAMPLE_COLUMNS] for sample in samples]
         table = {SAMPLE_TABLE: self._wandb.Table(list(SAMPLE_COLUMNS), list(self._rows))} if samples else {}
@@ -51,11 +69,17 @@ class Wandb:
 
 
 class TensorBoard:
-    def __init__(self, _: Settings, folder: Path) -> None:
+    def __init__(self, _: Settings, folder: Path, __: str) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self.place = os.environ.get("TENSORBOARD_DIR") or str(folder / "tensorboard")
-        self._writer = SummaryWriter(self.place)
+        self._open = partial(SummaryWriter, self.place)
+        self._writer: Any = None
+
+    def start(self, next_step: int, _: History) -> None:
+        """A new file, which hides any steps from `next_step` on in the earlier ones."""
+        self.close(failed=False)
+        self._writer = self._open(purge_step=next_step or None)
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
         for name, value in metrics.items():
@@ -68,7 +92,8 @@ class TensorBoard:
         self._writer.flush()
 
     def close(self, failed: bool) -> None:
-        self._writer.close()
+        if self._writer:
+            self._writer.close()
 
 
-TRACKERS: dict[str, Callable[[Settings, Path], Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard}
+TRACKERS: dict[str, Callable[[Settings, Path, str], Tracker]] = {"wandb": Wandb, "tensorboard": TensorBoard}

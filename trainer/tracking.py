@@ -10,7 +10,7 @@ from typing import Self
 
 from rlcore.errors import first_line
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics
+from rlcore.types import History, Metrics
 from trainer.console import Console
 from trainer.trackers import TRACKERS, UPLOAD_SECONDS, Sample, Tracker
 
@@ -22,12 +22,19 @@ _REMEDIES = {
 
 
 class Tracking:
-    def __init__(self, settings: Settings, folder: Path, console: Console) -> None:
-        self._feeds = [
-            _Feed(name, partial(open_tracker, settings, folder), console)
+    def __init__(self, settings: Settings, folder: Path, console: Console, run_id: str) -> None:
+        self._opening = settings, folder, run_id
+        self._console, self._feeds = console, list[_Feed]()
+
+    def start(self, next_step: int, history: History) -> None:
+        """At the run's start, and each time that it goes back to a checkpoint. `history` has the steps before."""
+        self._feeds = self._feeds or [
+            _Feed(name, partial(open_tracker, *self._opening), self._console)
             for name, open_tracker in TRACKERS.items()
-            if name in settings.trainer.logger
+            if name in self._opening[0].trainer.logger
         ]
+        for feed in self._feeds:
+            feed.send(lambda tracker: tracker.start(next_step, history))
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample] = ()) -> None:
         for feed in self._feeds:

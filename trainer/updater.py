@@ -9,19 +9,23 @@ from statistics import fmean
 from rlcore.algorithms.lr_schedule import learning_rate
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
+from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from workers.cluster.dispatch import add_up
 from workers.cluster.group import WorkerGroup
+from workers.fsdp.model import OUT_OF_MEMORY
 from workers.hybrid import HybridWorker, TrainedRole
 
 _LOSSES = ("actor/pg_loss", "critic/vf_loss")
 
 
 class Updater:
-    def __init__(self, workers: WorkerGroup, role: TrainedRole, settings: Settings, total_steps: int) -> None:
-        self._workers, self._role, self._total_steps = workers, role, total_steps
+    def __init__(
+        self, workers: WorkerGroup, role: TrainedRole, settings: Settings, total_steps: int, warn: Callable[[str], None]
+    ) -> None:
+        self._workers, self._role, self._total_steps, self._warn = workers, role, total_steps, warn
         self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
         self._samples, self._seed = settings.actor_rollout_ref.rollout.n, settings.trainer.seed
 
@@ -63,13 +67,27 @@ class Updater:
         live, trained = (
             mini_batch.per_row_sum(x.long()) > 0 for x in (mini_batch.columns["live"], mini_batch.loss_mask)
         )
-        passes = [(HybridWorker.backward, live)]  # even with no rows: AdamW steps on a gradient of 0, and not on none
+        # Even with no rows: AdamW steps on a gradient of 0, and not on none.
+        shares = [self._backward(mini_batch.select(live.nonzero()[:, 0].tolist()), objective)]
         if (idle := trained & ~live).any():
-            passes.append((HybridWorker.forward, idle))
-        shares = [
-            self._workers.call(method, mini_batch.select(rows.nonzero()[:, 0].tolist()), objective, self._role)
-            for method, rows in passes
-        ]
+            rows = mini_batch.select(idle.nonzero()[:, 0].tolist())
+            shares.append(self._workers.call(HybridWorker.forward, rows, objective, self._role))
         # With no trained token there is no entropy or KL to tell of, and a 0 would read as a collapse.
         metrics = {name: value for name, value in add_up(shares).items() if trained.any() or name in _LOSSES}
         return metrics | {f"{self._role}/backward_share": float(live.float().mean())}
+
+    def _backward(self, rows: Batch, objective: Objective) -> Metrics:
+        """The size of the micro-batches does not change the gradient, so one that does not fit is tried smaller."""
+        while OUT_OF_MEMORY in (metrics := self._workers.call(HybridWorker.backward, rows, objective, self._role)):
+            longest = max(rows.offsets.diff().tolist(), default=1)
+            if not (size := self._workers.call(HybridWorker.use_less_memory, self._role, longest)):
+                raise UserError(
+                    f"The {self._role}'s update ran out of memory on one sequence of {longest:,} tokens, even with "
+                    "recomputation.\nTurn on param_offload and optimizer_offload, lower the length limits, "
+                    "or use more devices."
+                )
+            self._warn(
+                f"the {self._role}'s update ran out of memory. It goes on in micro-batches of up to "
+                f"{size.token_budget:,} tokens{', with recomputation' * size.recompute}, which gives the same result."
+            )
+        return metrics

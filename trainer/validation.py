@@ -1,5 +1,6 @@
 """Answers the held-out prompts, and keeps the model that does best on them."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +13,9 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Metrics, Sampling
 from trainer.collector import Collector, Draw
+from trainer.metrics_file import metrics_line
 from trainer.recorder import Recorder
-from trainer.run_folder import RunFolder, metrics_line
+from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
 from trainer.validation_metrics import mean_rewards, ungraded_sources, validation_metrics
 
@@ -70,11 +72,17 @@ class BestModel:
     A validation that lacks the figure of a source does not count.
     """
 
-    def __init__(self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings) -> None:
+    def __init__(
+        self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings, inherits: bool
+    ) -> None:
+        """If it `inherits`, a model that is in best/ already is the one to beat."""
         self._folder, self._save = folder, save
         self._wanted = settings.save_best and settings.test_freq > 0
         self.step: int | None = None
         self.reward = -math.inf
+        if inherits and (file := folder.path / "best/validation.json").is_file():
+            figures = json.loads(file.read_bytes())
+            self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
 
     def offer(self, step: int, metrics: Metrics) -> None:
         rewards = mean_rewards(metrics).values()

@@ -1,8 +1,9 @@
 """The hybrid engine: one worker hosts the actor, the reference, the critic and the rollout engine on one device."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -10,9 +11,11 @@ from torch import Tensor
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
+from rlcore.checkpoint import StoredFile
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.types import Metrics
-from workers.cluster.dispatch import add_up, by_tokens, concatenate, dispatch
+from workers.checkpointing import Checkpointing
+from workers.cluster.dispatch import add_up, by_tokens, concatenate, dispatch, merge
 from workers.cluster.host import WorkerContext
 from workers.fsdp.build import build_critic, build_policy
 from workers.fsdp.export import export
@@ -20,7 +23,7 @@ from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
 from workers.memory.needs import model_parts, model_turn, update_cost
 from workers.memory.plan import MemoryPlan
-from workers.memory.sizes import UpdateSize, size_update
+from workers.memory.sizes import UpdateSize, size_update, smaller_update
 from workers.model.flash import describe_kernels
 from workers.roles import Roles
 from workers.rollout.worker import RolloutWorker
@@ -62,6 +65,9 @@ class HybridWorker(RolloutWorker):
         for role, model in self._models.items():
             model.place(plan.offloads(role, "weights"))
         self.trained = {role: self._prepare(role, plan, *settings) for role, settings in learners.items()}
+        self._checkpointing = Checkpointing(
+            {role: (self._models[role], t.optimizer) for role, t in self.trained.items()}
+        )
         self._start_engine()
 
     @dispatch(split=by_tokens, join=concatenate)
@@ -101,6 +107,42 @@ class HybridWorker(RolloutWorker):
         """Returns the gradient's norm."""
         self._take_turn(role, f"update_{role}")
         return self.trained[role].optimizer.step(learning_rate)
+
+    @dispatch()
+    def use_less_memory(self, role: TrainedRole, longest_row: int) -> UpdateSize | None:
+        """After a backward pass has run out. Drops its gradient, and returns the new size if there is a smaller one."""
+        trained = self.trained[role]
+        trained.optimizer.adamw.zero_grad()
+        self._memory.release()
+        if size := smaller_update(trained.size, longest_row):
+            if size.recompute and not trained.size.recompute:
+                self._models[role].recompute_layers()
+            self.trained[role] = replace(trained, size=size)
+        return size
+
+    @dispatch()
+    def fingerprints(self) -> dict[str, str]:
+        return {role: self._models[role].origin for role in self.trained}
+
+    @dispatch()
+    def checkpoint_bytes(self) -> int:
+        """Float32 weights and two moments."""
+        return 12 * sum(
+            p.numel() for role in self.trained for p in self._models[role].model.parameters() if p.requires_grad
+        )
+
+    @dispatch()
+    def stage_checkpoint(self) -> None:
+        self._checkpointing.stage()
+
+    @dispatch(join=merge)
+    async def write_checkpoint(self, folder: Path) -> dict[str, StoredFile]:
+        """Leaves the device's thread free."""
+        return await asyncio.to_thread(self._checkpointing.write, folder)
+
+    @dispatch()
+    def load_checkpoint(self, folder: Path, roles: list[str]) -> None:
+        self._checkpointing.load(folder, roles)
 
     @dispatch()
     def export(self, folder: Path) -> None:

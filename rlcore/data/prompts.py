@@ -1,5 +1,7 @@
 """Loads data files as prompts, and finds the faults in them before a model loads."""
 
+import hashlib
+import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +19,7 @@ from rlcore.types import Prompt
 
 ROWS_AT_ONCE = 256
 ALWAYS_TOKENISED = 8192
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
 
 
 class PromptSet:
@@ -35,12 +38,13 @@ class PromptSet:
         self.files, self._codec, self._settings = files, codec, settings
         self.data_sources: Counter[str] = Counter()
         self.plain_strings = self.own_system_prompts = 0
-        bound, bounds = LengthBound(codec, settings.max_prompt_length), array("q")
+        bound, bounds, content = LengthBound(codec, settings.max_prompt_length), array("q"), hashlib.sha256()
 
         def noted(row: Row) -> Row:
             check(row)
             self._count(row)
             bounds.append(bound(row))
+            content.update(_CANONICAL.encode([row.prompt, row.ground_truth, row.extra_info]).encode())
             return row
 
         self._rows = RowStore(map(noted, read_rows(files, settings)))
@@ -53,6 +57,8 @@ class PromptSet:
         overlong = self._find_overlong(chosen, np.asarray(bounds))
         self.dropped, self.truncated = (len(overlong), 0) if settings.filter_overlong_prompts else (0, len(overlong))
         self._kept = chosen[~np.isin(chosen, overlong)] if self.dropped else chosen
+        content.update(self._kept.astype("<i8").tobytes())
+        self.digest = content.hexdigest()  # checkpoints store it. It leaves out data_source, which may be a file's name
 
     def __len__(self) -> int:
         return len(self._kept)

@@ -28,6 +28,8 @@ def _of_lengths(settings: Settings) -> Iterator[str]:
         )
     if not (trainer.total_epochs or trainer.total_training_steps or trainer.val_only):
         yield "trainer.total_epochs=0 trains nothing. To validate alone, set trainer.val_only=true."
+    if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
+        yield "trainer.resume_mode is resume_path, so set trainer.resume_from_path to a global_step_N folder."
     overlong = settings.reward.overlong_buffer
     if overlong.enable and overlong.len > (limit := overlong.max_resp_len or settings.data.max_response_length):
         yield (

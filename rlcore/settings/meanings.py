@@ -20,7 +20,7 @@ def changed_meanings(settings: Settings, inert: Mapping[str, Any], stated: Colle
             f"algorithm.kl_ctrl.kl_coef is {beta}, but no KL term is on. Up to verl 0.3 that key alone put a KL "
             "penalty in the reward. For that, set algorithm.use_kl_in_reward=true."
         )
-    early = [key for key in _EARLY_KEYS if key in inert]
+    early = [key for key in _EARLY_KEYS if key in inert or key in stated]
     if "algorithm.kl_ctrl.kl_coef" in stated and "algorithm.use_kl_in_reward" not in stated:
         early.append("algorithm.kl_ctrl.kl_coef without use_kl_in_reward")
     if early and not actor.entropy_coeff and f"{ACTOR}.entropy_coeff" not in stated:

@@ -143,14 +143,13 @@ _KEYS_BY_REASON = {
         *_keys(ROLLOUT, "multi_turn.* agent.num_workers chat_scheduler"),
         *_keys("data", "need_tools_kwargs continuous_token.*"),
     ],
-    "no checkpoint is written": [
+    "a checkpoint is always whole, with critic and optimizers, and `python -m trainer.export` makes a model of it": [
         *_keys(f"{ACTOR}.checkpoint critic.checkpoint", _CHECKPOINT),
-        *_keys(
-            "trainer",
-            """max_actor_ckpt_to_keep max_critic_ckpt_to_keep remove_previous_ckpt_in_save del_local_ckpt_after_load
-            default_hdfs_dir esi_redundant_time checkpoint_callback_class""",
-        ),
+        "trainer.max_critic_ckpt_to_keep",
     ],
+    "checkpoints stay in the run folder, and are written by save_freq or on a signal": _keys(
+        "trainer", "del_local_ckpt_after_load default_hdfs_dir esi_redundant_time checkpoint_callback_class"
+    ),
     "the critic reads the actor's tokens": _keys("critic.model", "tokenizer_path custom_chat_template"),
     "the reward model is sharded over the actor's devices, and reads text with its own tokenizer": [
         *_keys(f"reward_model {_JUDGE}", "enable_resource_pool n_gpus_per_node nnodes rollout.*"),

@@ -67,5 +67,8 @@ class Launcher:
         processes = psutil.process_iter(["environ"])
         return [p for p in processes if (p.info["environ"] or {}).get("TEST_MARK") == self.mark and not is_gone(p.pid)]
 
+    def workers(self):
+        return [process for process in self.survivors() if process.name().startswith("ray::Host")]
+
     def assert_no_process_is_left(self):
         assert wait_until(lambda: not self.survivors()), [process.cmdline() for process in self.survivors()]

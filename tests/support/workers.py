@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 
 import trainer.run
+import trainer.session
 from tests.support.settings import FLOAT32, launch_of
 from trainer.console import Console
 from workers.cluster.dispatch import dispatch
@@ -22,8 +23,8 @@ class ReusableWorker:
         self.context, self.worker = context, None
 
     @dispatch()
-    def load(self, roles, worker_class=HybridWorker):
-        self.worker = worker_class(self.context, roles)
+    def load(self, roles, worker_class=HybridWorker, *arguments):
+        self.worker = worker_class(self.context, roles, *arguments)
 
     @dispatch()
     def unload(self):
@@ -72,15 +73,18 @@ class Borrowed:
     """A shared group in the place of a run's own. It notes the calls that it gets, and outlives the run."""
 
     def __init__(self, group):
-        self.group, self.calls, self.stream = group, [], group.stream
+        self.group, self.calls, self.stream, self.call_aside = group, [], group.stream, group.call_aside
 
-    def start(self, pool, worker_class, *arguments, **_):
-        self.group.call(ReusableWorker.load, *arguments, worker_class)
+    def start(self, pool, worker_class, roles, *arguments, **_):
+        self.group.call(ReusableWorker.load, roles, worker_class, *arguments)
         return self
 
     def call(self, method, *arguments):
         self.calls.append(method.__name__)
         return self.group.call(method, *arguments)
+
+    def close(self):
+        pass
 
     def __enter__(self):
         return self
@@ -95,8 +99,9 @@ def train(group, folder, *overrides):
     place = [f"trainer.device={devices.kind}", f"trainer.n_gpus_per_node={devices.workers}"]
     launch = launch_of(*FLOAT32, *place, f"trainer.default_local_dir={folder}", "reward.num_workers=1", *overrides)
     borrowed = Borrowed(group)
-    with mock.patch.multiple(
-        trainer.run, connect=mock.MagicMock(), ResourcePool=mock.Mock(), WorkerGroup=borrowed.start
+    with (
+        mock.patch.object(trainer.run, "connect"),
+        mock.patch.multiple(trainer.session, ResourcePool=mock.Mock(), WorkerGroup=borrowed.start),
     ):
         trainer.run.run(launch, Console())
     return borrowed.calls

@@ -13,7 +13,6 @@ from trainer.console import Console
 from trainer.findings import gather_findings
 from trainer.plan import Findings, check_sharding, describe_plan
 from trainer.preflight import open_inputs
-from trainer.unbuilt import refuse_unbuilt
 from workers.cluster.devices import Devices
 
 
@@ -97,20 +96,6 @@ def test_the_plan_warns_of_what_the_data_shows(check, tmp_path, source, chat, ov
     assert [words in warning for warning in warnings] == ([True] if words else [])
 
 
-def test_what_is_not_built_is_refused_only_when_a_run_needs_it(tmp_path):
-    def refuse(*overrides, steps=10):
-        refuse_unbuilt(settings_of(f"trainer.default_local_dir={tmp_path}", *overrides), steps)
-
-    refuse("trainer.save_freq=11", "ref.fsdp_config.param_offload=true", "trainer.max_actor_ckpt_to_keep=2")
-    for override in ("trainer.save_freq=10", "trainer.resume_mode=resume_path"):
-        with pytest.raises(UserError, match=f"{override}: .* not built yet"):
-            refuse(override)
-    (tmp_path / "latest_checkpointed_iteration.txt").write_text("20")
-    refuse("trainer.resume_mode=disable")
-    with pytest.raises(UserError, match="holds a checkpoint"):
-        refuse()
-
-
 @pytest.mark.parametrize("architecture", ["llama", "qwen2"])
 def test_a_folder_without_a_tokenizer(check, tmp_path, architecture):
     make_model(architecture).save_pretrained(tmp_path / "bare")
@@ -125,7 +110,7 @@ def test_a_model_that_is_not_causal(check, tmp_path):
 
 
 def test_the_plan_does_the_batch_arithmetic():
-    launch = launch_of("rollout.n=3", "actor.ppo_mini_batch_size=80", "trainer.total_epochs=5")
+    launch = launch_of("rollout.n=3", "actor.ppo_mini_batch_size=80", "trainer.total_epochs=5", "trainer.save_freq=20")
     plan = describe_plan(launch, Findings(7473, 0, 2, 0, "1 GPU"))
     for words in [
         "1,024 prompts x 3 samples = 3,072 sequences",
@@ -148,8 +133,8 @@ def test_the_plan_does_the_batch_arithmetic():
         ("actor.use_dynamic_bsz=true", "No effect, since micro-batches"),
         ("rollout.val_kwargs.n=4", "greedy answers are all alike"),
         ("algorithm.kl_ctrl.kl_coef=0.001", "Warning: algorithm.kl_ctrl.kl_coef is 0.001, but no KL term is on"),
-        ("rollout.name=sglang", "A real run would refuse actor_rollout_ref.rollout.name=sglang"),
-        ("trainer.save_freq=20", "a real run of 20 steps or more is refused"),
+        ("trainer.total_training_steps=1000", "Warning: this long run saves no checkpoint"),
+        ("trainer.save_freq=20", "a checkpoint every 20 steps"),
         ("reward.weights={accuracy: 8, tag: 1}", "8 x accuracy + 1 x tag"),
     ],
 )

@@ -79,7 +79,7 @@ def test_two_runs_started_together_both_finish_alike(launcher, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("SIGKILL", -9), ("SIGINT", 130), ("a dead worker", 1), slow("SIGTERM", 143), slow("a failing reward", 2)],
+    [slow("SIGKILL", -9), ("SIGINT", 130), slow("a dead worker", 1), slow("SIGTERM", 143), slow("a failing reward", 2)],
 )
 def test_no_process_outlives_the_driver(launcher, tmp_path, ending, status):
     (tmp_path / "home/reward.py").write_text(
@@ -87,22 +87,23 @@ def test_no_process_outlives_the_driver(launcher, tmp_path, ending, status):
         "subprocess.Popen(['sleep', '600'])\n"
         f"def compute_score(**_): return None if os.path.exists('{tmp_path}/fail') else 1\n"
     )
-    driver = launcher.start("trainer.total_training_steps=100000")
+    driver = launcher.start("trainer.total_training_steps=100000", "trainer.max_restarts=0")
     assert wait_until((tmp_path / "run/metrics.jsonl").exists, 300)
-    (worker,) = [p for p in launcher.survivors() if p.cmdline()[0].startswith("ray::Host")]
+    (worker,) = launcher.workers()
     if ending == "a dead worker":
         worker.kill()
     elif ending == "a failing reward":
         (tmp_path / "fail").touch()
-    elif ending == "SIGINT":
-        os.killpg(driver.pid, signal.SIGINT)  # as a terminal sends it
+    elif ending == "SIGKILL":
+        driver.kill()
     else:
-        driver.send_signal(getattr(signal, ending))
+        os.killpg(driver.pid, getattr(signal, ending))  # as a terminal and `timeout` send them
     output = launcher.finish(driver, status)
     launcher.assert_no_process_is_left()
     if status in (1, 2):
         assert "Traceback" in (tmp_path / "run/log.txt").read_text()
-    assert ("Traceback" in output) == (status == 1)
+    assert "Traceback" not in output and ("worker 0 died" in output) == (status == 1)
+    assert bool(list(tmp_path.glob("run/global_step_*/checkpoint.json"))) == (status in (130, 143))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ def test_an_earlier_run_is_moved_aside_and_a_running_one_left_alone(tmp_path):
     settings = settings_of(f"trainer.default_local_dir={tmp_path}", "actor.optim.lr=3e-7")
     for number in range(3):
         with RunFolder(settings) as folder:
-            folder.write_metrics(number, {})
+            folder.metrics.append(number, {})
             folder.write_samples("rollouts", 1, [{"run": number}])
             with pytest.raises(UserError, match="Another run is writing"):
                 RunFolder(settings)

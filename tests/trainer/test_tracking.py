@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import shutil
 import struct
 import sys
 import threading
@@ -84,7 +85,8 @@ def test_both_trackers_hold_every_metric_and_the_sample_table(run, tmp_path):
 
 def test_a_models_text_stays_text_in_tensorboard(tmp_path):
     text = "</pre></td></table>\n\n# a | b\n\n![x](x.png) <img src=x.png> *c* `d` &amp; \\(e\\)"
-    with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console()) as trackers:
+    with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console(), "id") as trackers:
+        trackers.start(0, [])
         trackers.log(1, {}, [dict.fromkeys(SAMPLE_COLUMNS, "") | {"output": text}])
     (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("val/generations/text_summary")
     page = markdown_to_safe_html(event.tensor_proto.string_val[0])
@@ -101,7 +103,8 @@ def test_trackers_that_cannot_start_do_not_end_the_run(run, monkeypatch, capsys)
 
 
 def test_a_tracker_that_fails_midway_is_told_of_once_and_gets_the_later_steps(tmp_path, capsys):
-    with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console()) as trackers:
+    with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console(), "id") as trackers:
+        trackers.start(0, [])
         for step, value in enumerate([1.0, None, None, 4.0]):
             trackers.log(step, {"x": value})
     assert capsys.readouterr().out.count("tensorboard failed") == 1
@@ -111,6 +114,22 @@ def test_a_tracker_that_fails_midway_is_told_of_once_and_gets_the_later_steps(tm
 def test_a_tracker_that_hangs_is_left_behind(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(TRACKERS, "wandb", lambda *_: threading.Event().wait())
     monkeypatch.setattr(tracking, "CLOSE_SECONDS", 0.1)
-    with Tracking(settings_of("trainer.logger=wandb"), tmp_path, Console()) as trackers:
+    with Tracking(settings_of("trainer.logger=wandb"), tmp_path, Console(), "id") as trackers:
+        trackers.start(0, [])
         trackers.log(1, {"x": 1})
     assert "wandb had not finished" in capsys.readouterr().out
+
+
+def test_a_resumed_run_is_the_same_run_with_each_step_once(run):
+    settings = ["trainer.logger=[wandb,tensorboard]", "trainer.save_freq=1", "trainer.total_training_steps=3"]
+    folder = run(*settings)
+    shutil.rmtree(folder / "global_step_3")  # as if it had been killed after logging that step
+    run(*settings, "trainer.total_training_steps=4")
+    launches = [list(wandb_records(file)) for file in sorted(folder.glob("wandb/offline-run-*/*.wandb"))]
+    assert len({record.run.run_id for records in launches for record in records if record.HasField("run")}) == 1
+    assert [[r.history.step.num for r in records if r.HasField("history")] for records in launches] == [
+        [1, 2, 3],
+        [3, 4],
+    ]
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("actor/lr")] == [1, 2, 3, 4]

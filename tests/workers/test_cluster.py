@@ -1,7 +1,9 @@
 import asyncio
 import os
+import re
 import socket
 import threading
+import time
 
 import psutil
 import pytest
@@ -10,13 +12,15 @@ import torch
 import torch.distributed as dist
 
 from rlcore.batch import Batch
-from rlcore.errors import UserError
+from rlcore.errors import RunFailed, UserError, WorkersLost
 from rlcore.settings.schema.trainer import TrainerSettings
+from workers.cluster import heartbeat
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices, choose_devices, open_device
 from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, dispatch
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
+from workers.cluster.watch import Watch
 
 WITHOUT_CUDA = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that has no usable GPU")
 
@@ -57,6 +61,21 @@ class Toy:
         if self.rank == 1:
             raise UserError("the cause")
         dist.barrier()
+
+    @dispatch()
+    def take_a_while(self, seconds, beating):
+        for _ in range(10 * seconds * self.rank):
+            time.sleep(0.1)
+            if beating:
+                heartbeat.beat()
+        dist.barrier()
+
+    @dispatch()
+    def fail_after_the_others_collective_has(self):
+        if self.rank == 0:
+            raise dist.DistBackendError("timed out")
+        time.sleep(1)
+        raise KeyError("the cause")
 
     def unmarked(self):
         pass
@@ -102,6 +121,28 @@ def test_a_local_ray_listens_on_loopback_alone_and_starts_no_api_server(toys):
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+
+
+def test_the_first_cause_is_told_and_not_the_failed_collective(toys):
+    with pytest.raises(RunFailed, match=r"(?s)^Worker 1 failed in fail_after.*KeyError: 'the cause'$") as failure:
+        toys.call(Toy.fail_after_the_others_collective_has)
+    assert not isinstance(failure.value, WorkersLost)
+
+
+def test_a_slow_call_goes_on_and_a_silent_one_is_reported_and_then_counts_as_a_death(toys, monkeypatch):
+    reports = []
+    monkeypatch.setattr(toys, "_watch", Watch(toys._hosts, 2, reports.append))
+    toys.call(Toy.take_a_while, 0, False)
+    toys.call(Toy.take_a_while, 4, True)
+    assert not reports
+    monkeypatch.setattr(toys, "_watch", Watch(toys._hosts, 2, reports.append))
+    toys.call(Toy.take_a_while, 0, False)
+    with pytest.raises(WorkersLost, match="take_a_while has made no progress"):
+        toys.call(Toy.take_a_while, 7, False)
+    (report,) = reports
+    assert re.search(r"(?s)Worker 0 .* is in take_a_while.*dist\.barrier\(\).*Worker 1 .*time\.sleep", report)
+    monkeypatch.undo()
+    toys.call(Toy.sum_of_ranks)
 
 
 def test_one_ranks_error_arrives_while_the_other_still_waits(toys):

@@ -7,10 +7,12 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
+from ray._private import services
 from ray._private.node import Node
 
 from rlcore.errors import UserError, first_line
@@ -44,7 +46,9 @@ def _start() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         # The API server asks cloud metadata addresses where it is, even with usage reports off.
-        with mock.patch.object(Node, "start_api_server"):
+        # Ray's processes get sessions of their own, so that a signal to the driver's group leaves time to save.
+        in_own_session = partial(services.ConsolePopen, start_new_session=True)
+        with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):
             ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
     except OSError as error:
         raise UserError(

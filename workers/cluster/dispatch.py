@@ -51,6 +51,10 @@ def add_up(results: list[Metrics]) -> Metrics:
     return total
 
 
+def merge(results: list[dict[Any, Any]]) -> dict[Any, Any]:
+    return {key: value for result in results for key, value in result.items()}
+
+
 def largest(results: list[Metrics]) -> Metrics:
     return {name: max(metrics[name] for metrics in results) for name in results[0]}
 

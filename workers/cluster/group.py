@@ -1,27 +1,41 @@
 """A worker group: one worker on each device of a pool, called as one object."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+import math
+import time
+from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
 from typing import Any, Self
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError
 
-from rlcore.errors import UserError
+from workers.cluster.causes import first_cause, is_second_hand
 from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
+from workers.cluster.watch import Watch
 
 # Far above any real load, so that a control call never queues behind requests.
 CALLS_AT_ONCE = 100_000
+_POLL_SECONDS = 1
+_CAUSE_SECONDS = 5  # to wait for the error that explains a failed collective
 
 
 class WorkerGroup:
-    """`call` returns only when every rank has, so a group has one collective call in flight."""
+    """`call` returns only when every rank has, so a group has one collective call in flight.
 
-    def __init__(self, pool: ResourcePool, worker_class: type, *arguments: Any, timeout_seconds: float = 600) -> None:
+    A death or a hang raises `WorkersLost`, after which the group is of no more use.
+    """
+
+    def __init__(
+        self,
+        pool: ResourcePool,
+        worker_class: type,
+        *arguments: Any,
+        timeout_seconds: float = 600,
+        report: Callable[[str], None] = print,
+    ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
         self._pool, self.devices = pool, pool.devices
         host: Any = ray.remote(Host)
@@ -29,38 +43,48 @@ class WorkerGroup:
             host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
             for rank in range(pool.devices.workers)
         ]
+        self._watch = Watch(self._hosts, timeout_seconds, report)
         try:
-            (meeting_point,) = _gather([self._hosts[0].listen.remote()])
-            shared = (
-                pool.devices,
-                meeting_point,
-                timedelta(seconds=timeout_seconds),
-                worker_class,
-                *arguments,
-            )
-            _gather([host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)])
+            (meeting_point,) = self._gather("start", [self._hosts[0].listen.remote()], None)
+            shared = (pool.devices, meeting_point, timedelta(seconds=timeout_seconds), worker_class, *arguments)
+            starts = [host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)]
+            self._gather("start", starts, self._watch, math.inf)  # it may be downloading
         except BaseException:
             self.close()
             raise
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method marked with `@dispatch` on every worker."""
-        return _dispatch_of(method).join(_gather(self._send("call", method, arguments)))
+        references = self._send("call", method, arguments)
+        return _dispatch_of(method).join(self._gather(method.__name__, references, self._watch))
 
-    async def stream(self, method: Callable[..., AsyncIterator[Any]], *arguments: Any) -> AsyncIterator[Any]:
-        """Yields what an async generator yields on any worker, as it comes."""
-        streams = self._send("stream", method, arguments)
-        waiting = {asyncio.ensure_future(anext(stream, None)): stream for stream in streams}
+    def call_aside(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """For another thread, beside the calls of the main one. The method has a process group of its own."""
+        return _dispatch_of(method).join(self._gather(method.__name__, self._send("call", method, arguments), None))
+
+    async def stream(
+        self, method: Callable[..., AsyncIterator[Any]], *arguments: Any, least_seconds: float = 0
+    ) -> AsyncIterator[Any]:
+        """Yields what an async generator yields on any worker, as it comes. A silence may last `least_seconds`."""
+        name, streams = method.__name__, self._send("stream", method, arguments)
+        waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in enumerate(streams)}
+        self._watch.begin()
         try:
             while waiting:
-                arrived, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+                arrived, _ = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if not arrived:
+                    self._watch.check(name, least_seconds)
                 for arrival in arrived:
-                    stream = waiting.pop(arrival)
-                    if (reference := arrival.result()) is not None:
-                        with _user_errors_unwrapped():
-                            item = await reference
-                        waiting[asyncio.ensure_future(anext(stream, None))] = stream
-                        yield item
+                    rank = waiting.pop(arrival)
+                    try:
+                        if (reference := arrival.result()) is None:
+                            continue
+                        item = await reference
+                    except RayError as error:
+                        raise first_cause(name, {rank: error}) from error
+                    self._watch.progress(name)
+                    waiting[asyncio.ensure_future(anext(streams[rank], None))] = rank
+                    yield item
         finally:
             for arrival in waiting:
                 arrival.cancel()
@@ -83,28 +107,29 @@ class WorkerGroup:
             for host, share in zip(self._hosts, shares, strict=True)
         ]
 
+    def _gather(self, name: str, references: list[Any], watch: Watch | None, least_seconds: float = 0) -> list[Any]:
+        """Ends at the first error that is a cause, since the other ranks may wait for the failed one for ever."""
+        results, errors, pending, deadline = {}, dict[int, RayError](), references, math.inf
+        if watch:
+            watch.begin()
+        while pending and time.monotonic() < deadline:
+            ready, pending = ray.wait(pending, timeout=_POLL_SECONDS)
+            if not ready and watch and not errors:
+                watch.check(name, least_seconds)
+            for reference in ready:
+                try:
+                    results[reference] = ray.get(reference)
+                except RayError as error:
+                    errors[references.index(reference)] = error
+                    deadline = min(deadline, time.monotonic() + _CAUSE_SECONDS * is_second_hand(error))
+        if errors:
+            raise first_cause(name, errors) from next(iter(errors.values()))
+        if watch:
+            watch.progress(name)
+        return [results[reference] for reference in references]
+
 
 def _dispatch_of(method: Any) -> Dispatch:
     if not hasattr(method, "dispatch"):
         raise TypeError(f"{method.__qualname__} is not marked with @dispatch")
     return method.dispatch
-
-
-def _gather(references: list[Any]) -> list[Any]:
-    """Raises the first error to arrive, since the other ranks may wait for the failed one for ever."""
-    results, pending = {}, references
-    with _user_errors_unwrapped():
-        while pending:
-            (ready,), pending = ray.wait(pending)
-            results[ready] = ray.get(ready)
-    return [results[reference] for reference in references]
-
-
-@contextmanager
-def _user_errors_unwrapped() -> Iterator[None]:
-    try:
-        yield
-    except RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise UserError(str(error.cause)) from error
-        raise

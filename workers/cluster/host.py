@@ -4,8 +4,13 @@ import asyncio
 import inspect
 import os
 import socket
-from collections.abc import AsyncIterator, Callable
+import sys
+import threading
+import traceback
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -14,7 +19,10 @@ import ray
 import torch
 import torch.distributed as dist
 
+from workers.cluster import heartbeat
 from workers.cluster.devices import Devices, open_device
+
+_FRAMES_SHOWN = 12
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,26 @@ class WorkerContext:
     device_thread: Executor  # all device work runs here, in order, so that the event loop stays free
 
 
+@dataclass(frozen=True)
+class Status:
+    process: int
+    address: str
+    calls: list[str]  # the methods that are running
+    stack: str  # of the device's thread
+    beats: int
+
+
 class Host:
     def __init__(self) -> None:
         self._device_thread = ThreadPoolExecutor(1, thread_name_prefix="device")
         self._listener: socket.socket | None = None
         self._worker: Any = None
+        self._calls = Counter[str]()
+        self._thread_id = self._device_thread.submit(threading.get_ident).result()
+
+    async def status(self) -> Status:
+        stack = "".join(traceback.format_stack(sys._current_frames()[self._thread_id], _FRAMES_SHOWN))
+        return Status(os.getpid(), ray.util.get_node_ip_address(), list(+self._calls), stack, heartbeat.beats)
 
     async def listen(self) -> tuple[str, int]:
         """Opens the ranks' meeting point. The socket stays open, so no other run can take its port."""
@@ -53,17 +76,28 @@ class Host:
             return worker_class(WorkerContext(rank, devices, device, self._device_thread), *arguments)
 
         node_id = ray.get_runtime_context().get_node_id()
-        self._worker = await self._on_device(build, *worker)
+        with self._running("start"):
+            self._worker = await self._on_device(build, *worker)
 
     async def call(self, name: str, *arguments: Any) -> Any:
         method = getattr(self._worker, name)
-        if inspect.iscoroutinefunction(method):
-            return await method(*arguments)
-        return await self._on_device(method, *arguments)
+        with self._running(name):
+            if inspect.iscoroutinefunction(method):
+                return await method(*arguments)
+            return await self._on_device(method, *arguments)
 
     async def stream(self, name: str, *arguments: Any) -> AsyncIterator[Any]:
-        async for item in getattr(self._worker, name)(*arguments):
-            yield item
+        with self._running(name):
+            async for item in getattr(self._worker, name)(*arguments):
+                yield item
+
+    @contextmanager
+    def _running(self, name: str) -> Iterator[None]:
+        self._calls[name] += 1
+        try:
+            yield
+        finally:
+            self._calls[name] -= 1
 
     async def _on_device(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.wrap_future(self._device_thread.submit(function, *arguments))

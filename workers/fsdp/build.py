@@ -10,7 +10,7 @@ from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.memory.sizes import CHUNK_LOGITS
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.head import PolicyHead, value_head
-from workers.model.loading import compile_layers, open_classifier, open_critic, open_model
+from workers.model.loading import compile_layers, fingerprint, open_classifier, open_critic, open_model
 from workers.model.lora import Adapters
 from workers.roles import Roles
 
@@ -19,6 +19,7 @@ def build_policy(roles: Roles, architecture: Architecture, device: torch.device,
     """The actor, or the reference."""
     settings = roles.policy
     model, compiled = open_model(settings.model).requires_grad_(trainable), _compiles(roles, architecture, device)
+    origin = fingerprint(model)
     adapters = Adapters(model, settings.model, derive_seed(roles.seed, "lora")) if settings.model.uses_lora else None
     if compiled:
         compile_layers(model)
@@ -30,19 +31,19 @@ def build_policy(roles: Roles, architecture: Architecture, device: torch.device,
         compiled=compiled,
     )
     fsdp = (settings.actor if trainable else settings.ref).fsdp_config
-    return ShardedModel(TokenScorer(model, head, architecture.packs), fsdp, device, adapters)
+    return ShardedModel(TokenScorer(model, head, architecture.packs), fsdp, device, adapters, origin)
 
 
 def build_critic(roles: Roles, settings: CriticSettings, device: torch.device) -> ShardedModel:
     model, value_layer = open_critic(settings.model)
     architecture = inspect_architecture(model, roles.longest_sequence)  # on the CPU, where it is whole
     model.set_output_embeddings(value_layer)
-    if settings.model.uses_lora:
-        Adapters(model, settings.model, derive_seed(roles.seed, "critic lora"))
+    origin, seed = fingerprint(model), derive_seed(roles.seed, "critic lora")
+    adapters = Adapters(model, settings.model, seed) if settings.model.uses_lora else None
     value_layer.requires_grad_()
     if _compiles(roles, architecture, device):
         compile_layers(model)
-    return ShardedModel(TokenScorer(model, value_head, architecture.packs), settings.fsdp, device)
+    return ShardedModel(TokenScorer(model, value_head, architecture.packs), settings.fsdp, device, adapters, origin)
 
 
 def build_reward_model(settings: RewardModelSettings, device: torch.device) -> ShardedModel:

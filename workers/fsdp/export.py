@@ -1,13 +1,13 @@
 """Writes a sharded model as a folder that `from_pretrained` opens."""
 
-import shutil
 from pathlib import Path
-from unittest import mock
 
 import torch.distributed as dist
-from transformers import GenerationConfig
 
+from rlcore.checkpoint import ADAPTER_CONFIG
+from rlcore.errors import writing_files
 from workers.fsdp.model import ShardedModel
+from workers.model.loading import save_config, save_generation_config, save_model
 from workers.model.lora import plain_name
 
 
@@ -22,12 +22,16 @@ def export(sharded: ShardedModel, folder: Path) -> None:
         return
     # Tied names get one tensor, which transformers then stores once. Buffers are whole already.
     state = {name: gathered.get(id(value), value) for name, value in state.items()}
-    # transformers refuses to save generation settings that it loads with a warning; they are passed on as is.
-    with mock.patch.object(GenerationConfig, "validate"):
-        model.save_pretrained(folder, state_dict=state)
-    model.config.dtype = sharded.compute_type  # save_pretrained wrote the master weights' type
-    model.config.save_pretrained(folder)
-    if sharded.adapters:  # in a folder of its own, or from_pretrained would add it to the merged weights again
-        sharded.adapters.save(adapter, folder / "lora_adapter")
-    for weights in folder.rglob("*.safetensors"):  # safetensors ignores the umask, and only the owner could read them
-        shutil.copymode(folder / "config.json", weights)
+    with writing_files(folder):
+        if sharded.adapters:  # in a folder of its own, or from_pretrained would add it to the merged weights again
+            sharded.adapters.save(adapter, folder / "lora_adapter")
+        save_model(model, state, folder, sharded.compute_type)
+
+
+def save_configs(sharded: ShardedModel, folder: Path) -> None:
+    """All that it takes to open a checkpoint's weights."""
+    with writing_files(folder):
+        save_config(sharded.model, folder, sharded.compute_type)
+        save_generation_config(sharded.model, folder)
+        if sharded.adapters:
+            sharded.adapters.save_config((folder / ADAPTER_CONFIG).parent)

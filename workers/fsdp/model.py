@@ -1,5 +1,6 @@
 """A sharded model that takes its head and its loss as functions. Actor, reference, critic and reward model are this."""
 
+import gc
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,11 +16,16 @@ from rlcore.batch import Batch
 from rlcore.partition import split_by_budget, split_evenly
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
+from workers.cluster import heartbeat
+from workers.cluster.causes import is_out_of_memory
+from workers.fsdp.catch_up import counting_collectives
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.fsdp.sharding import shard, shard_count
 from workers.memory.offload import Offload
 from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
+
+OUT_OF_MEMORY = "out_of_memory"
 
 
 class ShardedModel:
@@ -34,10 +40,12 @@ class ShardedModel:
         settings: FsdpSettings,
         device: torch.device,
         adapters: Adapters | None = None,
+        origin: str = "",
     ) -> None:
+        """`origin` is the fingerprint of the weights that it starts from."""
         self._root, self.model, self.device, self.adapters = scorer, scorer.model, device, adapters
         self.settings, self.compute_type = settings, compute_type(settings.dtype, device)
-        self.offload = Offload()
+        self.offload, self.origin = Offload(), origin
 
     def shard_bytes(self, trained: bool) -> int:
         """One rank's share of the parameters that are trained, or of the others."""
@@ -64,17 +72,25 @@ class ShardedModel:
         return torch.cat(parts).cpu()
 
     def measure(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
-        """Returns this rank's share of the metrics. `backward` adds the gradient of all ranks' rows to the shards."""
+        """Returns this rank's share of the metrics. `backward` adds the gradient of all ranks' rows to the shards.
+
+        A rank that runs out of memory in a backward pass returns `OUT_OF_MEMORY` alone, and every gradient is void.
+        """
         totals: dict[str, Tensor] = {}
-        for part in self._micro_batches(batch, token_budget):
-            columns = {name: column.to(self.device) for name, column in part.columns.items()}
-            with torch.set_grad_enabled(backward):
-                loss, metrics = objective(self._forward(part), columns)
-            if backward:
-                loss.backward()
+        for part in (parts := self._micro_batches(batch, token_budget)):
+            try:
+                with counting_collectives() as collectives:
+                    metrics = self._pass(part, objective, backward)
+            except Exception as error:
+                if not (backward and is_out_of_memory(error) and hasattr(self._root, "reset_iter_state")):
+                    raise
+                break  # the pass's memory is free only outside this block
             totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
-        self._reshard()
-        return {name: float(value) for name, value in totals.items()}
+        else:
+            self._reshard()
+            return {name: float(value) for name, value in totals.items()}
+        self._catch_up(collectives.made, sum(1 for _ in parts))
+        return {OUT_OF_MEMORY: 1}
 
     def gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Each parameter of the plain model whole, one at a time, with any adapter merged in.
@@ -96,7 +112,31 @@ class ShardedModel:
         assert isinstance(sharded, DTensor)
         return sharded.full_tensor()
 
+    def shard_on_cpu(self, tensor: Tensor) -> Tensor:
+        """A copy of this rank's part of a parameter or buffer [any shape]."""
+        with self.offload.reading(tensor):
+            return tensor.detach().to("cpu", copy=True)
+
+    def _pass(self, micro_batch: Batch, objective: Objective, backward: bool) -> dict[str, Tensor]:
+        columns = {name: column.to(self.device) for name, column in micro_batch.columns.items()}
+        with torch.set_grad_enabled(backward):
+            loss, metrics = objective(self._forward(micro_batch), columns)
+        if backward:
+            loss.backward()
+        return metrics
+
+    def _catch_up(self, collectives_made: int, passes_left: int) -> None:
+        """Goes through the motions of the failed pass and the later ones, for the other ranks' sake."""
+        gc.collect()
+        assert isinstance(self._root, FSDPModule)
+        self._root.reset_iter_state()
+        self._root.zero_grad()
+        for skip in [collectives_made] + [0] * passes_left:
+            with counting_collectives(skip):
+                self._forward(Batch.from_rows([], [], []))[0].sum().backward()
+
     def _forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
+        heartbeat.beat()
         if len(micro_batch):
             return tuple(self._root(micro_batch, self.device))
         # A rank that has run out of rows still takes part in the collectives. Its gradient is zero.

@@ -1,16 +1,17 @@
 """AdamW on the float32 shards, with clipping and a guard against gradients that are not finite."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rlcore.settings.schema.roles import OptimSettings
 from workers.memory.offload import Offload
 from workers.weights import in_buckets
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 PIECE_BYTES = 2**28  # of whole parameters whose state is on the device at once, when it is streamed
 
 
@@ -35,6 +36,7 @@ class ShardedOptimizer:
         )
         pieces = in_buckets((("", p) for p in self._parameters), PIECE_BYTES if streams else math.inf)
         self._pieces = [([parameter for _, parameter in piece], Offload()) for piece in pieces]
+        self._offload_of = {id(parameter): moments for piece, moments in self._pieces for parameter in piece}
 
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
@@ -52,6 +54,22 @@ class ShardedOptimizer:
         for _, moments in self._pieces:
             moments.park()
 
+    def copy_state(self, parameter: nn.Parameter) -> dict[str, Tensor]:
+        """On the CPU: the moments, sharded as the parameter is, and the step count. Nothing before its first step."""
+        copies, moments = {}, self._offload_of[id(parameter)]
+        for name, value in self.adamw.state.get(parameter, {}).items():
+            with moments.reading(value):
+                copies[name] = value.to("cpu", copy=True)
+        return copies
+
+    def load_state(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
+        """Before any step, from what `copy_state` gives. The rates and betas stay those of the settings."""
+        for parameters, moments in self._pieces:
+            for parameter in (parameter for parameter in parameters if parameter in states):
+                self.adamw.state[parameter] = {name: v.to(parameter.device) for name, v in states[parameter].items()}
+            self._watch(parameters, moments)
+            moments.park()
+
     def _step_in_pieces(self, learning_rate: float) -> None:
         group = self.adamw.param_groups[0]
         try:
@@ -59,10 +77,13 @@ class ShardedOptimizer:
                 moments.fetch()
                 group.update(params=parameters, lr=learning_rate)
                 self.adamw.step()
-                if self._offloads:  # AdamW makes a parameter's moments at its first step
-                    states = [self.adamw.state[p] for p in parameters if p in self.adamw.state]
-                    moments.add((state[name] for state in states for name in ("exp_avg", "exp_avg_sq")), changing=True)
+                self._watch(parameters, moments)  # AdamW makes a parameter's moments at its first step
                 if self._streams:
                     moments.park()
         finally:
             group["params"] = self._parameters
+
+    def _watch(self, parameters: list[Tensor], moments: Offload) -> None:
+        if self._offloads:
+            states = [self.adamw.state[parameter] for parameter in parameters if parameter in self.adamw.state]
+            moments.add((state[name] for state in states for name in MOMENTS), changing=True)

@@ -68,3 +68,10 @@ def size_update(
         # Whole thousands, so that a little more or less free memory does not change the layout.
         budget = max(min(fits // 1024 * 1024, _LARGEST_BUDGET[device_type]), _SMALLEST_BUDGET)
     return UpdateSize(budget, recompute)
+
+
+def smaller_update(size: UpdateSize, longest_row: int) -> UpdateSize | None:
+    """Half the budget, while that makes the largest micro-batch smaller. Then recomputation. Then nothing."""
+    if size.token_budget > longest_row:
+        return UpdateSize(max(size.token_budget // 2, longest_row), size.recompute)
+    return None if size.recompute else UpdateSize(size.token_budget, True)

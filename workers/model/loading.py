@@ -1,16 +1,22 @@
-"""Opens a transformers model without copying its weights, and prepares its layers."""
+"""Opens a transformers model without copying its weights, prepares its layers, and saves it."""
 
+import copy
+import hashlib
 import pickle
+import shutil
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
+    GenerationConfig,
     PreTrainedModel,
 )
 from transformers.utils import logging
@@ -74,6 +80,41 @@ def _open(
             f"{key} must hold a whole {kind}."
         )
     return model.eval(), set(report["unexpected_keys"])
+
+
+def save_model(model: PreTrainedModel, state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
+    """`state` has whole tensors, whose parameters are of `dtype`."""
+    with _any_generation_config():
+        model.save_pretrained(folder, state_dict=state)
+    save_config(model, folder, dtype)  # save_pretrained wrote the type of the model's own weights
+    for weights in folder.rglob("*.safetensors"):  # safetensors ignores the umask, and only the owner could read them
+        shutil.copymode(folder / "config.json", weights)
+
+
+def save_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
+    config.save_pretrained(folder)
+
+
+def save_generation_config(model: PreTrainedModel, folder: Path) -> None:
+    with _any_generation_config():
+        model.generation_config.save_pretrained(folder)
+
+
+def _any_generation_config() -> Any:
+    """transformers refuses to save generation settings that it loads with a warning; they are passed on as is."""
+    return mock.patch.object(GenerationConfig, "validate")
+
+
+def fingerprint(model: PreTrainedModel) -> str:
+    """Of the shapes and some values of a whole model's weights, in whatever files and type they were stored."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        values = parameter.detach().flatten()
+        digest.update(str(list(parameter.shape)).encode())
+        digest.update(values[:: max(len(values) // 61, 1)].float().contiguous().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def compute_type(name: str, device: torch.device) -> torch.dtype:

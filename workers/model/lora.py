@@ -78,6 +78,9 @@ class Adapters:
         """For `PeftModel.from_pretrained`."""
         self._peft.save_pretrained(str(folder), state_dict=gathered, save_embedding_layers=False)
 
+    def save_config(self, folder: Path) -> None:
+        self._peft.peft_config[_NAME].save_pretrained(str(folder))
+
 
 def open_merged(settings: WeightsSettings) -> PreTrainedModel:
     """The model that a run starts from, with any stored adapter in its weights."""
@@ -90,3 +93,8 @@ def open_merged(settings: WeightsSettings) -> PreTrainedModel:
 def plain_name(name: str) -> str | None:
     """A parameter's name in the model without adapters. None for an adapter's own."""
     return None if ".lora_" in name else name.replace(".base_layer.", ".")
+
+
+def stored_name(name: str) -> str:
+    """The name in peft's files of an adapter's parameter."""
+    return "base_model.model." + name.replace(f".{_NAME}.weight", ".weight")

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from torch import Tensor
 
 from rlcore.batch import Batch
+from rlcore.seeds import derive_seed, seed_globals
 from rlcore.types import Completion, Metrics, Request
 from workers.cluster.dispatch import by_count, by_tokens, concatenate, dispatch, largest
 from workers.cluster.host import WorkerContext
@@ -27,6 +28,7 @@ class RolloutWorker(ABC):
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         self._roles, self._memory = roles, DeviceMemory(context.device, context.devices.per_node)
         self._device_thread, self._peaks = context.device_thread, Peaks(context.device)
+        self._rank = context.rank
         self.engine, self._architecture = build_engine(open_merged(roles.policy.model), roles, context, self._memory)
         self._reward_model = build_reward_model(roles.reward_model, context.device) if roles.reward_model else None
         if self._reward_model:
@@ -43,6 +45,7 @@ class RolloutWorker(ABC):
     async def start_generating(self, weight_version: int) -> Metrics:
         """Gives the engine the weights as they are now. Returns the peaks of memory since the last call."""
         self._weight_version, self._engine_is_current = weight_version, False
+        seed_globals(derive_seed(self._roles.seed, "worker", weight_version, self._rank))
         await self.wake()
         return self._peaks.take()
 
@@ -118,19 +121,3 @@ class RolloutWorker(ABC):
     def _start_engine(self) -> None:
         self._memory.release()
         self.engine.start(self._plan.cache)
-
-
-class ValidationWorker(RolloutWorker):
-    """Samples from the weights in the model's files, and trains nothing."""
-
-    def __init__(self, context: WorkerContext, roles: Roles) -> None:
-        super().__init__(context, roles)
-        self._plan_memory([], {})
-        self._start_engine()
-
-    def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        for name, parameter in open_merged(self._roles.policy.model).named_parameters():
-            yield name, parameter.detach().to(self.engine.dtype)
-
-    def _choices(self) -> list[tuple[str, str]]:
-        return [("Types", f"sampling in {str(self.engine.dtype).removeprefix('torch.')}")]

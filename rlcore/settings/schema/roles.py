@@ -259,7 +259,7 @@ class WorkerSettings(Section):
     hybrid_engine: Literal[True] = True
     """Training and generation take turns on the same devices."""
     nccl_timeout: Count = 600
-    """Seconds that a worker waits for the others in a collective, on NCCL or gloo."""
+    """Seconds that a worker waits for the others in a collective. [Hangs](checkpoints.md#hangs) go by it too."""
     model: ModelSettings = ModelSettings()
     actor: ActorSettings = ActorSettings()
     ref: RefSettings = RefSettings()

@@ -38,9 +38,15 @@ class TrainerSettings(Section):
     save_best: bool = True
     """With `test_freq` set, keep the model of the best validation in `best/`."""
     save_freq: int = -1
-    """Steps between checkpoints. They are not built: a real run is refused if one falls due."""
+    """Steps between [checkpoints](checkpoints.md). The last step gets one too. Below 1: only on a signal."""
+    max_actor_ckpt_to_keep: CountOrZero | None = None
+    """Older checkpoints are deleted once a new one is whole. Unset or 0: all are kept."""
+    remove_previous_ckpt_in_save: bool = False
+    """Early verl's way to keep one."""
+    max_restarts: CountOrZero = 2
+    """How often a launch replaces workers that die or hang, and goes on from the last checkpoint."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
-    """Resuming is not built: a real run is refused if there is a checkpoint to resume from."""
+    """`auto` goes on from the run folder's last checkpoint. `disable` moves the folder's run aside."""
     resume_from_path: Annotated[str | None, BeforeValidator(lambda path: path or None)] = None
     """The checkpoint for `resume_path`."""
     project_name: str = "verl_examples"
@@ -63,3 +69,7 @@ class TrainerSettings(Section):
     """Text to print when the run is done."""
     dry_run: bool = False
     """Check the settings, print the plan and exit."""
+
+    @property
+    def checkpoints_kept(self) -> int | None:
+        return 1 if self.remove_previous_ckpt_in_save else self.max_actor_ckpt_to_keep or None

@@ -1,7 +1,6 @@
 """A worker's side of vLLM or SGLang."""
 
 import asyncio
-import copy
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -14,14 +13,14 @@ from ray.exceptions import RayError, RayTaskError
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlcore.errors import UserError, first_line
+from rlcore.errors import UserError, WorkersLost, first_line
 from rlcore.settings.engines import TESTED_VERSIONS
 from rlcore.settings.schema.roles import WorkerSettings
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import Completion, Request
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import Architecture
-from workers.model.loading import compute_type
+from workers.model.loading import compute_type, save_config
 from workers.rollout.external.backend import EngineLaunch
 from workers.rollout.external.parcels import Parcel, packed
 from workers.rollout.external.team import Team
@@ -68,17 +67,16 @@ class ExternalEngine:
     def start(self, cache_bytes: int) -> None:
         error_log = Path(self._team.server.error_log.remote().future().result())
         with tempfile.TemporaryDirectory(prefix="rlcore-engine-") as folder:
-            config = copy.deepcopy(self._model.config)
-            config.architectures, config.dtype = [type(self._model).__name__], self.dtype
-            config.save_pretrained(folder)
+            save_config(self._model, Path(folder), self.dtype)
             try:
-                self._together("start", self._launch(folder, cache_bytes)).future().result()
+                launch = self._launch(folder, cache_bytes)
+                self._team.server.together.remote("start", self._team.member, launch).future().result()
             except RayError as error:
                 raise self._failure_to_start(error, error_log) from error
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._longest_sequence, self._in_flight)
-        self._in_flight[request.id] = asyncio.wrap_future(self._team.server.generate.remote(request).future())
+        self._in_flight[request.id] = asyncio.ensure_future(self._answer(self._team.server.generate.remote(request)))
         try:
             return await self._in_flight[request.id]
         finally:
@@ -87,7 +85,7 @@ class ExternalEngine:
     async def abort(self, request_id: int) -> None:
         result = self._in_flight.get(request_id)
         while result and not result.done():  # Ray may deliver an abort before its request
-            await self._team.server.abort.remote(request_id)
+            await self._answer(self._team.server.abort.remote(request_id))
             await asyncio.wait([result], timeout=0.1)
 
     async def pause(self) -> None:
@@ -123,8 +121,16 @@ class ExternalEngine:
             ) as parcel:
                 yield parcel
 
-    def _together(self, action: str, argument: Any = None) -> Any:
-        return self._team.server.together.remote(action, self._team.member, argument)
+    async def _together(self, action: str, argument: Any = None) -> Any:
+        return await self._answer(self._team.server.together.remote(action, self._team.member, argument))
+
+    async def _answer(self, reference: Any) -> Any:
+        try:
+            return await reference
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:  # SGLang ends the server's process along with its own
+            raise WorkersLost(f"{self._settings.rollout.name} died. log.txt has its last words.") from error
 
     def _require_no(self, faults: list[str]) -> None:
         if faults:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlcore.errors import UserError, first_line
+from rlcore.errors import UserError, WorkersLost, first_line
 from rlcore.types import Completion, Request
 from workers.rollout.external.backend import Backend, EngineLaunch
 from workers.rollout.external.flights import Flights
@@ -121,4 +121,6 @@ def _as_plain_errors() -> Iterator[None]:
         raise
     except Exception as error:
         traceback.print_exc()
+        if type(error).__name__ == "EngineDeadError":
+            raise WorkersLost("vllm died. log.txt has its last words.") from None
         raise RuntimeError(f"{type(error).__name__}: {first_line(error)}") from None

@@ -6,6 +6,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rlcore.types import Completion, Request
+from workers.cluster import heartbeat
 from workers.model.head import LogitTransform
 from workers.rollout.native.pages import PagePool
 from workers.rollout.native.runners import Runner
@@ -32,6 +33,7 @@ class EngineCore:
     @torch.no_grad()
     def step(self) -> list[Completion]:
         """Gives every running sequence one token. Returns those that finished."""
+        heartbeat.beat()
         step = self.scheduler.schedule()
         if not step.decode:
             return []

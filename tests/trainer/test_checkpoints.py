@@ -1,0 +1,315 @@
+"""Saving and resuming, through the whole driver on shared workers."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+
+from rlcore.checkpoint import Checkpoint
+from rlcore.errors import UserError
+from tests.support.models import make_model, open_plain, save_model
+from tests.support.settings import sums, write_rows
+from tests.support.workers import ReusableWorker, read_lines, samples
+from trainer import export
+from trainer.checkpoints import saver
+from trainer.experience import SynchronousExperience
+from trainer.learner import Learner
+from trainer.validation import Validator
+from workers import checkpointing
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
+LEARNING = ["actor.optim.lr=0.003", "actor.optim.lr_scheduler_type=cosine", "actor.ppo_mini_batch_size=2"]
+ADAPTIVE_KL = ["algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl={type: adaptive, kl_coef: 0.1, horizon: 20}"]
+OFFLOAD = ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"]
+
+
+def steps(count, save_every=1):
+    return [f"trainer.total_training_steps={count}", f"trainer.save_freq={save_every}", *LEARNING]
+
+
+def saved(folder):
+    return sorted(path.name.removeprefix("global_step_") for path in folder.glob("global_step_*"))
+
+
+def weights(folder):
+    return load_file(folder / "final/model.safetensors")
+
+
+def figures(folder):
+    lines = read_lines(folder / "metrics.jsonl")
+    return [{name: v for name, v in line.items() if not name.startswith(("timing", "perf"))} for line in lines]
+
+
+def as_if_killed_after(folder, step, name):
+    """A copy that has the later steps' metrics and samples, and not their checkpoints."""
+    copy = Path(shutil.copytree(folder, folder.parent / name, ignore=shutil.ignore_patterns("final")))
+    for later in (number for number in saved(copy) if int(number) > step):
+        shutil.rmtree(copy / f"global_step_{later}")
+    with (copy / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 99, "actor/')
+    return name
+
+
+def assert_same_run(resumed, unbroken):
+    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
+    assert figures(resumed) == figures(unbroken)
+
+
+def test_a_resume_at_or_beside_an_epochs_end_is_the_unbroken_run(run, tmp_path, capsys):
+    validation = [f"data.val_files={write_rows(tmp_path, sums(3), 'test')}", "trainer.test_freq=2"]
+    settings = [*steps(5), *ADAPTIVE_KL, *validation]
+    unbroken = run(*settings, rows=sums(10))  # three steps an epoch
+    assert saved(unbroken) == list("12345") and (unbroken / "latest_checkpointed_iteration.txt").read_text() == "5"
+    for step in (2, 3, 4, 5):
+        resumed = run(
+            *settings, *OFFLOAD * (step == 3), rows=sums(10), name=as_if_killed_after(unbroken, step, f"at{step}")
+        )
+        assert f"Resuming from step {step}" in capsys.readouterr().out
+        assert_same_run(resumed, unbroken)  # the gap to the engine too, so it had the checkpoint's weights
+        assert samples(resumed, 5) == samples(unbroken, 5)
+        assert (resumed / "best/validation.json").read_text() == (unbroken / "best/validation.json").read_text()
+
+
+@pytest.mark.parametrize("case", ["grpo", "ppo", "lora"])
+@pytest.mark.parametrize(("saving", "loading"), [(2, 1), (1, 2)])
+def test_a_checkpoint_loads_on_another_number_of_workers(run, model_path, case, saving, loading):
+    own = {"grpo": ADAPTIVE_KL, "ppo": [f"critic.model.path={model_path()}", *OFFLOAD], "lora": ["model.lora_rank=3"]}[
+        case
+    ]
+    unbroken = run(*steps(3), *own, workers=saving)
+    resumed = run(*steps(3), *own, workers=loading, name=as_if_killed_after(unbroken, 2, "resumed"))
+    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=2e-5, rtol=0)
+    assert figures(resumed)[2] == pytest.approx(figures(unbroken)[2], rel=1e-3, abs=1e-5)
+    first, second = (Checkpoint.open(folder / "global_step_3").manifest.progress for folder in (unbroken, resumed))
+    assert first == second
+
+
+def test_saving_changes_nothing_even_before_the_first_update(run, model_path):
+    settings = [f"critic.model.path={model_path()}", "trainer.critic_warmup=2"]
+    never, always = run(*steps(3, -1), *settings, name="never"), run(*steps(3), *settings)
+    assert not saved(never)
+    assert_same_run(always, never)
+    assert_same_run(run(*steps(3), *settings, name=as_if_killed_after(always, 1, "resumed")), never)
+
+
+def test_a_plugins_random_numbers_repeat_after_a_resume(run, tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import torch\nfrom rlcore import plugins\n"
+        "@plugins.estimator('noisy')\n"
+        "def noisy(rollouts, settings): return torch.randn(len(rollouts.rewards))\n"
+    )
+    settings = [*steps(2), f"trainer.plugins={tmp_path}/noisy.py", "algorithm.adv_estimator=noisy"]
+    unbroken = run(*settings)
+    assert_same_run(run(*settings, name=as_if_killed_after(unbroken, 1, "resumed")), unbroken)
+
+
+def test_a_half_written_checkpoint_is_not_chosen(run, capsys):
+    folder = run(*steps(4, 2))
+    want = weights(folder)
+    (folder / "global_step_4").rename(folder / "global_step_4.partial")
+    (folder / "global_step_4.partial/checkpoint.json").unlink()
+    run(*steps(4, 2))
+    output = capsys.readouterr().out
+    assert "Resuming from step 2" in output and "global_step_4.partial was never finished" in output
+    assert saved(folder) == ["2", "4"]
+    torch.testing.assert_close(weights(folder), want, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("file", ["actor/__0_0.distcp", "actor/.metadata", "checkpoint.json", "model/config.json"])
+def test_any_damage_to_a_file_is_found(file, tmp_path):
+    folder = Path(shutil.copytree(FIXTURE / "ppo/global_step_2", tmp_path / "copy"))
+    whole = (folder / file).read_bytes()
+    at = whole.index(b'"place": ') + 9 if file == "checkpoint.json" else len(whole) // 2
+    for damaged in (whole[:-20], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], b""):
+        (folder / file).write_bytes(damaged)
+        with pytest.raises(UserError, match=f"{file} is damaged"):
+            Checkpoint.open(folder)
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(run, capsys):
+    folder = run(*steps(2))
+    want = weights(folder)
+    (folder / "global_step_2/actor/__0_0.distcp").write_bytes(b"x")
+    run(*steps(2))
+    assert "__0_0.distcp is damaged: it has 1 bytes" in capsys.readouterr().out
+    assert saved(folder) == ["1", "2", "2.damaged-1"]
+    torch.testing.assert_close(weights(folder), want, atol=0, rtol=0)
+    for step in (1, 2):
+        (folder / f"global_step_{step}/actor/.metadata").unlink()
+    with pytest.raises(UserError, match=r"(?s)\.metadata is missing.*No checkpoint is whole"):
+        run(*steps(2))
+
+
+def fill_the_disk(_, full):
+    """/dev/full takes the place of the rank's file, and refuses every write as a full disk does."""
+    real = checkpointing.__dict__.setdefault("real_write", checkpointing.write_state)
+
+    def write(state, folder, group):
+        folder.mkdir(parents=True, exist_ok=True)
+        if torch.distributed.get_rank() == 1:
+            (folder / "__1_0.distcp").symlink_to("/dev/full")
+        return real(state, folder, group)
+
+    checkpointing.write_state = write if full else real
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_and_rotation_goes_on_afterwards(run, group_of, capsys):
+    keep = "trainer.max_actor_ckpt_to_keep=1"
+    folder = run(*steps(2), keep, workers=2)
+    assert saved(folder) == ["2"]
+    group_of(2).call(ReusableWorker.run, fill_the_disk, True)
+    try:
+        run(*steps(3), keep, workers=2)
+    finally:
+        group_of(2).call(ReusableWorker.run, fill_the_disk, False)
+    output = capsys.readouterr().out
+    assert "step 3 was not written" in output and "No space left on device. That of step 2 is whole" in output
+    assert saved(folder) == ["2"]
+    run(*steps(3), keep)
+    assert "Resuming from step 2" in capsys.readouterr().out and saved(folder) == ["3"]
+
+
+def test_a_disk_with_no_room_for_a_checkpoint_is_refused_before_training(run, monkeypatch):
+    monkeypatch.setattr(saver.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(10**9, 10**9, 10**5))
+    with pytest.raises(UserError, match=r"A checkpoint takes 0\.000\d+ GiB"):
+        run(*steps(2))
+
+
+def test_data_and_models_are_known_by_their_content(run, tmp_path, model_path, capsys):
+    folder = run(*steps(1))
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "log.txt"}
+    for overrides, rows, words in [
+        ([], sums(7), "other data"),
+        ([f"model.path={save_model(tmp_path / 'other', make_model(seed=1))}"], None, "another model"),
+        (["model.lora_rank=2"], None, "lora_rank=0, and with 2 it is another model"),
+    ]:
+        with pytest.raises(UserError, match=words):
+            run(*steps(2), *overrides, rows=rows)
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+    (tmp_path / "moved.jsonl").write_text("".join(json.dumps(row) + "\n" for row in sums(6)))
+    moved = [f"data.train_files={tmp_path}/moved.jsonl", f"model.path={shutil.copytree(model_path(), tmp_path / 'm')}"]
+    run(*steps(2), *moved, "actor.optim.lr=0.5", "actor.optim.lr_scheduler_type=constant", "data.train_batch_size=2")
+    assert "actor_rollout_ref.actor.optim.lr: 0.003 -> 0.5" in capsys.readouterr().out
+    assert figures(folder)[1]["actor/lr"] == 0.5 and {sample["group"] for sample in samples(folder, 2)} == {3, 4}
+    with pytest.raises(UserError, match="past this run's last step"):
+        run(*steps(1))
+
+
+@pytest.mark.parametrize("mode", ["auto", "disable"])
+def test_a_checkpoint_of_verls_is_left_alone(run, tmp_path, mode):
+    (theirs := tmp_path / "run/global_step_20/actor").mkdir(parents=True)
+    (theirs / "model_world_size_8_rank_0.pt").write_text("theirs")
+    (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("20")
+    with pytest.raises(UserError, match=r"(?s)not a checkpoint of rlcore's.*verl\.model_merger.*model\.path=MERGED"):
+        run(*steps(1), f"trainer.resume_mode={mode}")
+    assert len(list((tmp_path / "run").rglob("*"))) == 4
+
+
+def test_disable_moves_the_run_aside_and_a_path_picks_any_checkpoint(run):
+    folder = run(*steps(3))
+    run(*steps(3, 2), "trainer.resume_mode=disable")
+    earlier = folder / "earlier/1"
+    assert (saved(folder), saved(earlier)) == (["2", "3"], ["1", "2", "3"])
+    by_path = ["trainer.resume_mode=resume_path", "trainer.max_actor_ckpt_to_keep=1"]
+    other = run(*steps(3), *by_path, f"trainer.resume_from_path={earlier}/global_step_1", name="other")
+    assert figures(other) == figures(earlier)[1:] and saved(other) == ["3"]
+    run(*steps(3), *by_path, f"trainer.resume_from_path={folder}/global_step_2")
+    assert (saved(folder), saved(folder / "earlier/2")) == (["2", "3"], ["3"])
+    assert_same_run(folder, earlier)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "logged"),
+    [(Learner, "learn", 2, [0, 1]), (Validator, "validate", 2, [0, 1]), (SynchronousExperience, "take", 3, [0, 1, 2])],
+)
+def test_a_signal_saves_at_the_nearest_safe_point(run, tmp_path, monkeypatch, owner, method, call, logged):
+    settings = [*steps(3, -1), f"data.val_files={write_rows(tmp_path, sums(3), 'test')}", "trainer.test_freq=2"]
+    unbroken, real, calls = run(*settings, name="unbroken"), getattr(owner, method), []
+
+    def signalling(*arguments):
+        calls.append(arguments)
+        if len(calls) == call:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, method, signalling)
+    with pytest.raises(SystemExit, match="143"):
+        run(*settings)
+    assert saved(tmp_path / "run") == ["2"] and [line["step"] for line in figures(tmp_path / "run")] == logged
+    assert_same_run(run(*settings), unbroken)
+    assert saved(tmp_path / "run") == ["2", "3"]
+
+
+def test_a_second_sigint_exits_at_once(run, tmp_path, monkeypatch):
+    def twice(_, step, samples):
+        for _ in range(2 * (step == 2)):
+            os.kill(os.getpid(), signal.SIGINT)
+        return {}
+
+    monkeypatch.setattr(Learner, "learn", twice)
+    with pytest.raises(SystemExit, match="130"):
+        run(*steps(3, -1))
+    assert not saved(tmp_path / "run") and len(figures(tmp_path / "run")) == 1
+
+
+def test_validation_alone_takes_the_folders_checkpoint_unless_the_model_is_another(run, tmp_path):
+    validation = f"data.val_files={write_rows(tmp_path, sums(5), 'test')}"
+    folder = run(*steps(2), validation, "trainer.test_freq=2", "actor.optim.lr=0.03")
+    first, _, last = ({k: v for k, v in line.items() if k.startswith(("val", "step"))} for line in figures(folder))
+    for overrides, want in [
+        ([], last),
+        (["trainer.resume_mode=disable"], first),
+        ([f"model.path={folder}/final"], last | {"step": 0}),
+    ]:
+        run(validation, "trainer.val_only=true", *overrides)
+        assert figures(folder / "val_only") == [want]
+
+
+def run_export(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["export", *map(str, arguments)])
+    export.main()
+
+
+@pytest.mark.parametrize("case", ["llama", "gpt_oss", "lora"])
+def test_an_exported_checkpoint_is_the_runs_final_model(run, model_path, tmp_path, monkeypatch, case):
+    base = shutil.copytree(model_path("llama" if case == "lora" else case), tmp_path / "base")
+    folder = run(*steps(2), f"model.path={base}", *["model.lora_rank=2"] * (case == "lora"), workers=2)
+    moved = Path(base).rename(tmp_path / "moved")
+    run_export(monkeypatch, folder, tmp_path / "out", *["--base_model", moved] * (case == "lora"))
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), weights(folder), atol=1e-7, rtol=0)
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in (folder / "final").iterdir()}
+    if case == "lora":
+        merged = PeftModel.from_pretrained(open_plain(moved), tmp_path / "out/lora_adapter").merge_and_unload()
+        torch.testing.assert_close(merged.state_dict(), open_plain(tmp_path / "out").state_dict())
+    with pytest.raises(SystemExit, match="2"):
+        run_export(monkeypatch, folder, tmp_path / "out")
+
+
+@pytest.mark.parametrize("case", ["ppo", "lora"])
+def test_format_1_opens_whole(run, tmp_path, monkeypatch, case):
+    """Never write these fixtures again: they stand for what users have stored."""
+    folder, settings = Path(shutil.copytree(FIXTURE / case, tmp_path / "run")), fixture_settings(case)
+    run_export(monkeypatch, folder, tmp_path / "out", "--base_model", FIXTURE / "model")
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), load_file(folder / "at_2.safetensors"))
+    run(*settings)
+    torch.testing.assert_close(weights(folder), load_file(folder / "at_3.safetensors"), atol=2e-5, rtol=0)
+    assert [line["step"] for line in figures(folder)] == [1, 2, 3]
+
+
+def fixture_settings(case):
+    own = [f"critic.model.path={FIXTURE}/model", *ADAPTIVE_KL] if case == "ppo" else ["model.lora_rank=2"]
+    return [*steps(3, 2), f"model.path={FIXTURE}/model", f"data.train_files={FIXTURE}/data.jsonl", *own]
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "checkpoint.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match=r"format 2, and this rlcore reads up to 1\. Upgrade"):
+        Checkpoint.open(tmp_path)

@@ -1,0 +1,64 @@
+"""An update that runs out of memory on one rank is tried again on all, in smaller pieces."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlcore.errors import UserError
+from tests.support.workers import ReusableWorker
+from workers.hybrid import HybridWorker
+
+STEPS = ["actor.optim.lr=0.003", "trainer.total_training_steps=2", "actor.ppo_max_token_len_per_gpu=128"]
+
+
+def limit_memory(worker, most_tokens, when):
+    """On the last rank, the second layer refuses what is larger, unless it is recomputed and `when` allows that."""
+
+    def refuse(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def check(_, inputs, output):
+        fits = inputs[0].shape[1] <= most_tokens or (when == "kept" and worker.trained["actor"].size.recompute)
+        if not fits and output.requires_grad:
+            output.register_hook(refuse) if when == "backward" else refuse()
+
+    if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
+        worker.actor.model.model.layers[1 if when != "backward" else 0].mlp.register_forward_hook(check)
+
+
+def limited(monkeypatch, group, *limit):
+    call = group.call
+
+    def limiting(method, *arguments):
+        if method is HybridWorker.describe:
+            call(ReusableWorker.run, limit_memory, *limit)
+        return call(method, *arguments)
+
+    monkeypatch.setattr(group, "call", limiting)
+
+
+@pytest.mark.parametrize(
+    ("workers", "shards", "most_tokens", "when"),
+    [
+        (1, -1, 40, "forward"),
+        (2, -1, 30, "forward"),
+        (2, -1, 30, "backward"),
+        (2, 1, 30, "backward"),
+        (2, -1, 3, "kept"),
+    ],
+)
+def test_the_result_is_the_same(run, group_of, monkeypatch, capsys, workers, shards, most_tokens, when):
+    settings = [*STEPS, f"actor.fsdp_config.fsdp_size={shards}"]
+    roomy = run(*settings, workers=workers, name="roomy")
+    limited(monkeypatch, group_of(workers), most_tokens, when)
+    tight = run(*settings, workers=workers)
+    output = capsys.readouterr().out
+    assert "ran out of memory. It goes on in micro-batches of up to 64 tokens" in output
+    assert ("tokens, with recomputation, which" in output) == (when == "kept")
+    torch.testing.assert_close(*(load_file(f / "final/model.safetensors") for f in (roomy, tight)), atol=2e-5, rtol=0)
+
+
+def test_a_sequence_that_cannot_fit_ends_the_run_with_the_remedy(run, group_of, monkeypatch):
+    limited(monkeypatch, group_of(2), 3, "forward")
+    with pytest.raises(UserError, match=r"on one sequence of \d+ tokens, even with recomputation"):
+        run(*STEPS, workers=2)

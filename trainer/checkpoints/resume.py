@@ -1,0 +1,80 @@
+"""Compares a launch with the checkpoint that it would go on from."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rlcore.checkpoint import Checkpoint, Progress
+from rlcore.errors import UserError
+from rlcore.settings.schema import Settings
+from rlcore.settings.verl_keys import MODEL
+
+_AFRESH = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
+_UNLISTED = ("trainer.resume_mode", "trainer.resume_from_path")
+_OF_ADAPTERS = {f"{model}.{name}" for model in (MODEL, "critic.model") for name in ("lora_rank", "lora_alpha")}
+
+
+def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str, total_steps: int) -> None:
+    """What can be refused before a model loads."""
+    if checkpoint.manifest.identity.training_data != training_data:
+        raise UserError(
+            f"{checkpoint.path} was trained on other data: the rows differ, or which of them are kept, as by "
+            f"data.max_prompt_length or data.train_max_samples.\n{_AFRESH} python -m trainer.export gives its weights."
+        )
+    if checkpoint.step > total_steps:
+        raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Lengthen the run.\n{_AFRESH}")
+    for key, (old, new) in _changes(checkpoint, settings).items():
+        model = settings.critic.model if key.startswith("critic") else settings.actor_rollout_ref.model
+        in_both = not key.startswith("critic") or (
+            settings.uses_critic and "critic" in checkpoint.manifest.identity.models
+        )
+        if (
+            key in _OF_ADAPTERS
+            and in_both
+            and (model.uses_lora or key.endswith("rank"))
+            and not model.lora_adapter_path
+        ):
+            raise UserError(f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_AFRESH}")
+
+
+def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]:
+    """`models` has the digests of the trained ones. Returns the roles that the checkpoint has too."""
+    stored = checkpoint.manifest.identity.models
+    for role, digest in models.items():
+        if stored.get(role, digest) != digest:
+            key = f"{MODEL if role == 'actor' else 'critic.model'}.path"
+            path = dict(_leaves(checkpoint.manifest.settings))[key]
+            raise UserError(
+                f"{checkpoint.path} was trained from another model, {path}. "
+                f"{key} must have those weights, wherever they are now.\n{_AFRESH}"
+            )
+    return [role for role in models if role in stored]
+
+
+def describe_resume(checkpoint: Checkpoint, settings: Settings, validation_data: str) -> str:
+    changes = [f"  {key}: {old} -> {new}" for key, (old, new) in _changes(checkpoint, settings).items()]
+    if checkpoint.manifest.identity.validation_data != validation_data:
+        changes.append("  The validation data is other, so the next validation replaces best/.")
+    if settings.uses_critic and "critic" not in checkpoint.manifest.identity.models:
+        changes.append("  The critic is new, and starts from critic.model.path.")
+    text = f"Resuming from step {checkpoint.step}, in {checkpoint.path}."
+    return "\n".join([f"{text} These have changed since, and apply from here on:", *changes]) if changes else text
+
+
+def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
+    """A coefficient that the launch has changed takes the place of the adapted one."""
+    changed = "algorithm.kl_ctrl.kl_coef" in _changes(checkpoint, settings)
+    return checkpoint.manifest.progress.model_copy(update={"kl_coefficient": None} if changed else {})
+
+
+def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any, Any]]:
+    """A setting that is newer than the checkpoint counts as having had its default."""
+    old = dict(_leaves(Settings().model_dump(mode="json"))) | dict(_leaves(checkpoint.manifest.settings))
+    new = dict(_leaves(settings.model_dump(mode="json")))
+    return {
+        key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in _UNLISTED
+    }
+
+
+def _leaves(tree: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        yield from _leaves(value, f"{above}{name}.") if isinstance(value, dict) else [(above + name, value)]

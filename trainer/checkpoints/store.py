@@ -1,0 +1,93 @@
+"""The checkpoints of one run folder. Each has its name only while it is whole."""
+
+import re
+import shutil
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from rlcore.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest, describe_file, not_ours
+from rlcore.errors import UserError
+from rlcore.paths import flush_to_disk, replace_text
+
+LATEST = "latest_checkpointed_iteration.txt"
+_NAME = re.compile(r"global_step_(\d+)")
+_UNFINISHED = ".partial"  # being written, or being deleted
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"global_step_{step}"
+
+    def steps(self) -> list[int]:
+        """In rising order."""
+        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("global_step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def refuse_foreign(self) -> None:
+        for path in self.folder.glob("global_step_*"):
+            if _NAME.fullmatch(path.name) and not (path / MANIFEST).exists():
+                raise UserError(not_ours(path))
+
+    def newest(self, warn: Callable[[str], None]) -> tuple[Checkpoint | None, list[Path]]:
+        """The last that is whole, and the damaged ones after it. That all are damaged is an error."""
+        faults: dict[Path, str] = {}
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint.open(self.path(step))
+            except DamagedCheckpoint as fault:
+                faults[self.path(step)] = str(fault)
+                continue
+            for fault_text in faults.values():
+                warn(f"{fault_text} The last whole checkpoint is that of step {step}.")
+            return checkpoint, list(faults)
+        if faults:
+            remedy = "No checkpoint is whole. Restore one, or start afresh with trainer.resume_mode=disable."
+            raise UserError("\n".join([*faults.values(), remedy]))
+        return None, []
+
+    def tidy(self, damaged: Collection[Path], warn: Callable[[str], None]) -> None:
+        """Clears the way for the saves to come. What is damaged is kept, under another name."""
+        for path in damaged:
+            path.rename(next(p for n in count(1) if not (p := path.with_name(f"{path.name}.damaged-{n}")).exists()))
+        for path in self.folder.glob(f"global_step_*{_UNFINISHED}"):
+            warn(f"{path.name} was never finished, and is removed.")
+            shutil.rmtree(path, ignore_errors=True)
+        self._point_to_latest()
+
+    @contextmanager
+    def writing(self, step: int) -> Iterator[Path]:
+        """A folder to fill and `commit`. Whatever is left of it afterwards is removed."""
+        unfinished = self.folder / f"global_step_{step}{_UNFINISHED}"
+        try:
+            unfinished.mkdir(exist_ok=True)
+            yield unfinished
+        finally:
+            shutil.rmtree(unfinished, ignore_errors=True)
+
+    def commit(self, unfinished: Path, manifest: Manifest) -> None:
+        """`manifest` has the workers' own files, which are on the disk already. The others are added here."""
+        paths = {path.relative_to(unfinished).as_posix(): path for path in unfinished.rglob("*") if path.is_file()}
+        small = {name: path for name, path in paths.items() if name not in manifest.files}
+        files = manifest.files | {name: describe_file(path) for name, path in small.items()}
+        whole = manifest.model_copy(update={"files": dict(sorted(files.items()))})
+        (unfinished / MANIFEST).write_text(whole.to_json(), encoding="utf-8")
+        for path in {*small.values(), unfinished / MANIFEST, *(path.parent for path in paths.values()), unfinished}:
+            flush_to_disk(path)
+        unfinished.rename(self.path(manifest.progress.step))
+        flush_to_disk(self.folder)
+        self._point_to_latest()
+
+    def rotate(self, keep: int | None, protected: Collection[Path]) -> None:
+        for step in self.steps()[:-keep] if keep else ():
+            if (path := self.path(step)).resolve() not in protected:
+                shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)), ignore_errors=True)
+
+    def _point_to_latest(self) -> None:
+        """For the user's scripts. The folders' names are what a resume goes by."""
+        if steps := self.steps():
+            replace_text(self.folder / LATEST, str(steps[-1]))

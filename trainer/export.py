@@ -1,0 +1,68 @@
+"""Writes a checkpoint's policy as a folder that `from_pretrained` opens. It needs no cluster and no GPU."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint
+from rlcore.errors import UserError, exit_on_user_error, writing_files
+from rlcore.paths import absolute
+from rlcore.settings.schema.roles import WeightsSettings
+from trainer.checkpoints.store import CheckpointStore
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    """`path` is a checkpoint, or a run folder for its newest."""
+    store = CheckpointStore(path)
+    newest = None if (path / MANIFEST).exists() else store.newest(lambda text: print(text, file=sys.stderr))[0]
+    if newest is None and (path / "config.yaml").exists():
+        raise UserError(f"The run folder {path} has no checkpoint. A finished run's model is in its final/.")
+    return newest or Checkpoint.open(path)
+
+
+def export_checkpoint(
+    checkpoint: Checkpoint, target: Path, dtype: str | None = None, base_model: str | None = None, trust: bool = False
+) -> None:
+    import torch  # these take seconds, which a wrong path should not cost
+
+    from rlcore.pretrained import locate
+    from workers.model.loading import convert, save_model
+    from workers.model.trained import open_trained
+
+    roles = checkpoint.manifest.settings["actor_rollout_ref"]
+    path, overrides = base_model or roles["model"]["path"], roles["model"]["override_config"]
+    base = WeightsSettings(path=path, override_config=overrides, trust_remote_code=trust)
+    base = locate(base, "--base_model") if checkpoint.has_adapters else base
+    with writing_files(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
+            draft = Path(scratch) / "model"
+            shutil.copytree(checkpoint.path / MODEL_FILES, draft, ignore=shutil.ignore_patterns("lora"))
+            model = open_trained(checkpoint, base, draft / "lora_adapter")
+            kind = getattr(torch, dtype or json.loads((draft / "config.json").read_bytes())["dtype"])
+            convert(model.parameters(), torch.device("cpu"), kind)
+            save_model(model, model.state_dict(), draft, kind)
+            draft.replace(target)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m trainer.export", description=__doc__)
+    parser.add_argument("checkpoint", type=absolute, help="a global_step_N folder, or a run folder for its newest")
+    parser.add_argument("target", type=absolute, help="a folder that is new or empty")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the actor's compute type")
+    parser.add_argument("--base_model", help="under LoRA, where the starting model is, if it has moved")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
+    options = parser.parse_args()
+    with exit_on_user_error():
+        if options.target.exists() and not (options.target.is_dir() and not any(options.target.iterdir())):
+            raise UserError(f"{options.target} exists already. Name a new folder.")
+        checkpoint = open_checkpoint(options.checkpoint)
+        export_checkpoint(checkpoint, options.target, options.dtype, options.base_model, options.trust_remote_code)
+    print(f"The model of step {checkpoint.step} is in {options.target}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""Turns SIGTERM and the first SIGINT into a stop at the nearest point where the run can be saved."""
+
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Signals:
+    """A signal raises KeyboardInterrupt, which asyncio and Ray both let through. Inside `deferred` it waits."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.received: int | None = None
+        self.urgent = False  # a second SIGINT: nothing more is saved
+        self._say, self._deferring = say, False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        """Exits with the signal's usual status, if one ends the block."""
+        earlier = [signal.signal(number, self._handle) for number in _SIGNALS]
+        try:
+            yield
+        except KeyboardInterrupt:
+            self._say("Interrupted.")
+            raise SystemExit(128 + (self.received or signal.SIGINT)) from None
+        finally:
+            for number, handler in zip(_SIGNALS, earlier, strict=True):
+                signal.signal(number, handler)
+
+    @contextmanager
+    def deferred(self, deferring: bool = True) -> Iterator[None]:
+        outside, self._deferring = self._deferring, deferring
+        try:
+            if self.received and not deferring:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._deferring = outside
+
+    def safe_point(self) -> Any:
+        """For work that changes nothing that a checkpoint holds, and so may be dropped."""
+        return self.deferred(False)
+
+    def _handle(self, number: int, _: object) -> None:
+        if self.received:
+            if number == signal.SIGINT:
+                self.urgent = True
+                raise KeyboardInterrupt
+            return
+        self.received = number
+        if not self._deferring:
+            raise KeyboardInterrupt
+        self._say("Stopping after this update, with a checkpoint. Ctrl-C now exits at once.")

@@ -1,0 +1,47 @@
+"""Finds the first cause among the errors of a call, since one rank's fault makes the others' collectives fail."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+from ray.exceptions import RayError, RayTaskError
+
+from rlcore.errors import RunFailed, UserError, WorkersLost, first_line
+
+_TRANSPORT = re.compile(r"gloo/transport|NCCL|ProcessGroupGloo")
+_COLOURS = re.compile(r"\x1b\[\d+m")
+
+
+def is_second_hand(error: RayError) -> bool:
+    """Whether it is a collective's failure, which another rank's fault may explain."""
+    cause = error.cause if isinstance(error, RayTaskError) else None
+    return isinstance(cause, dist.DistError) or (type(cause) is RuntimeError and bool(_TRANSPORT.search(str(cause))))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+
+
+def first_cause(call: str, errors: Mapping[int, RayError]) -> Exception:
+    """`errors` is by rank, in the order of arrival. Only `WorkersLost` is worth another try."""
+    rank, error = min(errors.items(), key=lambda item: is_second_hand(item[1]))
+    if not isinstance(error, RayTaskError):
+        return WorkersLost(f"worker {rank} died in {call}: {_reason_for_death(error)}")
+    cause = error.cause
+    if isinstance(cause, UserError | WorkersLost):
+        return type(cause)(str(cause))
+    if is_out_of_memory(cause):
+        return UserError(
+            f"Worker {rank} ran out of memory in {call}: {first_line(cause)[:300]}\n"
+            "Turn on param_offload and optimizer_offload, lower actor_rollout_ref.rollout.gpu_memory_utilization "
+            "or the token budgets, or use more devices."
+        )
+    if is_second_hand(error) or isinstance(cause, torch.AcceleratorError):
+        return WorkersLost(f"worker {rank} lost its device or its peers in {call}: {first_line(cause)[:300]}")
+    return RunFailed(f"Worker {rank} failed in {call}:\n{_COLOURS.sub('', error.traceback_str).rstrip()}")
+
+
+def _reason_for_death(error: RayError) -> str:
+    """Ray's last line has the reason, in its first sentences."""
+    return ". ".join(str(error).strip().splitlines()[-1].split(". ")[:3])[:400] if str(error).strip() else repr(error)

@@ -1,0 +1,40 @@
+"""Lets a rank whose pass has failed finish that pass's collectives, so that the others are not left waiting."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+_COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
+
+
+class Collectives:
+    """Stands for `torch.distributed` inside FSDP. It counts collectives, and leaves the first `skip` out.
+
+    Every pass makes the same ones in the same order. So after a failure, a tiny pass that skips those that
+    were made sends just the rest. Its numbers mean nothing.
+    """
+
+    def __init__(self, skip: int) -> None:
+        self.made, self._skip = 0, skip
+
+    def __getattr__(self, name: str) -> Any:
+        real = getattr(dist, name)
+        if not name.startswith(_COLLECTIVES):
+            return real
+
+        def counted(*arguments: Any, **options: Any) -> Any:
+            work = real(*arguments, **options) if self.made >= self._skip else None
+            self.made += 1
+            return work
+
+        return counted
+
+
+@contextmanager
+def counting_collectives(skip: int = 0) -> Iterator[Collectives]:
+    with mock.patch.object(_fsdp_collectives, "dist", Collectives(skip)) as collectives:
+        yield collectives
