@@ -15,6 +15,7 @@ def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str
     environment = {
         "CUDA_VISIBLE_DEVICES": ",".join(cards) or "-1",  # vLLM reads an empty one as cards yet to come
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # where the cause of a failed start is looked for
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # the run has checked the lengths itself
         # An engine spans one node, so it needs no address but loopback. It reports to no one.
         **dict.fromkeys(["VLLM_HOST_IP", "SGLANG_HOST_IP"], "127.0.0.1"),
