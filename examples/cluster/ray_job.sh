@@ -13,7 +13,7 @@ ray job submit --address "${RAY_API_SERVER_ADDRESS:-http://127.0.0.1:8265}" \
   actor_rollout_ref.model.path="$SHARED/models/Qwen2.5-1.5B-Instruct" \
   data.train_files="$SHARED/data/gsm8k/train.parquet" \
   data.val_files="$SHARED/data/gsm8k/test.parquet" \
-  custom_reward_function.path=variety_reward.py \
+  trainer.plugins=variety_reward.py reward.weights.accuracy=1 reward.weights.variety=0.2 \
   trainer.default_local_dir="$SHARED/runs/grpo" \
   trainer.nnodes=2 \
   "$@"

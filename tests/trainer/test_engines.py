@@ -75,6 +75,7 @@ def test_engine_and_trainer_agree_at_every_step(launcher, model_path, tmp_path, 
     launcher.assert_no_process_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
 def test_with_the_sync_off_they_disagree_and_the_run_stops(launcher, model_path, tmp_path, engine):
     (tmp_path / "hook").mkdir()
@@ -97,6 +98,7 @@ def test_no_process_of_an_engine_outlives_a_killed_driver(launcher, model_path, 
     launcher.assert_no_process_is_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
 def test_lora_truncation_a_penalty_and_offload_together_trip_no_guard(run_on, engine):
     """On two workers with an engine each, so that the shards are gathered for engines that do not span them."""
@@ -125,3 +127,17 @@ def test_an_option_that_the_engine_lacks_or_refuses_is_named(run_on, engine):
         run_on(engine, f"{options}.kv_cache_dtyp=auto")
     with pytest.raises(UserError, match=rf"{engine[0]} did not start: .*no_such_format"):
         run_on(engine, f"{options}.load_format=no_such_format")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
+def test_a_killed_engine_is_replaced_and_gets_the_checkpoints_weights(launcher, model_path, tmp_path, engine):
+    settings = [f"model.path={model_path('qwen3', **SIZES)}", f"trainer.device={DEVICE}", "trainer.n_gpus_per_node=1"]
+    steps = ["trainer.total_training_steps=12", "trainer.save_freq=2", "actor.optim.lr=0.0005"]
+    driver = launcher.start(*settings, *FLOAT32, *engine_settings(engine), *steps)
+    assert wait_until((tmp_path / "run/global_step_2").exists, 400)
+    next(p for p in launcher.survivors() if p.name().startswith(("VLLM::EngineCor", "sglang::schedul"))).kill()
+    output = launcher.finish(driver)
+    assert f"{engine[0]} died" in output and "Restart 1 of 2, from step" in output
+    assert [line[GAP] < 1e-3 for line in read_lines(tmp_path / "run/metrics.jsonl")] == [True] * 12
+    launcher.assert_no_process_is_left()

@@ -58,6 +58,7 @@ def test_a_job_trains_on_two_nodes_and_outlives_one_of_them(launcher, tmp_path):
     job = tmp_path / "job"
     (job / "cluster").mkdir(parents=True)
     shutil.copy(EXAMPLE, job / "cluster")
+    shutil.copy(EXAMPLE.parents[1] / "variety_reward.py", job)
     for name in ("reward.py", "digits_beside.py"):
         (tmp_path / "home" / name).rename(job / name)
     settings = [
