@@ -125,7 +125,7 @@ def test_an_option_that_the_engine_lacks_or_refuses_is_named(run_on, engine):
     options = f"rollout.engine_kwargs.{engine[0]}"
     with pytest.raises(UserError, match=rf"{options}\.kv_cache_dtyp is not an option.* Did you mean kv_cache_dtype\?"):
         run_on(engine, f"{options}.kv_cache_dtyp=auto")
-    with pytest.raises(UserError, match=rf"{engine[0]} did not start: .*no_such_format"):
+    with pytest.raises(UserError, match=rf"{engine[0]} did not start.*no_such_format"):
         run_on(engine, f"{options}.load_format=no_such_format")
 
 

@@ -23,6 +23,7 @@ class DeviceMemory:
     def release(self) -> None:
         """Hands back what torch holds unused, so that the other role can have it in one piece."""
         if self.device.type == "cuda":
+            torch.cuda.ipc_collect()  # an engine may have let go of a parcel only at the end of a sync
             torch.cuda.empty_cache()
 
     def free_on_gpu(self) -> int:

@@ -18,7 +18,6 @@ from workers.rollout.interface import Footprint
 _SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
 _USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
 _PAGE_TOKENS = 192  # what whole pages may add to a sequence
-_ENGINE_WORKING_BYTES = 2 * GIB  # vLLM and SGLang take their activations out of the cache's share
 
 
 def model_parts(role: str, model: ShardedModel) -> list[Part]:
@@ -70,8 +69,8 @@ def describe_memory(plan: MemoryPlan, roles: Roles, memory: DeviceMemory) -> str
 
 def _engine_needs(engine: Footprint, roles: Roles, total: int, on_gpu: bool) -> EngineNeeds:
     rollout, sequence = roles.policy.rollout, (roles.longest_sequence + _PAGE_TOKENS) * engine.token
-    working = _ENGINE_WORKING_BYTES if on_gpu and not engine.keeps_weights else 0
-    least, full, asked = sequence + working, rollout.max_num_seqs * sequence + 2 * working, None
+    working = engine.working if on_gpu else 0
+    least, full, asked = sequence + working // 4, rollout.max_num_seqs * sequence + 2 * working, None
     if rollout.gpu_memory_utilization is not None:
         given = int(rollout.gpu_memory_utilization * total)
         asked = min(given - engine.weights, full)

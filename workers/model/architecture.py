@@ -53,8 +53,8 @@ def inspect_architecture(
         _check_windows(model, calls, longest_sequence)
     except UnsupportedAttention as reason:
         note = (
-            f"{type(model).__name__} cannot be packed or paged, because {reason}. It is trained and sampled "
-            "one sequence at a time, which is exact but many times slower."
+            f"{type(model).__name__} cannot be packed or paged, because {reason}. The trainer and the "
+            "native engine take one sequence at a time, which is exact but many times slower."
         )
         full_attention = 2 * model.get_output_embeddings().in_features * len(decoder_layers(model))
         return Architecture(logits, full_attention, notes=(note,))

@@ -18,6 +18,7 @@ class Footprint:
     token: int  # of cache
     keeps_weights: bool  # they are there from the start. If not, sleep drops them, and `load_weights` precedes `wake`
     processes: int = 0  # what it will hold outside the worker, even asleep
+    working: int = 0  # what it takes out of the cache's share on a GPU, for a full batch's activations
 
 
 class RolloutEngine(Protocol):

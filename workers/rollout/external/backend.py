@@ -19,13 +19,13 @@ class EngineLaunch:
     trust_remote_code: bool
     float32_output_layer: bool
     dtype: str
-    vocabulary: int
     longest_sequence: int
     devices: int
     on_gpu: bool
     weight_bytes: int
     token_bytes: int
     cache_bytes: int
+    working_bytes: int  # on a GPU, these come out of the cache's
     free_bytes: int
     total_bytes: int
 

@@ -1,19 +1,24 @@
 """A worker's side of vLLM or SGLang."""
 
 import asyncio
+import hashlib
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from ray.exceptions import RayError, RayTaskError
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from rlcore.errors import UserError, WorkersLost, first_line
+from rlcore.errors import UserError, WorkersLost, first_line, writing_files
+from rlcore.paths import absolute
 from rlcore.settings.engines import TESTED_VERSIONS
 from rlcore.settings.schema.roles import WorkerSettings
 from rlcore.settings.verl_keys import ROLLOUT
@@ -28,6 +33,8 @@ from workers.rollout.interface import Footprint, check_request
 from workers.weights import Bucket, WeightSyncError, checked
 
 _PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
+_WORKING_BYTES = 2 * GIB  # and of its activations
+_SAMPLER_BYTES = {"vllm": 12, "sglang": 32}  # for each logit. SGLang makes seeded draws in float64
 _CPU_CACHE_BYTES = GIB  # on a CPU the engines take all of their cache at once, and never give it back
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
 _SECOND_HAND = re.compile(
@@ -62,17 +69,17 @@ class ExternalEngine:
         weights = sum(shape.numel() for shape in self._shapes.values()) * self.dtype.itemsize // team.size
         cache_parts = min([team.size, *(shape.kv_heads for shape in architecture.cache_shapes)])
         token = architecture.cache_width * self.dtype.itemsize // cache_parts
-        self.footprint = Footprint(weights, token, keeps_weights=False, processes=_PROCESS_BYTES)
+        logits = settings.rollout.max_num_seqs * model.get_output_embeddings().out_features
+        working = _WORKING_BYTES + _SAMPLER_BYTES[settings.rollout.name] * logits
+        self.footprint = Footprint(weights, token, keeps_weights=False, processes=_PROCESS_BYTES, working=working)
 
     def start(self, cache_bytes: int) -> None:
         error_log = Path(self._team.server.error_log.remote().future().result())
-        with tempfile.TemporaryDirectory(prefix="rlcore-engine-") as folder:
-            save_config(self._model, Path(folder), self.dtype)
-            try:
-                launch = self._launch(folder, cache_bytes)
-                self._team.server.together.remote("start", self._team.member, launch).future().result()
-            except RayError as error:
-                raise self._failure_to_start(error, error_log) from error
+        launch = self._launch(_config_folder(self._model, self.dtype), cache_bytes)
+        try:
+            self._team.server.together.remote("start", self._team.member, launch).future().result()
+        except RayError as error:
+            raise self._failure_to_start(error, error_log) from error
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._longest_sequence, self._in_flight)
@@ -148,13 +155,13 @@ class ExternalEngine:
             self._settings.model.trust_remote_code,
             self._settings.model.fp32_output_layer,
             dtype=str(self.dtype).removeprefix("torch."),
-            vocabulary=self._model.get_output_embeddings().out_features,
             longest_sequence=self._longest_sequence,
             devices=self._team.size,
             on_gpu=on_gpu,
             weight_bytes=self.footprint.weights,
             token_bytes=self.footprint.token,
             cache_bytes=cache_bytes,
+            working_bytes=self.footprint.working,
             free_bytes=self._memory.free_on_gpu() if on_gpu else 0,
             total_bytes=self._memory.total(),
         )
@@ -168,7 +175,21 @@ class ExternalEngine:
         last = next((line for line in reversed(printed) if not _SECOND_HAND.search(line)), first_line(cause))
         name = self._settings.rollout.name
         return UserError(
-            f"{name} did not start: {last[:600]}\n"
+            f"{name} did not start. Its last error was {last[:600]}\n"
             f"log.txt has its output. The tested version is {TESTED_VERSIONS[name]}. "
             f"The built-in engine is {ROLLOUT}.name=native."
         )
+
+
+def _config_folder(model: PreTrainedModel, dtype: torch.dtype) -> str:
+    """Named by its content, since the path is part of the key of vLLM's compile cache."""
+    folders = absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rlcore/engine-configs"
+    with writing_files(folders):
+        folders.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folders) as scratch:
+            save_config(model, draft := Path(scratch) / "config", dtype)
+            content = b"".join(file.read_bytes() for file in sorted(draft.iterdir()) if file.is_file())
+            folder = folders / hashlib.sha256(content).hexdigest()[:24]
+            with suppress(OSError):  # it is there already
+                draft.rename(folder)
+    return str(folder)

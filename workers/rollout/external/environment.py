@@ -24,7 +24,7 @@ def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str
         **{name: os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ},
     }
     if cards:
-        return environment
+        return environment | {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}  # or its graphs keep their memory in sleep
     return environment | {
         "OMP_NUM_THREADS": str(threads),
         "TORCHDYNAMO_DISABLE": "1",

@@ -18,7 +18,6 @@ from workers.rollout.external.receiver import check_marks, fault_of, load_parcel
 
 _RECEIVER = f"{__name__}.receive"
 _CONTEXT_MARGIN = 8  # SGLang keeps a few positions for itself
-_SAMPLER_BYTES = 32  # for each logit: seeded draws are made in float64, outside SGLang's own budget
 _IDLE_SECONDS = 120
 
 
@@ -43,13 +42,14 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
         "log_level": "warning",
     }
     if launch.on_gpu:
-        sampler = min(_SAMPLER_BYTES * settings.max_num_seqs * launch.vocabulary, launch.cache_bytes // 3)
+        working = min(launch.working_bytes, launch.cache_bytes // 2)  # which SGLang's fraction leaves out
         # The fraction is of what SGLang finds free, once its own process has taken about 1 GiB.
-        fraction = (launch.weight_bytes + launch.cache_bytes - sampler) / (launch.free_bytes - GIB)
+        fraction = (launch.weight_bytes + launch.cache_bytes - working) / (launch.free_bytes - GIB)
         arguments |= {
             "enable_memory_saver": True,
             "disable_cuda_graph": settings.enforce_eager,
             "mem_fraction_static": min(fraction, 0.95),
+            **({"attention_backend": "triton"} if launch.dtype == "float32" else {}),  # its defaults are for 16 bits
         }
     else:
         arguments |= {
