@@ -85,7 +85,7 @@ def test_a_row_that_no_reward_can_score_is_named(check, tmp_path):
         ("arithmetic", True, "data.val_files=${data.train_files}", "so it is not held out"),
         ("arithmetic", True, "data.apply_chat_template_kwargs.enable_thinking=false", "does not read enable_thinking"),
         ("arithmetic", True, "trainer.total_training_steps=31", "verl would stop after 30 steps"),
-        ("arithmetic", True, "trainer.save_freq=31", "final/ has its model, but no optimizer"),
+        ("arithmetic", True, "trainer.total_epochs=100", "this long run saves no checkpoint"),
         ("aime2024", True, "trainer.seed=0", "scores 0 here and -1 in verl"),
         ("arithmetic", True, "trainer.seed=0", None),
     ],

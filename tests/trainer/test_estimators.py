@@ -27,7 +27,7 @@ def norm_after(loss, model):
 @pytest.mark.parametrize("workers", [1, 2])
 def test_remax_takes_a_greedy_baseline_from_the_same_pass(run, model_path, monkeypatch, group_of, workers):
     passes, stream = [], WorkerGroup.stream
-    monkeypatch.setattr(WorkerGroup, "stream", lambda *call: passes.append(len(call[2])) or stream(*call))
+    monkeypatch.setattr(WorkerGroup, "stream", lambda *call, **k: passes.append(len(call[2])) or stream(*call, **k))
     folder = run("algorithm.adv_estimator=remax", "rollout.n=2", workers=workers)
     model, terms, baselines = open_plain(model_path()), [], []
     for sample in samples(folder):

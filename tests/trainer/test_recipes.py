@@ -43,5 +43,6 @@ def test_a_recipe_has_no_idle_key_and_its_plan_says_what_it_does(name):
     ],
 )
 def test_a_doubtful_combination_is_called_out(overrides, words):
-    warnings = [line for line in describe_plan(launch_of(*overrides.split())).splitlines() if "Warning" in line]
+    plan = describe_plan(launch_of("trainer.save_freq=2", *overrides.split()))
+    warnings = [line for line in plan.splitlines() if "Warning" in line]
     assert [words in warning for warning in warnings] == ([True] if words else [])

@@ -122,6 +122,8 @@ def test_no_pass_is_made_whose_result_is_unused(run, overrides):
     )
     assert run.calls == [
         "describe",
+        "fingerprints",
+        "checkpoint_bytes",
         "start_generating",
         "sleep",
         "backward",

@@ -129,7 +129,7 @@ def test_validation_alone_samples_as_val_kwargs_say(run, tmp_path, model_path, c
     assert [answer["response_ids"] for answer in answers] == want and max(map(len, want)) > 12
     no_digit = fmean(not any(map(str.isdigit, answer["output"])) for answer in answers)
     assert metrics["val-aux/arithmetic/wrong_format/mean@3"] == pytest.approx(no_digit)
-    assert run.calls == ["describe", "wake"]
+    assert run.calls == ["describe", "step_of_weights", "start_generating"]
     assert {path.name for path in folder.iterdir()} == {".lock", "config.yaml", "log.txt", "metrics.jsonl"}
     output = capsys.readouterr().out
     assert output.count("(expected: ") == 2 and "| wrong format" in output and "pass@3" in output
