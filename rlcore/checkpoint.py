@@ -69,8 +69,10 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> Self:
         """Reads every file, to see that it is as it was written."""
-        if not (path / MANIFEST).exists():
-            raise UserError(not_ours(path) if path.exists() else f"There is no checkpoint at {path}.")
+        if not is_ours(path):
+            if (path / "actor").is_dir():
+                raise UserError(not_ours(path))
+            raise UserError(f"There is no checkpoint at {path}. One is a folder global_step_N, with a {MANIFEST}.")
         try:
             content = json.loads((path / MANIFEST).read_bytes())
             if content["format"] > FORMAT:
@@ -82,6 +84,8 @@ class Checkpoint:
             checkpoint = cls(path, Manifest.model_validate(content))
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{path / MANIFEST} is damaged: {first_line(error)}.") from error
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{path / MANIFEST} is missing.") from None
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint: {error}") from error
         with ThreadPoolExecutor(8) as threads:
@@ -112,6 +116,13 @@ class Checkpoint:
 def describe_file(path: Path) -> StoredFile:
     with path.open("rb") as file:
         return StoredFile(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def is_ours(path: Path) -> bool:
+    """Even if it has lost its manifest."""
+    return (path / MANIFEST).exists() or all(
+        (path / n).exists() for n in ("actor/.metadata", f"{MODEL_FILES}/config.json")
+    )
 
 
 def not_ours(path: Path) -> str:

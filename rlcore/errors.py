@@ -30,7 +30,7 @@ def writing_files(place: object) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
-        raise UserError(f"Cannot write {place}: {first_line(error)}\nCheck the disk's free space.") from error
+        raise UserError(f"Cannot write {place}: {first_line(error)}") from error
 
 
 @contextmanager

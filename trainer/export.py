@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint
+from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, is_ours
 from rlcore.errors import UserError, exit_on_user_error, writing_files
 from rlcore.paths import absolute
 from rlcore.settings.schema.roles import WeightsSettings
@@ -60,6 +60,10 @@ def main() -> None:
         if options.target.exists() and not (options.target.is_dir() and not any(options.target.iterdir())):
             raise UserError(f"{options.target} exists already. Name a new folder.")
         checkpoint = open_checkpoint(options.checkpoint)
+        if any(map(is_ours, options.target.resolve().parents)):
+            raise UserError(
+                f"{options.target} is inside a checkpoint, and would be deleted with it. Name another folder."
+            )
         export_checkpoint(checkpoint, options.target, options.dtype, options.base_model, options.trust_remote_code)
     print(f"The model of step {checkpoint.step} is in {options.target}")
 

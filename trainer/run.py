@@ -10,7 +10,7 @@ from rlcore.checkpoint import Checkpoint
 from rlcore.errors import RunFailed, WorkersLost
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
-from trainer.checkpoints.resume import check_launch
+from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.console import Console
 from trainer.findings import gather_findings
 from trainer.plan import check_sharding, describe_plan, total_steps
@@ -53,10 +53,15 @@ def run(launch: Launch, console: Console) -> None:
                 check_launch(checkpoint, settings, inputs.training.digest, steps)
 
         folder = stack.enter_context(RunFolder(settings, console.warn, check))
+        if folder.start and folder.has_finished(steps):
+            check_finished(folder.start, settings)
+            console.say(f"\nThis run has finished its {steps:,} steps. The trained model is in {folder.path / 'final'}")
+            return
         console.log.attach(folder.log_path)
         if folder.earlier_run:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
         tracking = stack.enter_context(Tracking(settings, folder.path, console, folder.run_id))
+        stack.callback(lambda: tracking.abandon() if signals.urgent else None)
         recorder = Recorder(console, folder, tracking, inputs.codec, trainer, steps)
         session = Session(settings, inputs, devices, steps, rewards, folder, tracking, recorder, console, signals)
         best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
@@ -79,7 +84,7 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None, float], 
             if restart > trainer.max_restarts:
                 raise RunFailed(
                     f"{loss}\ntrainer.max_restarts={trainer.max_restarts} allows no more restarts. "
-                    f"The same command goes on from {place}."
+                    f"{trainer.resuming_command} goes on from {place}."
                 ) from loss
             session.console.warn(f"{loss}\nRestart {restart} of {trainer.max_restarts}, from {place}.")
             wait = max(wait, _NEW_NODE_SECONDS)

@@ -6,7 +6,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,12 +15,13 @@ import yaml
 
 from rlcore.checkpoint import Checkpoint, Progress
 from rlcore.errors import UserError, writing_files
-from rlcore.paths import absolute, replace_text
+from rlcore.paths import absolute, flush_to_disk, replace_text
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import History
 from trainer.checkpoints.store import LATEST, CheckpointStore
 from trainer.metrics_file import MetricsFile
+from trainer.wording import listing
 
 _HEADER = "# rlcore run folder, format "
 FORMAT = 1
@@ -85,28 +86,35 @@ class RunFolder:
         checkpoint, self._damaged = self.checkpoints.newest(self._warn)
         return checkpoint or self.start
 
-    def rewind(self, progress: Progress) -> History:
+    def has_finished(self, total_steps: int) -> bool:
+        """A final/ is always of the last checkpoint, since `rewind` moves an earlier one aside."""
+        at_the_end = self._continues and self.start and self.start.step == total_steps == self.checkpoints.steps()[-1]
+        return bool(at_the_end) and (self.path / "final").exists()
+
+    def rewind(self, progress: Progress, keep_best: bool) -> History:
         """Makes the folder that of a run which has come as far as `progress`. Returns the metrics up to there."""
         with writing_files(self.path):
             self.checkpoints.tidy(self._damaged, self._warn)
             self._damaged, self._has_begun = [], True
-            self._set_aside_what_follows(progress.step)
+            if not (best := self.path / "best").exists() and (replaced := self.path / "best.replaced").exists():
+                replaced.rename(best)  # a crash came between two renames
+            self._set_aside_what_follows(progress.step, keep_best)
             self._write_config()
-            for name in ("final", "best"):  # a crash may have come between two renames
-                if not (self.path / name).exists() and (replaced := self.path / f"{name}.replaced").exists():
-                    replaced.rename(self.path / name)
-            for folder in self._samples.values():
-                for file in _samples_in(folder):
-                    if int(file.stem) > progress.step:
-                        file.unlink()
             return self.metrics.keep_before(progress.step + (progress.unvalidated is None))
 
     def write_samples(
         self, kind: Literal["rollouts", "validation"], step: int, records: Iterable[dict[str, Any]]
     ) -> None:
+        """Samples are not worth a run, so a failure is only told."""
         if kind in self._samples:
-            with writing_files(path := self._samples[kind] / f"{step}.jsonl"), path.open("w", encoding="utf-8") as file:
-                file.writelines(json.dumps(record, default=str) + "\n" for record in records)
+            path = self._samples[kind] / f"{step}.jsonl"
+            try:
+                with path.open("w", encoding="utf-8") as file:
+                    file.writelines(json.dumps(record, default=str) + "\n" for record in records)
+            except OSError as error:
+                self._warn(f"{path} was not written: {error.strerror}.")
+                with suppress(OSError):
+                    path.unlink()
 
     @contextmanager
     def writing_model(self, name: Literal["final", "best"]) -> Iterator[Path]:
@@ -114,7 +122,10 @@ class RunFolder:
         target, partial, replaced = (self.path / f"{name}{ending}" for ending in ("", ".partial", ".replaced"))
         for leftover in (partial, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
-        yield partial
+        with writing_files(target):
+            yield partial
+            for path in partial.rglob("*"):
+                flush_to_disk(path)
         if target.exists():
             target.rename(replaced)
         partial.rename(target)
@@ -141,16 +152,21 @@ class RunFolder:
     def _open(self, check: Callable[[Checkpoint], None]) -> None:
         trainer, self.start, self._has_begun = self._settings.trainer, None, False
         if trainer.resume_mode == "resume_path":
-            self.start = Checkpoint.open(absolute(trainer.resume_from_path or ""))
+            named = absolute(trainer.resume_from_path or "").resolve()
+            self.start = self._own_since(trainer.resume_from_path) or Checkpoint.open(named)
         elif trainer.resume_mode == "auto":  # a validation alone reads the training run's
             self.start, self._damaged = CheckpointStore(absolute(trainer.default_local_dir)).newest(self._warn)
         if self.start:
             check(self.start)
         own = self.start if self.start and self.start.path.parent.samefile(self.path) else None
-        # The same command must find the checkpoint that it names again.
-        self.protected = {self.start.path.resolve()} if self.start and trainer.resume_mode == "resume_path" else set()
-        self.run_id = own.manifest.run_id if own and not trainer.val_only else uuid.uuid4().hex[:12]
-        if own and not trainer.val_only:
+        self.protected = {named} if trainer.resume_mode == "resume_path" else set()
+        self._continues = bool(own) and not trainer.val_only
+        # wandb cannot take steps back, so going back behind the last checkpoint is a new run there.
+        same_run = (
+            own and self._continues and (trainer.resume_mode == "auto" or own.step >= max(self.checkpoints.steps()))
+        )
+        self.run_id = own.manifest.run_id if own and same_run else uuid.uuid4().hex[:12]
+        if own and self._continues:
             self.earlier_run = None
             for kind in _SAMPLE_KEYS:
                 self._earlier_samples(kind, _stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
@@ -158,21 +174,37 @@ class RunFolder:
             self.earlier_run = self._move_earlier_run_aside(_model_paths(self._settings))
             self._write_config()
 
+    def _own_since(self, named: str | None) -> Checkpoint | None:
+        """The folder's last checkpoint, if it came of resuming from `named`, as after a requeue."""
+        with suppress(UserError):
+            last, damaged = self.checkpoints.newest(self._warn)
+            stored = last.manifest.settings["trainer"] if last else {}
+            if (stored.get("resume_mode"), stored.get("resume_from_path")) == ("resume_path", named):
+                self._damaged = damaged
+                return last
+        return None
+
     def _write_config(self) -> None:
         text = yaml.safe_dump(self._settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
         replace_text(self.path / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
 
-    def _set_aside_what_follows(self, step: int) -> None:
-        """When the run goes back behind its last checkpoint, the later ones are kept, with their metrics."""
-        if later := [self.checkpoints.path(other) for other in self.checkpoints.steps() if other > step]:
-            aside = self._new_place_aside()
-            for name in ("config.yaml", "metrics.jsonl"):
-                if (self.path / name).exists():
-                    shutil.copy(self.path / name, aside)
-            for path in [*later, *(self.path / name for name in ("final", "best") if (self.path / name).exists())]:
-                path.rename(aside / path.name)
-            self.checkpoints.tidy([], self._warn)
-            self._warn(f"what the folder had beyond step {step} is now in {aside}.")
+    def _set_aside_what_follows(self, step: int, keep_best: bool) -> None:
+        """Later checkpoints, and models that the run would replace, are kept with the record of how they came about."""
+        later = [self.checkpoints.path(other) for other in self.checkpoints.steps() if other > step]
+        names = ["final"] if keep_best and not later else ["final", "best"]
+        if not (moving := [*later, *(path for name in names if (path := self.path / name).exists())]):
+            return
+        aside = self._new_place_aside()
+        for name in ("config.yaml", "metrics.jsonl"):
+            if (self.path / name).exists():
+                shutil.copy(self.path / name, aside)
+        for kind, folder in self._samples.items():
+            _move_into(aside / kind, [file for file in _samples_in(folder) if int(file.stem) > step])
+        _move_into(aside, moving)
+        self.checkpoints.tidy([], self._warn)
+        self._warn(
+            f"{listing([path.name for path in moving])} moved to {aside}, since the run goes on from step {step}."
+        )
 
     def _new_place_aside(self) -> Path:
         aside = next(p for number in count(1) if not (p := self.path / "earlier" / str(number)).exists())
@@ -198,9 +230,7 @@ class RunFolder:
             return None
         aside = self._new_place_aside()
         for kind, files in samples.items():
-            for file in files:
-                (aside / kind).mkdir(exist_ok=True)
-                shutil.move(file, aside / kind)
+            _move_into(aside / kind, files)
         for entry in reversed(entries):  # config.yaml goes last, since it marks the rest as a run's
             entry.rename(aside / entry.name)
         return aside
@@ -215,6 +245,12 @@ class RunFolder:
                 f"Set trainer.{_SAMPLE_KEYS[kind]} to another folder, or to null."
             )
         return _samples_in(ours) or _samples_in(inside)
+
+
+def _move_into(folder: Path, paths: list[Path]) -> None:
+    for path in paths:
+        folder.mkdir(exist_ok=True)
+        shutil.move(path, folder)
 
 
 def _model_paths(settings: Settings) -> list[Path]:

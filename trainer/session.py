@@ -73,9 +73,11 @@ class Session:
                 settings=settings.model_dump(mode="json"),
             )
             start, tokenizer, steps = manifest.progress, inputs.codec.tokenizer, self.total_steps
-            saver = Saver(group, self.folder, manifest, tokenizer, settings.trainer, steps, self.console, timed)
+            saver = Saver(group, self.folder, manifest, tokenizer, settings, steps, self.console, timed)
+            same_validation = not checkpoint or checkpoint.manifest.identity.validation_data == identity.validation_data
+            history = self.folder.rewind(start, keep_best=same_validation)
             saver.check_room(start.step)
-            self.tracking.start(start.step + (start.unvalidated is None), self.folder.rewind(start))
+            self.tracking.start(start.step + (start.unvalidated is None), history)
 
             def save_model(target: Path) -> None:
                 group.call(HybridWorker.export, target)
@@ -85,14 +87,13 @@ class Session:
             engines = Engines(group)
             collector, validator = self._sampling_parts(engines, timed)
             sampling = training_sampling(settings, inputs.stop_ids)
-            comparable = not checkpoint or checkpoint.manifest.identity.validation_data == identity.validation_data
             loop = Loop(
                 SynchronousExperience(
                     engines, collector, inputs.training, sampling, settings, self.console.warn, start
                 ),
                 Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient),
                 validator,
-                BestModel(self.folder, save_model, settings.trainer, inherits=comparable),
+                BestModel(self.folder, save_model, settings.trainer),
                 saver,
                 self.recorder,
                 self.signals,

@@ -1,6 +1,7 @@
 """Turns SIGTERM and the first SIGINT into a stop at the nearest point where the run can be saved."""
 
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,4 +53,6 @@ class Signals:
         self.received = number
         if not self._deferring:
             raise KeyboardInterrupt
-        self._say("Stopping after this update, with a checkpoint. Ctrl-C now exits at once.")
+        # From another thread, since the signal may have come in the middle of a write to the same stream.
+        notice = "Stopping after this update, with a checkpoint. Ctrl-C now exits at once."
+        threading.Thread(target=self._say, args=[notice], daemon=True).start()

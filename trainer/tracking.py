@@ -40,6 +40,10 @@ class Tracking:
         for feed in self._feeds:
             feed.send(lambda tracker: tracker.log(step, metrics, samples))
 
+    def abandon(self) -> None:
+        """The exit then waits for no upload."""
+        self._feeds = []
+
     def __enter__(self) -> Self:
         return self
 

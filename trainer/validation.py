@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -72,16 +73,14 @@ class BestModel:
     A validation that lacks the figure of a source does not count.
     """
 
-    def __init__(
-        self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings, inherits: bool
-    ) -> None:
-        """If it `inherits`, a model that is in best/ already is the one to beat."""
+    def __init__(self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings) -> None:
+        """A model that is in best/ already is the one to beat."""
         self._folder, self._save = folder, save
         self._wanted = settings.save_best and settings.test_freq > 0
         self.step: int | None = None
         self.reward = -math.inf
-        if inherits and (file := folder.path / "best/validation.json").is_file():
-            figures = json.loads(file.read_bytes())
+        with suppress(FileNotFoundError, ValueError):
+            figures = json.loads((folder.path / "best/validation.json").read_bytes())
             self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
 
     def offer(self, step: int, metrics: Metrics) -> None:

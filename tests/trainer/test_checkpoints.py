@@ -110,6 +110,17 @@ def test_a_plugins_random_numbers_repeat_after_a_resume(run, tmp_path):
     assert_same_run(run(*settings, name=as_if_killed_after(unbroken, 1, "resumed")), unbroken)
 
 
+def test_a_finished_run_is_left_as_it_is_until_it_is_lengthened(run, capsys):
+    folder = run(*steps(2))
+    (folder / "final/README.md").write_text("mine")
+    run(*steps(2))
+    assert not run.calls and "has finished its 2 steps" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"has finished, so the change to .*optim\.lr would do nothing"):
+        run(*steps(2), "actor.optim.lr=0.5")
+    run(*steps(3))
+    assert (folder / "earlier/1/final/README.md").exists() and len(figures(folder)) == 3
+
+
 def test_a_half_written_checkpoint_is_not_chosen(run, capsys):
     folder = run(*steps(4, 2))
     want = weights(folder)
@@ -141,8 +152,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(run, capsy
     assert "__0_0.distcp is damaged: it has 1 bytes" in capsys.readouterr().out
     assert saved(folder) == ["1", "2", "2.damaged-1"]
     torch.testing.assert_close(weights(folder), want, atol=0, rtol=0)
-    for step in (1, 2):
-        (folder / f"global_step_{step}/actor/.metadata").unlink()
+    (folder / "global_step_1/actor/.metadata").unlink()
+    (folder / "global_step_2/checkpoint.json").unlink()
     with pytest.raises(UserError, match=r"(?s)\.metadata is missing.*No checkpoint is whole"):
         run(*steps(2))
 
@@ -213,7 +224,7 @@ def test_a_checkpoint_of_verls_is_left_alone(run, tmp_path, mode):
     assert len(list((tmp_path / "run").rglob("*"))) == 4
 
 
-def test_disable_moves_the_run_aside_and_a_path_picks_any_checkpoint(run):
+def test_disable_moves_the_run_aside_and_a_path_picks_any_checkpoint(run, capsys):
     folder = run(*steps(3))
     run(*steps(3, 2), "trainer.resume_mode=disable")
     earlier = folder / "earlier/1"
@@ -221,7 +232,11 @@ def test_disable_moves_the_run_aside_and_a_path_picks_any_checkpoint(run):
     by_path = ["trainer.resume_mode=resume_path", "trainer.max_actor_ckpt_to_keep=1"]
     other = run(*steps(3), *by_path, f"trainer.resume_from_path={earlier}/global_step_1", name="other")
     assert figures(other) == figures(earlier)[1:] and saved(other) == ["3"]
-    run(*steps(3), *by_path, f"trainer.resume_from_path={folder}/global_step_2")
+    run(*steps(4), *by_path, f"trainer.resume_from_path={earlier}/global_step_1", name="other")
+    assert "Resuming from step 3" in capsys.readouterr().out  # as after a requeue
+    (link := folder.parent / "link").symlink_to(folder / "global_step_2")
+    run(*steps(3), *by_path, f"trainer.resume_from_path={link}")
+    assert samples(folder / "earlier/2", 3) == samples(folder, 3)
     assert (saved(folder), saved(folder / "earlier/2")) == (["2", "3"], ["3"])
     assert_same_run(folder, earlier)
 
@@ -289,8 +304,9 @@ def test_an_exported_checkpoint_is_the_runs_final_model(run, model_path, tmp_pat
     if case == "lora":
         merged = PeftModel.from_pretrained(open_plain(moved), tmp_path / "out/lora_adapter").merge_and_unload()
         torch.testing.assert_close(merged.state_dict(), open_plain(tmp_path / "out").state_dict())
-    with pytest.raises(SystemExit, match="2"):
-        run_export(monkeypatch, folder, tmp_path / "out")
+    for target in (tmp_path / "out", folder / "global_step_1/merged"):
+        with pytest.raises(SystemExit, match="2"):
+            run_export(monkeypatch, folder, target)
 
 
 @pytest.mark.parametrize("case", ["ppo", "lora"])

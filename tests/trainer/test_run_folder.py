@@ -59,7 +59,7 @@ def test_a_run_does_not_move_its_own_model_away(tmp_path, name):
 def test_a_model_that_is_not_written_whole_replaces_nothing(tmp_path):
     with RunFolder(settings_of(f"trainer.default_local_dir={tmp_path}")) as folder:
         for version in "abc":
-            with suppress(OSError), folder.writing_model("best") as target:
+            with suppress(UserError), folder.writing_model("best") as target:
                 target.mkdir()
                 (target / "weights").write_text(version)
                 if version == "c":

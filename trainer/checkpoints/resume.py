@@ -7,9 +7,10 @@ from rlcore.checkpoint import Checkpoint, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import MODEL
+from trainer.wording import listing
 
 _AFRESH = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
-_UNLISTED = ("trainer.resume_mode", "trainer.resume_from_path")
+_UNLISTED = {f"trainer.{name}" for name in ("resume_mode", "resume_from_path", "default_local_dir", "rollout_data_dir")}
 _OF_ADAPTERS = {f"{model}.{name}" for model in (MODEL, "critic.model") for name in ("lora_rank", "lora_alpha")}
 
 
@@ -36,6 +37,15 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str,
             raise UserError(f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_AFRESH}")
 
 
+def check_finished(checkpoint: Checkpoint, settings: Settings) -> None:
+    """A changed setting would have no step to act on."""
+    if changed := list(_changes(checkpoint, settings)):
+        raise UserError(
+            f"The run in {checkpoint.path.parent} has finished, so the change to {listing(changed)} would do nothing.\n"
+            f"{_AFRESH} To go on with this one, raise trainer.total_training_steps."
+        )
+
+
 def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]:
     """`models` has the digests of the trained ones. Returns the roles that the checkpoint has too."""
     stored = checkpoint.manifest.identity.models
@@ -53,7 +63,7 @@ def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]
 def describe_resume(checkpoint: Checkpoint, settings: Settings, validation_data: str) -> str:
     changes = [f"  {key}: {old} -> {new}" for key, (old, new) in _changes(checkpoint, settings).items()]
     if checkpoint.manifest.identity.validation_data != validation_data:
-        changes.append("  The validation data is other, so the next validation replaces best/.")
+        changes.append("  The validation data is other, so best/ starts afresh.")
     if settings.uses_critic and "critic" not in checkpoint.manifest.identity.models:
         changes.append("  The critic is new, and starts from critic.model.path.")
     text = f"Resuming from step {checkpoint.step}, in {checkpoint.path}."

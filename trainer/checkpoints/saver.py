@@ -3,13 +3,13 @@
 import shutil
 import threading
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
 
 from rlcore.checkpoint import MODEL_FILES, Manifest, Progress
-from rlcore.errors import UserError, first_line, writing_files
-from rlcore.settings.schema.trainer import TrainerSettings
+from rlcore.errors import UserError, WorkersLost, first_line, writing_files
+from rlcore.settings.schema import Settings
 from trainer.console import Console
 from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
@@ -27,15 +27,15 @@ class Saver:
         folder: RunFolder,
         manifest: Manifest,
         tokenizer: Any,
-        settings: TrainerSettings,
+        settings: Settings,
         total_steps: int,
         console: Console,
         timed: Stopwatch,
     ) -> None:
         """Each checkpoint gets `manifest`, with its own progress and files."""
         self._workers, self._folder, self._store, self._manifest = workers, folder, folder.checkpoints, manifest
-        self._tokenizer, self._settings, self._total_steps = tokenizer, settings, total_steps
-        self._console, self._timed = console, timed
+        self._tokenizer, self._settings, self._total_steps = tokenizer, settings.trainer, total_steps
+        self._console, self._timed, self._patience = console, timed, settings.actor_rollout_ref.nccl_timeout
         self._writing: Future[str | None] | None = None
 
     def check_room(self, start: int) -> None:
@@ -78,10 +78,16 @@ class Saver:
         self.wait()
         if progress.step not in self._store.steps():
             raise UserError(f"The run was told to stop, and could not save step {progress.step}.")
-        self._console.say(f"The checkpoint is {self._store.path(progress.step)}. The same command goes on from there.")
+        self._console.say(
+            f"Saved in {self._store.path(progress.step)}. {self._settings.resuming_command} goes on from there."
+        )
 
     def wait(self) -> None:
         if self._writing:
+            if not self._has_ended(self._writing):
+                raise WorkersLost(
+                    f"the checkpoint's files have not grown for {self._patience} s: the disk or a worker hangs."
+                )
             fault, self._writing = self._writing.result(), None
             if fault:
                 self._console.warn(fault)
@@ -94,7 +100,17 @@ class Saver:
     def settle(self) -> None:
         """Waits, whatever comes of it, so that nothing touches the folder after this."""
         if self._writing:
-            self._writing.exception()
+            self._has_ended(self._writing)
+
+    def _has_ended(self, writing: Future[str | None]) -> bool:
+        """Waits for as long as the files grow."""
+        written = None
+        while not wait([writing], self._patience).done:
+            earlier, written = written, self._store.unfinished_bytes()
+            if written == earlier:
+                return False
+            self._console.say(f"Waiting for a checkpoint, of which {written / GIB:.3g} GiB is written.")
+        return True
 
     def _write_into(self, progress: Progress, result: Future[str | None]) -> None:
         try:
@@ -120,6 +136,8 @@ class Saver:
             self._store.rotate(self._settings.checkpoints_kept, self._folder.protected)
         except (UserError, OSError) as error:
             cause = "the disk is full" if free is not None and free < 2**20 else first_line(error)
+            if progress.step in self._store.steps():
+                return f"the checkpoint of step {progress.step} is whole, but the folder was not tidied: {cause}."
             last = f"That of step {steps[-1]} is whole" if (steps := self._store.steps()) else "There is no other"
             return f"the checkpoint of step {progress.step} was not written to {self._store.folder}: {cause}. {last}."
         return None

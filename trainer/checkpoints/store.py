@@ -3,11 +3,11 @@
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from rlcore.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest, describe_file, not_ours
+from rlcore.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest, describe_file, is_ours, not_ours
 from rlcore.errors import UserError
 from rlcore.paths import flush_to_disk, replace_text
 
@@ -30,7 +30,7 @@ class CheckpointStore:
 
     def refuse_foreign(self) -> None:
         for path in self.folder.glob("global_step_*"):
-            if _NAME.fullmatch(path.name) and not (path / MANIFEST).exists():
+            if _NAME.fullmatch(path.name) and not is_ours(path):
                 raise UserError(not_ours(path))
 
     def newest(self, warn: Callable[[str], None]) -> tuple[Checkpoint | None, list[Path]]:
@@ -68,6 +68,13 @@ class CheckpointStore:
             yield unfinished
         finally:
             shutil.rmtree(unfinished, ignore_errors=True)
+
+    def unfinished_bytes(self) -> int:
+        total = 0
+        for path in self.folder.glob(f"global_step_*{_UNFINISHED}/*/*"):
+            with suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
 
     def commit(self, unfinished: Path, manifest: Manifest) -> None:
         """`manifest` has the workers' own files, which are on the disk already. The others are added here."""

@@ -10,6 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from rlcore.errors import RunFailed, UserError, WorkersLost, first_line
 
 _TRANSPORT = re.compile(r"gloo/transport|NCCL|ProcessGroupGloo")
+_NO_MEMORY = re.compile("can't allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _COLOURS = re.compile(r"\x1b\[\d+m")
 
 
@@ -20,7 +21,7 @@ def is_second_hand(error: RayError) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def first_cause(call: str, errors: Mapping[int, RayError]) -> Exception:
@@ -37,9 +38,9 @@ def first_cause(call: str, errors: Mapping[int, RayError]) -> Exception:
             "Turn on param_offload and optimizer_offload, lower actor_rollout_ref.rollout.gpu_memory_utilization "
             "or the token budgets, or use more devices."
         )
-    if is_second_hand(error) or isinstance(cause, torch.AcceleratorError):
+    if is_second_hand(error) or (isinstance(cause, torch.AcceleratorError) and "device-side assert" not in str(cause)):
         return WorkersLost(f"worker {rank} lost its device or its peers in {call}: {first_line(cause)[:300]}")
-    return RunFailed(f"Worker {rank} failed in {call}:\n{_COLOURS.sub('', error.traceback_str).rstrip()}")
+    return RunFailed(f"Worker {rank} failed in {call}:\n{_COLOURS.sub('', str(error)).rstrip()}")
 
 
 def _reason_for_death(error: RayError) -> str:

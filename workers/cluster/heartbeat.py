@@ -1,8 +1,14 @@
 """Lets a worker show that a long call is making progress."""
 
-beats = 0
+import time
+
+_last = time.monotonic()
 
 
 def beat() -> None:
-    global beats
-    beats += 1
+    global _last
+    _last = time.monotonic()
+
+
+def seconds_since() -> float:
+    return time.monotonic() - _last

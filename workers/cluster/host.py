@@ -41,7 +41,7 @@ class Status:
     address: str
     calls: list[str]  # the methods that are running
     stack: str  # of the device's thread
-    beats: int
+    seconds_since_beat: float
 
 
 class Host:
@@ -54,7 +54,7 @@ class Host:
 
     async def status(self) -> Status:
         stack = "".join(traceback.format_stack(sys._current_frames()[self._thread_id], _FRAMES_SHOWN))
-        return Status(os.getpid(), ray.util.get_node_ip_address(), list(+self._calls), stack, heartbeat.beats)
+        return Status(os.getpid(), ray.util.get_node_ip_address(), list(+self._calls), stack, heartbeat.seconds_since())
 
     async def listen(self) -> tuple[str, int]:
         """Opens the ranks' meeting point. The socket stays open, so no other run can take its port."""

@@ -1,5 +1,6 @@
 """Tells a call that hangs from one that is slow, and says where each worker is."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ class Watch:
     def __init__(self, hosts: Sequence[Any], timeout_seconds: float, report: Callable[[str], None]) -> None:
         self._hosts, self._timeout, self._report = hosts, timeout_seconds, report
         self._usual: dict[str, float] = {}
-        self._beats, self._last_sign, self._reported = [0] * len(hosts), time.monotonic(), False
+        self._last_sign, self._reported = time.monotonic(), False
 
     def begin(self) -> None:
         self._last_sign, self._reported = time.monotonic(), False
@@ -38,21 +39,20 @@ class Watch:
         """While waiting for the call `name`, whose limit is at least `least_seconds`."""
         usual = self._usual.get(name)
         limit = self._timeout * _FIRST_CALL_FACTOR if usual is None else max(self._timeout, _TIMES_THE_USUAL * usual)
-        silence, overdue = time.monotonic() - self._last_sign, max(limit, least_seconds)
-        if silence < (overdue if self._reported else limit / 4):
+        overdue = max(limit, least_seconds)
+        notable = (overdue if math.isfinite(overdue) else limit) / 4
+        if (silence := time.monotonic() - self._last_sign) < (overdue if self._reported else notable):
             return
         statuses = self.statuses()
-        beats = [status.beats if status else last for status, last in zip(statuses, self._beats, strict=True)]
-        if beats != self._beats:
-            self._beats = beats
-            self.begin()
+        if (quiet := min((s.seconds_since_beat for s in statuses if s), default=math.inf)) < silence:
+            self._last_sign, self._reported = time.monotonic() - quiet, False
             return
         text = f"{name} has made no progress for {silence:.0f} s"
         text += f", where the longest so far was {usual:.1f} s." if usual is not None else "."
         if self._reported:
             raise WorkersLost(f"{text}\n{_describe(statuses, stacks=False)}")
         self._reported = True
-        ending = f" At {overdue:.0f} s the workers count as dead." if overdue < float("inf") else ""
+        ending = f" At {overdue:.0f} s the workers count as dead." if math.isfinite(overdue) else ""
         self._report(f"{text}{ending}\n{_describe(statuses, stacks=True)}")
 
     def statuses(self) -> list[Status | None]:
@@ -73,7 +73,7 @@ def _describe(statuses: Sequence[Status | None], stacks: bool) -> str:
     lines = []
     for rank, status in enumerate(statuses):
         if status is None:
-            lines.append(f"Worker {rank} does not answer: its process is stopped, or its node is out of reach.")
+            lines.append(f"Worker {rank} does not answer: it is starting, stopped or out of reach.")
             continue
         phase = f"is in {', '.join(status.calls)}" if status.calls else "is idle"
         lines.append(f"Worker {rank} (process {status.process} on {status.address}) {phase}.")

@@ -4,7 +4,9 @@ import copy
 import hashlib
 import pickle
 import shutil
-from collections.abc import Collection, Iterable
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -24,6 +26,8 @@ from transformers.utils import logging
 from rlcore.errors import UserError, first_line
 from rlcore.pretrained import open_config
 from rlcore.settings.schema.roles import WeightsSettings
+
+_PATCHING = threading.Lock()  # a checkpoint is written on one thread, and best/ on another
 
 
 def open_model(settings: WeightsSettings) -> PreTrainedModel:
@@ -102,9 +106,11 @@ def save_generation_config(model: PreTrainedModel, folder: Path) -> None:
         model.generation_config.save_pretrained(folder)
 
 
-def _any_generation_config() -> Any:
+@contextmanager
+def _any_generation_config() -> Iterator[None]:
     """transformers refuses to save generation settings that it loads with a warning; they are passed on as is."""
-    return mock.patch.object(GenerationConfig, "validate")
+    with _PATCHING, mock.patch.object(GenerationConfig, "validate"):
+        yield
 
 
 def fingerprint(model: PreTrainedModel) -> str:

@@ -73,3 +73,8 @@ class TrainerSettings(Section):
     @property
     def checkpoints_kept(self) -> int | None:
         return 1 if self.remove_previous_ckpt_in_save else self.max_actor_ckpt_to_keep or None
+
+    @property
+    def resuming_command(self) -> str:
+        """In words."""
+        return "The same command" + ", with trainer.resume_mode=auto," * (self.resume_mode == "disable")
