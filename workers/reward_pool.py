@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import os
 import threading
+import time
 from collections.abc import AsyncIterable, Callable, Collection, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -44,7 +45,7 @@ class RewardPool:
         printed, self._output = spawn.Pipe(duplex=False)
         self._relay = threading.Thread(target=_relay, args=(printed, log), daemon=True)
         self._relay.start()
-        processes = settings.num_workers or min(os.cpu_count() or 1, 8)
+        self._processes = processes = settings.num_workers or min(os.cpu_count() or 1, 8)
         # Few grades wait in the pool itself, where they cannot be called off. A semaphore serves one event loop.
         self._slots = lru_cache(maxsize=1)(lambda _: asyncio.Semaphore(_QUEUED_A_PROCESS * processes))
         self._pool = ProcessPool(
@@ -56,8 +57,12 @@ class RewardPool:
 
     def check(self) -> None:
         """Starts the processes, and raises the reason why the reward file does not load, if there is one."""
+        loaded, fault, deadline = set[int](), None, time.monotonic() + LOAD_SECONDS
         try:
-            fault = self._pool.schedule(reward_process.load_fault).result(LOAD_SECONDS)
+            while not fault and len(loaded) < self._processes:  # one that failed alone would fail its share of grades
+                asked = [self._pool.schedule(reward_process.load_fault) for _ in range(self._processes)]
+                answers = dict(answer.result(deadline - time.monotonic()) for answer in asked)
+                loaded, fault = loaded | answers.keys(), next(filter(None, answers.values()), None)
         except BrokenProcessPool:
             fault = f"Loading the reward file {self._path} ended its process. Try it alone with python."
         except TimeoutError:

@@ -7,6 +7,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -41,8 +42,10 @@ def start(
     _cap_memory(settings.memory_limit_mb)
 
 
-def load_fault() -> str | None:
-    return _scorer if isinstance(_scorer, str) else None
+def load_fault() -> tuple[int, str | None]:
+    """With the process's id."""
+    time.sleep(0.02)  # so that the others get asked too
+    return os.getpid(), _scorer if isinstance(_scorer, str) else None
 
 
 def grade(responses: list[Response]) -> list[Grade]:

@@ -82,6 +82,7 @@ def test_a_job_trains_on_two_nodes_and_outlives_one_of_them(launcher, tmp_path):
         cluster.add_node(3)
         output = launcher.finish(submission)
         assert "2 CPU workers on 2 nodes" in output and "Restart 1 of 2, from step" in output
+        assert "the reward failed" not in output
         assert [line["step"] for line in read_lines(folder / "metrics.jsonl")] == list(range(31))
         assert (folder / "final/model.safetensors").exists() and wait_until(lambda: not launcher.workers())
         for process in launcher.survivors():

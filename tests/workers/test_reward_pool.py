@@ -140,3 +140,13 @@ def test_grades_that_are_called_off_cost_no_process_and_little_work(tmp_path):
         asyncio.run(give_up(pool))
         assert {g.score for g in grade(pool, [""] * 10)} <= processes
     assert 10 < "".join(log).count("graded") < 100
+
+
+def test_a_file_that_loads_in_only_one_of_the_processes_is_refused(tmp_path):
+    (tmp_path / "once.py").write_text(f"import os\nos.mkdir('{tmp_path}/taken')\ndef compute_score(**_): return 1\n")
+    custom = CustomRewardSettings(path=str(tmp_path / "once.py"))
+    with (
+        RewardPool(custom, RewardSettings(num_workers=2), [], print) as pool,
+        pytest.raises(UserError, match="FileExists"),
+    ):
+        pool.check()
