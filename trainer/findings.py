@@ -7,7 +7,7 @@ from rlcore.settings.schema.reward import OutcomeSettings
 from trainer.plan import Findings, describe_devices
 from trainer.plan_engine import version_warnings
 from trainer.preflight import Inputs
-from trainer.run_folder import run_path
+from trainer.run_layout import run_path
 from trainer.wording import count, listing
 from workers.cluster.devices import Devices
 

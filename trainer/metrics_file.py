@@ -2,10 +2,9 @@
 
 import json
 import math
-from contextlib import suppress
 from pathlib import Path
 
-from rlcore.errors import writing_files
+from rlcore.errors import UserError, writing_files
 from rlcore.paths import flush_to_disk, replace_text
 from rlcore.types import History, Metrics
 
@@ -28,12 +27,18 @@ class MetricsFile:
             flush_to_disk(self._path)
 
     def read(self) -> History:
-        """A line that a crash left unfinished is passed over."""
-        history = []
-        for line in self._path.read_bytes().splitlines() if self._path.exists() else ():
-            with suppress(ValueError, KeyError, AttributeError):
+        """A last line that a crash left unfinished is passed over."""
+        history, lines = [], self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        for number, line in enumerate(lines, 1):
+            try:
                 figures = {name: math.nan if value is None else value for name, value in json.loads(line).items()}
-                history.append((int(figures.pop("step")), figures))
+                metrics_line(step := int(figures.pop("step")), figures)  # fails on what is not a number
+                history.append((step, figures))
+            except (ValueError, KeyError, AttributeError, TypeError):
+                if line.strip() and line.endswith((b"\n", b"\r")):
+                    raise UserError(
+                        f"Line {number} of {self._path} is not a step's figures as JSON in UTF-8. Correct or remove it."
+                    ) from None
         return history
 
     def keep_before(self, next_step: int) -> History:

@@ -18,7 +18,8 @@ from trainer.plan_engine import check_heads
 from trainer.plugins import open_plugins
 from trainer.preflight import open_inputs
 from trainer.recorder import Recorder
-from trainer.run_folder import RunFolder, check_run_path
+from trainer.run_folder import RunFolder
+from trainer.run_layout import check_run_path
 from trainer.session import Session
 from trainer.signals import Signals
 from trainer.tracking import Tracking

@@ -7,47 +7,18 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
-
 from rlcore.checkpoint import Checkpoint, Progress
 from rlcore.errors import UserError, writing_files
-from rlcore.paths import absolute, flush_to_disk, replace_text
+from rlcore.paths import absolute, flush_to_disk
 from rlcore.settings.schema import Settings
-from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import History
-from trainer.checkpoints.store import LATEST, CheckpointStore
+from trainer.checkpoints.store import CheckpointStore
 from trainer.metrics_file import MetricsFile
-from trainer.wording import listing
-
-_HEADER = "# rlcore run folder, format "
-FORMAT = 1
-_MODELS = ("final", "final.partial", "final.replaced", "best", "best.partial", "best.replaced")
-_ENTRIES = ("config.yaml", "log.txt", "metrics.jsonl", "tensorboard", LATEST, *_MODELS)
-_SAMPLE_KEYS = {"rollouts": "rollout_data_dir", "validation": "validation_data_dir"}
-
-
-def run_path(trainer: TrainerSettings) -> Path:
-    """A validation alone goes inside a training run's folder, and does not take its place."""
-    path = absolute(trainer.default_local_dir)
-    earlier = _stored_trainer_settings(path)
-    trained_here = (earlier and not earlier.get("val_only")) or CheckpointStore(path).steps()
-    return path / "val_only" if trainer.val_only and trained_here else path
-
-
-def check_run_path(trainer: TrainerSettings) -> None:
-    """What can be refused before anything starts."""
-    path = absolute(trainer.default_local_dir)
-    if "working_dir_files" in path.parts and "runtime_resources" in path.parts:
-        raise UserError(
-            f"trainer.default_local_dir={trainer.default_local_dir} is inside the Ray job's working directory, which "
-            "is deleted with the job.\nGive an absolute path, on storage that every node mounts."
-        )
-    if not (trainer.val_only and trainer.resume_mode == "disable"):
-        CheckpointStore(path).refuse_foreign()
+from trainer.run_layout import SAMPLE_KEYS, run_path, sample_folders, stored_trainer_settings, write_config
+from trainer.set_aside import SetAside
 
 
 class RunFolder:
@@ -64,7 +35,8 @@ class RunFolder:
         self.path = run_path(trainer)
         self.log_path, self.checkpoints = self.path / "log.txt", CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
-        self._samples, self._damaged = _sample_folders(trainer.model_dump()), list[Path]()
+        self._samples, self._damaged = sample_folders(trainer.model_dump()), list[Path]()
+        self._set_aside = SetAside(self.path, self._samples, warn)
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
         try:
@@ -98,8 +70,8 @@ class RunFolder:
             self._damaged, self._has_begun = [], True
             if not (best := self.path / "best").exists() and (replaced := self.path / "best.replaced").exists():
                 replaced.rename(best)  # a crash came between two renames
-            self._set_aside_what_follows(progress.step, keep_best)
-            self._write_config()
+            self._set_aside.what_follows(progress.step, keep_best)
+            write_config(self.path, self._settings)
             return self.metrics.keep_before(progress.step + (progress.unvalidated is None))
 
     def write_samples(
@@ -168,11 +140,11 @@ class RunFolder:
         self.run_id = own.manifest.run_id if own and same_run else uuid.uuid4().hex[:12]
         if own and self._continues:
             self.earlier_run = None
-            for kind in _SAMPLE_KEYS:
-                self._earlier_samples(kind, _stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
+            for kind in SAMPLE_KEYS:
+                self._set_aside.samples_of(kind, stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
         else:
-            self.earlier_run = self._move_earlier_run_aside(_model_paths(self._settings))
-            self._write_config()
+            self.earlier_run = self._set_aside.whole_run(self._settings)
+            write_config(self.path, self._settings)
 
     def _own_since(self, named: str | None) -> Checkpoint | None:
         """The folder's last checkpoint, if it came of resuming from `named`, as after a requeue."""
@@ -183,95 +155,3 @@ class RunFolder:
                 self._damaged = damaged
                 return last
         return None
-
-    def _write_config(self) -> None:
-        text = yaml.safe_dump(self._settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-        replace_text(self.path / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
-
-    def _set_aside_what_follows(self, step: int, keep_best: bool) -> None:
-        """Later checkpoints, and models that the run would replace, are kept with the record of how they came about."""
-        later = [self.checkpoints.path(other) for other in self.checkpoints.steps() if other > step]
-        names = ["final"] if keep_best and not later else ["final", "best"]
-        if not (moving := [*later, *(path for name in names if (path := self.path / name).exists())]):
-            return
-        aside = self._new_place_aside()
-        for name in ("config.yaml", "metrics.jsonl"):
-            if (self.path / name).exists():
-                shutil.copy(self.path / name, aside)
-        for kind, folder in self._samples.items():
-            _move_into(aside / kind, [file for file in _samples_in(folder) if int(file.stem) > step])
-        _move_into(aside, moving)
-        self.checkpoints.tidy([], self._warn)
-        self._warn(
-            f"{listing([path.name for path in moving])} moved to {aside}, since the run goes on from step {step}."
-        )
-
-    def _new_place_aside(self) -> Path:
-        aside = next(p for number in count(1) if not (p := self.path / "earlier" / str(number)).exists())
-        aside.mkdir(parents=True)
-        return aside
-
-    def _move_earlier_run_aside(self, models: list[Path]) -> Path | None:
-        entries = [self.path / name for name in _ENTRIES if (self.path / name).exists()]
-        earlier, steps = _stored_trainer_settings(self.path), self.checkpoints.steps()
-        if entries and earlier is None and not steps:
-            raise UserError(
-                f"{self.path} has a {entries[0].name} that no rlcore run wrote. "
-                "Set trainer.default_local_dir to another folder."
-            )
-        entries += sorted(self.path.glob("global_step_*"))
-        if own := next((path for path in models for entry in entries if path.is_relative_to(entry.resolve())), None):
-            raise UserError(
-                f"The model is this run folder's own {own}. "
-                "Give the new run its own trainer.experiment_name or trainer.default_local_dir."
-            )
-        samples = {kind: self._earlier_samples(kind, earlier) for kind in _SAMPLE_KEYS}
-        if not entries:
-            return None
-        aside = self._new_place_aside()
-        for kind, files in samples.items():
-            _move_into(aside / kind, files)
-        for entry in reversed(entries):  # config.yaml goes last, since it marks the rest as a run's
-            entry.rename(aside / entry.name)
-        return aside
-
-    def _earlier_samples(self, kind: str, earlier: dict[str, Any] | None) -> list[Path]:
-        """The files that are to move with the earlier run. Those of any other run are not this one's to touch."""
-        ours, inside = self._samples.get(kind), self.path / kind
-        theirs = set() if earlier is None else {inside, _sample_folders(earlier).get(kind)}
-        if ours not in theirs and _samples_in(ours):
-            raise UserError(
-                f"{ours} holds the samples of another run. "
-                f"Set trainer.{_SAMPLE_KEYS[kind]} to another folder, or to null."
-            )
-        return _samples_in(ours) or _samples_in(inside)
-
-
-def _move_into(folder: Path, paths: list[Path]) -> None:
-    for path in paths:
-        folder.mkdir(exist_ok=True)
-        shutil.move(path, folder)
-
-
-def _model_paths(settings: Settings) -> list[Path]:
-    models = [settings.actor_rollout_ref.model, settings.critic.model]
-    paths = [path for model in models for path in (model.path, model.lora_adapter_path)]
-    return [absolute(path).resolve() for path in paths if path]
-
-
-def _stored_trainer_settings(folder: Path) -> dict[str, Any] | None:
-    """None if no run wrote the folder."""
-    try:
-        text = (folder / "config.yaml").read_text(encoding="utf-8")
-        return dict(yaml.safe_load(text)["trainer"]) if text.startswith(_HEADER) else None
-    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
-        return None
-
-
-def _sample_folders(trainer: dict[str, Any]) -> dict[str, Path]:
-    kinds = ["validation"] if trainer.get("val_only") else _SAMPLE_KEYS
-    return {kind: absolute(folder) for kind in kinds if (folder := trainer.get(_SAMPLE_KEYS[kind]))}
-
-
-def _samples_in(folder: Path | None) -> list[Path]:
-    return [path for path in folder.glob("*.jsonl") if path.stem.isdigit()] if folder else []

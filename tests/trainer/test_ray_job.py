@@ -14,7 +14,7 @@ from rlcore.errors import UserError
 from tests.support.processes import wait_until
 from tests.support.settings import settings_of
 from tests.support.workers import read_lines
-from trainer.run_folder import check_run_path
+from trainer.run_layout import check_run_path
 from workers.cluster.devices import Devices
 from workers.cluster.pool import ResourcePool
 from workers.cluster.visibility import _look, check_nodes

@@ -6,6 +6,7 @@ import yaml
 from rlcore.errors import UserError
 from rlcore.settings.parse import parse_launch
 from tests.support.settings import settings_of
+from trainer.metrics_file import MetricsFile
 from trainer.run_folder import RunFolder
 
 
@@ -78,3 +79,11 @@ def test_validation_samples_move_with_their_run_and_share_no_folder(tmp_path):
     ]
     with pytest.raises(UserError, match="are one folder"):
         RunFolder(settings_of(*place, f"trainer.rollout_data_dir={tmp_path}/held_out"))
+
+
+def test_metrics_that_cannot_be_read_are_not_overwritten(tmp_path):
+    text = '{"step": 1, "x": null}\n{"step": 2, "x": 1,5}\n{"step": 3}\n'
+    (path := tmp_path / "metrics.jsonl").write_text(text)
+    with pytest.raises(UserError, match="Line 2 of"):
+        MetricsFile(path).keep_before(3)
+    assert path.read_text() == text

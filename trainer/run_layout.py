@@ -1,0 +1,55 @@
+"""Where a run's folder and its samples are, and the config.yaml that marks a folder as a run's."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlcore.errors import UserError
+from rlcore.paths import absolute, replace_text
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
+from trainer.checkpoints.store import CheckpointStore
+
+_HEADER = "# rlcore run folder, format "
+FORMAT = 1
+SAMPLE_KEYS = {"rollouts": "rollout_data_dir", "validation": "validation_data_dir"}
+
+
+def run_path(trainer: TrainerSettings) -> Path:
+    """A validation alone goes inside a training run's folder, and does not take its place."""
+    path = absolute(trainer.default_local_dir)
+    earlier = stored_trainer_settings(path)
+    trained_here = (earlier and not earlier.get("val_only")) or CheckpointStore(path).steps()
+    return path / "val_only" if trainer.val_only and trained_here else path
+
+
+def check_run_path(trainer: TrainerSettings) -> None:
+    """What can be refused before anything starts."""
+    path = absolute(trainer.default_local_dir)
+    if "working_dir_files" in path.parts and "runtime_resources" in path.parts:
+        raise UserError(
+            f"trainer.default_local_dir={trainer.default_local_dir} is inside the Ray job's working directory, which "
+            "is deleted with the job.\nGive an absolute path, on storage that every node mounts."
+        )
+    if not (trainer.val_only and trainer.resume_mode == "disable"):
+        CheckpointStore(path).refuse_foreign()
+
+
+def write_config(folder: Path, settings: Settings) -> None:
+    text = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    replace_text(folder / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
+
+
+def stored_trainer_settings(folder: Path) -> dict[str, Any] | None:
+    """None if no run wrote the folder."""
+    try:
+        text = (folder / "config.yaml").read_text(encoding="utf-8")
+        return dict(yaml.safe_load(text)["trainer"]) if text.startswith(_HEADER) else None
+    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
+        return None
+
+
+def sample_folders(trainer: dict[str, Any]) -> dict[str, Path]:
+    kinds = ["validation"] if trainer.get("val_only") else SAMPLE_KEYS
+    return {kind: absolute(folder) for kind in kinds if (folder := trainer.get(SAMPLE_KEYS[kind]))}
