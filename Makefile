@@ -16,7 +16,7 @@ CONSTRAINTS := $(if $(EXTERNAL),constraints/$(EXTERNAL).txt,constraints.txt)
 EXTRAS := dev$(addprefix $(shell echo ,),$(EXTERNAL))
 INSTALLED := $(VENV)/.installed$(addprefix -,$(EXTERNAL))
 
-.PHONY: install quickstart test lint test-slow test-engines benchmark check-gpu docs
+.PHONY: install quickstart test lint test-slow test-kills test-engines benchmark check-gpu docs
 
 install: $(INSTALLED)
 
@@ -43,6 +43,9 @@ test: lint
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m 'slow and not gpu and not engines' $(ARGS)
+
+test-kills: $(INSTALLED)
+	$(BIN)/pytest tests/trainer/test_recovery.py -k random_moments $(ARGS)
 
 # It installs nothing, so it runs in any environment that has the project, pytest and an engine.
 test-engines:
