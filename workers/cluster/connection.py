@@ -4,10 +4,11 @@ import logging
 import os
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
@@ -29,9 +30,8 @@ def cluster_address() -> str | None:
 @contextmanager
 def connect() -> Iterator[None]:
     address = cluster_address()
-    if address is None:
-        _start()
-    else:
+    watcher = _start() if address is None else None
+    if address is not None:
         _join(address)
     # Ray's own handler prints a native stack trace, and may abort in the middle of the clean-up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -39,15 +39,24 @@ def connect() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+        if watcher:
+            watcher.communicate()
 
 
-def _start() -> None:
+def _start() -> subprocess.Popen[bytes]:
+    """Returns a process that ends what is left of Ray once its input closes, as it does however the driver ends."""
+    groups, popen = list[int](), services.ConsolePopen
+
+    def in_own_session(*arguments: Any, **options: Any) -> Any:
+        """So that a signal to the driver's group leaves time to save."""
+        process = popen(*arguments, **options, start_new_session=True)
+        groups.append(process.pid)
+        return process
+
     # Workers inherit this. Huge pages spare a CPU step most of its page faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         # The API server asks cloud metadata addresses where it is, even with usage reports off.
-        # Ray's processes get sessions of their own, so that a signal to the driver's group leaves time to save.
-        in_own_session = partial(services.ConsolePopen, start_new_session=True)
         with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):
             ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
     except OSError as error:
@@ -55,6 +64,9 @@ def _start() -> None:
             f"Cannot start Ray: {first_line(error)}\n"
             "It needs a writable folder with a short path. Set RAY_TMPDIR to one, such as /tmp."
         ) from error
+    # After a SIGKILL of the driver, Ray's agents would spin for a minute, trying to tell a server that has gone.
+    script = "read _; " + "; ".join(f"kill -9 -{group} 2>/dev/null" for group in groups)
+    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _join(address: str) -> None:
