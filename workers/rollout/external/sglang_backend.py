@@ -1,6 +1,8 @@
 """SGLang, through its tokenizer manager, since `Engine`'s own methods block. Only its own processes import this."""
 
+import ctypes
 import pickle
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +68,9 @@ class SglangBackend:
     """A `Backend`."""
 
     def __init__(self, launch: EngineLaunch) -> None:
+        # SGLang ends this process by SIGQUIT when a rank dies, and a shell's background job ignores that signal.
+        # Python's own `signal` works on the main thread alone.
+        ctypes.CDLL(None).signal(signal.SIGQUIT, None)
         self._engine = Engine(**engine_arguments(launch))
         self._manager = self._engine.tokenizer_manager
         self._manager.auto_create_handle_loop()
