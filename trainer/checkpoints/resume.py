@@ -6,12 +6,12 @@ from typing import Any
 from rlcore.checkpoint import Checkpoint, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.roles import WeightsSettings
 from rlcore.settings.verl_keys import MODEL
 from trainer.wording import listing
 
 _AFRESH = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
 _UNLISTED = {f"trainer.{name}" for name in ("resume_mode", "resume_from_path", "default_local_dir", "rollout_data_dir")}
-_OF_ADAPTERS = {f"{model}.{name}" for model in (MODEL, "critic.model") for name in ("lora_rank", "lora_alpha")}
 
 
 def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str, total_steps: int) -> None:
@@ -23,18 +23,17 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str,
         )
     if checkpoint.step > total_steps:
         raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Lengthen the run.\n{_AFRESH}")
-    for key, (old, new) in _changes(checkpoint, settings).items():
-        model = settings.critic.model if key.startswith("critic") else settings.actor_rollout_ref.model
-        in_both = not key.startswith("critic") or (
-            settings.uses_critic and "critic" in checkpoint.manifest.identity.models
-        )
-        if (
-            key in _OF_ADAPTERS
-            and in_both
-            and (model.uses_lora or key.endswith("rank"))
-            and not model.lora_adapter_path
-        ):
-            raise UserError(f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_AFRESH}")
+    changes = _changes(checkpoint, settings)
+    models: dict[str, WeightsSettings] = {MODEL: settings.actor_rollout_ref.model}
+    if settings.uses_critic and "critic" in checkpoint.manifest.identity.models:
+        models["critic.model"] = settings.critic.model
+    for section, model in models.items():
+        if model.lora_adapter_path:  # it brings its own rank and alpha
+            continue
+        for name in ("lora_rank", "lora_alpha") if model.uses_lora else ("lora_rank",):
+            if (key := f"{section}.{name}") in changes:
+                old, new = changes[key]
+                raise UserError(f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_AFRESH}")
 
 
 def check_finished(checkpoint: Checkpoint, settings: Settings) -> None:

@@ -25,6 +25,10 @@ class CacheShape:
     key_dim: int
     value_dim: int
 
+    @property
+    def width(self) -> int:
+        return self.kv_heads * (self.key_dim + self.value_dim)
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -61,7 +65,7 @@ def inspect_architecture(
     finally:
         model.config._attn_implementation = own_attention
     shapes = tuple(CacheShape(*call.key.shape[1:], call.value.shape[2]) for call in calls)  # type: ignore[call-arg]
-    width = sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)
+    width = sum(shape.width for shape in shapes)
     return Architecture(logits, width, shapes, all(map(suits_flash, calls)), _describe(calls))
 
 

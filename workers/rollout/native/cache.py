@@ -1,7 +1,5 @@
 """The paged key-value cache."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -39,7 +37,3 @@ class LayerCache:
         for tensor in (self.keys, self.values):
             pages = tensor.unflatten(0, (-1, self.page_size))
             pages.index_copy_(0, targets, pages.index_select(0, sources))
-
-
-def bytes_per_token(shapes: Sequence[CacheShape], dtype: torch.dtype) -> int:
-    return dtype.itemsize * sum(shape.kv_heads * (shape.key_dim + shape.value_dim) for shape in shapes)

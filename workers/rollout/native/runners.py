@@ -12,7 +12,7 @@ from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
-from workers.rollout.native.cache import LayerCache, bytes_per_token
+from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import Decode, GraphedDecode
 from workers.rollout.native.paged_attention import PagedAttention
 from workers.rollout.native.scheduler import Prefill, Step
@@ -50,7 +50,7 @@ class PagedRunner:
             attention,
         )
         self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
-        self.token_bytes = bytes_per_token(shapes, model.dtype)
+        self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
         self.notes: list[str] = []
         self._decode: Decode = self._decode_eagerly
         if graph_pages_per_row is not None:
