@@ -9,8 +9,6 @@ import sys
 import threading
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tensorboard.plugin_util import markdown_to_safe_html
 from wandb.proto.wandb_internal_pb2 import Record
 
 from rlcore.data.records import make_row
@@ -29,6 +27,13 @@ def offline(monkeypatch, tmp_path):
         monkeypatch.setenv(f"WANDB_{kind}_DIR", str(tmp_path / "wandb_home"))
     for name in ("WANDB_DIR", "TENSORBOARD_DIR"):
         monkeypatch.delenv(name, raising=False)
+
+
+def tensorboard_events(folder):
+    # Imported late, since an engine's environment collects this file and may lack tensorboard.
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return EventAccumulator(str(folder)).Reload()
 
 
 def wandb_records(path):
@@ -76,7 +81,7 @@ def test_both_trackers_hold_every_metric_and_the_sample_table(run, tmp_path):
         (answer,) = (a for a in read_lines(tmp_path / f"answers/{row['step']}.jsonl") if a["input"] == row["input"])
         assert (row["output"], row["score"], row["gts"]) == (answer["output"], answer["score"], str(answer["gts"]))
 
-    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    events = tensorboard_events(folder / "tensorboard")
     for step, line in metrics.items():
         stored = {name: next(e.value for e in events.Scalars(name) if e.step == step) for name in line}
         assert stored == pytest.approx(line, rel=1e-6)
@@ -84,11 +89,13 @@ def test_both_trackers_hold_every_metric_and_the_sample_table(run, tmp_path):
 
 
 def test_a_models_text_stays_text_in_tensorboard(tmp_path):
+    from tensorboard.plugin_util import markdown_to_safe_html
+
     text = "</pre></td></table>\n\n# a | b\n\n![x](x.png) <img src=x.png> *c* `d` &amp; \\(e\\)"
     with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console(), "id") as trackers:
         trackers.start(0, [])
         trackers.log(1, {}, [dict.fromkeys(SAMPLE_COLUMNS, "") | {"output": text}])
-    (event,) = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("val/generations/text_summary")
+    (event,) = tensorboard_events(tmp_path / "tensorboard").Tensors("val/generations/text_summary")
     page = markdown_to_safe_html(event.tensor_proto.string_val[0])
     assert set(re.findall(r"<(\w+)", page)) <= {"table", "tbody", "tr", "td", "pre"}
     assert text in map(html.unescape, re.findall(r"(?s)<pre>(.*?)</pre>", page))
@@ -108,7 +115,7 @@ def test_a_tracker_that_fails_midway_is_told_of_once_and_gets_the_later_steps(tm
         for step, value in enumerate([1.0, None, None, 4.0]):
             trackers.log(step, {"x": value})
     assert capsys.readouterr().out.count("tensorboard failed") == 1
-    assert [event.step for event in EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("x")] == [0, 3]
+    assert [event.step for event in tensorboard_events(tmp_path / "tensorboard").Scalars("x")] == [0, 3]
 
 
 def test_a_tracker_that_hangs_is_left_behind(tmp_path, monkeypatch, capsys):
@@ -131,5 +138,5 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(run):
         [1, 2, 3],
         [3, 4],
     ]
-    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    events = tensorboard_events(folder / "tensorboard")
     assert [event.step for event in events.Scalars("actor/lr")] == [1, 2, 3, 4]
