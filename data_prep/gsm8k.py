@@ -1,8 +1,9 @@
 """Writes GSM8K (Cobbe et al. 2021) as train.parquet and test.parquet."""
 
-from functools import partial
+from argparse import Namespace
 
-from data_prep.command import Record, run
+from data_prep.command import Record, Splits, run
+from data_prep.math import INSTRUCTION as BOXED_INSTRUCTION
 from data_prep.problems import Problem, Unusable, prepare, text_in
 from data_prep.sources import Source, source_parser
 
@@ -17,13 +18,20 @@ def final_number(solution: str) -> str:
     return final.strip().replace(",", "")
 
 
-def to_problem(record: Record) -> Problem:
+def to_problem(record: Record, instruction: str = INSTRUCTION) -> Problem:
     question, answer = text_in(record, "question"), text_in(record, "answer")
-    return Problem(f"{question} {INSTRUCTION}", final_number(answer), {"answer": answer, "question": question})
+    return Problem(f"{question} {instruction}", final_number(answer), {"answer": answer, "question": question})
+
+
+def _splits(options: Namespace) -> Splits:
+    source, instruction = ("gsm8k_boxed", BOXED_INSTRUCTION) if options.boxed else (SOURCE.repository, INSTRUCTION)
+    return prepare(SOURCE, source, lambda record: to_problem(record, instruction), options)
 
 
 def main() -> None:
-    run(source_parser("gsm8k", __doc__), partial(prepare, SOURCE, SOURCE.repository, to_problem))
+    parser = source_parser("gsm8k", __doc__)
+    parser.add_argument("--boxed", action="store_true", help="ask for a boxed answer, and grade it as MATH's are")
+    run(parser, _splits)
 
 
 if __name__ == "__main__":

@@ -34,15 +34,15 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def group_of(cluster):
-    """`group_of(workers, kind)`: one group of each size for the whole session."""
+    """`group_of(workers, kind)`: one group of each size for the whole session. A `number` gives another."""
     groups = []
 
     @cache
-    def start(workers, kind):
+    def start(workers, kind, number):
         groups.append(WorkerGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120))
         return groups[-1]
 
-    yield lambda workers, kind="cpu": start(workers, kind)
+    yield lambda workers, kind="cpu", number=0: start(workers, kind, number)
     for group in groups:
         group.close()
 

@@ -1,9 +1,11 @@
 """From prompts to graded trajectories. Grading starts as each response finishes, while the rest generate."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from itertools import count
+from typing import Any, TypeVar
 
 from rlcore.data.tokenize import Codec
 from rlcore.rewards.grades import settle_failures
@@ -12,10 +14,10 @@ from rlcore.types import Completion, Prompt, Request, Response, Sampling, Trajec
 from trainer.engines import Engines
 from trainer.reward_model import RewardModel
 from workers.reward_pool import RewardPool
-from workers.rollout.worker import RolloutWorker
 
 Group = list[Trajectory]
-_SLOWEST_TOKEN_SECONDS = 0.25  # vLLM and SGLang show no progress until a response is whole
+Result = TypeVar("Result")
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,12 @@ class Draw:
 
 
 class Collector:
+    """Generation and grading go on in `events`, on a thread of their own. `start` and the coroutines are for there."""
+
     def __init__(
         self,
         engines: Engines,
+        events: asyncio.AbstractEventLoop,
         rewards: RewardPool,
         codec: Codec,
         seed: int,
@@ -39,33 +44,37 @@ class Collector:
         reward_model: RewardModel | None = None,
     ) -> None:
         self._engines, self._rewards, self._codec, self._reward_model = engines, rewards, codec, reward_model
-        self._seed, self._warn = seed, warn
+        self._events, self._seed, self._warn = events, seed, warn
         self._request_ids, self._in_flight = count(), set[int]()
         self._streams: set[asyncio.Future[None]] = set()
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Waits for `work`, with the engines awake."""
+        try:
+            self._engines.wake()
+        except BaseException:
+            work.close()
+            raise
+        result = asyncio.run_coroutine_threadsafe(work, self._events)
+        while not wait([result], _POLL_SECONDS).done:
+            self._engines.wake()
+        return result.result()
 
     def collect(self, prompts: Mapping[int, Prompt], draw: Draw) -> list[Trajectory]:
         """`prompts` is keyed by position in the run. The result is in that order, then by sample number."""
 
         async def groups() -> list[Group]:
-            groups = await asyncio.gather(*self.start(prompts, draw).values())
-            await self.stop()
-            return groups
+            return await asyncio.gather(*self.start(prompts, draw).values())
 
-        return self.finish([trajectory for group in asyncio.run(groups()) for trajectory in group])
+        return self.finish([trajectory for group in self.run(groups()) for trajectory in group])
 
-    def sample(self, prompts: Mapping[int, Prompt], sampling: Sampling, purpose: str) -> list[Completion]:
+    async def sample(self, prompts: Mapping[int, Prompt], sampling: Sampling, purpose: str) -> list[Completion]:
         """One response to each prompt, with no grade."""
-        requests = [
-            Request(next(self._request_ids), prompt.token_ids, sampling, derive_seed(self._seed, purpose, group))
+        groups = [
+            [Request(next(self._request_ids), prompt.token_ids, sampling, derive_seed(self._seed, purpose, group))]
             for group, prompt in prompts.items()
         ]
-
-        async def completions() -> list[Completion]:
-            completions = await asyncio.gather(*self._generate(requests).values())
-            await self.stop()
-            return completions
-
-        return asyncio.run(completions())
+        return await asyncio.gather(*self._generate(groups).values())
 
     def start(self, prompts: Mapping[int, Prompt], draw: Draw) -> dict[int, asyncio.Future[Group]]:
         """Adds the prompts to what the engines are doing. Each group comes as it is graded, and is yet to `finish`."""
@@ -77,7 +86,7 @@ class Collector:
             ]
             for group, prompt in prompts.items()
         }
-        arrivals = self._generate([request for group in requests.values() for request in group])
+        arrivals = self._generate(list(requests.values()))
 
         async def graded(groups: Sequence[int]) -> dict[int, Group]:
             owners = {request.id: group for group in groups for request in requests[group]}
@@ -116,11 +125,11 @@ class Collector:
         """Aborts what is still being generated, and waits until the engines are idle."""
         while self._streams:
             if self._in_flight:  # again and again, since an abort may overtake its request
-                self._engines.workers.call(RolloutWorker.abort, list(self._in_flight))
+                self._engines.abort(list(self._in_flight))
             await asyncio.wait(self._streams, timeout=1)
 
     def finish(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-        """Adds the reward model's scores, and gives each failed grade one. The engines must be idle."""
+        """Adds the reward model's scores, and gives each failed grade one."""
         if self._reward_model:
             trajectories = self._reward_model.add_scores(trajectories)
         settled = settle_failures(trajectories)
@@ -131,16 +140,13 @@ class Collector:
             )
         return settled
 
-    def _generate(self, requests: list[Request]) -> dict[int, asyncio.Future[Completion]]:
-        self._engines.wake()
-        arrivals = {request.id: asyncio.get_running_loop().create_future() for request in requests}
+    def _generate(self, groups: list[list[Request]]) -> dict[int, asyncio.Future[Completion]]:
+        arrivals = {request.id: self._events.create_future() for group in groups for request in group}
         self._in_flight.update(arrivals)
 
         async def deliver() -> None:
             try:
-                slowest = _SLOWEST_TOKEN_SECONDS * max(request.sampling.max_tokens for request in requests)
-                stream = self._engines.workers.stream(RolloutWorker.generate, requests, least_seconds=slowest)
-                async for completions in stream:
+                async for completions in self._engines.generate(groups):
                     for completion in completions:
                         self._in_flight.discard(completion.request_id)
                         if not (arrival := arrivals[completion.request_id]).done():

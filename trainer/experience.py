@@ -1,21 +1,19 @@
 """Where the training loop's samples come from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
+from typing import Any, Protocol, Self
 
 from rlcore.algorithms.advantages import ESTIMATORS
 from rlcore.algorithms.selection import shape_reward
 from rlcore.batch import Batch
-from rlcore.checkpoint import Progress
-from rlcore.data.order import epoch_size, row_at
-from rlcore.data.prompts import PromptSet
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics, Prompt, Sampling, Trajectory
+from rlcore.types import Metrics, Sampling, Trajectory
 from trainer.agreement import PROBE_PROMPTS, draw_probe
 from trainer.collector import Collector, Draw
 from trainer.engines import Engines
 from trainer.group_filter import GroupFilter
+from trainer.prompt_source import PromptSource
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,26 @@ class Samples:
     metrics: Metrics = field(default_factory=dict)  # of how they were chosen
     probe: Batch | None = None  # stands in for them where the sampler's log-probs are compared with the trainer's
 
+    @classmethod
+    def of(cls, graded: Sequence[Trajectory], settings: Settings, metrics: Metrics, probe: Batch | None) -> Self:
+        shaped = [shape_reward(trajectory, settings) for trajectory in graded]
+        return cls([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics, probe)
 
-def training_sampling(settings: Settings, stop_ids: frozenset[int]) -> Sampling:
+
+class Experience(Protocol):
+    def take(self) -> Samples:
+        """The next step's samples. Afterwards the trainer has its devices, until `publish_weights`."""
+
+    def publish_weights(self, step: int) -> Metrics:
+        """Offers the engines the weights after `step`."""
+
+    def place(self) -> dict[str, Any]:
+        """In the data, as of the last `take`: some fields of `Progress`."""
+
+
+def training_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
     rollout = settings.actor_rollout_ref.rollout
-    return Sampling(
+    sampling = Sampling(
         max_tokens=settings.data.max_response_length,
         temperature=rollout.temperature,
         top_p=rollout.top_p,
@@ -38,6 +52,7 @@ def training_sampling(settings: Settings, stop_ids: frozenset[int]) -> Sampling:
         repetition_penalty=rollout.repetition_penalty,
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
     )
+    return Draw(sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy)
 
 
 class SynchronousExperience:
@@ -47,28 +62,15 @@ class SynchronousExperience:
         self,
         engines: Engines,
         collector: Collector,
-        prompts: PromptSet,
-        sampling: Sampling,
+        prompts: PromptSource,
+        draw: Draw,
         settings: Settings,
         warn: Callable[[str], None],
-        start: Progress,
     ) -> None:
-        self._engines, self._collector, self._prompts = engines, collector, prompts
-        self._settings, self._batch_size, self._warn = settings, settings.data.train_batch_size, warn
-        greedy = ESTIMATORS[settings.algorithm.adv_estimator].greedy
-        self._draw = Draw(sampling, settings.actor_rollout_ref.rollout.n, greedy=greedy)
-        self._filter = GroupFilter(collector, self._prompt_at, settings)
-        # A resumed run may have another batch size, and so another size of epoch.
-        self._epoch_size = epoch_size(len(prompts), self._batch_size)
-        self.position = start.epoch * self._epoch_size + min(start.place, self._epoch_size)  # of the next prompt
-
-    @property
-    def place(self) -> tuple[int, int]:
-        """The next prompt's epoch, and its place in that."""
-        return divmod(self.position, self._epoch_size)
+        self._engines, self._collector, self._prompts, self._draw = engines, collector, prompts, draw
+        self._settings, self._filter = settings, GroupFilter(collector, prompts, settings, warn)
 
     def take(self) -> Samples:
-        """The next step's samples. Afterwards the devices are the trainer's, until `publish_weights`."""
         redraw, probe = self._settings.algorithm.redraw, self._probe()
         for attempt in range(redraw.attempts):
             draw = replace(self._draw, purpose=f"redraw {attempt}") if attempt else self._draw
@@ -77,38 +79,25 @@ class SynchronousExperience:
                 break
         if redraw.attempts > 1:
             metrics["training/redraws"] = attempt
-        self.position += drawn
-        metrics["training/epoch"] = (self.position - 1) // self._epoch_size
+        self._prompts.advance(drawn)
         self._engines.sleep()
-        shaped = [shape_reward(trajectory, self._settings) for trajectory in trajectories]
-        return Samples([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics, probe)
+        return Samples.of(trajectories, self._settings, metrics | {"training/epoch": self._prompts.epoch}, probe)
 
     def publish_weights(self, step: int) -> Metrics:
         return self._engines.publish_weights(step)
 
+    def place(self) -> dict[str, Any]:
+        return self._prompts.place()
+
     def _probe(self) -> Batch | None:
         if self._settings.actor_rollout_ref.rollout.exact_logprobs:
             return None
-        positions = range(self.position, self.position + PROBE_PROMPTS)
-        return draw_probe(self._collector, {at: self._prompt_at(at) for at in positions}, self._draw.sampling)
+        return self._collector.run(draw_probe(self._collector, self._prompts.peek(PROBE_PROMPTS), self._draw.sampling))
 
     def _attempt(self, draw: Draw) -> tuple[list[Trajectory], int, Metrics]:
         """With the number of prompts that it used up."""
         if not self._settings.algorithm.filter_groups.enable:
-            positions = range(self.position, self.position + self._batch_size)
-            return self._collector.collect({at: self._prompt_at(at) for at in positions}, draw), len(positions), {}
-        found = self._filter.draw(self.position, draw)
-        kept = len({t.group for t in found.kept})
-        if kept < self._batch_size and self._settings.algorithm.filter_groups.max_num_gen_batches > 1:
-            self._warn(
-                f"only {kept:,} of {found.drawn:,} groups did not tie, so this step has fewer than "
-                f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the draws."
-            )
-        metrics = {"filter_groups/drawn": found.drawn, "filter_groups/dropped_share": 1 - kept / found.drawn}
-        # Among the kept groups the mean score stays near the middle, however good the model gets.
-        graded = [t.grade.score for t in [*found.kept, *found.dropped] if not (t.greedy or t.grade.error)]
-        metrics |= {"filter_groups/score_mean": fmean(graded)} if graded else {}
-        return self._collector.finish(found.kept) if kept else [], found.drawn, metrics
-
-    def _prompt_at(self, position: int) -> Prompt:
-        return self._prompts[row_at(position, len(self._prompts), self._batch_size, self._settings.data_seed)]
+            prompts = self._prompts.peek(self._settings.data.train_batch_size)
+            return self._collector.collect(prompts, draw), len(prompts), {}
+        tally = self._filter.draw(draw)
+        return self._collector.finish(tally.kept) if tally.kept else [], tally.drawn, tally.report()

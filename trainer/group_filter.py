@@ -2,49 +2,82 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from statistics import fmean
 
 from rlcore.algorithms.selection import ties
 from rlcore.errors import UserError
 from rlcore.rewards.grades import settle_failures
 from rlcore.settings.schema import Settings
-from rlcore.types import Prompt, Trajectory
+from rlcore.types import Metrics, Trajectory
 from trainer.collector import Collector, Draw, Group
+from trainer.prompt_source import PromptSource
 
 _BARREN_ROUNDS = 20  # of nothing but ties, after which a step with no limit gives up
 _BARREN_PROMPTS = 256  # but not before this many
 
 
-@dataclass
-class Filtered:
-    kept: list[Trajectory]
-    dropped: list[Trajectory]
-    drawn: int = 0  # prompts, up to the last that was kept
+class Tally:
+    """The groups that the filter has seen for one step."""
+
+    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+        self.wanted, self._warn = settings.data.train_batch_size, warn
+        self.at_once = settings.data.gen_batch_size or self.wanted
+        self.most = max(settings.algorithm.filter_groups.max_num_gen_batches, 0) * self.at_once  # 0: no limit
+        self.kept: list[Trajectory] = []
+        self._dropped: list[Trajectory] = []
+        self.drawn = self.accepted = 0
+
+    def add(self, group: Group, teaches: bool) -> None:
+        (self.kept if teaches else self._dropped).extend(group)
+        self.accepted, self.drawn = self.accepted + teaches, self.drawn + 1
+
+    def require_hope(self) -> None:
+        if self.accepted:
+            return
+        if self.drawn == self.wanted:
+            settle_failures(self._dropped)  # raises if the reward has failed on all of them
+        if not self.most and self.drawn >= max(_BARREN_ROUNDS * self.at_once, _BARREN_PROMPTS):
+            scores = [t.grade.score for t in self._dropped if not t.grade.error]
+            raise UserError(
+                f"algorithm.filter_groups dropped {self.drawn:,} groups in a row, whose scores were from "
+                f"{min(scores):g} to {max(scores):g}. The prompts are all too hard or too easy, or the reward does not "
+                "find the answers. Check the rollouts, or set algorithm.filter_groups.max_num_gen_batches to go on."
+            )
+
+    def report(self) -> Metrics:
+        if self.accepted < self.wanted and self.most > self.at_once:
+            self._warn(
+                f"only {self.accepted:,} of {self.drawn:,} groups did not tie, so this step has fewer than "
+                f"{self.wanted:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the draws."
+            )
+        metrics = {"filter_groups/drawn": self.drawn, "filter_groups/dropped_share": 1 - self.accepted / self.drawn}
+        # Among the kept groups the mean score stays near the middle, however good the model gets.
+        graded = [t.grade.score for t in [*self.kept, *self._dropped] if not (t.greedy or t.grade.error)]
+        return metrics | ({"filter_groups/score_mean": fmean(graded)} if graded else {})
 
 
 class GroupFilter:
     """Groups are accepted in the order of their prompts, so the result does not depend on which finishes first."""
 
-    def __init__(self, collector: Collector, prompt_at: Callable[[int], Prompt], settings: Settings) -> None:
-        self._collector, self._prompt_at, self._settings = collector, prompt_at, settings
-        self._wanted = settings.data.train_batch_size
-        self._at_once = settings.data.gen_batch_size or self._wanted
-        self._most = max(settings.algorithm.filter_groups.max_num_gen_batches, 0) * self._at_once
+    def __init__(
+        self, collector: Collector, prompts: PromptSource, settings: Settings, warn: Callable[[str], None]
+    ) -> None:
+        self._collector, self._prompts, self._settings, self._warn = collector, prompts, settings, warn
 
-    def draw(self, first: int, draw: Draw) -> Filtered:
-        """From the prompt at the position `first`. Those answered beyond the last that is needed are not counted."""
-        return asyncio.run(self._draw(first, draw))
+    def draw(self, draw: Draw) -> Tally:
+        """From the coming prompts. Those answered beyond the last that is needed are not counted."""
+        return self._collector.run(self._draw(draw))
 
-    async def _draw(self, first: int, draw: Draw) -> Filtered:
-        result, accepted = Filtered([], []), 0
+    async def _draw(self, draw: Draw) -> Tally:
+        tally = Tally(self._settings, self._warn)
         waiting: dict[asyncio.Future[Group], int] = {}
-        graded: dict[int, tuple[Group, bool]] = {}  # by position, with whether it is informative
+        graded: dict[int, tuple[Group, bool]] = {}  # by the order of starting, with whether it is informative
         informative, started = 0, 0
-        while accepted < self._wanted:
-            room = self._at_once - informative - len(waiting) if informative < self._wanted else 0
-            if (room := min(room, self._most - started) if self._most else room) > 0:
-                prompts = {at: self._prompt_at(at) for at in range(first + started, first + started + room)}
-                waiting |= {future: at for at, future in self._collector.start(prompts, draw).items()}
+        while tally.accepted < tally.wanted:
+            room = tally.at_once - informative - len(waiting) if informative < tally.wanted else 0
+            if (room := min(room, tally.most - started) if tally.most else room) > 0:
+                futures = self._collector.start(self._prompts.peek(room, skip=started), draw).values()
+                waiting |= {future: number for number, future in enumerate(futures, started)}
                 started += room
             if not waiting:
                 break
@@ -53,24 +86,10 @@ class GroupFilter:
                 teaches = not ties(future.result(), self._settings)
                 graded[waiting.pop(future)] = future.result(), teaches
                 informative += teaches
-            while accepted < self._wanted and first + result.drawn in graded:
-                group, teaches = graded.pop(first + result.drawn)
-                (result.kept if teaches else result.dropped).extend(group)
-                accepted, result.drawn = accepted + teaches, result.drawn + 1
-                if not accepted:
-                    self._require_hope(result)
+            while tally.accepted < tally.wanted and tally.drawn in graded:
+                tally.add(*graded.pop(tally.drawn))
+                tally.require_hope()
         for future in waiting:
             future.cancel()
         await self._collector.stop()
-        return result
-
-    def _require_hope(self, so_far: Filtered) -> None:
-        if so_far.drawn == self._wanted:
-            settle_failures(so_far.dropped)  # raises if the reward has failed on all of them
-        if not self._most and so_far.drawn >= max(_BARREN_ROUNDS * self._at_once, _BARREN_PROMPTS):
-            scores = [t.grade.score for t in so_far.dropped if not t.grade.error]
-            raise UserError(
-                f"algorithm.filter_groups dropped {so_far.drawn:,} groups in a row, whose scores were from "
-                f"{min(scores):g} to {max(scores):g}. The prompts are all too hard or too easy, or the reward does not "
-                "find the answers. Check the rollouts, or set algorithm.filter_groups.max_num_gen_batches to go on."
-            )
+        return tally

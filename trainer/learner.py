@@ -9,7 +9,7 @@ import torch
 from rlcore.algorithms.advantages import estimate_advantages, lambda_returns
 from rlcore.algorithms.correction import importance_weights
 from rlcore.algorithms.kl_control import KLPenalty, kl_loss_coefficient
-from rlcore.algorithms.objective import ActorObjective, CriticObjective
+from rlcore.algorithms.objective import GAP_METRIC, RATIO_MOMENTS, ActorObjective, CriticObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.algorithms.rollouts import Rollouts
 from rlcore.algorithms.selection import resample
@@ -17,13 +17,13 @@ from rlcore.batch import Batch
 from rlcore.seeds import derive_seed, seed_globals
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
-from trainer.agreement import AgreementGuard, probe_gaps
+from trainer.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
 from trainer.experience import Samples
 from trainer.metrics import critic_metrics, cut_off_share, spread
 from trainer.stopwatch import Stopwatch
 from trainer.updater import Updater
 from workers.cluster.group import WorkerGroup
-from workers.hybrid import HybridWorker
+from workers.training import TrainingWorker
 
 
 class Learner:
@@ -88,9 +88,9 @@ class Learner:
         needs_old = (in_reward or for_actor) and not self._correction.bypass_mode
         needs_reference = in_reward or (actor_updates and settings.uses_reference)
         for needed, phase, column, method in [
-            (needs_old, "old_log_prob", "old_logprobs", HybridWorker.actor_logprobs),
-            (needs_reference, "ref", "ref_logprobs", HybridWorker.reference_logprobs),
-            (settings.uses_critic, "values", "values", HybridWorker.values),
+            (needs_old, "old_log_prob", "old_logprobs", TrainingWorker.actor_logprobs),
+            (needs_reference, "ref", "ref_logprobs", TrainingWorker.reference_logprobs),
+            (settings.uses_critic, "values", "values", TrainingWorker.values),
         ]:
             if needed:
                 with self._timed(phase):
@@ -122,6 +122,12 @@ class Learner:
             batch = batch.with_columns(importance=weights)
         if actor.has_kl_loss:
             metrics["actor/kl_coef"] = coefficient
-        objective = ActorObjective(actor, self._loss, limit, coefficient, self._correction.bypass_mode)
-        gaps = probe_gaps(probe, self._workers.call(HybridWorker.actor_logprobs, probe)) if probe else {}
-        return metrics | self._actor.update(batch, rows, objective, step, lambda first: check(first | gaps)) | gaps
+        lags, streams = self._settings.lags, self._settings.streams
+        objective = ActorObjective(actor, self._loss, limit, coefficient, self._correction.bypass_mode, streams)
+        gaps = probe_gaps(probe, self._workers.call(TrainingWorker.actor_logprobs, probe)) if probe else {}
+        # Older samples differ from the trainer by what it has learned since, so only a probe shows a fault.
+        metrics |= self._actor.update(batch, rows, objective, step, lambda first: check(gaps if lags else first | gaps))
+        mean, mean_square = (metrics.pop(name, 0) for name in RATIO_MOMENTS)
+        if mean_square:
+            metrics["pipeline/ess"] = mean**2 / mean_square
+        return metrics | ({PROBE_METRIC: gaps[GAP_METRIC]} if lags and gaps else gaps)

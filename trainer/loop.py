@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rlcore.checkpoint import Progress
 from rlcore.types import Metrics
 from trainer.checkpoints.saver import Saver
-from trainer.experience import SynchronousExperience
+from trainer.experience import Experience
 from trainer.learner import Learner
 from trainer.metrics import sample_metrics, speed_metrics
 from trainer.recorder import Recorder
@@ -18,7 +18,7 @@ from trainer.validation import BestModel, Validator
 
 @dataclass
 class Loop:
-    experience: SynchronousExperience
+    experience: Experience
     learner: Learner
     validator: Validator
     best: BestModel
@@ -56,8 +56,8 @@ class Loop:
         self.recorder.record_samples(step, samples.trained)
         timings = self.timed.take()
         metrics |= timings | speed_metrics(samples.trained, timings, self.workers) | {"training/global_step": step}
-        (epoch, place), kl = self.experience.place, self.learner.kl_coefficient
-        self.progress = Progress(step=step, epoch=epoch, place=place, kl_coefficient=kl, unvalidated=metrics)
+        kl = self.learner.kl_coefficient
+        self.progress = Progress(step=step, **self.experience.place(), kl_coefficient=kl, unvalidated=metrics)
 
     def _close_step(self, time_left: Callable[[], str] = str) -> None:
         """Validates, logs and saves."""

@@ -47,7 +47,7 @@ def _launch(config: DictConfig) -> None:
         launch, console = parse_launch(given, overridden), Console()
         if launch.settings.trainer.dry_run:
             if per_node := launch.settings.trainer.n_gpus_per_node:
-                check_sharding(launch.settings, per_node * launch.settings.trainer.nnodes)
+                check_sharding(launch.settings, per_node)
             console.say(describe_plan(launch))
             return
         require_engine(launch.settings.actor_rollout_ref.rollout)

@@ -14,8 +14,10 @@ from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.verl_keys import ACTOR, REF
+from rlcore.split import choose_split
 from trainer.plan_algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan_engine import check_engine_span, describe_engine, engine_warnings
+from trainer.plan_pipeline import describe_pipeline, engine_workers, pipeline_warnings
 from trainer.wording import count, listing
 
 _LONG_STEPS, _LONG_EPOCHS, _LONG_TOKENS = 100, 5, 10**8
@@ -44,9 +46,12 @@ def total_steps(settings: Settings, training_prompts: int) -> int:
     return settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
 
 
-def check_sharding(settings: Settings, workers: int) -> None:
-    roles = settings.actor_rollout_ref
-    check_engine_span(roles.rollout, workers)
+def check_sharding(settings: Settings, per_node: int) -> None:
+    roles, workers = settings.actor_rollout_ref, settings.trainer.nnodes * per_node
+    if settings.pipelined:
+        workers = choose_split(settings, settings.trainer.nnodes, per_node).training
+    else:
+        check_engine_span(roles.rollout, workers)
     sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config, f"{REF}.fsdp_config": roles.ref.fsdp_config}
     for section, fsdp in (sections | ({"critic.fsdp": settings.critic.fsdp} if settings.uses_critic else {})).items():
         size = fsdp.fsdp_size
@@ -77,7 +82,8 @@ def describe_plan(launch: Launch, found: Findings | None = None) -> str:
         **({} if settings.trainer.val_only else training),
         "Validation": _validation(settings, found),
         "Devices": found.devices if found else _devices(settings),
-        "Engine": describe_engine(settings.actor_rollout_ref.rollout, per_node),
+        "Engine": describe_engine(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node)),
+        **describe_pipeline(settings, per_node),
         **({} if found or settings.trainer.val_only else _left_to_the_devices(settings)),
         "Run folder": str((found and found.folder) or absolute(settings.trainer.default_local_dir)),
     }
@@ -236,4 +242,5 @@ def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
             "Set trainer.save_freq."
         )
     yield from engine_warnings(settings)
+    yield from pipeline_warnings(settings)
     yield from algorithm_warnings(settings, steps)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rlcore.data.tokenize import Codec
-from rlcore.settings.schema.trainer import TrainerSettings
+from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.console import Console
 from trainer.run_folder import RunFolder
@@ -25,6 +25,7 @@ _STEP_LINE = {
     "actor/reward_kl_penalty": "KL in reward {:.4f}",
     "actor/grad_norm": "grad norm {:.3g}",
     "critic/vf_explained_var": "critic explains {:.2f}",
+    "pipeline/lag_max": "lag up to {:.0f}",
     "timing_s/step": "{:.1f} s",
 }
 _VALIDATION_LINE = {
@@ -47,11 +48,11 @@ class Recorder:
         folder: RunFolder,
         tracking: Tracking,
         codec: Codec,
-        settings: TrainerSettings,
+        settings: Settings,
         total_steps: int,
     ) -> None:
         self.console, self._folder, self._tracking, self._codec = console, folder, tracking, codec
-        self._settings, self._total_steps = settings, total_steps
+        self._settings, self._streams, self._total_steps = settings.trainer, settings.streams, total_steps
         self._validations: dict[int, Sequence[Trajectory]] = {}  # the first and the latest, by step
 
     def record_samples(self, step: int, trajectories: Sequence[Trajectory]) -> None:
@@ -139,6 +140,7 @@ class Recorder:
                 "prompt_ids": t.prompt.token_ids,
                 "response_ids": t.completion.token_ids,
                 "logprobs": t.completion.logprobs,
+                **({"weight_versions": t.completion.weight_versions} if self._streams else {}),
                 "finish_reason": t.completion.finish_reason,
                 **({} if t.grade.answer is None else {"pred": t.grade.answer}),
                 **({"grader_error": t.grade.error} if t.grade.error else {}),

@@ -14,7 +14,6 @@ from rlcore.settings.schema.roles import ModelSettings
 from rlcore.types import Grade, Trajectory
 from trainer.engines import Engines
 from trainer.stopwatch import Stopwatch
-from workers.rollout.worker import RolloutWorker
 
 _KEY = "reward.reward_model.model_path"
 
@@ -57,15 +56,13 @@ class RewardModel:
         self._weight, self._alone = settings.weights.get("reward_model", 1.0), not settings.function_weights
 
     def add_scores(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-        """The engines make room for the pass."""
         with self._timed("reward_model"):
             rows = self._reader.encode(
                 [[*t.prompt.messages, {"role": "assistant", "content": t.text}] for t in trajectories]
             )
             order = sorted(range(len(rows)), key=lambda row: len(rows[row]))  # so that little is padded
             batch = Batch.from_rows([rows[row] for row in order], [[]] * len(order), order)
-            self._engines.sleep()
-            scores = dict(zip(order, self._engines.workers.call(RolloutWorker.judge, batch).tolist(), strict=True))
+            scores = dict(zip(order, self._engines.judge(batch).tolist(), strict=True))
         return [
             replace(t, grade=self._with_score(t.grade, scores[row], self._reader.is_full(rows[row])))
             for row, t in enumerate(trajectories)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,12 +11,15 @@ from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.console import Console
+from trainer.crew import CrewStarter
 from trainer.findings import gather_findings
 from trainer.plan import check_sharding, describe_plan, total_steps
 from trainer.plan_engine import check_heads
+from trainer.plan_pipeline import engine_workers
 from trainer.plugins import open_plugins
 from trainer.preflight import open_inputs
 from trainer.recorder import Recorder
+from trainer.restarts import Restarts
 from trainer.run_folder import RunFolder
 from trainer.run_layout import check_run_path
 from trainer.session import Session
@@ -29,7 +31,6 @@ from workers.cluster.devices import choose_devices
 from workers.reward_pool import RewardPool
 
 Result = TypeVar("Result")
-_NEW_NODE_SECONDS = 600  # the least that a restart waits for its devices
 
 
 def run(launch: Launch, console: Console) -> None:
@@ -45,8 +46,8 @@ def run(launch: Launch, console: Console) -> None:
         stack.enter_context(connect())
         stack.enter_context(signals.handled())  # after Ray has set a handler of its own
         devices = choose_devices(trainer)
-        check_sharding(settings, devices.workers)
-        check_heads(settings.actor_rollout_ref.rollout, devices.per_node, inputs.config)
+        check_sharding(settings, devices.per_node)
+        check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, devices.per_node) or 1, inputs.config)
         console.say(describe_plan(launch, gather_findings(settings, inputs, devices)))
 
         def check(checkpoint: Checkpoint) -> None:
@@ -63,33 +64,31 @@ def run(launch: Launch, console: Console) -> None:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
         tracking = stack.enter_context(Tracking(settings, folder.path, console, folder.run_id))
         stack.callback(lambda: tracking.abandon() if signals.urgent else None)
-        recorder = Recorder(console, folder, tracking, inputs.codec, trainer, steps)
-        session = Session(settings, inputs, devices, steps, rewards, folder, tracking, recorder, console, signals)
+        recorder = Recorder(console, folder, tracking, inputs.codec, settings, steps)
+        starter = CrewStarter(settings, inputs.roles, devices, folder.path, Restarts(trainer.max_restarts), console)
+        session = Session(settings, inputs, starter, steps, rewards, folder, tracking, recorder, console, signals)
         best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
     recorder.show_answers()
     console.say(_closing_words(settings, folder.path, best))
 
 
-def _with_restarts(session: Session, work: Callable[[Checkpoint | None, float], Result]) -> Result:
+def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]) -> Result:
     trainer, checkpoint = session.settings.trainer, session.folder.start
-    wait = trainer.ray_wait_register_center_timeout
-    for restart in count(1):
+    while True:
         try:
-            return work(checkpoint, wait)
+            return work(checkpoint)
         except WorkersLost as loss:
             if session.signals.received:
                 session.console.warn(f"{loss}\nSo nothing more is saved.")
                 raise KeyboardInterrupt from loss
             checkpoint = session.folder.last_checkpoint()
             place = f"step {checkpoint.step}" if checkpoint else "the start, since there is no checkpoint"
-            if restart > trainer.max_restarts:
+            if not (restart := session.starter.restarts.take()):
                 raise RunFailed(
                     f"{loss}\ntrainer.max_restarts={trainer.max_restarts} allows no more restarts. "
                     f"{trainer.resuming_command} goes on from {place}."
                 ) from loss
-            session.console.warn(f"{loss}\nRestart {restart} of {trainer.max_restarts}, from {place}.")
-            wait = max(wait, _NEW_NODE_SECONDS)
-    raise AssertionError
+            session.console.warn(f"{loss}\n{restart}, from {place}.")
 
 
 def _closing_words(settings: Settings, folder: Path, best: BestModel | None) -> str:

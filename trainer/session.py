@@ -1,36 +1,35 @@
 """What one set of workers does, from its start to the run's end or its own."""
 
+import asyncio
 from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
 from rlcore.errors import WorkersLost, writing_files
 from rlcore.settings.schema import Settings
+from trainer.background import background_loop
 from trainer.checkpoints.resume import check_models, describe_resume, progress_of
 from trainer.checkpoints.saver import Saver
 from trainer.collector import Collector
 from trainer.console import Console
+from trainer.crew import Crew, CrewStarter
 from trainer.engines import Engines
-from trainer.experience import SynchronousExperience, training_sampling
+from trainer.experience import Experience, SynchronousExperience, training_draw
 from trainer.learner import Learner
 from trainer.loop import Loop
-from trainer.plan import plan_rows
-from trainer.preflight import Inputs, local_models
+from trainer.preflight import Inputs
+from trainer.prompt_source import PromptSource
 from trainer.recorder import Recorder
 from trainer.reward_model import RewardModel
 from trainer.run_folder import RunFolder
 from trainer.signals import Signals
 from trainer.stopwatch import Stopwatch
+from trainer.streaming import StreamingExperience
 from trainer.tracking import Tracking
 from trainer.validation import BestModel, Validator, validation_draw, validation_steps
-from workers.cluster.connection import cluster_address
-from workers.cluster.devices import Devices
 from workers.cluster.group import WorkerGroup
-from workers.cluster.pool import ResourcePool
-from workers.cluster.visibility import check_nodes
-from workers.hybrid import HybridWorker
 from workers.reward_pool import RewardPool
-from workers.rollout.worker import RolloutWorker
+from workers.training import TrainingWorker
 from workers.validation import ValidationWorker
 
 
@@ -40,7 +39,7 @@ class Session:
 
     settings: Settings
     inputs: Inputs
-    devices: Devices
+    starter: CrewStarter
     total_steps: int
     rewards: RewardPool
     folder: RunFolder
@@ -49,22 +48,26 @@ class Session:
     console: Console
     signals: Signals
 
-    def validate_alone(self, checkpoint: Checkpoint | None, wait_seconds: float) -> None:
+    def validate_alone(self, checkpoint: Checkpoint | None) -> None:
         required, timed = self.settings.trainer.resume_mode == "resume_path", Stopwatch()
-        with self._start(wait_seconds, ValidationWorker, checkpoint, required) as group:
-            step = group.call(ValidationWorker.step_of_weights)
-            (engines := Engines(group)).publish_weights(step)
+        with self.starter.shared(ValidationWorker, checkpoint, required) as crew, background_loop() as events:
+            step = crew.workers.call(ValidationWorker.step_of_weights)
+            crew.engines.publish_weights(step)
             self.tracking.start(step, [])
-            self.recorder.record_metrics(step, self._sampling_parts(engines, timed)[1].validate(step) | timed.take())
+            _, validator = self._sampling_parts(crew.engines, events, timed)
+            self.recorder.record_metrics(step, validator.validate(step) | timed.take())
 
-    def train(self, checkpoint: Checkpoint | None, wait_seconds: float) -> BestModel:
+    def train(self, checkpoint: Checkpoint | None) -> BestModel:
         """From `checkpoint`, or from the start. Nothing in the folder changes until the checkpoint has loaded."""
-        settings, inputs, timed = self.settings, self.inputs, Stopwatch()
-        with self._start(wait_seconds, HybridWorker) as group:
+        settings, inputs, timed, steps = self.settings, self.inputs, Stopwatch(), self.total_steps
+        validations = validation_steps(settings, steps)
+        starting = self.starter.pipelined(validations) if settings.pipelined else self.starter.shared()
+        with starting as crew, background_loop() as events:
+            group = crew.workers
             identity = Identity(
                 training_data=inputs.training.digest,
                 validation_data=inputs.validation.digest,
-                models=group.call(HybridWorker.fingerprints),
+                models=group.call(TrainingWorker.fingerprints),
             )
             manifest = Manifest(
                 run_id=self.folder.run_id,
@@ -72,7 +75,7 @@ class Session:
                 identity=identity,
                 settings=settings.model_dump(mode="json"),
             )
-            start, tokenizer, steps = manifest.progress, inputs.codec.tokenizer, self.total_steps
+            start, tokenizer = manifest.progress, inputs.codec.tokenizer
             saver = Saver(group, self.folder, manifest, tokenizer, settings, steps, self.console, timed)
             same_validation = not checkpoint or checkpoint.manifest.identity.validation_data == identity.validation_data
             history = self.folder.rewind(start, keep_best=same_validation)
@@ -80,17 +83,13 @@ class Session:
             self.tracking.start(start.step + (start.unvalidated is None), history)
 
             def save_model(target: Path) -> None:
-                group.call(HybridWorker.export, target)
+                group.call(TrainingWorker.export, target)
                 with writing_files(target):
                     tokenizer.save_pretrained(target)
 
-            engines = Engines(group)
-            collector, validator = self._sampling_parts(engines, timed)
-            sampling = training_sampling(settings, inputs.stop_ids)
+            collector, validator = self._sampling_parts(crew.engines, events, timed)
             loop = Loop(
-                SynchronousExperience(
-                    engines, collector, inputs.training, sampling, settings, self.console.warn, start
-                ),
+                self._experience(crew, collector, start),
                 Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient),
                 validator,
                 BestModel(self.folder, save_model, settings.trainer),
@@ -99,8 +98,8 @@ class Session:
                 self.signals,
                 timed,
                 steps,
-                validation_steps(settings, steps),
-                self.devices.workers,
+                validations,
+                self.starter.devices.workers,
                 start,
             )
             try:
@@ -117,35 +116,26 @@ class Session:
                 raise
             return loop.best
 
-    def _start(self, wait_seconds: float, worker: type, *arguments: object) -> WorkerGroup:
-        self.console.say("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
-        pool, timeout = ResourcePool(self.devices, wait_seconds), self.settings.actor_rollout_ref.nccl_timeout
-        try:
-            if cluster_address():
-                check_nodes(pool, self.folder.path, local_models(self.inputs.roles))
-        except BaseException:
-            pool.release()
-            raise
-        group = WorkerGroup(
-            pool, worker, self.inputs.roles, *arguments, timeout_seconds=timeout, report=self.console.warn
-        )
-        try:
-            self.console.say("\n".join(["Plan, on the devices", *plan_rows(group.call(RolloutWorker.describe)), ""]))
-        except BaseException:
-            group.close()
-            raise
-        return group
-
     def _restore(self, group: WorkerGroup, checkpoint: Checkpoint | None, identity: Identity) -> Progress:
         if checkpoint is None:
             return Progress()
-        group.call(HybridWorker.load_checkpoint, checkpoint.path, check_models(checkpoint, identity.models))
+        group.call(TrainingWorker.load_checkpoint, checkpoint.path, check_models(checkpoint, identity.models))
         self.console.say(describe_resume(checkpoint, self.settings, identity.validation_data))
         return progress_of(checkpoint, self.settings)
 
-    def _sampling_parts(self, engines: Engines, timed: Stopwatch) -> tuple[Collector, Validator]:
+    def _experience(self, crew: Crew, collector: Collector, start: Progress) -> Experience:
+        settings, prompts = self.settings, PromptSource(self.inputs.training, self.settings, start)
+        parts = crew.engines, collector, prompts, training_draw(settings, self.inputs.stop_ids), settings
+        if settings.streams:
+            return StreamingExperience(*parts, self.console.warn, start.step, self.total_steps, crew.balance)
+        return SynchronousExperience(*parts, self.console.warn)
+
+    def _sampling_parts(
+        self, engines: Engines, events: asyncio.AbstractEventLoop, timed: Stopwatch
+    ) -> tuple[Collector, Validator]:
         settings, inputs = self.settings, self.inputs
         judge = RewardModel(engines, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
-        collector = Collector(engines, self.rewards, inputs.codec, settings.trainer.seed, self.console.warn, judge)
-        draw = validation_draw(settings, training_sampling(settings, inputs.stop_ids).stop_ids)
+        seed, warn = settings.trainer.seed, self.console.warn
+        collector = Collector(engines, events, self.rewards, inputs.codec, seed, warn, judge)
+        draw = validation_draw(settings, training_draw(settings, inputs.stop_ids).sampling.stop_ids)
         return collector, Validator(collector, inputs.validation, draw, self.recorder, timed)

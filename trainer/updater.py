@@ -16,7 +16,7 @@ from rlcore.types import Metrics
 from workers.cluster.dispatch import add_up
 from workers.cluster.group import WorkerGroup
 from workers.fsdp.model import OUT_OF_MEMORY
-from workers.hybrid import HybridWorker, TrainedRole
+from workers.training import TrainedRole, TrainingWorker
 
 _LOSSES = ("actor/pg_loss", "critic/vf_loss")
 
@@ -55,7 +55,7 @@ class Updater:
             metrics = self._accumulate(mini_batch, objective)
             if check_first and number == 0:
                 check_first(metrics)
-            norm = self._workers.call(HybridWorker.step, rate, self._role)
+            norm = self._workers.call(TrainingWorker.step, rate, self._role)
             updates.append(metrics | {f"{self._role}/grad_norm": norm})
         applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]
         counted = applied or updates
@@ -71,16 +71,16 @@ class Updater:
         shares = [self._backward(mini_batch.select(live.nonzero()[:, 0].tolist()), objective)]
         if (idle := trained & ~live).any():
             rows = mini_batch.select(idle.nonzero()[:, 0].tolist())
-            shares.append(self._workers.call(HybridWorker.forward, rows, objective, self._role))
+            shares.append(self._workers.call(TrainingWorker.forward, rows, objective, self._role))
         # With no trained token there is no entropy or KL to tell of, and a 0 would read as a collapse.
         metrics = {name: value for name, value in add_up(shares).items() if trained.any() or name in _LOSSES}
         return metrics | {f"{self._role}/backward_share": float(live.float().mean())}
 
     def _backward(self, rows: Batch, objective: Objective) -> Metrics:
         """The size of the micro-batches does not change the gradient, so one that does not fit is tried smaller."""
-        while OUT_OF_MEMORY in (metrics := self._workers.call(HybridWorker.backward, rows, objective, self._role)):
+        while OUT_OF_MEMORY in (metrics := self._workers.call(TrainingWorker.backward, rows, objective, self._role)):
             longest = max(rows.offsets.diff().tolist(), default=1)
-            if not (size := self._workers.call(HybridWorker.use_less_memory, self._role, longest)):
+            if not (size := self._workers.call(TrainingWorker.use_less_memory, self._role, longest)):
                 raise UserError(
                     f"The {self._role}'s update ran out of memory on one sequence of {longest:,} tokens, even with "
                     "recomputation.\nTurn on param_offload and optimizer_offload, lower the length limits, "

@@ -23,6 +23,7 @@ Columns = Mapping[str, Tensor]  # each [tokens]
 Result = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's share of the mini-batch's loss and metrics, all scalars
 
 GAP_METRIC = "training/rollout_logprobs_diff_mean"
+RATIO_MOMENTS = ("ratio/mean", "ratio/mean_square")  # of the trainer's probability over the sampler's
 
 
 def sampler_gaps(own: Tensor, sampled: Tensor) -> dict[str, Tensor]:
@@ -51,6 +52,7 @@ class ActorObjective:
     response_limit: int
     kl_coefficient: float = 0.0
     bypass: bool = False
+    ratio_moments: bool = False
 
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
         settings, columns, mask = self.settings, mini_batch.columns, mini_batch.loss_mask
@@ -78,6 +80,9 @@ class ActorObjective:
 
         means = {f"actor/{name}": values for name, values in ({"ppo_kl": -inputs.log_ratio} | policy.metrics).items()}
         means |= sampler_gaps(own, sampled)
+        if self.ratio_moments:
+            ratio = (own - sampled).clamp(-20, 20).exp()
+            means |= dict(zip(RATIO_MOMENTS, (ratio, ratio.square()), strict=True))
         metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
 
         loss = metrics["actor/pg_loss"] = (policy.loss * columns.get("importance", 1) * columns["policy_weights"]).sum()

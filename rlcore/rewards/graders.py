@@ -44,6 +44,7 @@ BY_DATA_SOURCE = {
     "openai/gsm8k": "gsm8k",
     **dict.fromkeys(["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"], "math"),
     **dict.fromkeys(["math_dapo", "math_dapo_reasoning", "math"], "math_dapo"),
+    "gsm8k_boxed": "math",
     "countdown": "countdown",
     "arithmetic": "last_number",
 }

@@ -16,6 +16,8 @@ def contradictions(settings: Settings) -> Iterator[str]:
     yield from _of_the_reward_model(settings)
     if not settings.trainer.val_only:
         yield from _of_the_algorithm(settings)
+    if settings.streams:
+        yield from _of_the_pipeline(settings)
 
 
 def _of_lengths(settings: Settings) -> Iterator[str]:
@@ -86,3 +88,19 @@ def _of_the_algorithm(settings: Settings) -> Iterator[str]:
         yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or set it to null."
     if algorithm.cut_off.mask and settings.actor_rollout_ref.rollout.ignore_eos:
         yield f"{ROLLOUT}.ignore_eos cuts every response off, so algorithm.cut_off.mask leaves nothing to train on."
+
+
+def _of_the_pipeline(settings: Settings) -> Iterator[str]:
+    pipeline, interval, batch = settings.pipeline, settings.weight_update_interval, settings.data.train_batch_size
+    if pipeline.lag_bound is not None and interval > pipeline.max_lag + 1:
+        yield (
+            f"With pipeline.weight_update_interval={interval}, the engines' weights get {interval - 1} steps old, "
+            f"which is over pipeline.max_lag={pipeline.max_lag}. Change either."
+        )
+    if pipeline.max_queued and pipeline.max_queued < batch:
+        yield f"pipeline.max_queued={pipeline.max_queued} groups cannot fill a step of data.train_batch_size={batch}."
+    if settings.algorithm.redraw.attempts > 1:
+        yield (
+            "algorithm.redraw samples a step's batch again, and here later batches are under way by then. "
+            "Set algorithm.redraw.attempts=1. algorithm.filter_groups replaces single groups."
+        )

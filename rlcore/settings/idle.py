@@ -82,6 +82,9 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
         ),
         (True, f"{REF}.fsdp_config.", "optimizer_offload", "the reference has no optimizer"),
         (roles.model.uses_lora, f"{REF}.", "fsdp_config", "the reference is the actor with its adapters off"),
+        (not settings.streams, "pipeline.", "max_lag when_full max_generating max_queued", "no sample is drawn ahead"),
+        (not settings.pipelined, "pipeline.", "rollout_gpus weight_update_interval", "the hybrid engine is on"),
+        (settings.pipelined, "", f"pipeline.partial_rollouts {ROLLOUT}.free_cache_engine", "the engines never stop"),
         (not settings.uses_critic, "", "critic trainer.critic_warmup", "only gae has a critic"),
     ]:
         yield from ((section + name, reason) for name in names.split() if is_off)

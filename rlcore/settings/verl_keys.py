@@ -57,6 +57,7 @@ OTHER_SPELLINGS = {
 }
 
 # Groups of names that verl repeats for each model.
+_PIPELINE = "asynchronous training is actor_rollout_ref.hybrid_engine=false, with the keys under pipeline"
 _CHECKPOINT = "contents save_contents load_contents async_save strict save_lora_only mbridge_config.*"
 _ENTROPY = "entropy_checkpointing entropy_from_logits_with_chunking entropy_from_logits_chunk_size"
 _FSDP_TUNING = "wrap_policy.* min_num_params forward_prefetch forward_only use_orig_params turbo_config.*"
@@ -233,8 +234,8 @@ NOT_SUPPORTED = {
         "rollout correction does not reject samples or change the loss",
         False,
     ),
-    **_refuse(["trainer.v1.trainer_mode"], "generation and training take turns", "sync"),
-    **_refuse(["async_training.*"], "generation and training take turns"),
+    **_refuse(["trainer.v1.trainer_mode"], _PIPELINE, "sync"),
+    **_refuse(["async_training.*"], _PIPELINE),
     **_refuse([f"{ROLLOUT}.over_sample_rate"], "every sample runs to its end", 0),
     **_refuse([f"{ROLLOUT}.do_sample"], "greedy samples are all alike, so nothing would be learned", True),
     **_refuse(
@@ -296,7 +297,6 @@ NOT_SUPPORTED = {
 
 # Why a setting takes fewer values than verl's.
 NARROWER_CHOICES = {
-    "actor_rollout_ref.hybrid_engine": "Generation and training take turns on the same devices",
     "reward.reward_manager.name": "verl's other managers, and a fork's own, do not run here",
     **dict.fromkeys([*_keys(_FSDP, "dtype"), f"{ROLLOUT}.dtype"], "float16 needs loss scaling, which is not built"),
 }

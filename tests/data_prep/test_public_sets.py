@@ -31,6 +31,8 @@ def dapo_row(question, answer):
 SETS = [
     ([gsm8k], "openai/gsm8k", [f"main/train{SHARD}", f"main/test{SHARD}"], GSM8K[1],
      "train test", "What is 2 minus 5?" + MARK, "-3", "#### -3"),
+    ([gsm8k, "--boxed"], "openai/gsm8k", [f"main/train{SHARD}", f"main/test{SHARD}"], GSM8K[1],
+     "train test", "What is 2 minus 5?" + BOX, "-3", "\\boxed{-3}"),
     ([math], "DigitalLearningGmbH/MATH-lighteval", [f"data/train{SHARD}", f"data/test{SHARD}"], MATH,
      "train test", "Halve 1." + BOX, "\\frac{1}{2}", "\\boxed{0.5}"),
     ([math500], "HuggingFaceH4/MATH-500", ["test.jsonl"], {"problem": "P", "answer": "\\pi", "level": 2},

@@ -1,6 +1,7 @@
 """Launches `trainer.main` as a user does."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -69,6 +70,12 @@ class Launcher:
 
     def workers(self):
         return [process for process in self.survivors() if process.name().startswith("ray::Host")]
+
+    def engines(self):
+        """The workers of a pipelined run that generate. Ray starts them in no fixed order, so the log names them."""
+        said = (self.folder / "run/log.txt").read_text()
+        ids = {int(found) for found in re.findall(r"Process (\d+) is a worker of an engine", said)}
+        return [process for process in self.workers() if process.pid in ids]
 
     def assert_no_process_is_left(self):
         assert wait_until(lambda: not self.survivors()), [process.cmdline() for process in self.survivors()]

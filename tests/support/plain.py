@@ -17,6 +17,16 @@ def logprobs(model, prompt, response, temperature=1.0):
 
 
 @torch.no_grad()
+def logprobs_across(first, second, prompt, response, switch):
+    """`first` gives `switch` tokens of the response, and `second` goes on from its cache."""
+    ids, fed = torch.tensor([prompt + response[:-1]]), len(prompt) + switch - 1
+    early = first(ids[:, :fed], use_cache=True)
+    late = second(ids[:, fed:], past_key_values=early.past_key_values)
+    logits = torch.cat([early.logits[0, len(prompt) - 1 :], late.logits[0]])
+    return logits.log_softmax(-1)[range(len(response)), response]
+
+
+@torch.no_grad()
 def sample(model, prompt, sampling, seed):
     """The response's ids, and their log-probs before truncation and penalties."""
     rng, response, chosen_logprobs = random.Random(seed), [], []

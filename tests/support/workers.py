@@ -8,12 +8,13 @@ from unittest import mock
 
 import torch
 
+import trainer.crew
 import trainer.run
-import trainer.session
 from tests.support.settings import FLOAT32, launch_of
 from trainer.console import Console
 from workers.cluster.dispatch import dispatch
 from workers.hybrid import HybridWorker
+from workers.pipelined import ReceivingWorker
 
 
 class ReusableWorker:
@@ -74,6 +75,7 @@ class Borrowed:
 
     def __init__(self, group):
         self.group, self.calls, self.stream, self.call_aside = group, [], group.stream, group.call_aside
+        self.devices, self.meeting_point = group.devices, group.meeting_point
 
     def start(self, pool, worker_class, roles, *arguments, **_):
         self.group.call(ReusableWorker.load, roles, worker_class, *arguments)
@@ -93,15 +95,21 @@ class Borrowed:
         pass
 
 
-def train(group, folder, *overrides):
-    """The driver's whole `run`, in this process, on a shared group. Returns the worker methods that it called."""
-    devices = group.devices
-    place = [f"trainer.device={devices.kind}", f"trainer.n_gpus_per_node={devices.workers}"]
+def train(group, folder, *overrides, engines=()):
+    """The driver's whole `run`, in this process, on shared groups. Returns the methods that it called on `group`."""
+    devices, generating = group.devices, sum(engine.devices.workers for engine in engines)
+    place = [f"trainer.device={devices.kind}", f"trainer.n_gpus_per_node={devices.workers + generating}"]
+    if engines:
+        place += ["actor_rollout_ref.hybrid_engine=false", f"pipeline.rollout_gpus={generating}"]
     launch = launch_of(*FLOAT32, *place, f"trainer.default_local_dir={folder}", "reward.num_workers=1", *overrides)
-    borrowed = Borrowed(group)
+    borrowed, spare = Borrowed(group), [Borrowed(engine) for engine in engines]
+
+    def start(pool, worker_class, *arguments, **_):
+        return (spare.pop() if worker_class is ReceivingWorker else borrowed).start(pool, worker_class, *arguments)
+
     with (
         mock.patch.object(trainer.run, "connect"),
-        mock.patch.multiple(trainer.session, ResourcePool=mock.Mock(), WorkerGroup=borrowed.start),
+        mock.patch.multiple(trainer.crew, ResourcePool=mock.Mock(), WorkerGroup=start),
     ):
         trainer.run.run(launch, Console())
     return borrowed.calls

@@ -9,9 +9,12 @@ NOISE = "import zlib\ndef compute_score(solution_str, **_):\n    return zlib.crc
 
 @pytest.fixture
 def run(tmp_path, group_of, model_path):
-    """Trains, and returns the run folder. `run.calls` has the worker methods that were called."""
+    """Trains, and returns the run folder. `run.calls` has the worker methods that were called.
 
-    def run(*overrides, workers=1, kind="cpu", reward=NOISE, rows=None, name="run"):
+    `engines` are the groups of a pipelined run, beside the `workers` that train.
+    """
+
+    def run(*overrides, workers=1, kind="cpu", reward=NOISE, rows=None, name="run", engines=()):
         (tmp_path / "reward.py").write_text(reward)
         base = [
             f"model.path={model_path()}",
@@ -23,7 +26,7 @@ def run(tmp_path, group_of, model_path):
             "rollout.n=4",
             "trainer.total_training_steps=1",
         ]
-        run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides)
+        run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides, engines=engines)
         return tmp_path / name
 
     return run

@@ -141,3 +141,15 @@ def test_a_killed_engine_is_replaced_and_gets_the_checkpoints_weights(launcher, 
     assert f"{engine[0]} died" in output and "Restart 1 of 2, from step" in output
     assert [line[GAP] < 1e-3 for line in read_lines(tmp_path / "run/metrics.jsonl")] == [True] * 12
     launcher.assert_no_process_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [on("vllm", 1), on("sglang", 2)])
+def test_a_pipelined_engine_takes_weights_in_flight(launcher, model_path, tmp_path, engine):
+    split = ["actor_rollout_ref.hybrid_engine=false", f"trainer.n_gpus_per_node={engine[1] + 1}"]
+    launch(launcher, model_path, engine, *split, "trainer.total_training_steps=6", "data.max_response_length=150")
+    lines, run = read_lines(tmp_path / "run/metrics.jsonl"), tmp_path / "run"
+    assert max(line["pipeline/lag_max"] for line in lines) == 2
+    assert [line["pipeline/probe_logprobs_diff_mean"] < 1e-3 for line in lines[:3]] == [True] * 3
+    assert any(len(set(sample["weight_versions"])) > 1 for step in range(1, 7) for sample in samples(run, step))
+    launcher.assert_no_process_is_left()

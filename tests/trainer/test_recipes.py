@@ -16,6 +16,7 @@ PLANS = {
     "rloo": "kl in the reward 0.001",
     "ppo": "Critic      Qwen/Qwen2.5-1.5B-Instruct; learning rate 1e-05; 4 updates a step",
     "lora": "with LoRA of rank 32",
+    "qwen25_math_remax": "3 workers for generation and 1 for training; weights are sent after every step",
     "qwen25_math_r1": "drawn up to 3 times; cut-off ones are masked and earn 0",
 }
 

@@ -107,3 +107,49 @@ def test_a_fault_in_the_users_code_is_told_once_and_not_retried(launcher, tmp_pa
     assert (
         output.count("ZeroDivisionError") == 1 and "Worker 1 failed in backward" in output and "Restart" not in output
     )
+
+
+@pytest.mark.slow
+def test_the_remax_recipe_survives_a_killed_engine_and_a_resume(launcher):
+    tiny = ["data.val_files=data/train.parquet", "trainer.test_freq=50", "trainer.save_freq=50"]
+    launch = ["--config-name=qwen25_math_remax", *tiny, "trainer.total_training_steps=100000", "reward.num_workers=1"]
+    launch += ["data.max_prompt_length=96", "data.system_prompt=add", "data.train_batch_size=4", "actor.optim.lr=0.001"]
+    driver, log = launcher.start(*launch), launcher.folder / "run/log.txt"
+    wait_for_step(launcher, driver, 3, 0)
+    assert len(launcher.workers()) == 4 and len(first := launcher.engines()) == 3
+    first[0].kill()
+    assert wait_until(lambda: log.read_text().count("is a worker of an engine") == 4, 300)
+    for engine in first[1:]:  # so the run goes on only if the new one works
+        engine.kill()
+    reached = len(read_lines(launcher.folder / "run/metrics.jsonl"))
+    wait_for_step(launcher, driver, reached + 15, 0)
+    driver.terminate()
+    output = launcher.finish(driver, 128 + signal.SIGTERM)
+    assert "3 workers for generation and 1 for training" in output and "Traceback" not in output
+    assert (
+        "Restart 2 of 2: that engine alone" in output and "from step" not in output and "from the start" not in output
+    )
+    saved = int((launcher.folder / "run/latest_checkpointed_iteration.txt").read_text())
+    assert f"Resuming from step {saved}" in launcher.run(*launch, f"trainer.total_training_steps={saved + 20}")
+    lines = read_lines(launcher.folder / "run/metrics.jsonl")
+    assert [line["step"] for line in lines] == list(range(saved + 21))
+    assert lines[-1]["critic/score/mean"] > lines[1]["critic/score/mean"] + 0.3
+    launcher.assert_no_process_is_left()
+
+
+@pytest.mark.slow
+def test_a_pipelined_run_outlives_its_only_engine_and_then_its_trainer(launcher):
+    settings = [*SETTINGS, "actor_rollout_ref.hybrid_engine=false"]
+    driver = launcher.start(*settings)
+    wait_for_step(launcher, driver, 3, 0)
+    (engine,) = launcher.engines()
+    (trainer,) = set(launcher.workers()) - {engine}
+    engine.kill()
+    wait_for_step(launcher, driver, 16, 0)
+    trainer.kill()
+    output = launcher.finish(driver)
+    assert "Restart 1 of 4: that engine alone" in output and "Restart 2 of 4, from step" in output
+    steps = [read_lines(launcher.folder / f"run/rollouts/{step}.jsonl") for step in range(1, STEPS + 1)]
+    assert sorted(group for step in steps for group in {s["group"] for s in step}) == list(range(4 * STEPS))
+    assert max(line.get("pipeline/lag_max", 0) for line in read_lines(launcher.folder / "run/metrics.jsonl")) == 2
+    launcher.assert_no_process_is_left()

@@ -204,20 +204,23 @@ def test_new_weights_arrive_and_no_cache_outlives_the_old(engine, asleep):
     assert_scored_by(policy(1), requests, completions)
 
 
-def test_each_token_says_which_weights_sampled_it(engine):
-    requests = requests_of(Sampling(150), count=1)
+def test_an_answer_goes_on_under_new_weights_with_the_cache_that_it_had(engine):
+    (request,) = requests_of(Sampling(150), count=1, length=70)
+    sibling = replace(request, id=2, sampling=Sampling(8))
 
     async def scenario():
-        (task,) = await under_way(engine, requests)
+        (task,) = await under_way(engine, [request])
         await engine.load_weights(weights_of(policy(1)), 1)
-        return await task
+        return await asyncio.gather(task, engine.generate(sibling))
 
-    completion = asyncio.run(scenario())
+    completion, late = asyncio.run(scenario())
     old = completion.weight_versions.count(0)
     assert 0 < old < 150 and completion.weight_versions == [0] * old + [1] * (150 - old)
-    by_old = distribution(policy(0), requests[0], completion)[range(150), completion.token_ids]
-    errors = (by_old - torch.tensor(completion.logprobs)).abs()
-    assert errors[:old].max() < ROUNDING < errors[old]
+    want = plain.logprobs_across(policy(0), policy(1), request.prompt_ids, completion.token_ids, old)
+    assert completion.logprobs == pytest.approx(want.tolist(), abs=ROUNDING)
+    from_a_new_cache = distribution(policy(1), request, completion)[range(150), completion.token_ids]
+    assert (from_a_new_cache - want)[old:].abs().max() > 0.1
+    assert_scored_by(policy(1), [sibling], [late])
 
 
 def test_a_sync_that_misses_or_invents_a_tensor_names_it_and_the_next_works(engine):

@@ -1,7 +1,6 @@
 """Saves checkpoints while training goes on."""
 
 import shutil
-import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -10,12 +9,13 @@ from typing import Any
 from rlcore.checkpoint import MODEL_FILES, Manifest, Progress
 from rlcore.errors import UserError, WorkersLost, first_line, writing_files
 from rlcore.settings.schema import Settings
+from trainer.background import in_background
 from trainer.console import Console
 from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
 from workers.cluster.group import WorkerGroup
-from workers.hybrid import HybridWorker
 from workers.memory.device import GIB
+from workers.training import TrainingWorker
 
 
 class Saver:
@@ -39,7 +39,7 @@ class Saver:
         self._writing: Future[str | None] | None = None
 
     def check_room(self, start: int) -> None:
-        size, free = self._workers.call(HybridWorker.checkpoint_bytes), shutil.disk_usage(self._store.folder).free
+        size, free = self._workers.call(TrainingWorker.checkpoint_bytes), shutil.disk_usage(self._store.folder).free
         every, keep = self._settings.save_freq, self._settings.checkpoints_kept
         if every <= 0 or start >= self._total_steps:
             return
@@ -62,12 +62,10 @@ class Saver:
         with self._timed("save_checkpoint"):
             self.wait()
             if needed := progress.step not in self._store.steps():
-                self._workers.call(HybridWorker.stage_checkpoint)
+                self._workers.call(TrainingWorker.stage_checkpoint)
         yield
         if needed:
-            self._writing = Future()
-            # Not an executor, whose thread would hold up an exit that must be at once.
-            threading.Thread(target=self._write_into, args=(progress, self._writing), daemon=True).start()
+            self._writing = in_background(self._write, progress)
 
     def save_before_exit(self, progress: Progress) -> None:
         if progress.step == 0:
@@ -112,19 +110,13 @@ class Saver:
             self._console.say(f"Waiting for a checkpoint, of which {written / GIB:.3g} GiB is written.")
         return True
 
-    def _write_into(self, progress: Progress, result: Future[str | None]) -> None:
-        try:
-            result.set_result(self._write(progress))
-        except BaseException as error:
-            result.set_exception(error)
-
     def _write(self, progress: Progress) -> str | None:
         """Returns what kept the checkpoint from being written."""
         free = None
         try:
             with self._store.writing(progress.step) as unfinished:
                 try:
-                    files = self._workers.call_aside(HybridWorker.write_checkpoint, unfinished)
+                    files = self._workers.call_aside(TrainingWorker.write_checkpoint, unfinished)
                     with writing_files(unfinished):
                         self._tokenizer.save_pretrained(unfinished / MODEL_FILES)
                     self._folder.metrics.flush()

@@ -21,10 +21,20 @@ class Devices:
     kind: str  # "cpu" or "cuda"
     nodes: int
     per_node: int
+    others_on_node: int = 0  # the run's workers in other groups, which share the cores and the host's memory
+    first_on_node: int = 0  # the first one's number among all of those
 
     @property
     def workers(self) -> int:
         return self.nodes * self.per_node
+
+    @property
+    def on_node(self) -> int:
+        return self.per_node + self.others_on_node
+
+    def part(self, nodes: int, per_node: int, first: int) -> "Devices":
+        """A group of some of these, from the worker `first` on."""
+        return Devices(self.kind, nodes, per_node, self.per_node - per_node, first % self.per_node)
 
 
 def choose_devices(settings: TrainerSettings) -> Devices:

@@ -56,7 +56,7 @@ def merge(results: list[dict[Any, Any]]) -> dict[Any, Any]:
 
 
 def largest(results: list[Metrics]) -> Metrics:
-    return {name: max(metrics[name] for metrics in results) for name in results[0]}
+    return {name: max(metrics[name] for metrics in results if name in metrics) for name in merge(results)}
 
 
 @dataclass(frozen=True)

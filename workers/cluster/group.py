@@ -45,8 +45,8 @@ class WorkerGroup:
         ]
         self._watch = Watch(self._hosts, timeout_seconds, report)
         try:
-            (meeting_point,) = self._gather("start", [self._hosts[0].listen.remote()], None)
-            shared = (pool.devices, meeting_point, timedelta(seconds=timeout_seconds), worker_class, *arguments)
+            (self.meeting_point,) = self._gather("start", [self._hosts[0].listen.remote()], None)
+            shared = (pool.devices, self.meeting_point, timedelta(seconds=timeout_seconds), worker_class, *arguments)
             starts = [host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)]
             self._gather("start", starts, self._watch, math.inf)  # it may be downloading
         except BaseException:
@@ -63,16 +63,23 @@ class WorkerGroup:
         return _dispatch_of(method).join(self._gather(method.__name__, self._send("call", method, arguments), None))
 
     async def stream(
-        self, method: Callable[..., AsyncIterator[Any]], *arguments: Any, least_seconds: float = 0
+        self,
+        method: Callable[..., AsyncIterator[Any]],
+        *arguments: Any,
+        least_seconds: float = 0,
+        is_due: Callable[[], bool] = lambda: True,
     ) -> AsyncIterator[Any]:
-        """Yields what an async generator yields on any worker, as it comes. A silence may last `least_seconds`."""
+        """Yields what an async generator yields on any worker, as it comes.
+
+        A silence may last `least_seconds`, and counts only while something `is_due`.
+        """
         name, streams = method.__name__, self._send("stream", method, arguments)
         waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in enumerate(streams)}
         self._watch.begin()
         try:
             while waiting:
                 arrived, _ = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                if not arrived:
+                if not arrived and is_due():
                     self._watch.check(name, least_seconds)
                 for arrival in arrived:
                     rank = waiting.pop(arrival)

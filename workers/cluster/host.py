@@ -71,7 +71,7 @@ class Host:
         def build(worker_class: type, *arguments: Any) -> Any:
             device = open_device(devices.kind)
             cores = int(next(n for n in ray.nodes() if n["NodeID"] == node_id)["Resources"]["CPU"])
-            torch.set_num_threads(max(cores // devices.per_node, 1))
+            torch.set_num_threads(max(cores // devices.on_node, 1))
             self._join_ranks(rank, devices.workers, device, meeting_point, timeout)
             return worker_class(WorkerContext(rank, devices, device, self._device_thread), *arguments)
 

@@ -18,6 +18,7 @@ from workers.rollout.interface import Footprint
 _SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
 _USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
 _PAGE_TOKENS = 192  # what whole pages may add to a sequence
+_NO_ENGINE = EngineNeeds(asleep=0, weights=0, least_cache=0, useful_cache=0, asked_cache=0, keep_cache=False)
 
 
 def model_parts(role: str, model: ShardedModel) -> list[Part]:
@@ -42,16 +43,16 @@ def model_turn(model: ShardedModel, longest_sequence: int) -> Turn:
 
 
 def plan_memory(
-    parts: list[Part], turns: Mapping[str, Turn], engine: Footprint, roles: Roles, memory: DeviceMemory
+    parts: list[Part], turns: Mapping[str, Turn], engine: Footprint | None, roles: Roles, memory: DeviceMemory
 ) -> MemoryPlan:
     """Every rank calls this, and all come to the same plan."""
     on_gpu = memory.device.type == "cuda"
     room, total = _least_over_ranks([memory.spare(), memory.total()], memory.device)
-    needs = Needs(tuple(parts), turns, _engine_needs(engine, roles, total, on_gpu))
+    needs = Needs(tuple(parts), turns, _engine_needs(engine, roles, total, on_gpu) if engine else _NO_ENGINE)
     return needs.plan_on_gpu(room, memory.margin()) if on_gpu else needs.plan_on_cpu(room)
 
 
-def describe_memory(plan: MemoryPlan, roles: Roles, memory: DeviceMemory) -> str:
+def describe_memory(plan: MemoryPlan, roles: Roles, memory: DeviceMemory, has_engine: bool) -> str:
     offloaded = [
         f"the {part.role}'s {part.kind} ({part.size / GIB:.1f} GiB"
         + (", a piece at a time" if part.kind == "optimizer" and part.role in plan.streamed else "")
@@ -59,6 +60,8 @@ def describe_memory(plan: MemoryPlan, roles: Roles, memory: DeviceMemory) -> str
         for part in plan.offloaded
     ]
     text = f"offloaded between turns: {', '.join(offloaded)}" if offloaded else "nothing is offloaded"
+    if not has_engine:
+        return text
     if memory.device.type == "cuda":
         text += f"; the engine's cache may take {plan.cache / GIB:.1f} GiB"
     if plan.keeps_cache:

@@ -53,7 +53,7 @@ class RolloutEngine(Protocol):
     async def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         """Replaces every parameter, or fails and names one. `buckets` is read on the device's thread.
 
-        No new request sees a cache that the old weights made.
+        A request in progress keeps its cache. No new one sees a cache that the old weights made.
         """
 
 

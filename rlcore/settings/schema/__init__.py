@@ -6,6 +6,7 @@ docs/settings.md is generated from this package by `make docs`.
 from rlcore.settings.kinds import Section
 from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
 from rlcore.settings.schema.data import DataSettings
+from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
 from rlcore.settings.schema.trainer import TrainerSettings
@@ -18,6 +19,7 @@ class Settings(Section):
     algorithm: AlgorithmSettings = AlgorithmSettings()
     custom_reward_function: CustomRewardSettings = CustomRewardSettings()
     reward: RewardSettings = RewardSettings()
+    pipeline: PipelineSettings = PipelineSettings()
     trainer: TrainerSettings = TrainerSettings()
 
     @property
@@ -38,6 +40,24 @@ class Settings(Section):
         return self.trainer.seed if self.data.seed is None else self.data.seed
 
     @property
+    def pipelined(self) -> bool:
+        return not (self.actor_rollout_ref.hybrid_engine or self.trainer.val_only)
+
+    @property
+    def streams(self) -> bool:
+        """Whether samples may be generated ahead of their step."""
+        return self.pipelined or (self.pipeline.partial_rollouts and not self.trainer.val_only)
+
+    @property
+    def lags(self) -> bool:
+        """Whether a step's samples may come from older weights than its own."""
+        return self.streams and self.pipeline.max_lag != 0
+
+    @property
+    def weight_update_interval(self) -> int:
+        return self.pipeline.weight_update_interval if self.pipelined else 1
+
+    @property
     def uses_critic(self) -> bool:
         return self.algorithm.adv_estimator == "gae"
 
@@ -54,10 +74,10 @@ class Settings(Section):
 
     @property
     def correction(self) -> CorrectionSettings:
-        """The rollout correction in effect, under either of its names."""
+        """The rollout correction in effect, under either of its names. Streamed samples always have one."""
         correction, cap = self.algorithm.rollout_correction, self.actor_rollout_ref.actor.tis_imp_ratio_cap
         if correction.bypass_mode:
             return CorrectionSettings(bypass_mode=True)
         if cap > 0 and not correction.rollout_is:
             return CorrectionSettings(rollout_is="token", rollout_is_threshold=cap)
-        return correction
+        return CorrectionSettings(bypass_mode=True) if self.streams and not correction.rollout_is else correction

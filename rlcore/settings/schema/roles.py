@@ -256,8 +256,8 @@ class RolloutSettings(Section):
 
 
 class WorkerSettings(Section):
-    hybrid_engine: Literal[True] = True
-    """Training and generation take turns on the same devices."""
+    hybrid_engine: bool = True
+    """Training and generation take turns on the same devices. Off: [each has its own](pipeline.md)."""
     nccl_timeout: Count = 600
     """Seconds that a worker waits for the others in a collective. [Hangs](checkpoints.md#hangs) go by it too."""
     model: ModelSettings = ModelSettings()

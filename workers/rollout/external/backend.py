@@ -47,14 +47,23 @@ class Leg:
 
     token_ids: list[int]
     logprobs: list[float]
+    weight_versions: list[int]
 
 
 class Backend(Protocol):
-    """It starts awake. No leg is running when its weights, cache or memory change."""
+    """It starts awake. No leg is in it when its cache or memory change. When its weights do, any legs are frozen."""
 
-    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg: ...
+    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str) -> Leg:
+        """Legs share cached prefixes only if they have one `salt`."""
 
     async def abort(self, names: list[str]) -> None: ...
+
+    async def freeze(self) -> None:
+        """Stops between tokens. Each leg keeps its place and its cache."""
+
+    async def thaw(self) -> None: ...
+
+    async def label_weights(self, version: int) -> None: ...
 
     async def drop_cache(self) -> None: ...
 

@@ -20,33 +20,33 @@ class _Flight:
 class Flights:
     """A request is flown in legs. `ground` aborts them, and each then goes on from its prompt and its tokens so far.
 
-    So a leg has one weight version. The engines seed a token by its position, so a stop changes no draw.
+    The engines seed a token by its position, so a stop changes no draw. `freeze` ends no leg.
     """
 
     def __init__(self, backend: Backend) -> None:
         self._backend, self._flights, self._leg_numbers = backend, dict[int, _Flight](), count()
-        self._cleared, self._groundings = False, 0
-        self.weight_version = 0
+        self.cleared, self._frozen, self._groundings = False, False, 0
+        self.syncs = 0  # so that no leg starts from a prefix that other weights cached
 
     async def generate(self, request: Request) -> Completion:
         flight = self._flights[request.id] = _Flight()
         tokens, logprobs, versions = list[int](), list[float](), list[int]()
         try:
             while not (reason := _finish_reason(request, tokens, flight.aborted)):
-                if not self._cleared:
+                if not self.cleared:
                     flight.may_go.clear()
                     await flight.may_go.wait()
                     continue
                 sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(tokens))
-                version, groundings = self.weight_version, self._groundings
+                prompt, groundings = request.prompt_ids + tokens, self._groundings
                 flight.leg = f"{next(self._leg_numbers)}."  # SGLang aborts every name that begins with the given one
-                leg = await self._backend.generate(flight.leg, request.prompt_ids + tokens, sampling, request.seed)
+                leg = await self._backend.generate(flight.leg, prompt, sampling, request.seed, str(self.syncs))
                 flight.leg = None
                 if not (leg.token_ids or flight.aborted or groundings != self._groundings):
                     raise RuntimeError(f"The engine gave request {request.id} no token.")
                 tokens += leg.token_ids
                 logprobs += leg.logprobs
-                versions += [version] * len(leg.token_ids)
+                versions += leg.weight_versions
         finally:
             flight.leg = None
             del self._flights[request.id]
@@ -60,14 +60,27 @@ class Flights:
 
     async def ground(self) -> None:
         """Returns when the engine has no request."""
-        self._cleared = False
+        self.cleared = False
         self._groundings += 1
+        await self._thaw()  # a frozen SGLang ends no request
         await self._land(list(self._flights.values()))
 
-    def clear(self) -> None:
-        self._cleared = True
+    async def freeze(self) -> None:
+        self.cleared = False
+        if not self._frozen:
+            self._frozen = True
+            await self._backend.freeze()
+
+    async def clear(self) -> None:
+        await self._thaw()
+        self.cleared = True
         for flight in self._flights.values():
             flight.may_go.set()
+
+    async def _thaw(self) -> None:
+        if self._frozen:
+            self._frozen = False
+            await self._backend.thaw()
 
     async def _land(self, flights: list[_Flight]) -> None:
         while legs := [flight.leg for flight in flights if flight.leg]:

@@ -58,7 +58,7 @@ class EngineServer:
 
     async def _resume(self, _: object) -> None:
         self._paused = False
-        self._go_on()
+        await self._go_on()
 
     async def _sleep(self, _: object) -> None:
         await self._flights.ground()
@@ -74,13 +74,13 @@ class EngineServer:
         if not self._has_cache:
             await self._backend.wake_cache()
             self._has_cache = True
-        self._go_on()
+        await self._go_on()
 
     async def _begin_sync(self, _: object) -> list[str]:
-        await self._flights.ground()
-        self._weights_are_whole = False
         if self._has_cache:
-            await self._backend.drop_cache()
+            await self._flights.freeze()
+        self._weights_are_whole = False
+        self._flights.syncs += 1
         if not self._has_weights:
             await self._backend.wake_weights()
             self._has_weights = True
@@ -93,13 +93,14 @@ class EngineServer:
         """A member whose sync has failed gives no version."""
         faults = await self._backend.end_sync()
         if not faults and None not in versions:
-            self._flights.weight_version, self._weights_are_whole = versions[0] or 0, True
-            self._go_on()
+            await self._backend.label_weights(versions[0] or 0)
+            self._weights_are_whole = True
+            await self._go_on()
         return faults
 
-    def _go_on(self) -> None:
+    async def _go_on(self) -> None:
         if self._has_cache and self._weights_are_whole and not self._paused:
-            self._flights.clear()
+            await self._flights.clear()
 
 
 def _start_backend(launch: EngineLaunch) -> Backend:

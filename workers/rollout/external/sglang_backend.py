@@ -75,7 +75,7 @@ class SglangBackend:
         self._manager = self._engine.tokenizer_manager
         self._manager.auto_create_handle_loop()
 
-    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str) -> Leg:
         parameters = {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -86,14 +86,27 @@ class SglangBackend:
             "ignore_eos": not sampling.stop_ids,  # it would switch stop_token_ids off too
             "sampling_seed": seed,
         }
-        request = io.GenerateReqInput(input_ids=prompt_ids, sampling_params=parameters, return_logprob=True, rid=name)
+        request = io.GenerateReqInput(
+            input_ids=prompt_ids, sampling_params=parameters, return_logprob=True, rid=name, cache_salt=salt
+        )
         results = [result async for result in self._manager.generate_request(request, None)]
-        scored = results[-1]["meta_info"].get("output_token_logprobs", [])
-        return Leg([token for _, token, _ in scored], [logprob for logprob, _, _ in scored])
+        scored, spans = (results[-1]["meta_info"].get(key, []) for key in ("output_token_logprobs", "weight_versions"))
+        versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
+        return Leg([token for _, token, _ in scored], [logprob for logprob, _, _ in scored], versions)
 
     async def abort(self, names: list[str]) -> None:
         for name in names:
             self._manager.abort_request(name)
+
+    async def freeze(self) -> None:
+        await self._manager.pause_generation(io.PauseGenerationReqInput(mode="in_place"))
+
+    async def thaw(self) -> None:
+        await self._manager.continue_generation(io.ContinueGenerationReqInput(torch_empty_cache=False))
+
+    async def label_weights(self, version: int) -> None:
+        request = io.UpdateWeightVersionReqInput(new_version=str(version), abort_all_requests=False)
+        await self._manager.update_weight_version(request)
 
     async def drop_cache(self) -> None:
         """It waits until the scheduler is idle. Without the wait, it can lose a race with the last batch."""

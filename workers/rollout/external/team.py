@@ -30,7 +30,8 @@ class Team:
         cards = _from_every_rank(os.environ.get("CUDA_VISIBLE_DEVICES"))[first : first + size]
         server = name = None
         if member == 0:
-            on_node, name = first % context.devices.per_node, f"engine-{uuid.uuid4().hex}"
+            on_node = context.devices.first_on_node + first % context.devices.per_node
+            name = f"engine-{uuid.uuid4().hex}"
             server = start_server(cards if context.device.type == "cuda" else [], range(on_node, on_node + size), name)
         name = _from_every_rank(name)[first]
         return cls(server or ray.get_actor(name), size, member)

@@ -58,7 +58,7 @@ class VllmBackend:
     def __init__(self, launch: EngineLaunch) -> None:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(launch)))
 
-    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int) -> Leg:
+    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str) -> Leg:
         parameters = SamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -72,13 +72,25 @@ class VllmBackend:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        results = [result async for result in self._llm.generate({"prompt_token_ids": prompt_ids}, parameters, name)]
+        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": salt}
+        results = [result async for result in self._llm.generate(prompt, parameters, name)]
         output = results[-1].outputs[0]
         tokens = list(output.token_ids)
-        return Leg(tokens, [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)])
+        logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)]
+        spans = output.weight_versions or []
+        return Leg(tokens, logprobs, [int(span.version) for span in spans for _ in range(span.start, span.end)])
 
     async def abort(self, names: list[str]) -> None:
         await self._llm.abort(names)
+
+    async def freeze(self) -> None:
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+
+    async def thaw(self) -> None:
+        await self._llm.resume_generation()
+
+    async def label_weights(self, version: int) -> None:
+        await self._llm.update_weight_version(str(version))
 
     async def drop_cache(self) -> None:
         # Unlike reset_prefix_cache, this waits until the aborted requests have let go of their blocks.

@@ -1,0 +1,30 @@
+"""`trainer.main` with response lengths that are drawn from a log-normal distribution. It needs `ignore_eos`.
+
+The median is $MEDIAN_TOKENS. A length comes from its request's seed, so every mode generates the same ones.
+"""
+
+import math
+import os
+import random
+from dataclasses import replace
+from unittest import mock
+
+import trainer.collector
+import trainer.main
+from rlcore.types import Request, Sampling
+
+MEDIAN_VARIABLE = "MEDIAN_TOKENS"
+
+
+def drawn_length(seed: int, median: int, most: int) -> int:
+    return min(max(round(random.Random(f"length {seed}").lognormvariate(math.log(median), 1)), 1), most)
+
+
+def _request(number: int, prompt_ids: list[int], sampling: Sampling, seed: int) -> Request:
+    length = drawn_length(seed, int(os.environ[MEDIAN_VARIABLE]), sampling.max_tokens)
+    return Request(number, prompt_ids, replace(sampling, max_tokens=length), seed)
+
+
+if __name__ == "__main__":
+    with mock.patch.object(trainer.collector, "Request", _request):
+        trainer.main.main()

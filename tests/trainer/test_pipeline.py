@@ -1,0 +1,236 @@
+"""Pipelined runs and partial rollouts, on shared workers."""
+
+import json
+import random
+import time
+from collections import deque
+from statistics import fmean, stdev
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlcore.errors import RunStopped
+from rlcore.types import Completion, Grade, Prompt, Trajectory
+from tests.support import plain
+from tests.support.models import open_plain
+from tests.support.settings import sums, write_rows
+from tests.support.workers import ReusableWorker, engine_weights, read_lines, samples, weights
+from trainer.balance import advice
+from trainer.export import export_checkpoint, open_checkpoint
+from trainer.lag_log import LagLog
+from trainer.learner import Learner
+
+LEARNING = ["actor.optim.lr=0.001", "trainer.total_training_steps=3"]
+PARTIAL = "pipeline.partial_rollouts=true"
+TIES_ON_ODD = """
+import zlib
+def compute_score(solution_str, ground_truth, **_):
+    return 0 if int(ground_truth) % 2 else zlib.crc32(solution_str.encode()) % 97 / 96
+"""
+
+
+@pytest.fixture
+def engines(group_of):
+    return [group_of(1, number=1), group_of(1, number=2)]
+
+
+def groups_of(folder, steps):
+    return [sorted({sample["group"] for sample in samples(folder, step)}) for step in steps]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "workers"),
+    [
+        ("algorithm.adv_estimator=remax", 2),
+        ("algorithm.filter_groups.enable=true model.lora_rank=2 actor.use_kl_loss=true", 1),
+        ("algorithm.filter_groups.enable=true algorithm.filter_groups.max_num_gen_batches=1", 1),
+    ],
+)
+def test_with_no_lag_the_weights_are_the_hybrid_engines(run, engines, model_path, overrides, workers):
+    common = [*LEARNING, *overrides.split(), "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.02"]
+    options = {"workers": workers, "reward": TIES_ON_ODD}
+    hybrid = run(*common, name="hybrid", **options)
+    want = load_file(hybrid / "final/model.safetensors")
+    assert (
+        max((want[name] - old).abs().max() for name, old in load_file(f"{model_path()}/model.safetensors").items())
+        > 1e-4
+    )
+    for name, more in {"pipelined": engines, "partial": ()}.items():
+        folder = run(*common, "pipeline.max_lag=0", *([] if more else [PARTIAL]), name=name, engines=more, **options)
+        assert groups_of(folder, [1, 2, 3]) == groups_of(hybrid, [1, 2, 3])
+        torch.testing.assert_close(load_file(folder / "final/model.safetensors"), want, atol=2e-5, rtol=0)
+        for line in read_lines(folder / "metrics.jsonl"):
+            assert line["pipeline/lag_max"] == 0 and line["pipeline/ess"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("mode", ["pipelined", "partial"])
+def test_the_lag_is_bounded_and_every_prompt_is_trained_on_once(run, engines, mode):
+    settings = ["actor.optim.lr=0.003", "trainer.total_training_steps=8", "data.max_response_length=100"]
+    if mode == "partial":
+        folder = run(*settings, PARTIAL, "pipeline.max_lag=2", workers=2)
+    else:
+        folder = run(*settings, "pipeline.max_lag=2", "pipeline.weight_update_interval=2", engines=engines)
+    lines = read_lines(folder / "metrics.jsonl")
+    assert sorted(group for groups in groups_of(folder, range(1, 9)) for group in groups) == list(range(24))
+    for step, line in enumerate(lines, 1):
+        lags = [step - 1 - version for sample in samples(folder, step) for version in sample["weight_versions"]]
+        assert 0 <= min(lags) <= max(lags) == line["pipeline/lag_max"] <= 2
+        assert line["pipeline/lag_mean"] == pytest.approx(sum(lags) / len(lags))
+        assert line["pipeline/dropped_samples"] == 0 and line.get("pipeline/probe_logprobs_diff_mean", 0) < 1e-4
+    assert max(line["pipeline/lag_max"] for line in lines) == 2 and min(line["pipeline/ess"] for line in lines) < 0.99
+    used = [set(sample["weight_versions"]) for step in range(1, 9) for sample in samples(folder, step)]
+    if mode == "partial":
+        assert max(map(len, used)) > 1
+    else:
+        assert set().union(*used) <= {0, 2, 4, 6}
+        assert all(0 <= line[f"pipeline/{side}_idle_share"] <= 1 for line in lines for side in ("trainer", "rollout"))
+
+
+def test_the_loss_and_the_sample_size_go_by_the_samplers_logprobs(run, engines):
+    """The second update is computed again here. Its samples are from the starting weights."""
+    settings = ["actor.optim.lr=0.003", "pipeline.max_lag=1", "pipeline.weight_update_interval=2"]
+    folder = run(*settings, "trainer.total_training_steps=2", "trainer.save_freq=1", engines=engines)
+    export_checkpoint(open_checkpoint(folder / "global_step_1"), folder / "after_1")
+    model, second = open_plain(folder / "after_1"), samples(folder, 2)
+    scores = torch.tensor([s["score"] for s in second]).view(3, 4)
+    advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)).flatten()
+    with torch.no_grad():
+        own = [plain.logprobs(model, s["prompt_ids"], s["response_ids"]) for s in second]
+    ratio = (torch.cat(own) - torch.tensor([value for s in second for value in s["logprobs"]])).exp()
+    a = advantages.repeat_interleave(torch.tensor([len(each) for each in own]))
+    loss = torch.maximum(-a * ratio, -a * ratio.clamp(0.8, 1.2))
+    line = read_lines(folder / "metrics.jsonl")[1]
+    assert line["actor/pg_loss"] == pytest.approx(
+        float(torch.where(a < 0, loss.minimum(-3 * a), loss).mean()), abs=1e-5
+    )
+    assert line["pipeline/ess"] == pytest.approx(float(ratio.mean() ** 2 / ratio.square().mean()), abs=1e-5)
+    assert line["pipeline/ess"] < 0.99
+
+
+def test_validation_has_the_weights_of_its_own_step(run, engines, group_of, tmp_path):
+    held_out = [f"data.val_files={write_rows(tmp_path, sums(5), 'test')}", f"trainer.validation_data_dir={tmp_path}/v"]
+    lagging = ["pipeline.max_lag=3", "pipeline.weight_update_interval=4", "data.max_response_length=60"]
+    run(*LEARNING, *held_out, *lagging, "trainer.test_freq=2", engines=engines)
+    for step in (0, 2, 3):
+        assert {v for s in read_lines(tmp_path / f"v/{step}.jsonl") for v in s["weight_versions"]} == {step}
+    (trained,) = group_of(1).call(ReusableWorker.run, weights)
+    for engine in engines:
+        (held,) = engine.call(ReusableWorker.run, engine_weights)
+        torch.testing.assert_close({name: held[name] for name in trained}, trained, atol=0, rtol=0)
+
+
+def test_a_group_stays_on_one_engine_and_the_engines_share_the_work(run, engines, monkeypatch):
+    seen = [[], []]
+    for engine, requests in zip(engines, seen, strict=True):
+
+        def noted(method, given, stream=engine.stream, requests=requests, **options):
+            requests.extend(tuple(request.prompt_ids) for request in given)
+            return stream(method, given, **options)
+
+        monkeypatch.setattr(engine, "stream", noted)
+    run("pipeline.max_lag=0", "data.train_batch_size=6", engines=engines)
+    assert [len(requests) for requests in seen] == [12, 12] and not set(seen[0]) & set(seen[1])
+
+
+@pytest.mark.parametrize("resumed_as", ["pipelined", "synchronous"])
+def test_a_resume_draws_again_the_prompts_that_were_under_way(run, engines, monkeypatch, resumed_as):
+    settings, learn = ["trainer.total_training_steps=5", "trainer.save_freq=2"], Learner.learn
+
+    def failing(self, step, given):
+        return learn(self, step, given) if step < 3 else 1 / 0
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "learn", failing)
+        run(*settings, "data.max_response_length=100", engines=engines)
+    folder = run(*settings, engines=engines if resumed_as == "pipelined" else ())
+    assert len(json.loads((folder / "global_step_2/checkpoint.json").read_text())["progress"]["pending"]) == 6
+    assert sorted(group for groups in groups_of(folder, range(1, 6)) for group in groups) == list(range(15))
+
+
+def test_a_full_queue_drops_the_oldest_and_counts_them(run, engines, monkeypatch):
+    learn = Learner.learn
+
+    def slow(self, step, given):
+        time.sleep(0.7)
+        return learn(self, step, given)
+
+    monkeypatch.setattr(Learner, "learn", slow)
+    dropping = ["pipeline.when_full=drop_oldest", "pipeline.max_lag=-1", "pipeline.max_queued=3"]
+    folder = run(*dropping, "trainer.total_training_steps=4", "trainer.save_freq=4", engines=engines)
+    lines, progress = (
+        read_lines(folder / "metrics.jsonl"),
+        json.loads((folder / "global_step_4/checkpoint.json").read_text())["progress"],
+    )
+    dropped = sum(line["pipeline/dropped_samples"] for line in lines)
+    assert 0 < dropped == 4 * (6 * progress["epoch"] + progress["place"] - 12)
+    assert max(line["pipeline/queue_depth"] for line in lines) == 3
+
+
+def test_a_probe_finds_an_engine_that_keeps_old_weights(run, engines):
+    def ignore_later_weights(worker):
+        load = worker.engine.core.load_weights
+        worker.engine.core.load_weights = lambda buckets, version: (
+            deque(buckets, maxlen=0) if version else load(buckets, version)
+        )
+
+    start = engines[0].call
+
+    def sabotaged(method, *arguments):
+        result = start(method, *arguments)
+        if method is ReusableWorker.load:
+            start(ReusableWorker.run, ignore_later_weights)
+        return result
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunStopped, match="(?s)at step 2.*not reaching"):
+        patch.setattr(engines[0], "call", sabotaged)
+        run("actor.optim.lr=0.003", "trainer.total_training_steps=3", engines=engines[:1])
+
+
+@pytest.mark.parametrize(("dropped_mean", "warnings"), [(100, 0), (160, 1)])
+def test_the_log_says_once_if_long_answers_are_dropped_more(dropped_mean, warnings):
+    rng, said = random.Random(0), []
+
+    def groups(mean):
+        lengths = (1 + int(rng.expovariate(1 / mean)) for _ in range(16))
+        completions = [Completion(0, [1] * n, [0.0] * n, [0] * n, "stop") for n in lengths]
+        return [[Trajectory(0, Prompt([1], "", "", {}), c, "", Grade(0)) for c in completions[i::4]] for i in range(4)]
+
+    log = LagLog(said.append)
+    for step in range(1, 60):
+        log.measure(step, groups(100), groups(dropped_mean))
+    assert len(said) == warnings and all("pipeline.when_full=wait" in text for text in said)
+
+
+@pytest.mark.parametrize(
+    ("trainer_idle", "engines_idle", "split", "workers", "words"),
+    [
+        (0.7, 0.0, 4, 8, "pipeline.rollout_gpus=6 and not 4, a step may be 1.5 times"),
+        (0.0, 0.7, 3, 4, "pipeline.rollout_gpus=2 and not 3"),
+        (0.7, 0.0, 1, 2, "No other split"),
+        (0.6, 0.4, 2, 4, "take turns"),
+        (0.3, 0.1, 2, 4, None),
+    ],
+)
+def test_the_side_that_waits_gives_up_workers(trainer_idle, engines_idle, split, workers, words):
+    text = advice(trainer_idle, engines_idle, split, range(1, workers), workers)
+    assert words in text if words else text is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", ["grpo", "remax"])
+def test_at_lag_2_a_run_ends_within_noise_of_the_synchronous_one(run, engines, estimator):
+    digits = "def compute_score(solution_str, **_):\n    return sum(map(str.isdigit, solution_str)) / 12\n"
+    common = [f"algorithm.adv_estimator={estimator}", "actor.optim.lr=0.001", "trainer.total_training_steps=60"]
+    ends = {"synchronous": [], "pipelined": []}
+    for seed in range(3):
+        for mode, scores in ends.items():
+            options = {"engines": engines if mode == "pipelined" else (), "name": f"{mode}{seed}", "reward": digits}
+            folder = run(*common, "rollout.n=8", f"trainer.seed={seed}", **options)
+            lines = read_lines(folder / "metrics.jsonl")
+            scores.append(fmean(line["critic/score/mean"] for line in lines[-10:]))
+            assert scores[-1] > lines[0]["critic/score/mean"] + 0.3
+            assert mode == "synchronous" or fmean(line["pipeline/lag_mean"] for line in lines) > 1
+    print(ends)
+    error = (sum(stdev(scores) ** 2 for scores in ends.values()) / 3) ** 0.5
+    assert abs(fmean(ends["pipelined"]) - fmean(ends["synchronous"])) < 2.78 * error  # Student's 95% at 4 degrees
