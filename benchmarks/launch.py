@@ -1,8 +1,11 @@
 """Runs the trainer as a user would, and reads its figures back."""
 
 import json
+import os
 import subprocess
 import sys
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,23 @@ def command(folder: Path, settings: dict[str, Any], module: str = "trainer.main"
     return [sys.executable, "-m", module, *overrides]
 
 
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
 def train(folder: Path, settings: dict[str, Any], *flags: str, module: str = "trainer.main") -> list[dict[str, float]]:
     """Returns the lines of metrics.jsonl."""
     subprocess.run([*command(folder, settings, module), *flags], check=True)
-    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return read_lines(folder / "metrics.jsonl")
+
+
+def train_small_runs(runs: Mapping[Path, dict[str, Any]]) -> None:
+    """Side by side, with a core each. A folder whose run has finished is left as it is."""
+
+    def one(folder: Path) -> None:
+        if not (folder / "final").exists():
+            environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}', "OMP_NUM_THREADS": "1"}
+            subprocess.run(command(folder, runs[folder]), check=True, env=environment, stdout=subprocess.DEVNULL)
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        list(threads.map(one, runs))

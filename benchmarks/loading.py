@@ -19,7 +19,7 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks.launch import command
-from benchmarks.random_models import SMALL, random_qwen3, save
+from benchmarks.random_models import SMALL, random_model, save
 
 TARGET_SECONDS, TARGET_GB = 60, 2
 
@@ -70,7 +70,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, tokenizer = Path(name), AutoTokenizer.from_pretrained(options.tokenizer)
-        model = save(random_qwen3(SMALL, tokenizer, "cpu", torch.float32), tokenizer, folder / "model")
+        model = save(random_model(SMALL, tokenizer, "cpu", torch.float32), tokenizer, folder / "model")
         for count in sorted(options.rows):
             write_rows(options.file, count, folder / "rows.parquet")
             seconds, gigabytes = measure(model, folder / "rows.parquet", options.max_prompt_length, folder / str(count))

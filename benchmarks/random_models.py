@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 QWEN3_1_7B = {
+    "model_type": "qwen3",
     "hidden_size": 2048,
     "intermediate_size": 6144,
     "num_hidden_layers": 28,
@@ -15,7 +16,16 @@ QWEN3_1_7B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+QWEN25_1_5B = {
+    "model_type": "qwen2",
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+}
 SMALL = {
+    "model_type": "qwen3",
     "hidden_size": 128,
     "intermediate_size": 384,
     "num_hidden_layers": 2,
@@ -33,8 +43,8 @@ def word_tokenizer(words: list[str]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>")
 
 
-def random_qwen3(shape: dict[str, int], tokenizer: Any, device: str, dtype: torch.dtype) -> Any:
-    config = Qwen3Config(
+def random_model(shape: dict[str, Any], tokenizer: Any, device: str, dtype: torch.dtype) -> Any:
+    config = AutoConfig.for_model(
         vocab_size=len(tokenizer),
         tie_word_embeddings=True,
         eos_token_id=tokenizer.eos_token_id,

@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from benchmarks.launch import command
-from benchmarks.random_models import SMALL, random_qwen3, save, word_tokenizer
+from benchmarks.random_models import SMALL, random_model, save, word_tokenizer
 from rlcore.data.files import write_splits
 from rlcore.data.records import make_row
 
@@ -54,7 +54,7 @@ def main() -> None:
         (data,) = write_splits(name, {"train": rows})
         settings = {
             "actor_rollout_ref.model.path": save(
-                random_qwen3(_TINY, tokenizer, "cpu", torch.float32), tokenizer, folder / "m"
+                random_model(_TINY, tokenizer, "cpu", torch.float32), tokenizer, folder / "m"
             ),
             "actor_rollout_ref.rollout.n": 32,
             "data.train_files": data,

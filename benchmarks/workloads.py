@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.random_models import QWEN3_1_7B, SMALL, random_qwen3, save, word_tokenizer
+from benchmarks.random_models import QWEN3_1_7B, SMALL, random_model, save, word_tokenizer
 from rlcore.data.arithmetic import make_splits
 from rlcore.data.records import make_row
 
@@ -22,7 +22,7 @@ class Workload:
     response_tokens: int
     kl_coefficient: float
     target: float | None  # times as fast as TRL
-    shape: dict[str, int] | None = None  # of a random model; None for SmolLM2-135M on the quickstart's prompts
+    shape: dict[str, Any] | None = None  # of a random model; None for SmolLM2-135M on the quickstart's prompts
     vocabulary: int = 0
     trl_micro_batch: int = 64
 
@@ -34,7 +34,7 @@ class Workload:
         words = [f"w{index}" for index in range(self.vocabulary - 3)]
         tokenizer, rng = word_tokenizer(words), random.Random(0)
         torch.manual_seed(0)
-        path = save(random_qwen3(self.shape, tokenizer, device, torch.bfloat16), tokenizer, folder / "model")
+        path = save(random_model(self.shape, tokenizer, device, torch.bfloat16), tokenizer, folder / "model")
         texts = (" ".join(rng.choices(words, k=self.prompt_tokens)) for _ in range(count))
         return path, [make_row("noise", text, "", chat=False) for text in texts]
 

@@ -34,6 +34,7 @@ class Progress(_Record):
     place: int = 0  # of the next prompt, in that epoch
     pending: list[tuple[int, int]] = []  # the epoch and place of earlier prompts that were under way, and not trained
     kl_coefficient: float | None = None  # if a controller adapts it
+    rollbacks: int = 0  # each has lowered the actor's learning rate
     unvalidated: dict[str, int | float] | None = {}  # the step's figures, while it has yet to be validated and logged
 
 

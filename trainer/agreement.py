@@ -34,6 +34,12 @@ def probe_gaps(probe: Batch, logprobs: torch.Tensor) -> Metrics:
     }
 
 
+class Disagreement(RunStopped):
+    def __init__(self, step: int, evidence: str) -> None:
+        super().__init__(f"at step {step}, {evidence}")
+        self.step, self.evidence = step, evidence
+
+
 class AgreementGuard:
     def __init__(self, settings: WorkerSettings) -> None:
         self._rollout, self._has_agreed = settings.rollout, False
@@ -47,10 +53,11 @@ class AgreementGuard:
         if gap <= self._limit:
             self._has_agreed = True
             return
-        raise RunStopped(
-            f"at step {step}, the engine's log-probs differ from the trainer's by {gap:.3g} on average. Rounding "
+        raise Disagreement(
+            step,
+            f"the engine's log-probs differ from the trainer's by {gap:.3g} on average. Rounding "
             f"explains no more than {self._limit:g}, so the samples are not the policy's.\n{self._likely_cause(gap)}\n"
-            f"{ROLLOUT}.max_logprob_gap sets the limit."
+            f"{ROLLOUT}.max_logprob_gap sets the limit.",
         )
 
     def _likely_cause(self, gap: float) -> str:

@@ -74,7 +74,10 @@ class CrewStarter:
             )
 
     def _start_engine(self, devices: Devices) -> WorkerGroup:
-        return self._start(self._reserve(devices), ReceivingWorker, replace(self.roles, reward_model=None))
+        group = self._start(self._reserve(devices), ReceivingWorker, replace(self.roles, reward_model=None))
+        for process in group.call(ReceivingWorker.process_id):
+            self.console.log.write(f"Process {process} is a worker of an engine.\n")
+        return group
 
     def _reserve(self, devices: Devices) -> ResourcePool:
         wait = self.settings.trainer.ray_wait_register_center_timeout

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Container
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from rlcore.checkpoint import Progress
 from rlcore.types import Metrics
 from trainer.checkpoints.saver import Saver
 from trainer.experience import Experience
+from trainer.health.monitor import Collapsed, Monitor
 from trainer.learner import Learner
 from trainer.metrics import sample_metrics, speed_metrics
 from trainer.recorder import Recorder
@@ -24,6 +26,7 @@ class Loop:
     best: BestModel
     saver: Saver
     recorder: Recorder
+    monitor: Monitor
     signals: Signals
     timed: Stopwatch
     total_steps: int
@@ -44,23 +47,28 @@ class Loop:
             if self.signals.received and not self.signals.urgent:
                 self.saver.save_before_exit(self.progress)
             raise
+        except Collapsed:
+            self.saver.save_before_exit(self.progress)
+            raise
         self.saver.wait()
 
     def _step(self, step: int) -> None:
         with self.timed("step"):
             with self.timed("gen"), self.signals.safe_point():
                 samples = self.experience.take()
-            metrics = sample_metrics(samples) | self.learner.learn(step, samples)
+            with self.timed("health"):
+                metrics = self.monitor.measure(samples)
+            metrics |= sample_metrics(samples) | self.learner.learn(step, samples)
             with self.timed("update_weights"):
                 metrics |= self.experience.publish_weights(step)
         self.recorder.record_samples(step, samples.trained)
         timings = self.timed.take()
         metrics |= timings | speed_metrics(samples.trained, timings, self.workers) | {"training/global_step": step}
-        kl = self.learner.kl_coefficient
-        self.progress = Progress(step=step, **self.experience.place(), kl_coefficient=kl, unvalidated=metrics)
+        state: dict[str, Any] = {"kl_coefficient": self.learner.kl_coefficient, "rollbacks": self.monitor.rollbacks}
+        self.progress = Progress(step=step, **self.experience.place() | state, unvalidated=metrics)
 
     def _close_step(self, time_left: Callable[[], str] = str) -> None:
-        """Validates, logs and saves."""
+        """Validates, logs, looks for trouble and saves."""
         step, metrics = self.progress.step, Metrics(self.progress.unvalidated or {})
         if step in self.validation_steps:
             with self.signals.safe_point():
@@ -69,8 +77,14 @@ class Loop:
             metrics |= held_out
         self.progress = self.progress.model_copy(update={"unvalidated": None})
         self.saver.poll()
+        ending = None
         with self.saver.saving(self.progress) if self.saver.is_due(step) else nullcontext():
             for phase, seconds in self.timed.take().items():
                 metrics[phase] = metrics.get(phase, 0) + seconds
             if metrics:
                 self.recorder.record_metrics(step, metrics, time_left())
+                ending = self.monitor.watch(step, metrics)
+        if ending:
+            raise ending
+        if step in self.validation_steps:
+            self.recorder.write_report()

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 
 from rlcore.batch import Batch
+from rlcore.repetition import loops
+from rlcore.settings.names import GROUP_ESTIMATORS
+from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.experience import Samples
+from trainer.health.curves import REPEATING, TIED
 
 
 def sample_metrics(samples: Samples) -> Metrics:
@@ -30,6 +34,20 @@ def sample_metrics(samples: Samples) -> Metrics:
         "reward/errors": grader_errors([*trajectories, *samples.greedy]),
         "perf/total_num_tokens": sum(series["prompt_length"]) + sum(series["response_length"]),
     }
+
+
+def health_metrics(samples: Samples, settings: Settings) -> Metrics:
+    """What the detectors need of the samples. A tie matters only where a group's rewards are compared."""
+    if not samples.trained:
+        return {}
+    metrics = {REPEATING: fmean(loops(t.completion.token_ids) for t in samples.trained)}
+    compares = settings.algorithm.adv_estimator in GROUP_ESTIMATORS and settings.actor_rollout_ref.rollout.n > 1
+    if compares or samples.greedy:
+        scores = defaultdict(set)
+        for trajectory in (*samples.trained, *samples.greedy):
+            scores[trajectory.group].add(trajectory.grade.score)
+        metrics[TIED] = fmean(len(distinct) == 1 for distinct in scores.values())
+    return metrics
 
 
 def critic_metrics(batch: Batch) -> Metrics:

@@ -18,13 +18,14 @@ from rlcore.split import choose_split
 from trainer.plan_algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan_engine import check_engine_span, describe_engine, engine_warnings
 from trainer.plan_pipeline import describe_pipeline, engine_workers, pipeline_warnings
+from trainer.plan_risks import risk_warnings
 from trainer.wording import count, listing
 
 _LONG_STEPS, _LONG_EPOCHS, _LONG_TOKENS = 100, 5, 10**8
 
 
 @dataclass(frozen=True)
-class Findings:
+class Facts:
     """What a real run knows from its files and its cluster, and a dry run does not."""
 
     training_prompts: int
@@ -37,6 +38,7 @@ class Findings:
     files: Sequence[str] = ()  # of training, once folders and globs are opened
     graders: Mapping[str, str] = field(default_factory=dict)  # by data source
     warnings: Sequence[str] = ()
+    parameters: float | None = None  # the model's, roughly
 
 
 def total_steps(settings: Settings, training_prompts: int) -> int:
@@ -67,13 +69,14 @@ def describe_devices(kind: str, nodes: int, per_node: int) -> str:
     return workers if nodes == 1 else f"{workers} on {nodes} nodes"
 
 
-def describe_plan(launch: Launch, found: Findings | None = None) -> str:
+def describe_plan(launch: Launch, found: Facts | None = None) -> str:
     settings = launch.settings
     per_node = found.workers_per_node if found else settings.trainer.n_gpus_per_node
     training = {
         **describe_algorithm(settings),
         "Length": _length(settings, found),
         "Saving": _saving(settings),
+        "Health": _health(settings),
     }
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
@@ -131,7 +134,7 @@ def _no_effect(reasons: Mapping[str, str]) -> Iterator[str]:
         yield from textwrap.wrap(", ".join(its_keys), 120, initial_indent="  ", subsequent_indent="  ")
 
 
-def _data(settings: Settings, found: Findings | None) -> str:
+def _data(settings: Settings, found: Facts | None) -> str:
     files = listing(found.files if found and found.files else settings.data.train_files) or "not set"
     text = "no training, since trainer.val_only is on" if settings.trainer.val_only else files
     if found is None:
@@ -161,7 +164,7 @@ def _reward(settings: Settings, graders: Mapping[str, str]) -> str:
     return f"{text}; and {judge}" if reward.reward_model.enable else text
 
 
-def _length(settings: Settings, found: Findings | None) -> str:
+def _length(settings: Settings, found: Facts | None) -> str:
     optim, steps = settings.actor_rollout_ref.actor.optim, settings.trainer.total_training_steps
     if found:
         steps = total_steps(settings, found.training_prompts)
@@ -181,7 +184,7 @@ def _length(settings: Settings, found: Findings | None) -> str:
     return f"{text}; learning rate {optim.lr:g}, {optim.lr_scheduler_type}{after}"
 
 
-def _validation(settings: Settings, found: Findings | None) -> str:
+def _validation(settings: Settings, found: Facts | None) -> str:
     trainer, times = settings.trainer, []
     if not settings.data.val_files:
         return "none, since data.val_files is not set"
@@ -211,6 +214,17 @@ def _saving(settings: Settings) -> str:
     return f"a checkpoint {when} on SIGTERM or Ctrl-C{kept}; {resumes[trainer.resume_mode]}"
 
 
+def _health(settings: Settings) -> str:
+    health = settings.health
+    actions = {
+        "warn": "is told of, and the run goes on",
+        "stop": "stops the run, with a checkpoint",
+        "rollback": f"is rolled back up to {count(health.max_rollbacks, 'time')}, "
+        f"each at {health.lr_factor:g} times the learning rate",
+    }
+    return f"a collapse {actions[health.action]}"
+
+
 def _is_long(settings: Settings, steps: int | None) -> bool:
     if not steps:
         return settings.trainer.total_epochs >= _LONG_EPOCHS
@@ -226,7 +240,7 @@ def _devices(settings: Settings) -> str:
     return describe_devices(trainer.device, trainer.nnodes, trainer.n_gpus_per_node or 1)
 
 
-def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
+def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
     rollout, trainer = settings.actor_rollout_ref.rollout, settings.trainer
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.greedy:
         yield (
@@ -244,3 +258,4 @@ def _warnings(settings: Settings, found: Findings | None) -> Iterator[str]:
     yield from engine_warnings(settings)
     yield from pipeline_warnings(settings)
     yield from algorithm_warnings(settings, steps)
+    yield from risk_warnings(settings, found.parameters if found else None)

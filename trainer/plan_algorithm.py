@@ -33,13 +33,6 @@ def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[str]:
             f"{ROLLOUT}.n is 1, so {algorithm.adv_estimator.upper()} has no group to compare a sample with, "
             "and its advantage is the bare reward. Use 4 to 16."
         )
-    active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
-    active["repetition_penalty"] = rollout.repetition_penalty != 1
-    if keys := [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]:
-        yield (
-            f"with {' and '.join(keys)}, training is off-policy: "
-            "the samples come from another distribution than the one that the loss scores."
-        )
     if actor.has_kl_loss and algorithm.use_kl_in_reward:
         yield f"the KL divergence counts twice, by {ACTOR}.use_kl_loss and by algorithm.use_kl_in_reward."
     if actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:

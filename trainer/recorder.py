@@ -7,13 +7,18 @@ from statistics import fmean
 from typing import Any
 
 from rlcore.data.tokenize import Codec
+from rlcore.errors import UserError, first_line
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
+from trainer.answers import Answers
 from trainer.console import Console
+from trainer.health.curves import mean_rewards
+from trainer.report.page import REPORT, write_report
+from trainer.report.record import read_run
 from trainer.run_folder import RunFolder
 from trainer.trackers import Sample
 from trainer.tracking import Tracking
-from trainer.validation_metrics import mean_rewards
+from trainer.wording import shorten
 
 _STEP_LINE = {
     "critic/score/mean": "reward {:.3f}",
@@ -54,14 +59,22 @@ class Recorder:
         self.console, self._folder, self._tracking, self._codec = console, folder, tracking, codec
         self._settings, self._streams, self._total_steps = settings.trainer, settings.streams, total_steps
         self._validations: dict[int, Sequence[Trajectory]] = {}  # the first and the latest, by step
+        self._answers, self._validates = (
+            Answers(folder.path),
+            settings.data.val_files and settings.trainer.test_freq > 0,
+        )
 
     def record_samples(self, step: int, trajectories: Sequence[Trajectory]) -> None:
         self._folder.write_samples("rollouts", step, self._records(step, trajectories))
+        if not self._validates:
+            self._answers.note(step, _first_samples(trajectories))
 
     def record_validation(self, step: int, trajectories: Sequence[Trajectory]) -> None:
         """Comes before the step's metrics."""
         self._folder.write_samples("validation", step, self._records(step, trajectories))
         self._validations = dict(list(self._validations.items())[:1]) | {step: trajectories}
+        if self._validates or self._settings.val_only:
+            self._answers.note(step, _first_samples(trajectories))
 
     def record_metrics(self, step: int, metrics: Metrics, time_left: str = "") -> None:
         shown = self._choose(self._validations.get(step, []))
@@ -83,6 +96,16 @@ class Recorder:
                     f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
                     f"skipped. If this goes on, lower {section}.optim.lr or compute in float32."
                 )
+
+    def write_report(self, ending: str = "") -> bool:
+        """A report is not worth a run, so a failure is only told."""
+        try:
+            self._answers.write()
+            write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
+        except (UserError, OSError) as error:
+            self.console.warn(f"{REPORT} was not written: {first_line(error)}")
+            return False
+        return True
 
     def show_answers(self) -> None:
         """The first prompts' answers in the first and the last validation, side by side."""
@@ -116,10 +139,10 @@ class Recorder:
 
     def _show(self, versions: dict[int, Trajectory]) -> None:
         prompt = next(iter(versions.values())).prompt
-        self.console.say(f"\n{_shorten(prompt.question)}  (expected: {_shorten(str(prompt.ground_truth))})")
+        self.console.say(f"\n{shorten(prompt.question)}  (expected: {shorten(str(prompt.ground_truth))})")
         for step, answer in versions.items():
             cut = " [cut off]" if answer.cut_off else ""
-            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {_shorten(answer.text)}{cut}")
+            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{cut}")
 
     def _table(self, step: int, answers: Sequence[Trajectory]) -> list[Sample]:
         return [
@@ -149,9 +172,3 @@ class Recorder:
 
 def _first_samples(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
     return [t for index, t in enumerate(trajectories) if not index or t.group != trajectories[index - 1].group]
-
-
-def _shorten(text: str) -> str:
-    """Keeps both ends, since the answer is at the last."""
-    line = " ".join(text.split())
-    return line if len(line) <= 200 else f"{line[:120]} ... {line[-80:]}"

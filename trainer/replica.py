@@ -47,7 +47,7 @@ class Replica:
     def answers(self) -> bool:
         """A death goes unseen while it has no request."""
         try:
-            self.workers.call(ReceivingWorker.answer)
+            self.workers.call(ReceivingWorker.process_id)
         except WorkersLost as loss:
             self.lose(self.workers, loss)
         return not self.loss

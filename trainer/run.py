@@ -1,24 +1,28 @@
 """Sets a run up, cheapest check first. Then it trains or only validates, with new workers for any that die."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 from rlcore.checkpoint import Checkpoint
-from rlcore.errors import RunFailed, WorkersLost
+from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
+from trainer.agreement import Disagreement
 from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.console import Console
 from trainer.crew import CrewStarter
-from trainer.findings import gather_findings
+from trainer.health.finding import Finding
+from trainer.health.monitor import Monitor, RollBack
 from trainer.plan import check_sharding, describe_plan, total_steps
 from trainer.plan_engine import check_heads
+from trainer.plan_facts import gather_facts
 from trainer.plan_pipeline import engine_workers
 from trainer.plugins import open_plugins
 from trainer.preflight import open_inputs
 from trainer.recorder import Recorder
+from trainer.report.page import REPORT
 from trainer.restarts import Restarts
 from trainer.run_folder import RunFolder
 from trainer.run_layout import check_run_path
@@ -48,7 +52,7 @@ def run(launch: Launch, console: Console) -> None:
         devices = choose_devices(trainer)
         check_sharding(settings, devices.per_node)
         check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, devices.per_node) or 1, inputs.config)
-        console.say(describe_plan(launch, gather_findings(settings, inputs, devices)))
+        console.say(describe_plan(launch, gather_facts(settings, inputs, devices)))
 
         def check(checkpoint: Checkpoint) -> None:
             if not trainer.val_only:
@@ -66,10 +70,33 @@ def run(launch: Launch, console: Console) -> None:
         stack.callback(lambda: tracking.abandon() if signals.urgent else None)
         recorder = Recorder(console, folder, tracking, inputs.codec, settings, steps)
         starter = CrewStarter(settings, inputs.roles, devices, folder.path, Restarts(trainer.max_restarts), console)
-        session = Session(settings, inputs, starter, steps, rewards, folder, tracking, recorder, console, signals)
-        best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
+        monitor = Monitor(settings, folder, tracking, console)
+        session = Session(
+            settings, inputs, starter, steps, rewards, folder, tracking, recorder, monitor, console, signals
+        )
+        with _reporting(session):
+            best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
     recorder.show_answers()
     console.say(_closing_words(settings, folder.path, best))
+
+
+@contextmanager
+def _reporting(session: Session) -> Iterator[None]:
+    """However the run ends, unless that must be at once."""
+    ending = ""
+    try:
+        yield
+    except KeyboardInterrupt:
+        ending = "It was interrupted."
+        raise
+    except Exception as error:
+        ending = f"It ended early: {first_line(error)}"
+        if isinstance(error, Disagreement):
+            session.monitor.record(Finding(step=error.step, kind="engine_mismatch", message=error.evidence))
+        raise
+    finally:
+        if not session.signals.urgent and session.recorder.write_report(ending):
+            session.console.say(f"\nThe report is in {session.folder.path / REPORT}")
 
 
 def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]) -> Result:
@@ -77,6 +104,8 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]
     while True:
         try:
             return work(checkpoint)
+        except RollBack as rollback:
+            checkpoint = session.folder.roll_back(rollback.step)
         except WorkersLost as loss:
             if session.signals.received:
                 session.console.warn(f"{loss}\nSo nothing more is saved.")

@@ -24,6 +24,8 @@ from trainer.set_aside import SetAside
 class RunFolder:
     """Held by one run at a time. It goes on with the run that is there, or moves that aside."""
 
+    start: Checkpoint | None
+
     def __init__(
         self,
         settings: Settings,
@@ -36,6 +38,7 @@ class RunFolder:
         self.log_path, self.checkpoints = self.path / "log.txt", CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self._samples, self._damaged = sample_folders(trainer.model_dump()), list[Path]()
+        self.sound_steps: set[int] = set()  # from the health monitor
         self._set_aside = SetAside(self.path, self._samples, warn)
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
@@ -57,6 +60,22 @@ class RunFolder:
             return self.start
         checkpoint, self._damaged = self.checkpoints.newest(self._warn)
         return checkpoint or self.start
+
+    def roll_back(self, sound_step: int) -> Checkpoint | None:
+        """Sets aside what came after the last checkpoint up to `sound_step`, and returns that. best/ stays."""
+        with writing_files(self.path):
+            kept = max((step for step in self.checkpoints.steps() if step <= sound_step), default=0)
+            if not kept and self.start and self.start.path.exists() and self.start.path.parent != self.path:
+                kept = self.start.step  # nothing is known of the run before that
+            self._set_aside.undone_steps(kept)
+        self.start = self.start if self.start and self.start.path.exists() else None
+        return self.last_checkpoint()
+
+    def protected(self) -> set[Path]:
+        """The checkpoints that rotation must leave: one that the launch names, and those that a rollback may need."""
+        steps = self.checkpoints.steps()
+        needed = (max((step for step in steps if step <= sound), default=0) for sound in self.sound_steps)
+        return self._named | {self.checkpoints.path(step).resolve() for step in needed}
 
     def has_finished(self, total_steps: int) -> bool:
         """A final/ is always of the last checkpoint, since `rewind` moves an earlier one aside."""
@@ -131,7 +150,7 @@ class RunFolder:
         if self.start:
             check(self.start)
         own = self.start if self.start and self.start.path.parent.samefile(self.path) else None
-        self.protected = {named} if trainer.resume_mode == "resume_path" else set()
+        self._named = {named} if trainer.resume_mode == "resume_path" else set()
         self._continues = bool(own) and not trainer.val_only
         # wandb cannot take steps back, so going back behind the last checkpoint is a new run there.
         same_run = (

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 from rlcore.paths import absolute, replace_text
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
@@ -39,6 +39,18 @@ def check_run_path(trainer: TrainerSettings) -> None:
 def write_config(folder: Path, settings: Settings) -> None:
     text = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
     replace_text(folder / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
+
+
+def stored_settings(folder: Path) -> Settings:
+    """The defaults, if the folder has none."""
+    try:
+        return Settings.model_validate(yaml.safe_load((folder / "config.yaml").read_bytes()))
+    except FileNotFoundError:
+        return Settings()
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(
+            f"{folder / 'config.yaml'} is not the settings of a run of this rlcore: {first_line(error)}"
+        ) from error
 
 
 def stored_trainer_settings(folder: Path) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from trainer.console import Console
 from trainer.crew import Crew, CrewStarter
 from trainer.engines import Engines
 from trainer.experience import Experience, SynchronousExperience, training_draw
+from trainer.health.monitor import Monitor
 from trainer.learner import Learner
 from trainer.loop import Loop
 from trainer.preflight import Inputs
@@ -45,6 +46,7 @@ class Session:
     folder: RunFolder
     tracking: Tracking
     recorder: Recorder
+    monitor: Monitor
     console: Console
     signals: Signals
 
@@ -81,6 +83,7 @@ class Session:
             history = self.folder.rewind(start, keep_best=same_validation)
             saver.check_room(start.step)
             self.tracking.start(start.step + (start.unvalidated is None), history)
+            self.monitor.start(start, history)
 
             def save_model(target: Path) -> None:
                 group.call(TrainingWorker.export, target)
@@ -90,11 +93,12 @@ class Session:
             collector, validator = self._sampling_parts(crew.engines, events, timed)
             loop = Loop(
                 self._experience(crew, collector, start),
-                Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient),
+                Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient, self.monitor.lr_scale),
                 validator,
                 BestModel(self.folder, save_model, settings.trainer),
                 saver,
                 self.recorder,
+                self.monitor,
                 self.signals,
                 timed,
                 steps,

@@ -9,12 +9,24 @@ from typing import Any
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.schema import Settings
+from trainer.answers import ANSWERS
 from trainer.checkpoints.store import LATEST, CheckpointStore
+from trainer.health.finding import FINDINGS
 from trainer.run_layout import SAMPLE_KEYS, sample_folders, stored_trainer_settings
 from trainer.wording import listing
 
 _MODELS = ("final", "final.partial", "final.replaced", "best", "best.partial", "best.replaced")
-_ENTRIES = ("config.yaml", "log.txt", "metrics.jsonl", "tensorboard", LATEST, *_MODELS)
+_ENTRIES = (
+    "config.yaml",
+    "log.txt",
+    "metrics.jsonl",
+    "tensorboard",
+    LATEST,
+    FINDINGS,
+    ANSWERS,
+    "report.html",
+    *_MODELS,
+)
 
 
 class SetAside:
@@ -24,21 +36,30 @@ class SetAside:
 
     def what_follows(self, step: int, keep_best: bool) -> None:
         """Later checkpoints, and models that the run would replace, are kept with the record of how they came about."""
-        later = [self._checkpoints.path(other) for other in self._checkpoints.steps() if other > step]
-        names = ["final"] if keep_best and not later else ["final", "best"]
-        if not (moving := [*later, *(path for name in names if (path := self._path / name).exists())]):
-            return
+        names = ["final"] if keep_best and not self._after(step) else ["final", "best"]
+        if moving := [*self._after(step), *(path for name in names if (path := self._path / name).exists())]:
+            aside = self._move(step, moving)
+            self._warn(
+                f"{listing([path.name for path in moving])} moved to {aside}, since the run goes on from step {step}."
+            )
+
+    def undone_steps(self, step: int) -> None:
+        aside = self._move(step, self._after(step))
+        self._warn(f"the run goes back to step {step}. What came after is in {aside}.")
+
+    def _after(self, step: int) -> list[Path]:
+        return [self._checkpoints.path(other) for other in self._checkpoints.steps() if other > step]
+
+    def _move(self, step: int, moving: list[Path]) -> Path:
         aside = self._new_place()
-        for name in ("config.yaml", "metrics.jsonl"):
+        for name in ("config.yaml", "metrics.jsonl", FINDINGS):
             if (self._path / name).exists():
                 shutil.copy(self._path / name, aside)
         for kind, folder in self._samples.items():
             _move_into(aside / kind, [file for file in _samples_in(folder) if int(file.stem) > step])
         _move_into(aside, moving)
         self._checkpoints.tidy([], self._warn)
-        self._warn(
-            f"{listing([path.name for path in moving])} moved to {aside}, since the run goes on from step {step}."
-        )
+        return aside
 
     def _new_place(self) -> Path:
         aside = next(p for number in count(1) if not (p := self._path / "earlier" / str(number)).exists())

@@ -25,6 +25,9 @@ class Tracker(Protocol):
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
         """For each step from there on, in order. A sample has `SAMPLE_COLUMNS`."""
 
+    def tell(self, step: int, kind: str, text: str) -> None:
+        """Of a finding."""
+
     def close(self, failed: bool) -> None: ...
 
 
@@ -63,6 +66,10 @@ class Wandb:
         table = {SAMPLE_TABLE: self._wandb.Table(list(SAMPLE_COLUMNS), list(self._rows))} if samples else {}
         self._run.log({**metrics, **table}, step=step, commit=True)
 
+    def tell(self, step: int, kind: str, text: str) -> None:
+        self._run.summary[f"findings/{kind}"] = text
+        self._run.alert(f"{kind} at step {step}", text.partition("\n")[0], "WARN")  # Slack would render a sample
+
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))
         self._wandb.teardown()
@@ -89,6 +96,10 @@ class TensorBoard:
             # TensorBoard reads text as Markdown, except inside HTML.
             cells = ("".join(f"<td><pre>{html.escape(str(cell))}</pre></td>" for cell in row) for row in rows)
             self._writer.add_text(SAMPLE_TABLE, f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>", step)
+        self._writer.flush()
+
+    def tell(self, step: int, kind: str, text: str) -> None:
+        self._writer.add_text(f"findings/{kind}", f"<pre>{html.escape(text)}</pre>", step)
         self._writer.flush()
 
     def close(self, failed: bool) -> None:

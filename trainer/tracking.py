@@ -40,6 +40,10 @@ class Tracking:
         for feed in self._feeds:
             feed.send(lambda tracker: tracker.log(step, metrics, samples))
 
+    def tell(self, step: int, kind: str, text: str) -> None:
+        for feed in self._feeds:
+            feed.send(lambda tracker: tracker.tell(step, kind, text))
+
     def abandon(self) -> None:
         """The exit then waits for no upload."""
         self._feeds = []

@@ -23,11 +23,21 @@ _LOSSES = ("actor/pg_loss", "critic/vf_loss")
 
 class Updater:
     def __init__(
-        self, workers: WorkerGroup, role: TrainedRole, settings: Settings, total_steps: int, warn: Callable[[str], None]
+        self,
+        workers: WorkerGroup,
+        role: TrainedRole,
+        settings: Settings,
+        total_steps: int,
+        warn: Callable[[str], None],
+        lr_scale: float = 1.0,
     ) -> None:
         self._workers, self._role, self._total_steps, self._warn = workers, role, total_steps, warn
         self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
-        self._samples, self._seed = settings.actor_rollout_ref.rollout.n, settings.trainer.seed
+        self._samples, self._seed, self._lr_scale = (
+            settings.actor_rollout_ref.rollout.n,
+            settings.trainer.seed,
+            lr_scale,
+        )
 
     def deal(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
         """Each update's rows. They go a group's worth at a time, and are sorted so that a group shares its prompt."""
@@ -49,7 +59,7 @@ class Updater:
         check_first: Callable[[Metrics], None] | None = None,
     ) -> Metrics:
         """`step` counts this model's own steps, from 1. `check_first` sees a mini-batch's figures before any change."""
-        rate, updates = learning_rate(self._settings.optim, step, self._total_steps), []
+        rate, updates = self._lr_scale * learning_rate(self._settings.optim, step, self._total_steps), []
         for number, dealt in enumerate(self.deal(rows, step)):
             mini_batch = objective.prepare(batch.select(dealt), derive_seed(self._seed, "picks", step, number))
             metrics = self._accumulate(mini_batch, objective)

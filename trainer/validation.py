@@ -14,11 +14,12 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Metrics, Sampling
 from trainer.collector import Collector, Draw
+from trainer.health.curves import held_out_reward, mean_rewards
 from trainer.metrics_file import metrics_line
 from trainer.recorder import Recorder
 from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
-from trainer.validation_metrics import mean_rewards, ungraded_sources, validation_metrics
+from trainer.validation_metrics import ungraded_sources, validation_metrics
 
 
 def validation_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
@@ -84,10 +85,8 @@ class BestModel:
             self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
 
     def offer(self, step: int, metrics: Metrics) -> None:
-        rewards = mean_rewards(metrics).values()
-        is_whole = len(rewards) == sum(name.endswith("/reward/errors") for name in metrics) > 0
-        if self._wanted and is_whole and fmean(rewards) > self.reward:
+        if self._wanted and (held_out := held_out_reward(metrics)) and held_out[0] > self.reward:
             with self._folder.writing_model("best") as target:
                 self._save(target)
                 (target / "validation.json").write_text(metrics_line(step, metrics), encoding="utf-8")
-            self.step, self.reward = step, fmean(rewards)
+            self.step, self.reward = step, held_out[0]

@@ -1,6 +1,5 @@
 """Figures that describe a validation, for each data source, under verl's names."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -10,8 +9,6 @@ from statistics import fmean, pstdev
 from rlcore.estimates import best_of, majority, standard_error, worst_of
 from rlcore.types import Metrics, Trajectory
 from trainer.metrics import cut_off_share, grader_errors, part_means
-
-_MEAN_REWARD = re.compile(r"val-core/(.+)/reward/mean@(\d+)", re.DOTALL)
 
 
 def validation_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
@@ -24,12 +21,6 @@ def validation_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
         for source, members in by_source.items()
         for name, value, is_core in _figures(members)
     }
-
-
-def mean_rewards(metrics: Metrics) -> dict[tuple[str, int], float]:
-    """By data source and samples a prompt."""
-    matches = filter(None, map(_MEAN_REWARD.fullmatch, metrics))
-    return {(match[1], int(match[2])): metrics[match[0]] for match in matches}
 
 
 def ungraded_sources(trajectories: Sequence[Trajectory]) -> dict[str, str]:

@@ -61,14 +61,13 @@ class ReceivingWorker(RolloutWorker):
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
-        print(f"Process {os.getpid()} is a worker of an engine.")  # for log.txt
         self._link: Link | None = None
         self._plan_memory([], {})
         self._start_engine()
 
-    @dispatch()
-    async def answer(self) -> None:
-        """Shows that it is alive."""
+    @dispatch(join=list)
+    async def process_id(self) -> int:
+        return os.getpid()
 
     @dispatch(join=largest)
     async def receive_weights(self, address: LinkAddress, version: int) -> Metrics:

@@ -80,6 +80,8 @@ class ActorObjective:
 
         means = {f"actor/{name}": values for name, values in ({"ppo_kl": -inputs.log_ratio} | policy.metrics).items()}
         means |= sampler_gaps(own, sampled)
+        if "sum" in settings.loss_agg_mode:  # actor/entropy then grows with the length
+            means["actor/token_entropy"] = entropy
         if self.ratio_moments:
             ratio = (own - sampled).clamp(-20, 20).exp()
             means |= dict(zip(RATIO_MOMENTS, (ratio, ratio.square()), strict=True))

@@ -1,7 +1,7 @@
 """The schedule, in a simulation of engines and a trainer with random lengths and speeds."""
 
 import random
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 
@@ -63,7 +63,7 @@ def simulate(rng, when_full):
 def test_the_lag_is_kept_memory_is_bounded_and_every_group_is_trained_or_counted(when_full):
     runs = [simulate(random.Random(seed), when_full) for seed in range(300)]
     assert any(dropped for _, dropped in runs) == (when_full == "drop_oldest")
-    overtaken = [any(a[-1] > b[0] for a, b in zip(steps, steps[1:], strict=False)) for steps, _ in runs]
+    overtaken = [any(a[-1] > b[0] for a, b in pairwise(steps)) for steps, _ in runs]
     assert sum(overtaken) > 50
 
 

@@ -72,7 +72,7 @@ class Launcher:
         return [process for process in self.survivors() if process.name().startswith("ray::Host")]
 
     def engines(self):
-        """The workers of a pipelined run that generate. Ray starts them in no fixed order, so the log names them."""
+        """The workers of a pipelined run that generate."""
         said = (self.folder / "run/log.txt").read_text()
         ids = {int(found) for found in re.findall(r"Process (\d+) is a worker of an engine", said)}
         return [process for process in self.workers() if process.pid in ids]

@@ -10,8 +10,8 @@ from rlcore.errors import UserError
 from tests.support.models import make_model
 from tests.support.settings import launch_of, settings_of, sums, write_rows
 from trainer.console import Console
-from trainer.findings import gather_findings
-from trainer.plan import Findings, check_sharding, describe_plan
+from trainer.plan import Facts, check_sharding, describe_plan
+from trainer.plan_facts import gather_facts
 from trainer.preflight import open_inputs
 from workers.cluster.devices import Devices
 
@@ -24,9 +24,7 @@ def check(tmp_path, model_path):
     def check(*overrides):
         """Returns the plan."""
         launch = launch_of(*base, "rollout.n=4", *overrides)
-        return describe_plan(
-            launch, gather_findings(launch.settings, open_inputs(launch.settings), Devices("cpu", 1, 1))
-        )
+        return describe_plan(launch, gather_facts(launch.settings, open_inputs(launch.settings), Devices("cpu", 1, 1)))
 
     return check
 
@@ -111,7 +109,7 @@ def test_a_model_that_is_not_causal(check, tmp_path):
 
 def test_the_plan_does_the_batch_arithmetic():
     launch = launch_of("rollout.n=3", "actor.ppo_mini_batch_size=80", "trainer.total_epochs=5", "trainer.save_freq=20")
-    plan = describe_plan(launch, Findings(7473, 0, 2, 0, "1 GPU"))
+    plan = describe_plan(launch, Facts(7473, 0, 2, 0, "1 GPU"))
     for words in [
         "1,024 prompts x 3 samples = 3,072 sequences",
         "13 updates",

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks import toy_task
 from rlcore.errors import RunStopped
 from rlcore.types import Completion, Grade, Prompt, Trajectory
 from tests.support import plain
@@ -182,7 +183,7 @@ def test_a_probe_finds_an_engine_that_keeps_old_weights(run, engines):
             start(ReusableWorker.run, ignore_later_weights)
         return result
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunStopped, match="(?s)at step 2.*not reaching"):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(RunStopped, match=r"(?s)at step 2.*not reaching"):
         patch.setattr(engines[0], "call", sabotaged)
         run("actor.optim.lr=0.003", "trainer.total_training_steps=3", engines=engines[:1])
 
@@ -217,19 +218,23 @@ def test_the_side_that_waits_gives_up_workers(trainer_idle, engines_idle, split,
     assert words in text if words else text is None
 
 
+@pytest.fixture(scope="module")
+def toy_settings(tmp_path_factory):
+    settings = toy_task.prepare(tmp_path_factory.mktemp("toy")) | {"trainer.test_freq": 30}
+    return [f"{key}={value}" for key, value in settings.items() if key != "trainer.n_gpus_per_node"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["grpo", "remax"])
-def test_at_lag_2_a_run_ends_within_noise_of_the_synchronous_one(run, engines, estimator):
-    digits = "def compute_score(solution_str, **_):\n    return sum(map(str.isdigit, solution_str)) / 12\n"
-    common = [f"algorithm.adv_estimator={estimator}", "actor.optim.lr=0.001", "trainer.total_training_steps=60"]
+def test_at_lag_2_a_run_ends_within_noise_of_the_synchronous_one(run, engines, toy_settings, estimator):
     ends = {"synchronous": [], "pipelined": []}
     for seed in range(3):
         for mode, scores in ends.items():
-            options = {"engines": engines if mode == "pipelined" else (), "name": f"{mode}{seed}", "reward": digits}
-            folder = run(*common, "rollout.n=8", f"trainer.seed={seed}", **options)
-            lines = read_lines(folder / "metrics.jsonl")
-            scores.append(fmean(line["critic/score/mean"] for line in lines[-10:]))
-            assert scores[-1] > lines[0]["critic/score/mean"] + 0.3
+            options = {"engines": engines[:1] if mode == "pipelined" else (), "name": f"{mode}{seed}"}
+            folder = run(*toy_settings, f"algorithm.adv_estimator={estimator}", f"trainer.seed={seed}", **options)
+            first, *lines = read_lines(folder / "metrics.jsonl")
+            scores.append(lines[-1][toy_task.HELD_OUT_REWARD])
+            assert scores[-1] > first[toy_task.HELD_OUT_REWARD] + 0.3
             assert mode == "synchronous" or fmean(line["pipeline/lag_mean"] for line in lines) > 1
     print(ends)
     error = (sum(stdev(scores) ** 2 for scores in ends.values()) / 3) ** 0.5

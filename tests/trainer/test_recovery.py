@@ -116,7 +116,8 @@ def test_the_remax_recipe_survives_a_killed_engine_and_a_resume(launcher):
     launch += ["data.max_prompt_length=96", "data.system_prompt=add", "data.train_batch_size=4", "actor.optim.lr=0.001"]
     driver, log = launcher.start(*launch), launcher.folder / "run/log.txt"
     wait_for_step(launcher, driver, 3, 0)
-    assert len(launcher.workers()) == 4 and len(first := launcher.engines()) == 3
+    first = launcher.engines()
+    assert len(launcher.workers()) == 4 and len(first) == 3
     first[0].kill()
     assert wait_until(lambda: log.read_text().count("is a worker of an engine") == 4, 300)
     for engine in first[1:]:  # so the run goes on only if the new one works

@@ -75,10 +75,14 @@ def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
     return checkpoint.manifest.progress.model_copy(update={"kl_coefficient": None} if changed else {})
 
 
+def flat_settings(settings: Settings) -> dict[str, Any]:
+    return dict(_leaves(settings.model_dump(mode="json")))
+
+
 def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any, Any]]:
     """A setting that is newer than the checkpoint counts as having had its default."""
-    old = dict(_leaves(Settings().model_dump(mode="json"))) | dict(_leaves(checkpoint.manifest.settings))
-    new = dict(_leaves(settings.model_dump(mode="json")))
+    old = flat_settings(Settings()) | dict(_leaves(checkpoint.manifest.settings))
+    new = flat_settings(settings)
     return {
         key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in _UNLISTED
     }

@@ -125,7 +125,7 @@ class Saver:
                     )
                 finally:
                     free = shutil.disk_usage(self._store.folder).free  # before the unfinished files go
-            self._store.rotate(self._settings.checkpoints_kept, self._folder.protected)
+            self._store.rotate(self._settings.checkpoints_kept, self._folder.protected())
         except (UserError, OSError) as error:
             cause = "the disk is full" if free is not None and free < 2**20 else first_line(error)
             if progress.step in self._store.steps():

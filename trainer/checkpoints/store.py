@@ -98,3 +98,5 @@ class CheckpointStore:
         """For the user's scripts. The folders' names are what a resume goes by."""
         if steps := self.steps():
             replace_text(self.folder / LATEST, str(steps[-1]))
+        else:
+            (self.folder / LATEST).unlink(missing_ok=True)

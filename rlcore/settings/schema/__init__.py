@@ -6,6 +6,7 @@ docs/settings.md is generated from this package by `make docs`.
 from rlcore.settings.kinds import Section
 from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
 from rlcore.settings.schema.data import DataSettings
+from rlcore.settings.schema.health import HealthSettings
 from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
@@ -20,6 +21,7 @@ class Settings(Section):
     custom_reward_function: CustomRewardSettings = CustomRewardSettings()
     reward: RewardSettings = RewardSettings()
     pipeline: PipelineSettings = PipelineSettings()
+    health: HealthSettings = HealthSettings()
     trainer: TrainerSettings = TrainerSettings()
 
     @property

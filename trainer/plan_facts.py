@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
-from trainer.plan import Findings, describe_devices
+from trainer.plan import Facts, describe_devices
 from trainer.plan_engine import version_warnings
+from trainer.plan_risks import rough_size
 from trainer.preflight import Inputs
 from trainer.run_layout import run_path
 from trainer.wording import count, listing
 from workers.cluster.devices import Devices
 
 
-def gather_findings(settings: Settings, inputs: Inputs, devices: Devices) -> Findings:
+def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
     training, validation = inputs.training, inputs.validation
-    return Findings(
+    return Facts(
         len(training),
         len(validation),
         dropped=training.dropped + validation.dropped,
@@ -24,6 +25,7 @@ def gather_findings(settings: Settings, inputs: Inputs, devices: Devices) -> Fin
         folder=run_path(settings.trainer),
         files=training.files,
         graders=inputs.graders,
+        parameters=rough_size(inputs.config),
         warnings=[
             *_of_prompts(settings, inputs),
             *_of_rewards(settings, inputs),

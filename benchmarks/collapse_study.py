@@ -1,0 +1,67 @@
+"""Tries five possible causes of a reported collapse of R1-style training, one at a time, on a small model."""
+
+import argparse
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.health import half_lost_at, held_out
+from benchmarks.launch import read_lines, train_small_runs
+from benchmarks.toy_task import prepare
+from rlcore.settings.verl_keys import ACTOR, ROLLOUT
+
+RATE, SEEDS = 1e-3, 3
+OPTIONS = f"{ACTOR}.policy_loss.loss_kwargs"
+# The reported run's settings, with none of the five causes.
+CONTROL: dict[str, Any] = {
+    "trainer.plugins": Path(__file__).with_name("collapse_emulation.py"),
+    "trainer.total_training_steps": 40,
+    "trainer.test_freq": 4,
+    "data.train_batch_size": 4,
+    "algorithm.norm_adv_by_std_in_grpo": False,
+    "algorithm.cut_off.zero_reward": True,
+    f"{ROLLOUT}.n": 14,
+    f"{ACTOR}.ppo_epochs": 3,
+    f"{ACTOR}.clip_ratio_high": 0.3,
+    f"{ACTOR}.clip_ratio_c": 1e9,
+    f"{ACTOR}.optim.lr": RATE,
+    f"{ACTOR}.optim.weight_decay": 0,
+    f"{ACTOR}.policy_loss.loss_mode": "emulated",
+    f"{OPTIONS}.bfloat16_weights": True,
+}
+CAUSES: dict[str, dict[str, Any]] = {
+    "1 float32 master weights": {f"{OPTIONS}.bfloat16_weights": False},
+    "2 cut-off samples masked": {"algorithm.cut_off.mask": True},
+    "3 one prompt an update": {"data.train_batch_size": 1},
+    "4 truncated and penalised sampling": {
+        f"{ROLLOUT}.top_p": 0.95,
+        f"{ROLLOUT}.top_k": 50,
+        f"{ROLLOUT}.repetition_penalty": 1.05,
+    },
+    "5 a token mean for each card": {f"{OPTIONS}.sequences_a_card": 2},
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.collapse_study", description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the runs go")
+    root = parser.parse_args().folder
+    base = prepare(root / "task") | CONTROL
+    cases = {"none": {}, **CAUSES, "all": {key: value for cause in CAUSES.values() for key, value in cause.items()}}
+    folders = {name: [root / f"{name.split()[0]}-{seed}" for seed in range(SEEDS)] for name in cases}
+    train_small_runs(
+        {folders[name][seed]: base | cases[name] | {"trainer.seed": seed} for seed in range(SEEDS) for name in cases}
+    )
+    print(
+        "| Cause | Best held-out reward | At the end | Lost half of a gain | Found to collapse by |\n|---|---|---|---|---|"
+    )
+    for name, runs in folders.items():
+        rewards = [held_out(folder) for folder in runs]
+        kinds = {f["kind"] for folder in runs for f in read_lines(folder / "findings.jsonl") if f.get("collapse")}
+        best, ends = fmean(max(r.values()) for r in rewards), ", ".join(f"{r[max(r)]:.2f}" for r in rewards)
+        lost = sum(half_lost_at(r) is not None for r in rewards)
+        print(f"| {name} | {best:.2f} | {ends} | {lost} of {SEEDS} | {', '.join(sorted(kinds))} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""A run's metrics so far, by name."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from rlcore.types import Metrics
+
+HELD_OUT, HELD_OUT_ERROR = "held-out reward", "held-out reward's standard error"
+SCORE, LENGTH, CUT_OFF = "critic/score/mean", "response_length/mean", "response_length/clip_ratio"
+REPEATING, TIED = "health/repetition_share", "health/tied_share"
+_MEAN_REWARD = re.compile(r"val-core/(.+)/reward/mean@(\d+)", re.DOTALL)
+_PART = re.compile(r"reward/(.+)/mean", re.DOTALL)
+
+
+def mean_rewards(metrics: Metrics) -> dict[tuple[str, int], float]:
+    """Of a validation, by data source and samples a prompt."""
+    matches = (_MEAN_REWARD.fullmatch(name) for name in metrics if name.startswith("val-core/"))
+    return {(match[1], int(match[2])): metrics[match[0]] for match in matches if match}
+
+
+def held_out_reward(metrics: Metrics) -> tuple[float, float] | None:
+    """The mean over data sources, and its standard error. None if there was no validation, or it lacks a source."""
+    rewards = mean_rewards(metrics)
+    if not rewards or len(rewards) < sum(name.endswith("/reward/errors") for name in metrics):
+        return None
+    errors = (metrics.get(f"val-aux/{source}/reward/stderr@{n}", math.inf) for source, n in rewards)
+    return fmean(rewards.values()), math.hypot(*errors) / len(rewards)
+
+
+@dataclass
+class Curve:
+    """One metric's finite values."""
+
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    peak: int = 0  # the place of the earliest highest value
+    lowest: float = math.inf
+
+    def add(self, step: int, value: float) -> None:
+        if self.values and value > self.values[self.peak]:
+            self.peak = len(self.values)
+        self.steps.append(step)
+        self.values.append(value)
+        if value < self.lowest:
+            self.lowest = value
+
+    @property
+    def highest(self) -> float:
+        return self.values[self.peak]
+
+    @property
+    def opening(self) -> list[float]:
+        """The run's own start."""
+        return self.values[: max(2, min(10, len(self.values) // 4))]
+
+
+class Curves:
+    def __init__(self, history: Iterable[tuple[int, Metrics]] = ()) -> None:
+        self.by_name: dict[str, Curve] = {}
+        self.parts: dict[str, Curve] = {}  # of the reward
+        self.step, self.latest = 0, Metrics()
+        for step, metrics in history:
+            self.add(step, metrics)
+
+    def add(self, step: int, metrics: Metrics) -> None:
+        self.step, self.latest = step, metrics
+        if held_out := held_out_reward(metrics):
+            self.latest = metrics | {HELD_OUT: held_out[0], HELD_OUT_ERROR: min(held_out[1], 1e30)}
+        for name, value in self.latest.items():
+            if math.isfinite(value):
+                (self.by_name.get(name) or self._open(name)).add(step, value)
+
+    def now(self, *names: str) -> Curve | None:
+        """The first of these that has a value at the last step."""
+        return next((c for name in names if (c := self.by_name.get(name)) and c.steps[-1] == self.step), None)
+
+    def _open(self, name: str) -> Curve:
+        curve = self.by_name[name] = Curve()
+        if part := _PART.fullmatch(name):
+            self.parts[part[1]] = curve
+        return curve

@@ -1,0 +1,174 @@
+"""The detectors whose findings never end a run, and the list of all. Each judges the curves' last step."""
+
+import math
+from collections.abc import Callable, Iterator
+from statistics import fmean, median
+
+from rlcore.settings.schema import Settings
+from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
+from rlcore.types import History
+from trainer.health.collapse import repetition, reward_has_risen, reward_range, truncation, validation_drop
+from trainer.health.curves import CUT_OFF, LENGTH, SCORE, TIED, Curve, Curves
+from trainer.health.finding import Finding
+
+_DEAD_STEPS, _TIED_STEPS, _NEARLY_ALL = 20, 10, 0.95
+_NO_REWARDS = ("wrong_format", "overlong_reward", "reward_model_truncated")  # rlcore's own, and 0 when all is well
+
+
+def dead_reward(curves: Curves, _: Settings) -> Iterator[Finding]:
+    if (score := curves.now(SCORE)) and _is_dead(score):
+        text = f"the reward has been {score.values[-1]:g} for {_DEAD_STEPS} steps, so nothing is learned."
+        yield _finding(curves, "dead_reward", f"{text} {_why_no_reward(curves)}")
+    for name, curve in curves.parts.items():
+        # `acc` is a copy of the score, or of `accuracy`, unless the reward function gives its own.
+        is_copy = name == "acc" and ("accuracy" in curves.parts or (score and score.values[-2:] == curve.values[-2:]))
+        if curve.steps[-1] == curves.step and _is_dead(curve) and name not in _NO_REWARDS and not is_copy:
+            yield _finding(
+                curves,
+                "dead_reward",
+                f"the reward's part {name!r} has been {curve.values[-1]:g} for {_DEAD_STEPS} steps, so it teaches "
+                "nothing. Likely no answer has the form that it looks for, or the chat template writes the opening of "
+                "that form into the prompt. Try it on the sample, and ask for the form in data.system_prompt.",
+                subject=name,
+            )
+
+
+def no_signal(curves: Curves, _: Settings) -> Iterator[Finding]:
+    curve = curves.now("filter_groups/dropped_share", TIED)
+    if not curve or len(curve.values) < _TIED_STEPS or (share := fmean(curve.values[-_TIED_STEPS:])) < _NEARLY_ALL:
+        return
+    score = curves.by_name.get(SCORE)
+    if score and _is_mastered(curves):
+        return
+    cause = _why_no_reward(curves)
+    if score and (mean := fmean(score.values[-_TIED_STEPS:])) > 0:
+        cause = (
+            f"The mean reward is {mean:.3g}. The prompts are too easy, the reward ignores the answer, or the samples "
+            f"are all alike. Use harder prompts, or raise {ROLLOUT}.temperature or {ROLLOUT}.n."
+        )
+    text = f"in {share:.0%} of the last {_TIED_STEPS} steps' groups all samples have one reward, and give no gradient."
+    yield _finding(curves, "no_signal", f"{text} {cause}")
+
+
+def entropy(curves: Curves, _: Settings) -> Iterator[Finding]:
+    curve = curves.now("actor/token_entropy", "actor/entropy")
+    if not curve or len(curve.values) < 5:
+        return
+    start, now = fmean(curve.opening), fmean(curve.values[-3:])
+    change = f"the entropy of a token has gone from {start:.3g} at the start to {now:.3g}."
+    if now < min(start / 20, 0.05) and not _is_mastered(curves):
+        yield _finding(
+            curves,
+            "entropy",
+            f"{change} The model has stopped exploring, with reward still to gain. Lower {ACTOR}.optim.lr, "
+            f"or set {ACTOR}.clip_ratio_high=0.28 or {ACTOR}.entropy_coeff=0.001.",
+            subject="collapse",
+        )
+    if now > max(2 * start, start + 1):
+        yield _finding(
+            curves,
+            "entropy",
+            f"{change} The model is drifting towards random text, likely by too large an entropy bonus or too large "
+            f"updates. Lower {ACTOR}.entropy_coeff or {ACTOR}.optim.lr.",
+            subject="explosion",
+        )
+
+
+def kl_spike(curves: Curves, settings: Settings) -> Iterator[Finding]:
+    name = next((n for n in ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl") if curves.now(n)), None)
+    if not name or len((curve := curves.by_name[name]).values) < 2:
+        return
+    is_sum = name == "actor/kl_loss" and settings.actor_rollout_ref.actor.loss_agg_mode.endswith("sum")
+    tokens = max(curves.latest.get(LENGTH, 1), 1) if is_sum else 1
+    # It starts from 0, so at first only a very large one is a spike.
+    least, now = (0.1 if len(curve.values) > 5 else 2) * tokens, abs(curve.values[-1])
+    if now > least and now > 5 * (before := max(map(abs, curve.values[-21:-1]))):
+        yield _finding(
+            curves,
+            "kl_spike",
+            f"{name} leapt to {now:.3g}, from at most {before:.3g} in the steps before. An update moved the model "
+            f"far. Lower {ACTOR}.optim.lr or {ACTOR}.ppo_epochs, or raise {ACTOR}.ppo_mini_batch_size.",
+        )
+
+
+def grad_spike(curves: Curves, _: Settings) -> Iterator[Finding]:
+    remedy = (
+        "The likely cause is a reward far from the others, or a token that the model found all but impossible. Check "
+        f"critic/score/max and the step's rollouts, and lower {ACTOR}.grad_clip or {ACTOR}.optim.lr if it returns."
+    )
+    if curves.latest.get("actor/skipped_updates"):
+        yield _finding(curves, "grad_spike", f"a gradient was not finite, and its update was skipped. {remedy}")
+    elif (curve := curves.now("actor/grad_norm")) and curve.values[-1] > 3 * max(curve.values[-101:-1], default=0):
+        usual = [value for value in curve.values[-21:-1] if value]  # a step whose groups all tie has none
+        if len(usual) >= 5 and (now := curve.values[-1]) > 10 * median(usual):
+            text = f"the gradient's norm is {now:.3g}, where {median(usual):.3g} is usual."
+            yield _finding(curves, "grad_spike", f"{text} {remedy}")
+
+
+def engine_mismatch(curves: Curves, settings: Settings) -> Iterator[Finding]:
+    roles = settings.actor_rollout_ref
+    name = "pipeline/probe_logprobs_diff_mean" if settings.lags else "training/rollout_logprobs_diff_mean"
+    if not (curve := curves.now(name)):
+        return
+    gap, float32 = curve.values[-1], roles.rollout.dtype == roles.actor.fsdp_config.dtype == "float32"
+    if gap > 0.1 or (gap > 1e-3 and (float32 or gap > 10 * max(curve.opening))):
+        yield _finding(
+            curves,
+            "engine_mismatch",
+            f"the engine's log-probs differ from the trainer's by {gap:.3g} on average, and did by "
+            f"{curve.values[0]:.3g} at the start. That is more than rounding usually gives, so the gradient is biased. "
+            f"The engine computes in too coarse a type, or has old weights. Set {MODEL}.fp32_output_layer=true, or "
+            "algorithm.rollout_correction.rollout_is=token.",
+        )
+
+
+DETECTORS: tuple[Callable[[Curves, Settings], Iterator[Finding]], ...] = (
+    *(dead_reward, no_signal, entropy, kl_spike, grad_spike, engine_mismatch),
+    *(repetition, truncation, validation_drop),
+)
+
+
+def detect(curves: Curves, settings: Settings) -> list[Finding]:
+    """What holds at the last step, whether or not it is new."""
+    return [finding for detector in DETECTORS for finding in detector(curves, settings)]
+
+
+def replay(history: History, settings: Settings) -> tuple[Curves, list[Finding]]:
+    """A whole run's curves, and each finding at the step where it first held."""
+    curves, first = Curves(), dict[tuple[str, str, bool], Finding]()
+    for step, metrics in history:
+        curves.add(step, metrics)
+        for finding in detect(curves, settings):
+            first.setdefault(finding.topic, finding)
+    return curves, list(first.values())
+
+
+def _finding(curves: Curves, kind: str, message: str, subject: str = "") -> Finding:
+    return Finding(step=curves.step, kind=kind, message=message, subject=subject)
+
+
+def _is_dead(curve: Curve) -> bool:
+    """One that has risen to its highest, and stays there, has been learned."""
+    last = curve.values[-1]
+    is_flat = all(math.isclose(value, last) for value in reversed(curve.values[-_DEAD_STEPS:]))
+    is_learned = math.isclose(last, curve.highest) and not math.isclose(last, curve.lowest)
+    return len(curve.values) >= _DEAD_STEPS and is_flat and not is_learned
+
+
+def _is_mastered(curves: Curves) -> bool:
+    """Ties and low entropy are what success looks like."""
+    if not reward_has_risen(curves):
+        return False
+    lowest, highest = reward_range(curves)
+    return fmean(curves.by_name[SCORE].values[-5:]) >= highest - (highest - lowest) / 10
+
+
+def _why_no_reward(curves: Curves) -> str:
+    if (share := curves.latest.get(CUT_OFF, 0)) > 0.5:
+        return f"{share:.0%} of the answers are cut off, likely before their result. Raise data.max_response_length."
+    if (share := curves.latest.get("reward/wrong_format/mean", 0)) > 0.5:
+        return f"The reward finds no answer in {share:.0%} of the samples. Ask for its format in data.system_prompt."
+    return (
+        "Likely the reward does not find the answers, or the prompts are too hard. Try it on the sample, and check "
+        "custom_reward_function.path and the data with python -m data_prep.inspect."
+    )

@@ -1,0 +1,110 @@
+"""Runs the detectors after each step, tells of what is new, and decides what a collapse leads to."""
+
+from collections.abc import Sequence
+
+from rlcore.checkpoint import Progress
+from rlcore.errors import RunStopped
+from rlcore.repetition import loops
+from rlcore.settings.schema import Settings
+from rlcore.types import History, Metrics, Trajectory
+from trainer.console import Console
+from trainer.experience import Samples
+from trainer.health.collapse import sound_steps
+from trainer.health.curves import Curves
+from trainer.health.detectors import detect
+from trainer.health.finding import Finding, read_findings, write_findings
+from trainer.metrics import health_metrics
+from trainer.run_folder import RunFolder
+from trainer.tracking import Tracking
+from trainer.wording import count, shorten
+
+_SHOWN_BY = {
+    "repetition": lambda t: loops(t.completion.token_ids),
+    "truncation": lambda t: t.cut_off,
+    **dict.fromkeys(["dead_reward", "no_signal", "entropy"], lambda _: True),
+}
+
+
+class Collapsed(RunStopped):
+    """The run is to be saved, and to stop."""
+
+
+class RollBack(Exception):
+    def __init__(self, step: int) -> None:
+        self.step = step  # the last that was sound
+
+
+class Monitor:
+    def __init__(self, settings: Settings, folder: RunFolder, tracking: Tracking, console: Console) -> None:
+        self._settings, self._folder, self._tracking, self._console = settings, folder, tracking, console
+        self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder.path), 0
+        self._samples: Sequence[Trajectory] = []
+
+    @property
+    def lr_scale(self) -> float:
+        return self._settings.health.lr_factor**self.rollbacks
+
+    def start(self, progress: Progress, history: History) -> None:
+        """At the run's start, and each time that it goes back to a checkpoint."""
+        self._curves = Curves(history)
+        self.findings = [f for f in self.findings if f.rollback or (history and f.step <= history[-1][0])]
+        self.rollbacks = max([progress.rollbacks, *(f.rollback or 0 for f in self.findings)])
+        write_findings(self._folder.path, self.findings)
+        self._protect_checkpoints()
+        if self.rollbacks:
+            after = count(self.rollbacks, "rollback")
+            self._console.say(f"After {after}, the actor's learning rate is {self.lr_scale:g} times the set one.")
+
+    def measure(self, samples: Samples) -> Metrics:
+        """Comes before the step's `watch`."""
+        self._samples = samples.trained
+        return health_metrics(samples, self._settings)
+
+    def watch(self, step: int, metrics: Metrics) -> Exception | None:
+        """Returns what ends this stretch of the run, if anything does."""
+        self._curves.add(step, metrics)
+        self._protect_checkpoints()
+        found, health = detect(self._curves, self._settings), self._settings.health
+        collapses = [finding for finding in found if finding.collapse and health.action != "warn"]
+        rolls_back = bool(collapses) and health.action == "rollback" and self.rollbacks < health.max_rollbacks
+        told = {finding.topic for finding in self.findings if not finding.rollback}
+        for finding in found:
+            if rolls_back and finding.collapse:
+                self._tell(finding.model_copy(update={"rollback": self.rollbacks + 1}))
+            elif finding.topic not in told:
+                self._tell(finding)
+        if rolls_back:
+            return RollBack(min(finding.sound_until or 0 for finding in collapses))
+        return self._stop(step, collapses) if collapses else None
+
+    def record(self, finding: Finding) -> None:
+        self.findings.append(finding)
+        write_findings(self._folder.path, self.findings)
+        self._tracking.tell(finding.step, finding.kind, _describe(finding))
+
+    def _tell(self, finding: Finding) -> None:
+        shows = _SHOWN_BY.get(finding.kind, lambda _: False)
+        if sample := next(filter(shows, self._samples), None):
+            finding = finding.model_copy(update={"sample": shorten(sample.text, 600)})
+        self.record(finding)
+        self._console.say(f"{'Collapse' if finding.collapse else 'Finding'}: {_describe(finding)}")
+
+    def _protect_checkpoints(self) -> None:
+        if self._settings.health.action != "warn":
+            self._folder.sound_steps = sound_steps(self._curves)
+
+    def _stop(self, step: int, collapses: list[Finding]) -> Collapsed:
+        health, kinds = self._settings.health, " and ".join(finding.kind for finding in collapses)
+        why = "health.action=stop" if health.action == "stop" else f"health.max_rollbacks={health.max_rollbacks}"
+        sound = min(finding.sound_until or 0 for finding in collapses)
+        return Collapsed(
+            f"the run has collapsed at step {step}, by {kinds}, and {why} ends it. It was sound up to step {sound}.\n"
+            "With health.action=warn it would go on from here."
+            + " With rollback it would go back, at a lower learning rate."
+            * (health.action == "stop")
+        )
+
+
+def _describe(finding: Finding) -> str:
+    sample = "" if finding.sample is None else f"\n  A sample: {finding.sample or '(empty)'}"
+    return f"{finding.kind} at step {finding.step}: {finding.message}{sample}"

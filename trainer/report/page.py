@@ -1,0 +1,95 @@
+"""Fills the page. It has no script, and every text from a run is escaped."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from rlcore.errors import writing_files
+from rlcore.paths import replace_text
+from trainer.checkpoints.resume import flat_settings
+from trainer.health.curves import CUT_OFF, HELD_OUT, LENGTH, REPEATING, SCORE, TIED, mean_rewards
+from trainer.report.charts import Chart, chart
+from trainer.report.record import RunRecord
+from trainer.report.verdict import comparison, headline, verdict
+
+REPORT = "report.html"
+MOST_RUNS, _MOST_CHARTS = 8, 24  # the second in one section
+
+_PHASES = {
+    "gen": "Generation and grading",
+    "old_log_prob": "Old log-probs",
+    "ref": "Reference",
+    "values": "Values",
+    "update_critic": "Critic's update",
+    "update_actor": "Actor's update",
+    "update_weights": "Weight sync",
+}
+_BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Saving"}
+_OWN_PLACES = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.experiment_name")
+
+
+def write_report(runs: Sequence[RunRecord], target: Path) -> None:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    page = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
+        runs=runs,
+        headline=headline,
+        verdict=verdict,
+        comparison=comparison(runs),
+        sections=[
+            (title, *section) for title, metrics in _sections(runs).items() if (section := _charts(metrics, runs))[0]
+        ],
+        time_spent=_time_spent,
+        differences=_differences(runs),
+    )
+    with writing_files(target):
+        replace_text(target, page.encode(errors="replace").decode())
+
+
+def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
+    """Each chart's title, by its metric."""
+    sources = mean_rewards(dict.fromkeys((name for run in runs for name in run.curves.by_name), 0))
+    return {
+        "Reward": {HELD_OUT: "Held-out reward", SCORE: "Training reward", TIED: "Groups that tie"}
+        | {f"val-core/{source}/reward/mean@{n}": f"Held out: {source}" for source, n in sources if len(sources) > 1},
+        "Parts of the reward": {f"reward/{name}/mean": name for run in runs for name in run.curves.parts},
+        "Lengths": {LENGTH: "Tokens an answer", CUT_OFF: "Cut off", REPEATING: "Ending in a loop"},
+        "Updates": {
+            "actor/entropy": "Entropy",
+            "actor/kl_loss": "KL from the start",
+            "actor/reward_kl_penalty": "KL in the reward",
+            "actor/grad_norm": "Gradient norm",
+            "actor/lr": "Learning rate",
+            "training/rollout_logprobs_diff_mean": "Engine against trainer",
+            "critic/vf_explained_var": "Variance that the critic explains",
+            "pipeline/lag_mean": "Lag",
+            "pipeline/ess": "Effective sample size",
+            "timing_s/step": "Seconds a step",
+        },
+    }
+
+
+def _charts(titles: dict[str, str], runs: Sequence[RunRecord]) -> tuple[list[Chart], int]:
+    """With the number that are left out."""
+    charts = (chart(title, metric, runs) for metric, title in list(titles.items())[:_MOST_CHARTS])
+    return [each for each in charts if each], max(len(titles) - _MOST_CHARTS, 0)
+
+
+def _time_spent(run: RunRecord) -> list[tuple[str, float, float]]:
+    """Each phase's seconds and share."""
+
+    def total(phase: str) -> float:
+        return sum(curve.values) if (curve := run.curves.by_name.get(f"timing_s/{phase}")) else 0
+
+    seconds = {label: total(phase) for phase, label in _PHASES.items()}
+    seconds["The driver"] = total("step") - sum(seconds.values())
+    seconds |= {label: total(phase) for phase, label in _BETWEEN_STEPS.items()}
+    spent = {label: value for label, value in seconds.items() if value > 0}
+    return [(label, value, value / sum(spent.values())) for label, value in spent.items()]
+
+
+def _differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
+    settings = [flat_settings(run.settings) for run in runs]
+    values = {key: [str(each.get(key)) for each in settings] for each in settings for key in each}
+    return {key: its for key, its in values.items() if len(set(its)) > 1 and key not in _OWN_PLACES}

@@ -1,0 +1,65 @@
+"""A run in a few sentences."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from trainer.health.curves import HELD_OUT, HELD_OUT_ERROR, SCORE
+from trainer.report.record import RunRecord
+from trainer.wording import count, listing
+
+
+def headline(run: RunRecord) -> str:
+    if any(finding.collapse and not finding.rollback for finding in run.findings):
+        return "Collapsed"
+    return count(len(run.findings), "finding") if run.findings else "No findings"
+
+
+def verdict(run: RunRecord) -> str:
+    return " ".join(filter(None, [_progress(run), _trouble(run), run.ending]))
+
+
+def comparison(runs: Sequence[RunRecord]) -> str:
+    ends = [
+        (run.curves.by_name[HELD_OUT].values[-1], run.curves.by_name[HELD_OUT_ERROR].values[-1], run.name)
+        for run in runs
+        if HELD_OUT in run.curves.by_name
+    ]
+    if len(ends) < 2:
+        return ""
+    (best, error, name), (second, other_error, other) = sorted(ends, reverse=True)[:2]
+    how = "beyond" if best - second > 2 * math.hypot(error, other_error) else "within"
+    return (
+        f"{name} ends with the highest held-out reward, {best:.3f}. Next is {other}, with {second:.3f}: "
+        f"a difference {how} the validations' noise."
+    )
+
+
+def _progress(run: RunRecord) -> str:
+    steps, held_out, score = count(run.curves.step, "step"), *map(run.curves.by_name.get, (HELD_OUT, SCORE))
+    if held_out and len(held_out.values) > 1:
+        errors, first, last = run.curves.by_name[HELD_OUT_ERROR].values, held_out.values[0], held_out.values[-1]
+        noise = ", which is within its noise" * (abs(last - first) <= 2 * math.hypot(errors[0], errors[-1]))
+        text = f"Over {steps} the held-out reward went from {first:.3f} to {last:.3f}{noise}."
+        if held_out.highest > max(first, last):
+            text += f" Its best was {held_out.highest:.3f}, at step {held_out.steps[held_out.peak]:,}."
+        return text
+    if score:
+        start, end = fmean(score.opening), fmean(score.values[-len(score.opening) :])
+        change = f"went from {start:.3f} to {end:.3f}" if len(score.values) > 2 else f"was {end:.3f}"
+        return f"Over {steps} the training reward {change}. There are no two validations to compare."
+    return f"The held-out reward is {held_out.values[0]:.3f}." if held_out else "No step has been logged."
+
+
+def _trouble(run: RunRecord) -> str:
+    if not run.findings:
+        return "The monitor found nothing wrong." * bool(run.curves.step)
+    sentences, rollbacks = [], max(finding.rollback or 0 for finding in run.findings)
+    if rollbacks:
+        sentences.append(f"It collapsed and was rolled back {count(rollbacks, 'time')}, each to a lower learning rate.")
+    if collapse := next((f for f in run.findings if f.collapse and not f.rollback), None):
+        sentences.append(f"It collapsed at step {collapse.step:,}: {collapse.message}")
+    others = [f"{f.kind} at step {f.step:,}" for f in run.findings if f is not collapse and not f.rollback]
+    if others:
+        sentences.append(f"The monitor {'also ' * bool(sentences)}found {listing(others, 4)}.")
+    return " ".join(sentences)
