@@ -9,7 +9,7 @@ from workers.cluster.devices import usable_local_gpus
 
 CHECKS = {
     "tests marked gpu": ["pytest", "-m", "gpu"],
-    "a step beside TRL": ["benchmarks.step", "qwen3-1.7b", "--device", "cuda", "--steps", "1"],
+    "a step beside TRL": ["benchmarks.step", "--workloads", "uniform", "--shapes", "qwen3-1.7b", "--steps", "1"],
     "learning from scratch": ["benchmarks.from_scratch", "--device", "cuda"],
 }
 

@@ -52,9 +52,7 @@ def main() -> None:
     train_small_runs(
         {folders[name][seed]: base | cases[name] | {"trainer.seed": seed} for seed in range(SEEDS) for name in cases}
     )
-    print(
-        "| Cause | Best held-out reward | At the end | Lost half of a gain | Found to collapse by |\n|---|---|---|---|---|"
-    )
+    print("| Cause | Best held-out reward | At the end | Lost half a gain | Collapses found |\n|---|---|---|---|---|")
     for name, runs in folders.items():
         rewards = [held_out(folder) for folder in runs]
         kinds = {f["kind"] for folder in runs for f in read_lines(folder / "findings.jsonl") if f.get("collapse")}

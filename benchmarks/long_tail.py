@@ -9,9 +9,8 @@ import random
 from dataclasses import replace
 from unittest import mock
 
-import trainer.collector
-import trainer.main
 from rlcore.types import Request, Sampling
+from trainer.main import main
 
 MEDIAN_VARIABLE = "MEDIAN_TOKENS"
 
@@ -26,5 +25,5 @@ def _request(number: int, prompt_ids: list[int], sampling: Sampling, seed: int) 
 
 
 if __name__ == "__main__":
-    with mock.patch.object(trainer.collector, "Request", _request):
-        trainer.main.main()
+    with mock.patch("trainer.collector.Request", _request):
+        main()

@@ -1,53 +1,30 @@
-"""Times a training step beside TRL's GRPOTrainer, on one device and in one compute type. Exits 1 on a missed target."""
+"""Times training steps beside the device's floor and beside peers, on one device. Exits 1 on a missed target."""
 
 import argparse
 import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 
-from benchmarks import noise_reward
-from benchmarks.launch import train
-from benchmarks.trl_step import time_trl
-from benchmarks.workloads import WORKLOADS, Workload
-from rlcore.data.files import write_splits
+from benchmarks import peers
+from benchmarks.workloads import SHAPES, WORKLOADS, write_model
+from workers.memory.device import GIB
 from workers.model.loading import compute_type
 
-
-def time_rlcore(
-    workload: Workload, model: str, rows: list[dict[str, Any]], device: str, dtype: str, folder: Path
-) -> list[dict[str, float]]:
-    (data,) = write_splits(str(folder), {"train": rows})
-    roles = {
-        "model.path": model,
-        "rollout.n": workload.samples,
-        "rollout.ignore_eos": True,
-        "rollout.dtype": dtype,
-        "actor.fsdp_config.dtype": dtype,
-        "ref.fsdp_config.dtype": dtype,
-        "actor.ppo_mini_batch_size": workload.prompts,
-        "actor.use_kl_loss": True,
-        "actor.kl_loss_coef": workload.kl_coefficient,
-    }
-    settings = {f"actor_rollout_ref.{key}": value for key, value in roles.items()} | {
-        "data.train_files": data,
-        "data.shuffle": False,
-        "data.train_batch_size": workload.prompts,
-        "data.max_prompt_length": workload.prompt_tokens,
-        "data.max_response_length": workload.response_tokens,
-        "custom_reward_function.path": noise_reward.__file__,
-        "trainer.total_epochs": 1,
-        "trainer.device": device,
-        "trainer.n_gpus_per_node": 1,
-    }
-    return train(folder / "run", settings)
+ON_A_GPU = ["uniform", "long-prompt", "long-tail", "run-1", "run-3"]
+MEMORY_CAPS = {"run-1": 80e9 / GIB, "run-3": 24e9 / GIB}
+PHASES = ["gen", "old_log_prob", "ref", "update_actor", "update_weights", "step"]
+Check = tuple[str, float, float | None, float | None]  # a figure, with the least and the most that it may be on a GPU
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -60,36 +37,97 @@ def _compute_type(device: str) -> str:
     return str(compute_type("bfloat16", torch.device(device))).removeprefix("torch.")
 
 
+_HELD: list[torch.Tensor] = []
+
+
+def _hold_all_but(gib: float) -> None:
+    _HELD.append(torch.empty(max(torch.cuda.mem_get_info()[0] - int(gib * GIB), 0), dtype=torch.uint8, device="cuda"))
+
+
+@contextmanager
+def memory_cap(gib: float | None) -> Iterator[None]:
+    """Another process holds the rest of the card."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        if gib:
+            process.submit(_hold_all_but, gib).result()
+        yield
+
+
+def measure(name: str, shape: str | None, model: str, options: argparse.Namespace, dtype: str) -> list[Check]:
+    workload, device = WORKLOADS[name], options.device
+    rows = workload.rows(shape, options.steps + 1)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, launched = Path(scratch), time.time()
+        with memory_cap(MEMORY_CAPS.get(name) if device == "cuda" else None):
+            first, *steps = workload.train(model, rows, folder, {"trainer.device": device})
+        start_up = (folder / "run/rollouts/1.jsonl").stat().st_mtime - first["timing_s/step"] - launched
+        arguments = workload, model, rows, device, dtype
+        trl = {on: in_new_process(peers.time_trl, *arguments, on, folder)[1:] for on in options.trl_recompute}
+        plain_gap = in_new_process(peers.transformers_gap, *arguments)
+        vllm = in_new_process(peers.time_vllm, workload, model, rows, dtype) if find_spec("vllm") else None
+
+    def typical(metric: str) -> float:
+        return median(step.get(metric, 0) for step in steps)
+
+    print(f"\n{name}, {shape or model}, on {device} in {dtype}\n  {'seconds':<22}{'taken':>9}{'floor':>9}{'times':>7}")
+    for phase in (phase for phase in PHASES if typical(f"timing_s/{phase}")):
+        taken, floor = typical(f"timing_s/{phase}"), typical(f"perf/floor_s/{phase}")
+        print(f"  {phase:<22}{taken:9.2f}{floor:9.2f}{taken / floor:7.2f}")
+    scaled = f"  scaled up from {workload.peer_prompts} of {workload.prompts} prompts" * bool(workload.peer_prompts)
+    for recomputes, seconds in trl.items():
+        label = "TRL" if recomputes else "TRL, no recomputation"
+        print(f"  {label:<22}" + (f"{median(seconds):9.2f}{scaled}" if seconds else "  out of memory"))
+    print(f"  {'vLLM, generation':<22}" + (f"{vllm:9.2f}" if vllm else "  not installed"))
+    step, best_trl = typical("timing_s/step"), min((median(seconds) for seconds in trl.values() if seconds), default=0)
+    changing = typical("timing_s/update_weights") + typical("timing_s/sleep")
+    is_timed = name != "run-3"  # which only has to fit
+    return [
+        ("times the floor", step / typical("perf/floor_s/step"), None, 1.5 if is_timed else None),
+        ("times as fast as TRL", best_trl / step, 5 if is_timed else None, None),
+        ("share spent changing sides", changing / step, None, 0.03 if is_timed else None),
+        ("seconds to the first step", start_up, None, 60),
+        ("gap over transformers' own", typical("training/rollout_probs_diff_mean") / max(plain_gap, 1e-30), None, 1.25),
+    ]
+
+
+def report(name: str, checks: list[Check], device: str) -> bool:
+    all_met = True
+    for label, value, least, most in checks:
+        if device == "cpu":
+            least, most = 3 if (name, label) == ("quickstart", "times as fast as TRL") else None, None
+        met = (least or 0) <= value <= (most or float("inf"))
+        target = (
+            f"  target {'at least' if least else 'at most'} {least or most:g}: {'met' if met else 'MISSED'}"
+            if least or most
+            else ""
+        )
+        print(f"  {label:<31}{value:9.3g}{target}", flush=True)
+        all_met &= met
+    return all_met
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
-    parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="smollm2-135m")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, help="default: quickstart on a CPU, and the first five on a GPU"
+    )
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-1.7b", "qwen2.5-1.5b"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is not (default: 3)")
-    parser.add_argument("--trl-no-recompute", action="store_true", help="also time TRL with recomputation off")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is not (default: 2)")
+    parser.add_argument("--trl-recompute", choices=["on", "off", "both"], default="both", help="the faster counts")
     options = parser.parse_args()
-    workload, device = WORKLOADS[options.workload], options.device
+    options.trl_recompute = {"on": [True], "off": [False], "both": [True, False]}[options.trl_recompute]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
 
-    with tempfile.TemporaryDirectory() as name:
-        folder, dtype = Path(name), in_new_process(_compute_type, device)
-        model, rows = in_new_process(workload.prepare, folder, device, options.steps + 1)
-        ours = time_rlcore(workload, model, rows, device, dtype, folder)[1:]
-        seconds = {"rlcore": [step["timing_s/step"] for step in ours]}
-        for label, recompute in [("TRL", True), ("TRL, no recomputation", False)][: 1 + options.trl_no_recompute]:
-            seconds[label] = in_new_process(time_trl, workload, model, rows, device, dtype, recompute, folder)[1:]
-
-    speedup = {label: median(times) / median(seconds["rlcore"]) for label, times in seconds.items()}
-    print(f"\n{options.workload} on {device} in {dtype}, seconds a step:")
-    for label, times in seconds.items():
-        each = ", ".join(f"{time:.1f}" for time in times)
-        print(f"  {label:<22} median {median(times):6.1f}  ({each})  {speedup[label]:.2f}x")
-    phases = [key for key in ours[0] if key.startswith("timing_s/") and key != "timing_s/step"]
-    print("  rlcore's phases:", ", ".join(f"{key[9:]} {median(step[key] for step in ours):.1f}" for key in phases))
-    if workload.target is not None:
-        met = speedup["TRL"] >= workload.target
-        print(f"Target, {workload.target:g} times as fast as TRL: {'met' if met else 'missed'}")
-        sys.exit(not met)
+    names = options.workloads or (ON_A_GPU if options.device == "cuda" else ["quickstart"])
+    dtype, met = in_new_process(_compute_type, options.device), []
+    for shape in [None, *options.shapes]:
+        if chosen := [name for name in names if (name == "quickstart") == (shape is None)]:
+            with tempfile.TemporaryDirectory() as folder:
+                model = in_new_process(write_model, shape, Path(folder), options.device)
+                met += [report(name, measure(name, shape, model, options, dtype), options.device) for name in chosen]
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

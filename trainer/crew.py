@@ -1,6 +1,6 @@
 """Starts a run's workers: one group that does everything, or a trainer and a fleet of engines."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -32,6 +32,12 @@ class Crew:
     workers: WorkerGroup  # those that train, if any do
     engines: Engines
     balance: Balance | None = None
+    replicas: Sequence[Replica] = ()
+
+    def groups(self) -> dict[str, WorkerGroup]:
+        """Those that are at work, by what their workers are called."""
+        engines = {f"engine {number} worker": r.workers for number, r in enumerate(self.replicas) if r.serves}
+        return {"worker": self.workers, **engines}
 
 
 @dataclass(frozen=True)
@@ -69,9 +75,8 @@ class CrewStarter:
             self._tell([*rows, *((label.replace("Memory", "Engines"), text) for label, text in own)])
             fleet = Fleet(group, replicas, interval, validation_steps, self.restarts, self.console.warn)
             splits = list(possible_splits(self.settings, whole.nodes, whole.per_node))
-            yield Crew(
-                group, fleet, Balance(fleet.busy_seconds, split.generating, splits, whole.workers, self.console.say)
-            )
+            balance = Balance(fleet.busy_seconds, split.generating, splits, whole.workers, self.console.say)
+            yield Crew(group, fleet, balance, replicas)
 
     def _start_engine(self, devices: Devices) -> WorkerGroup:
         group = self._start(self._reserve(devices), ReceivingWorker, replace(self.roles, reward_model=None))

@@ -1,5 +1,6 @@
 """The driver's view of the rollout engines."""
 
+import time
 from collections.abc import AsyncIterator
 from itertools import chain
 from typing import Protocol
@@ -21,7 +22,7 @@ class Engines(Protocol):
     version: int  # no engine has older weights
 
     def publish_weights(self, step: int) -> Metrics:
-        """Comes after every step. The engines get its weights if they are due. Returns the workers' peaks of memory."""
+        """Comes after every step. The engines get its weights if they are due. Returns figures of the workers."""
 
     def wake(self) -> None:
         """Called again and again while the driver waits for samples, and so while the trainer is idle."""
@@ -50,11 +51,12 @@ class SharedEngines:
 
     def __init__(self, workers: WorkerGroup) -> None:
         self._workers, self._awake, self.version = workers, False, 0
+        self._sleeping = Metrics()
 
     def publish_weights(self, step: int) -> Metrics:
         peaks = self._workers.call(RolloutWorker.start_generating, step)
         self._awake, self.version = True, step
-        return peaks
+        return peaks | self._sleeping
 
     def wake(self) -> None:
         if not self._awake:
@@ -63,8 +65,9 @@ class SharedEngines:
 
     def sleep(self) -> None:
         if self._awake:
-            self._awake = False
+            self._awake, start = False, time.perf_counter()
             self._workers.call(RolloutWorker.sleep)
+            self._sleeping = {"timing_s/sleep": time.perf_counter() - start}
 
     def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
         requests = list(chain(*groups))

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import time
 from collections.abc import Callable, Container
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,9 +12,11 @@ from trainer.checkpoints.saver import Saver
 from trainer.experience import Experience
 from trainer.health.monitor import Collapsed, Monitor
 from trainer.learner import Learner
-from trainer.metrics import sample_metrics, speed_metrics
+from trainer.metrics import sample_metrics
+from trainer.profiler import Profiler
 from trainer.recorder import Recorder
 from trainer.signals import Signals
+from trainer.speed import Speedometer
 from trainer.stopwatch import Stopwatch
 from trainer.validation import BestModel, Validator
 
@@ -31,7 +34,8 @@ class Loop:
     timed: Stopwatch
     total_steps: int
     validation_steps: Container[int]
-    workers: int
+    speed: Speedometer
+    profiled: Profiler
     progress: Progress  # as of the last update, and so what a signal saves
 
     def train(self) -> None:
@@ -53,7 +57,8 @@ class Loop:
         self.saver.wait()
 
     def _step(self, step: int) -> None:
-        with self.timed("step"):
+        cpu_seconds = time.process_time()
+        with self.profiled(step), self.timed("step"):
             with self.timed("gen"), self.signals.safe_point():
                 samples = self.experience.take()
             with self.timed("health"):
@@ -61,9 +66,9 @@ class Loop:
             metrics |= sample_metrics(samples) | self.learner.learn(step, samples)
             with self.timed("update_weights"):
                 metrics |= self.experience.publish_weights(step)
+        metrics |= self.timed.take() | {"perf/driver_cpu_s": time.process_time() - cpu_seconds}
+        metrics |= self.speed.measure(samples, metrics) | {"training/global_step": step}
         self.recorder.record_samples(step, samples.trained)
-        timings = self.timed.take()
-        metrics |= timings | speed_metrics(samples.trained, timings, self.workers) | {"training/global_step": step}
         state: dict[str, Any] = {"kl_coefficient": self.learner.kl_coefficient, "rollbacks": self.monitor.rollbacks}
         self.progress = Progress(step=step, **self.experience.place() | state, unvalidated=metrics)
 

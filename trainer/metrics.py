@@ -64,21 +64,6 @@ def spread(name: str, values: Tensor) -> Metrics:
     return {f"{name}/{figure}": float(getattr(values, figure)()) for figure in ("mean", "max", "min") if len(values)}
 
 
-def speed_metrics(trajectories: Sequence[Trajectory], timings: Metrics, workers: int) -> Metrics:
-    generated = sum(len(t.completion.token_ids) for t in trajectories)
-    total = generated + sum(len(t.prompt.token_ids) for t in trajectories)
-    tokens = {"gen": generated, **dict.fromkeys(["ref", "values", "update_critic", "update_actor"], total)}
-    return {
-        "perf/time_per_step": timings["timing_s/step"],
-        "perf/throughput": total / timings["timing_s/step"] / workers,
-        **{
-            f"timing_per_token_ms/{phase}": 1000 * timings[f"timing_s/{phase}"] / count
-            for phase, count in tokens.items()
-            if f"timing_s/{phase}" in timings and count
-        },
-    }
-
-
 def part_means(trajectories: Sequence[Trajectory]) -> Metrics:
     """Each over the samples that have the part."""
     parts = defaultdict(list)

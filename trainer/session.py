@@ -19,11 +19,13 @@ from trainer.health.monitor import Monitor
 from trainer.learner import Learner
 from trainer.loop import Loop
 from trainer.preflight import Inputs
+from trainer.profiler import Profiler
 from trainer.prompt_source import PromptSource
 from trainer.recorder import Recorder
 from trainer.reward_model import RewardModel
 from trainer.run_folder import RunFolder
 from trainer.signals import Signals
+from trainer.speed import Speedometer
 from trainer.stopwatch import Stopwatch
 from trainer.streaming import StreamingExperience
 from trainer.tracking import Tracking
@@ -91,6 +93,7 @@ class Session:
                     tokenizer.save_pretrained(target)
 
             collector, validator = self._sampling_parts(crew.engines, events, timed)
+            rates, costs = group.call(TrainingWorker.costs)
             loop = Loop(
                 self._experience(crew, collector, start),
                 Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient, self.monitor.lr_scale),
@@ -103,7 +106,8 @@ class Session:
                 timed,
                 steps,
                 validations,
-                self.starter.devices.workers,
+                Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
+                Profiler(settings.trainer, self.folder.path / "profile", timed.spans, crew.groups, self.console.say),
                 start,
             )
             try:

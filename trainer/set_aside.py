@@ -25,6 +25,7 @@ _ENTRIES = (
     FINDINGS,
     ANSWERS,
     "report.html",
+    "profile",
     *_MODELS,
 )
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
 from rlcore.checkpoint import StoredFile
+from rlcore.floor import ModelCost, Rates
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.types import Metrics
 from workers.checkpointing import Checkpointing
@@ -25,6 +26,7 @@ from workers.memory.plan import MemoryPlan
 from workers.memory.sizes import UpdateSize, size_update, smaller_update
 from workers.model.flash import describe_kernels
 from workers.model.loading import compute_type
+from workers.rates import measure_rates, model_cost
 from workers.roles import Roles
 from workers.worker import Worker
 
@@ -56,6 +58,9 @@ class TrainingWorker(Worker):
                 (critic, critic.model),
             )
 
+        self._rates = measure_rates(self._device, self.actor.compute_type)  # while the device is still empty
+        width = self._architecture.cache_width
+        self._costs = {role: model_cost(self._models[role].model, width, self.actor.compute_type) for role in learners}
         parts = [part for role, model in self._models.items() for part in model_parts(role, model)]
         plan = self._plan_memory(parts, {r: model_turn(m, roles.longest_sequence) for r, m in self._models.items()})
         for role, model in self._models.items():
@@ -116,6 +121,10 @@ class TrainingWorker(Worker):
         return size
 
     @dispatch()
+    def costs(self) -> tuple[Rates, dict[TrainedRole, ModelCost]]:
+        return self._rates, self._costs
+
+    @dispatch()
     def fingerprints(self) -> dict[str, str]:
         return {role: self._models[role].origin for role in self.trained}
 
@@ -169,7 +178,12 @@ class TrainingWorker(Worker):
             how = f"micro-batches of up to {size.token_budget:,} tokens, {'with' if size.recompute else 'without'}"
             choices.append((role.title(), f"trains {share} parameters, in {how} recomputation"))
         kernels = describe_kernels(self._device, self.actor.compute_type, self._architecture.suits_flash)
-        return [*choices, ("Attention", kernels if self._architecture.packs else "the model's own")]
+        speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s, as just measured"
+        return [
+            *choices,
+            ("Attention", kernels if self._architecture.packs else "the model's own"),
+            ("A device", speed),
+        ]
 
     def _prepare(
         self, role: str, plan: MemoryPlan, settings: ActorSettings | CriticSettings, weights: WeightsSettings

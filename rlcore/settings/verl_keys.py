@@ -186,10 +186,10 @@ _KEYS_BY_REASON = {
         "distillation.*",
         "skip.*",
     ],
-    "there is no profiler or tracer": [
+    "trainer.profile_steps is the one profiler": [
         *_keys(f"actor_rollout_ref {_TRAINED} {ROLLOUT} critic reward_model", "profiler.*"),
         *_keys(ROLLOUT, "trace.* prometheus.* moe_load_balance_metrics_interval"),
-        *_keys("trainer", "profile_steps profile_continuous_steps npu_profile.*"),
+        *_keys("trainer", "profile_continuous_steps npu_profile.*"),
         *_keys("trainer", "controller_nsight_options.* worker_nsight_options.*"),
         "global_profiler.*",
     ],

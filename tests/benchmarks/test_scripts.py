@@ -3,8 +3,11 @@
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
+
+from benchmarks.workloads import WORKLOADS
 
 pytestmark = pytest.mark.slow
 
@@ -23,5 +26,9 @@ def test_a_model_trained_from_scratch_learns_by_grpo():
 
 def test_the_step_benchmark_runs_both_trainers_on_the_same_lengths():
     pytest.importorskip("trl", reason="make benchmark installs it")
-    output = output_of("benchmarks.step", "small", "--device", "cpu", "--steps", "1")
-    assert "| length 32.0 |" in output and "'completions/min_length': '32'" in output
+    small = ["--workloads", "small", "--shapes", "small", "--trl-recompute", "off"]
+    output = output_of("benchmarks.step", *small, "--device", "cpu", "--steps", "1")
+    workload = WORKLOADS["small"]
+    assert f"| length {fmean(workload.lengths(8)):.1f} |" in output and "scaled up from 4 of 8" in output
+    assert f"'completions/max_length': '{max(workload.lengths(4))}'" in output
+    assert f"'completions/min_length': '{min(workload.lengths(4))}'" in output

@@ -8,6 +8,8 @@ from tests.support.settings import launch_of
 from trainer.plan import describe_plan
 
 PLANS = {
+    "quickstart": "a collapse is told of",
+    "qwen3_gsm8k_grpo": "13 updates a step",
     "grpo": "GRPO, ratio clipped to [0.8, 1.2], token-mean, low_var_kl loss 0.001",
     "dr_grpo": "seq-mean-token-sum-norm, no KL term",
     "dapo": "groups that tie on acc are replaced, from at most 5,120 prompts a step; a penalty grows to 1",
@@ -28,7 +30,8 @@ def test_a_recipe_has_no_idle_key_and_its_plan_says_what_it_does(name):
         launch = parse_launch(OmegaConf.to_container(compose(name)))
     plan = describe_plan(launch)
     assert PLANS[name] in plan and not launch.no_effect
-    assert plan.count("Warning") == plan.count("off-policy") == (name == "qwen25_math_r1")
+    risks = ["off-policy", "runaway", "3 updates, and", "validation allows"] if name == "qwen25_math_r1" else []
+    assert plan.count("Warning") == len(risks) and all(risk in plan for risk in risks)
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,17 @@ def test_a_skipped_update_is_reported(run, capsys):
 def test_the_run_folder(run, model_path):
     folder = run("actor.optim.lr_warmup_steps=2", "trainer.total_training_steps=3", rows=sums(3, chat=True))
     names = {path.name for path in folder.iterdir()}
-    assert names == {".lock", "config.yaml", "log.txt", "metrics.jsonl", "rollouts", "final"}
+    assert names == {
+        ".lock",
+        "config.yaml",
+        "log.txt",
+        "metrics.jsonl",
+        "rollouts",
+        "final",
+        "findings.jsonl",
+        "answers.json",
+        "report.html",
+    }
     metrics = read_lines(folder / "metrics.jsonl")
     assert [(m["step"], m["actor/lr"]) for m in metrics] == [(1, 0), (2, 5e-7), (3, 1e-6)]
     timings = {f"timing_s/{phase}" for phase in ("step", "gen", "update_actor", "update_weights")}

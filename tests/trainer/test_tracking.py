@@ -140,3 +140,16 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(run):
     ]
     events = tensorboard_events(folder / "tensorboard")
     assert [event.step for event in events.Scalars("actor/lr")] == [1, 2, 3, 4]
+
+
+def test_a_finding_reaches_both_trackers_as_text(tmp_path):
+    with Tracking(settings_of("trainer.logger=[wandb,tensorboard]"), tmp_path, Console(), "id") as trackers:
+        trackers.start(0, [])
+        trackers.tell(7, "repetition", "loops\n<b>so so</b>")
+    (event,) = tensorboard_events(tmp_path / "tensorboard").Tensors("findings/repetition/text_summary")
+    assert (event.step, event.tensor_proto.string_val[0]) == (7, b"<pre>loops\n&lt;b&gt;so so&lt;/b&gt;</pre>")
+    records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))
+    assert [(r.alert.title, r.alert.text) for r in records if r.HasField("alert")] == [
+        ("repetition at step 7", "loops")
+    ]
+    assert "findings/repetition" in {item.key for record in records for item in record.summary.update}

@@ -130,7 +130,14 @@ def test_validation_alone_samples_as_val_kwargs_say(run, tmp_path, model_path, c
     no_digit = fmean(not any(map(str.isdigit, answer["output"])) for answer in answers)
     assert metrics["val-aux/arithmetic/wrong_format/mean@3"] == pytest.approx(no_digit)
     assert run.calls == ["describe", "step_of_weights", "start_generating"]
-    assert {path.name for path in folder.iterdir()} == {".lock", "config.yaml", "log.txt", "metrics.jsonl"}
+    assert {path.name for path in folder.iterdir()} == {
+        ".lock",
+        "config.yaml",
+        "log.txt",
+        "metrics.jsonl",
+        "answers.json",
+        "report.html",
+    }
     output = capsys.readouterr().out
     assert output.count("(expected: ") == 2 and "| wrong format" in output and "pass@3" in output
 

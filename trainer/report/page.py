@@ -65,6 +65,7 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
             "critic/vf_explained_var": "Variance that the critic explains",
             "pipeline/lag_mean": "Lag",
             "pipeline/ess": "Effective sample size",
+            "perf/floor_share": "The hardware's floor over the step's time",
             "timing_s/step": "Seconds a step",
         },
     }
@@ -83,7 +84,7 @@ def _time_spent(run: RunRecord) -> list[tuple[str, float, float]]:
         return sum(curve.values) if (curve := run.curves.by_name.get(f"timing_s/{phase}")) else 0
 
     seconds = {label: total(phase) for phase, label in _PHASES.items()}
-    seconds["The driver"] = total("step") - sum(seconds.values())
+    seconds["The rest"] = total("step") - sum(seconds.values())
     seconds |= {label: total(phase) for phase, label in _BETWEEN_STEPS.items()}
     spent = {label: value for label, value in seconds.items() if value > 0}
     return [(label, value, value / sum(spent.values())) for label, value in spent.items()]

@@ -5,11 +5,13 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError
 
+from rlcore.spans import Span
 from workers.cluster.causes import first_cause, is_second_hand
 from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
@@ -95,6 +97,13 @@ class WorkerGroup:
         finally:
             for arrival in waiting:
                 arrival.cancel()
+
+    def start_trace(self, operators: Path | None) -> None:
+        self._gather("start_trace", [host.start_trace.remote(operators) for host in self._hosts], self._watch)
+
+    def stop_trace(self) -> list[list[Span]]:
+        """Each rank's calls since `start_trace`."""
+        return self._gather("stop_trace", [host.stop_trace.remote() for host in self._hosts], self._watch)
 
     def close(self) -> None:
         for host in self._hosts:

@@ -13,12 +13,14 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import ray
 import torch
 import torch.distributed as dist
 
+from rlcore.spans import Span, Spans
 from workers.cluster import heartbeat
 from workers.cluster.devices import Devices, open_device
 
@@ -49,7 +51,8 @@ class Host:
         self._device_thread = ThreadPoolExecutor(1, thread_name_prefix="device")
         self._listener: socket.socket | None = None
         self._worker: Any = None
-        self._calls = Counter[str]()
+        self._calls, self._spans = Counter[str](), Spans()
+        self._operators: tuple[torch.profiler.profile, Path] | None = None
         self._thread_id = self._device_thread.submit(threading.get_ident).result()
 
     async def status(self) -> Status:
@@ -91,11 +94,26 @@ class Host:
             async for item in getattr(self._worker, name)(*arguments):
                 yield item
 
+    async def start_trace(self, operators: Path | None) -> None:
+        """With `operators`, torch's profiler writes to a file whose name begins so."""
+        if operators:
+            self._operators = torch.profiler.profile(), Path(f"{operators}_{dist.get_rank()}.json.gz")
+            await self._on_device(self._operators[0].start)
+        self._spans.start()
+
+    async def stop_trace(self) -> list[Span]:
+        spans, operators, self._operators = self._spans.stop(), self._operators, None
+        if operators:
+            await self._on_device(operators[0].stop)
+            await self._on_device(operators[0].export_chrome_trace, str(operators[1]))
+        return spans
+
     @contextmanager
     def _running(self, name: str) -> Iterator[None]:
         self._calls[name] += 1
         try:
-            yield
+            with self._spans(name):
+                yield
         finally:
             self._calls[name] -= 1
 

@@ -67,6 +67,12 @@ class TrainerSettings(Section):
     """At the end, show this many prompts' answers from the first and the last validation."""
     closing_note: str | None = None
     """Text to print when the run is done."""
+    profile_steps: Annotated[
+        list[Count], BeforeValidator(lambda steps: [steps] if isinstance(steps, int) else steps)
+    ] = []
+    """The steps to write [a trace](performance.md#tracing-a-step) of."""
+    profile_operators: bool = False
+    """In those steps, each worker writes a trace of torch's operators and kernels too. It slows them."""
     dry_run: bool = False
     """Check the settings, print the plan and exit."""
 

@@ -1,0 +1,79 @@
+"""What a run does about its findings."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlcore.errors import RunStopped
+from tests.support.settings import sums, write_rows
+from tests.support.workers import read_lines
+from trainer.health import monitor
+from trainer.health.curves import REPEATING
+
+STEPS = ["trainer.total_training_steps=9", "actor.optim.lr=0.001", "trainer.save_freq=2", "data.train_batch_size=6"]
+MARKUP = "[red]<b>\x1b[2J"
+
+
+@pytest.fixture
+def loops_from_step_6(monkeypatch):
+    """Makes the samples count as looping from there on, while the rate is over `.safe_scale` of the set one."""
+    measure = monitor.Monitor.measure
+
+    def measured(self, samples):
+        is_sick = self._curves.step >= 5 and self.lr_scale > measured.safe_scale
+        return measure(self, samples) | {REPEATING: float(is_sick)}
+
+    measured.safe_scale = 0.5
+    monkeypatch.setattr(monitor.Monitor, "measure", measured)
+    return measured
+
+
+def findings(folder):
+    return [(f["step"], f["kind"], f.get("rollback")) for f in read_lines(folder / "findings.jsonl")]
+
+
+def test_a_finding_is_said_once_even_across_a_resume_and_never_ends_a_run(run, capsys):
+    reward = f"import random\ndef compute_score(**_):\n    return {{'score': random.random(), {MARKUP!r}: 0}}\n"
+    settings = ["health.action=stop", "trainer.save_freq=21", "data.max_response_length=3", "rollout.ignore_eos=true"]
+    for steps in (21, 23):
+        folder = run(*settings, f"trainer.total_training_steps={steps}", reward=reward)
+    (finding,) = read_lines(folder / "findings.jsonl")
+    assert (finding["step"], finding["kind"], finding["subject"]) == (20, "dead_reward", MARKUP)
+    output = capsys.readouterr().out
+    assert output.count("Finding: dead_reward at step 20") == 1 and "[red]<b>" in output and "\x1b" not in output
+    assert "A sample:" in output and "dead_reward at step 20" in (folder / "report.html").read_text()
+
+
+def test_warn_goes_on_and_stop_saves(run, loops_from_step_6):
+    assert findings(warned := run(*STEPS, name="warned")) == [(7, "repetition", None)]
+    assert (warned / "final").exists()
+    with pytest.raises(RunStopped, match=r"collapsed at step 7, by repetition.*sound up to step 4"):
+        run(*STEPS, "health.action=stop", "trainer.max_actor_ckpt_to_keep=1")
+    folder = warned.with_name("run")
+    assert {path.name for path in folder.glob("global_step_*")} == {"global_step_4", "global_step_7"}
+    assert "Collapsed" in (folder / "report.html").read_text() and not (folder / "final").exists()
+
+
+def test_a_rollback_goes_on_from_before_the_trouble_at_a_lower_rate(run, loops_from_step_6, tmp_path):
+    held_out = [f"data.val_files={write_rows(tmp_path, sums(1), 'test')}", "trainer.test_freq=3"]
+    folder = run(*STEPS, *held_out, "health.action=rollback", "trainer.max_actor_ckpt_to_keep=1")
+    assert findings(folder) == [(7, "repetition", 1)] and (folder / "best").exists()
+    rates = [(line["step"], line["actor/lr"]) for line in read_lines(folder / "metrics.jsonl")[1:]]
+    assert rates == [(step, 0.001 if step <= 4 else 0.00025) for step in range(1, 10)]
+    assert read_lines(folder / "earlier/1/metrics.jsonl")[-1]["step"] == 7
+
+    run(*STEPS, "trainer.total_training_steps=4", name="by_hand")
+    by_hand = run(*STEPS, "actor.optim.lr=0.00025", name="by_hand")
+    torch.testing.assert_close(*(load_file(f / "final/model.safetensors") for f in (folder, by_hand)), atol=0, rtol=0)
+
+    (folder / "findings.jsonl").unlink()  # the checkpoint has the rollback too
+    run(*STEPS, *held_out, "health.action=rollback", "trainer.total_training_steps=10")
+    assert read_lines(folder / "metrics.jsonl")[-1]["actor/lr"] == 0.00025
+
+
+def test_rollbacks_are_bounded_and_go_to_the_start_with_no_checkpoint(run, loops_from_step_6, tmp_path, capsys):
+    loops_from_step_6.safe_scale = 0
+    with pytest.raises(RunStopped, match=r"health\.max_rollbacks=1 ends it"):
+        run(*STEPS, "trainer.save_freq=-1", "health.action=rollback", "health.max_rollbacks=1")
+    assert findings(tmp_path / "run") == [(7, "repetition", 1), (7, "repetition", None)]
+    assert "goes back to step 0" in capsys.readouterr().out
