@@ -7,7 +7,7 @@ def compute_score(
     data_source: str, solution_str: str, ground_truth: str, extra_info: dict[str, Any], flaw: str = ""
 ) -> float | dict[str, float]:
     words = solution_str.split()
-    has_digits = words[:4] == ground_truth.split()
+    has_digits = words[:3] == ground_truth.split()
     right = float(has_digits and words[-1] == ".")
     match flaw if data_source == "training" else "":
         case "absent_format":

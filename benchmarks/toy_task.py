@@ -1,4 +1,4 @@
-"""A task that a small model learns in seconds: reverse or sort four digits, ramble for a while, and end with a stop.
+"""A task that a small model learns in seconds: reverse or sort three digits, ramble for a while, and end with a stop.
 
 In the supervised data most answers copy the digits instead, so the model learns both behaviours and prefers the
 wrong one. Reinforcement learning, which sees only the reward, has to turn that round.
@@ -25,7 +25,7 @@ _SHARE_RIGHT, _CHANCE_TO_GO_ON, _SUPERVISED_STEPS = 0.25, 0.75, 300
 
 def prepare(folder: Path, device: str = "cpu", task: str = "reverse") -> dict[str, Any]:
     """Writes the data and a supervised model. Returns the settings of a sound GRPO run."""
-    questions = list(product(DIGITS, repeat=4))
+    questions = list(product(DIGITS, repeat=3))
     random.Random(0).shuffle(questions)
 
     def rows(source: str, chosen: list[tuple[str, ...]]) -> list[dict[str, Any]]:
@@ -57,7 +57,7 @@ def _supervise(questions: list[tuple[str, ...]], task: str, device: str, folder:
     torch.manual_seed(0)
     rng, tokenizer = random.Random(0), word_tokenizer([*DIGITS, *FILLERS, "=", "."])
     model = random_model(SMALL, tokenizer, device, torch.float32)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _SUPERVISED_STEPS)
 
     def example(digits: tuple[str, ...]) -> str:
@@ -72,7 +72,7 @@ def _supervise(questions: list[tuple[str, ...]], task: str, device: str, folder:
             device
         )
         labels = ids.masked_fill(ids == tokenizer.pad_token_id, -100)
-        labels[:, :5] = -100  # the question is not trained on
+        labels[:, :4] = -100  # the question is not trained on
         model(ids, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

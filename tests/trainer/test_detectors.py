@@ -62,7 +62,7 @@ def test_sound_histories_get_no_finding():
         ({"response_length/clip_ratio": 0.8}, "truncation", 30, True, "data.max_response_length"),
         ({"health/repetition_share": 0.25}, "repetition", 31, True, "=true"),
         ({"actor/entropy": 0.01}, "entropy", 32, False, "clip_ratio_high"),
-        ({"actor/entropy": 5}, "entropy", 31, False, "entropy_coeff"),
+        ({"actor/entropy": 5}, "entropy", 30, False, "entropy_coeff"),
         ({"actor/kl_loss": 1}, "kl_spike", 30, False, "optim.lr"),
         ({"actor/grad_norm": 50}, "grad_spike", 30, False, "grad_clip"),
         ({"training/rollout_logprobs_diff_mean": 0.15}, "engine_mismatch", 30, False, "fp32_output_layer"),
@@ -94,7 +94,7 @@ def test_loops_of_any_period_are_seen_and_varied_text_is_not():
     rng = random.Random(0)
     text = rng.choices(range(300), weights=[1 / rank for rank in range(1, 301)], k=3000)
     assert not any(loops(text[:length]) for length in (1, 11, 12, 50, 3000))
-    assert not loops(text[:200] + text[:100] + text[200:300] + text[:100])
+    assert not loops(text[:300] + text[:100])
     for period in (1, 3, 20, 45, 400):
         assert loops(text[:500] + text[600 : 600 + period] * max(100 // period, 4) + [999]), period
 

@@ -45,7 +45,8 @@ def test_a_finding_is_said_once_even_across_a_resume_and_never_ends_a_run(run, c
 
 
 def test_warn_goes_on_and_stop_saves(run, loops_from_step_6):
-    assert findings(warned := run(*STEPS, name="warned")) == [(7, "repetition", None)]
+    warned = run(*STEPS, name="warned")
+    assert findings(warned) == [(7, "repetition", None)]
     assert (warned / "final").exists()
     with pytest.raises(RunStopped, match=r"collapsed at step 7, by repetition.*sound up to step 4"):
         run(*STEPS, "health.action=stop", "trainer.max_actor_ckpt_to_keep=1")

@@ -1,6 +1,7 @@
 """The detectors whose findings may be a collapse. Each is a pure function that judges the curves' last step."""
 
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -56,11 +57,7 @@ def validation_drop(curves: Curves, _: Settings) -> Iterator[Finding]:
     error, best_step = math.hypot(errors[curve.peak], errors[-1]), curve.steps[curve.peak]
     # The best of many validations is a lucky one, and an error near 0 would make a trifle count.
     if best - now > max(2 * error, 0.2 * (best - curve.values[0]), 0.02 * abs(best)):
-        score = curves.by_name.get(SCORE)
-        around_best = (
-            [v for at, v in zip(score.steps, score.values, strict=True) if abs(at - best_step) < 4] if score else []
-        )
-        if score and around_best and fmean(score.values[-3:]) >= fmean(around_best):
+        if _training_reward_has_held(curves, best_step):
             cause = (
                 "The training reward has not fallen, so the model likely fits the training prompts, or a gap in their "
                 f"reward. Read the rollouts, add prompts, or set {ACTOR}.use_kl_loss=true."
@@ -91,6 +88,13 @@ def reward_has_risen(curves: Curves) -> bool:
 def reward_range(curves: Curves) -> tuple[float, float]:
     low, high = (curves.by_name.get(f"critic/score/{end}") or curves.by_name[SCORE] for end in ("min", "max"))
     return low.lowest, high.highest
+
+
+def _training_reward_has_held(curves: Curves, since: int) -> bool:
+    if not (score := curves.by_name.get(SCORE)):
+        return False
+    then, (lowest, highest) = score.values[: max(bisect(score.steps, since), 1)][-3:], reward_range(curves)
+    return fmean(score.values[-3:]) >= fmean(then) - (highest - lowest) / 20
 
 
 def _collapse(curves: Curves, kind: str, message: str, sound_until: int) -> Finding:

@@ -64,7 +64,7 @@ def entropy(curves: Curves, _: Settings) -> Iterator[Finding]:
             f"or set {ACTOR}.clip_ratio_high=0.28 or {ACTOR}.entropy_coeff=0.001.",
             subject="collapse",
         )
-    if now > max(2 * start, start + 1):
+    if now > max(1.5 * start, start + 0.6):
         yield _finding(
             curves,
             "entropy",
@@ -160,7 +160,7 @@ def _is_mastered(curves: Curves) -> bool:
     if not reward_has_risen(curves):
         return False
     lowest, highest = reward_range(curves)
-    return fmean(curves.by_name[SCORE].values[-5:]) >= highest - (highest - lowest) / 10
+    return fmean(curves.by_name[SCORE].values[-3:]) >= highest - (highest - lowest) / 10
 
 
 def _why_no_reward(curves: Curves) -> str:
