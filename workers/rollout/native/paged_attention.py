@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from workers.model.attention import AttentionCall
+from workers.model.attention import AttentionCall, ScoreRule
 from workers.model.packed_attention import masked_attention
 from workers.rollout.native.cache import LayerCache
 
@@ -34,5 +34,14 @@ def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengt
     rows_at_once = max(_SLOTS_AT_ONCE // slots.shape[1], 1)
     for query, part, seen in zip(*(t.split(rows_at_once) for t in (call.query, slots, visible)), strict=True):
         key, value = (t.index_select(0, part.flatten()).unflatten(0, part.shape) for t in (cache.keys, cache.values))
-        outputs.append(masked_attention(query[:, None], key, value, seen[:, None], call.rule)[:, 0])
+        outputs.append(_attend(query, key, value, seen, call.rule))
     return torch.cat(outputs)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
+    """`query` is [rows, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `visible` is [rows, keys]."""
+    if rule.sinks is not None:  # each head has its own
+        return masked_attention(query[:, None], key, value, visible[:, None], rule)[:, 0]
+    # The heads that share keys go as several queries of one head, which reads those keys once.
+    grouped = query.unflatten(1, (key.shape[2], -1)).transpose(1, 2)
+    return masked_attention(grouped, key, value, visible[:, None], rule).transpose(1, 2).flatten(1, 2)
