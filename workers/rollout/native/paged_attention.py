@@ -39,7 +39,7 @@ def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengt
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
-    """`query` is [rows, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `visible` is [rows, keys]."""
+    """`query` is [rows, heads, dim], `key` and `value` [rows, keys, kv heads, dim], and `visible` [rows, keys]."""
     if rule.sinks is not None:  # each head has its own
         return masked_attention(query[:, None], key, value, visible[:, None], rule)[:, 0]
     # The heads that share keys go as several queries of one head, which reads those keys once.
