@@ -6,5 +6,3 @@ import os
 if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    # The workers inherit it. On a CPU, a step otherwise spends much of its time faulting small pages in.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
