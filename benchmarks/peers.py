@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, TrainerCallback
 
 from benchmarks.noise_reward import compute_score
-from benchmarks.workloads import Rows, Workload
+from benchmarks.workloads import Rows, Workload, tokenizer_path
 
 
 class _StepTimer(TrainerCallback):
@@ -74,11 +74,13 @@ def time_trl(
         disable_tqdm=True,
     )
     timer, data = _StepTimer(), Dataset.from_list([{"prompt": row["prompt"]} for row in rows])
-    trainer = GRPOTrainer(model, noise, args=config, train_dataset=data, callbacks=[timer])
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path(model), padding_side="left")
+    trainer = GRPOTrainer(model, noise, args=config, processing_class=tokenizer, train_dataset=data, callbacks=[timer])
     generate, stop = trainer.model.generate, trainer.processing_class.eos_token_id
 
     def with_set_lengths(input_ids: Tensor, **arguments: Any) -> Any:
-        lengths = _SetLengths(workload.lengths(prompts), stop, input_ids.shape[1], input_ids.device)
+        step = len(timer.seconds) // workload.passes
+        lengths = _SetLengths(workload.lengths(prompts, step), stop, input_ids.shape[1], input_ids.device)
         return generate(input_ids=input_ids, logits_processor=LogitsProcessorList([lengths]), **arguments)
 
     trainer.model.generate = with_set_lengths
@@ -94,10 +96,16 @@ def time_vllm(workload: Workload, model: str, rows: Rows, dtype: str) -> float:
     """The seconds to generate one step's responses, after a few that warm it up."""
     from vllm import LLM, SamplingParams
 
-    encode = partial(_prompt_ids, AutoTokenizer.from_pretrained(model))
-    engine = LLM(model, dtype=dtype, max_model_len=workload.prompt_tokens + workload.response_tokens, max_num_seqs=1024)
+    encode = partial(_prompt_ids, AutoTokenizer.from_pretrained(tokenizer_path(model)))
+    engine = LLM(
+        model,
+        tokenizer=tokenizer_path(model),
+        dtype=dtype,
+        max_model_len=workload.prompt_tokens + workload.response_tokens,
+        max_num_seqs=1024,
+    )
     prompts = [{"prompt_token_ids": encode(row)} for row in rows[: workload.prompts] for _ in range(workload.samples)]
-    limits = workload.lengths(workload.prompts)
+    limits = workload.lengths(workload.prompts, step=1)
     sampling = [SamplingParams(max_tokens=n, ignore_eos=True, logprobs=0, detokenize=False) for n in limits]
     engine.generate([{"prompt_token_ids": encode(rows[-1])}] * 8, SamplingParams(max_tokens=8), use_tqdm=False)
     start = time.perf_counter()
@@ -109,7 +117,9 @@ def time_vllm(workload: Workload, model: str, rows: Rows, dtype: str) -> float:
 def transformers_gap(workload: Workload, model: str, rows: Rows, device: str, dtype: str) -> float:
     """The mean distance between a sampled token's probability in generation and in a forward pass."""
     plain = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
-    prompt = torch.tensor([_prompt_ids(AutoTokenizer.from_pretrained(model), rows[0])] * 8, device=device)
+    prompt = torch.tensor(
+        [_prompt_ids(AutoTokenizer.from_pretrained(tokenizer_path(model)), rows[0])] * 8, device=device
+    )
     count = min(workload.median or workload.response_tokens, 128)
     drawn = {"do_sample": True, "top_k": 0, "min_new_tokens": count, "max_new_tokens": count}
     made = plain.generate(prompt, **drawn, output_logits=True, return_dict_in_generate=True)

@@ -57,9 +57,12 @@ def measure(name: str, shape: str | None, model: str, options: argparse.Namespac
     workload, device = WORKLOADS[name], options.device
     rows = workload.rows(shape, options.steps + 1)
     with tempfile.TemporaryDirectory() as scratch:
-        folder, launched = Path(scratch), time.time()
+        folder = Path(scratch)
         with memory_cap(MEMORY_CAPS.get(name) if device == "cuda" else None):
+            launched = time.time()
             first, *steps = workload.train(model, rows, folder, {"trainer.device": device})
+        for line in (first, *steps):  # a user waits for this too
+            line["timing_s/step"] += line["timing_s/write_samples"]
         start_up = (folder / "run/rollouts/1.jsonl").stat().st_mtime - first["timing_s/step"] - launched
         arguments = workload, model, rows, device, dtype
         trl = {on: in_new_process(peers.time_trl, *arguments, on, folder)[1:] for on in options.trl_recompute}

@@ -10,14 +10,19 @@ import torch
 
 from benchmarks import long_tail, noise_reward
 from benchmarks.launch import train
-from benchmarks.random_models import QWEN3_1_7B, QWEN25_1_5B, SMALL, random_model, save, word_tokenizer
+from benchmarks.random_models import QWEN3_1_7B, QWEN25_1_5B, SMALL, random_model, word_tokenizer
 from rlcore.data.arithmetic import make_splits
 from rlcore.data.files import write_splits
 from rlcore.data.records import make_row
 from rlcore.seeds import derive_seed
 
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHAPES = {"qwen3-1.7b": (QWEN3_1_7B, 151936), "qwen2.5-1.5b": (QWEN25_1_5B, 151936), "small": (SMALL, 1024)}
+SHAPES = {
+    "qwen3-1.7b": (QWEN3_1_7B, 151936),
+    "qwen2.5-1.5b": (QWEN25_1_5B, 151936),
+    "small": (SMALL, 1024),
+    "small-qwen2": (SMALL | {"model_type": "qwen2"}, 1024),
+}
 Rows = list[dict[str, Any]]
 
 
@@ -36,9 +41,10 @@ class Workload:
     peer_prompts: int | None = None  # where a peer's whole step would take too long or not fit, it does this many
     peer_micro_batch: int = 16
 
-    def lengths(self, prompts: int) -> list[int]:
-        """Those of a run's first responses."""
-        seeds = (derive_seed(0, "sample", group, i) for group in range(prompts) for i in range(self.samples))
+    def lengths(self, prompts: int, step: int = 0) -> list[int]:
+        """Those of the first responses of a step, which counts from 0."""
+        groups = range(step * self.prompts, step * self.prompts + prompts)
+        seeds = (derive_seed(0, "sample", group, i) for group in groups for i in range(self.samples))
         most = self.response_tokens
         return [long_tail.drawn_length(seed, self.median, most) if self.median else most for seed in seeds]
 
@@ -54,6 +60,7 @@ class Workload:
         """Through the real trainer. Returns each step's metrics."""
         roles = {
             "model.path": model,
+            "model.tokenizer_path": tokenizer_path(model),
             "rollout.n": self.samples,
             "rollout.ignore_eos": True,
             "actor.ppo_mini_batch_size": self.mini_batch or self.prompts,
@@ -81,7 +88,14 @@ def write_model(shape: str | None, folder: Path, device: str) -> str:
         return PRETRAINED
     tokenizer = word_tokenizer(_words(shape))
     torch.manual_seed(0)
-    return save(random_model(SHAPES[shape][0], tokenizer, device, torch.bfloat16), tokenizer, folder)
+    random_model(SHAPES[shape][0], tokenizer, device, torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(tokenizer_path(str(folder)))
+    return str(folder)
+
+
+def tokenizer_path(model: str) -> str:
+    """Beside a Qwen2 config, transformers would rebuild a made-up tokenizer as Qwen2's own."""
+    return model if model == PRETRAINED else f"{model}/tokenizer"
 
 
 def _words(shape: str) -> list[str]:
@@ -90,7 +104,7 @@ def _words(shape: str) -> list[str]:
 
 WORKLOADS = {
     "uniform": Workload(64, 4, 128, 512),
-    "long-prompt": Workload(32, 8, 1024, 128, peer_prompts=16),
+    "long-prompt": Workload(32, 8, 1024, 128),
     "long-tail": Workload(64, 8, 128, 4096, median=300, peer_prompts=8, peer_micro_batch=4),
     "run-1": Workload(1024, 3, 100, 1024, kl_coefficient=0.001, mini_batch=80, peer_prompts=80, peer_micro_batch=12),
     # An eighth of the R1 recipe's step, on one card that has no other to share the model with.

@@ -22,6 +22,10 @@ class WorkersLost(RunFailed):
     """A worker, an engine or a node has died or hangs. New workers may do better."""
 
 
+class EnginesLost(WorkersLost):
+    """A pipelined run has no engine left. Its trainer can still be saved."""
+
+
 @contextmanager
 def writing_files(place: object) -> Iterator[None]:
     """Turns a failed write into the user's to fix. safetensors and tokenizers raise errors of no useful kind."""

@@ -24,19 +24,21 @@ class Balance:
         """`split` is how many of the `workers` generate, and `splits` are the numbers that could."""
         self._busy_seconds, self._split, self._splits, self._workers = busy_seconds, split, splits, workers
         self._say, self._has_said = say, False
-        self._recent = deque[tuple[float, float, float]](maxlen=_STEPS)  # a step's time, and each side's idle time
-        self._start = self._busy_before = self._waited = 0.0
+        self._recent = deque[tuple[float, float, float]](
+            maxlen=_STEPS
+        )  # a step's time, and what each side wasted of it
+        self._start = self._busy_before = self._waited = self._dropped_share = 0.0
 
     def begin_step(self) -> None:
         self._start, self._busy_before = time.monotonic(), self._busy_seconds()
 
-    def begin_training(self) -> None:
-        self._waited = time.monotonic() - self._start
+    def begin_training(self, dropped_share: float) -> None:
+        self._waited, self._dropped_share = time.monotonic() - self._start, dropped_share
 
     def end_step(self) -> Metrics:
         seconds = time.monotonic() - self._start
         engines_idle = min(max(seconds - self._busy_seconds() + self._busy_before, 0), seconds)
-        self._recent.append((seconds, self._waited, engines_idle))
+        self._recent.append((seconds, self._waited, engines_idle + (seconds - engines_idle) * self._dropped_share))
         if len(self._recent) == _STEPS and not self._has_said:
             total, trainer, engines = map(sum, zip(*self._recent, strict=True))
             if text := advice(trainer / total, engines / total, self._split, self._splits, self._workers):
@@ -52,7 +54,10 @@ def advice(trainer_idle: float, engines_idle: float, split: int, splits: Sequenc
     """It takes each side's work to divide evenly among its devices."""
     if max(trainer_idle, engines_idle) <= _MOSTLY:
         return None
-    text = f"Over {_STEPS} steps the trainer waited {trainer_idle:.0%} of the time, and the engines {engines_idle:.0%}."
+    text = (
+        f"Over {_STEPS} steps the trainer waited {trainer_idle:.0%} of the time, and the engines waited or made "
+        f"samples that were dropped for {engines_idle:.0%}."
+    )
     if trainer_idle + engines_idle > 0.8 and min(trainer_idle, engines_idle) > 0.2:
         return f"{text} They mostly take turns. A higher pipeline.max_lag or max_generating lets them overlap."
 

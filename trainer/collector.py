@@ -60,6 +60,10 @@ class Collector:
             self._engines.wake()
         return result.result()
 
+    def tell(self, work: Coroutine[Any, Any, None]) -> None:
+        """For `work` that waits for no engine."""
+        asyncio.run_coroutine_threadsafe(work, self._events).result()
+
     def collect(self, prompts: Mapping[int, Prompt], draw: Draw) -> list[Trajectory]:
         """`prompts` is keyed by position in the run. The result is in that order, then by sample number."""
 

@@ -10,7 +10,7 @@ from itertools import chain
 from torch import Tensor
 
 from rlcore.batch import Batch
-from rlcore.errors import WorkersLost
+from rlcore.errors import EnginesLost, WorkersLost
 from rlcore.types import Completion, Metrics, Request
 from trainer.background import in_background
 from trainer.engines import longest_silence
@@ -40,7 +40,7 @@ class Fleet:
         self._trainers, self._replicas, self._restarts, self._warn = trainers, replicas, restarts, warn
         self._interval, self._validation_steps = interval, validation_steps
         self.version = self._trainer_version = -interval
-        self._last_restart = -math.inf
+        self._last_restart, self._given_up = -math.inf, set[int]()
 
     def publish_weights(self, step: int) -> Metrics:
         self._trainer_version = step
@@ -116,14 +116,20 @@ class Fleet:
 
     def _restart_the_dead(self) -> None:
         for number, replica in enumerate(self._replicas):
-            if loss := replica.loss:
-                restart = "In the same restart"
-                if time.monotonic() - self._last_restart > _ONE_LOSS_SECONDS or replica.started > self._last_restart:
-                    restart, self._last_restart = self._restarts.take() or "", time.monotonic()
-                if not restart:
-                    raise WorkersLost(f"engine {number}: {loss}")
+            if not (loss := replica.loss) or number in self._given_up:
+                continue
+            restart: str | None = "In the same restart"
+            if time.monotonic() - self._last_restart > _ONE_LOSS_SECONDS or replica.started > self._last_restart:
+                restart = self._restarts.take()
+                self._last_restart = time.monotonic() if restart else -math.inf
+            if restart:
                 self._warn(f"engine {number}: {loss}\n{restart}: that engine alone. The others take its requests.")
                 replica.start()
+                continue
+            self._given_up.add(number)
+            if len(self._given_up) == len(self._replicas):
+                raise EnginesLost(f"engine {number}: {loss}")
+            self._warn(f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it.")
 
     def _broadcast(self, replicas: dict[int, Replica]) -> Metrics:
         replicas = {number: replica for number, replica in replicas.items() if replica.answers()}

@@ -37,20 +37,23 @@ class LagLog:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._has_warned = warn, False
         self._trained, self._dropped = _Lengths(), _Lengths()
+        self._lost = self._lost_tokens = 0  # since the last step
 
-    def measure(self, step: int, trained: Iterable[Group], dropped: Iterable[Group]) -> Metrics:
-        """`dropped` are those since the last step."""
-        versions, lost = list[int](), list[int]()
+    def drop(self, group: Group) -> None:
+        if lengths := _lengths(group):
+            self._dropped.add(lengths)
+            self._lost, self._lost_tokens = self._lost + len(lengths), self._lost_tokens + sum(lengths)
+
+    def measure(self, step: int, trained: Iterable[Group]) -> Metrics:
+        versions = list[int]()
         for group in trained:
             self._trained.add(_lengths(group))
             versions += [version for t in group if not t.greedy for version in t.completion.weight_versions]
-        for group in filter(None, dropped):
-            self._dropped.add(_lengths(group))
-            lost += _lengths(group)
         self._compare()
-        metrics: Metrics = {"pipeline/dropped_samples": len(lost)}
-        if lost:
-            metrics["pipeline/dropped_length_mean"] = sum(lost) / len(lost)
+        metrics: Metrics = {"pipeline/dropped_samples": self._lost}
+        if self._lost:
+            metrics["pipeline/dropped_length_mean"] = self._lost_tokens / self._lost
+        self._lost = self._lost_tokens = 0
         if versions:
             lags = step - 1 - np.array(versions)
             metrics |= {"pipeline/lag_max": int(lags.max()), "pipeline/lag_mean": float(lags.mean())}

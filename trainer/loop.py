@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlcore.checkpoint import Progress
+from rlcore.errors import EnginesLost
 from rlcore.types import Metrics
 from trainer.checkpoints.saver import Saver
 from trainer.experience import Experience
@@ -51,7 +52,7 @@ class Loop:
             if self.signals.received and not self.signals.urgent:
                 self.saver.save_before_exit(self.progress)
             raise
-        except Collapsed:
+        except (Collapsed, EnginesLost):
             self.saver.save_before_exit(self.progress)
             raise
         self.saver.wait()
@@ -66,9 +67,10 @@ class Loop:
             metrics |= sample_metrics(samples) | self.learner.learn(step, samples)
             with self.timed("update_weights"):
                 metrics |= self.experience.publish_weights(step)
+        with self.timed("write_samples"):
+            self.recorder.record_samples(step, samples.trained)
         metrics |= self.timed.take() | {"perf/driver_cpu_s": time.process_time() - cpu_seconds}
         metrics |= self.speed.measure(samples, metrics) | {"training/global_step": step}
-        self.recorder.record_samples(step, samples.trained)
         state: dict[str, Any] = {"kl_coefficient": self.learner.kl_coefficient, "rollbacks": self.monitor.rollbacks}
         self.progress = Progress(step=step, **self.experience.place() | state, unvalidated=metrics)
 

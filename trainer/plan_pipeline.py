@@ -35,6 +35,11 @@ def engine_workers(settings: Settings, per_node: int | None) -> int | None:
 def pipeline_warnings(settings: Settings) -> Iterator[str]:
     if not settings.lags:
         return
+    if settings.custom_reward_function.path and settings.reward.reward_manager.name == "batch":
+        yield (
+            "the batch manager grades together the groups that start together, so each waits for the slowest of them. "
+            "Set reward.reward_manager.name=naive if the function allows it."
+        )
     loss = settings.actor_rollout_ref.actor.policy_loss.loss_mode
     if loss == "gpg" and not settings.correction.rollout_is:
         yield "gpg has no ratio, so nothing corrects for the lag. Set algorithm.rollout_correction.rollout_is=token."

@@ -1,13 +1,14 @@
 """Tells of each step: on the console, in the run folder and to the trackers."""
 
 import random
+import traceback
 from collections.abc import Iterator, Sequence
 from functools import cache
 from statistics import fmean
 from typing import Any
 
 from rlcore.data.tokenize import Codec
-from rlcore.errors import UserError, first_line
+from rlcore.errors import first_line
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.answers import Answers
@@ -102,7 +103,8 @@ class Recorder:
         try:
             self._answers.write()
             write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
-        except (UserError, OSError) as error:
+        except Exception as error:
+            traceback.print_exc(file=self.console.log)
             self.console.warn(f"{REPORT} was not written: {first_line(error)}")
             return False
         return True

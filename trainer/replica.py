@@ -27,13 +27,16 @@ class Replica:
     def start(self) -> None:
         """Returns at once."""
         self.serves, self.started = False, time.monotonic()
-        self.loss: WorkersLost | None = None
         self._starting: Future[WorkerGroup] | None = in_background(self._start_workers)
+        self.loss: WorkersLost | None = None  # last, or a late word of the same death would count as another
 
     def wait(self) -> None:
         """Until it has started, or failed to."""
         if self._starting:
-            self.workers, self._starting = self._starting.result(), None
+            try:
+                self.workers = self._starting.result()
+            finally:
+                self._starting = None
             self.link = LinkAddress(uuid.uuid4().hex, self.workers.meeting_point, self.workers.devices.workers)
 
     def is_up(self) -> bool:
@@ -78,7 +81,7 @@ class Replica:
     def close(self) -> None:
         if self._starting:
             self._starting.add_done_callback(_close_if_started)
-        else:
+        elif hasattr(self, "workers"):
             self.lose(self.workers, WorkersLost("the run has no more use for it"))
 
 

@@ -106,6 +106,8 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]
             return work(checkpoint)
         except RollBack as rollback:
             checkpoint = session.folder.roll_back(rollback.step)
+            if session.signals.received:
+                raise KeyboardInterrupt from None
         except WorkersLost as loss:
             if session.signals.received:
                 session.console.warn(f"{loss}\nSo nothing more is saved.")

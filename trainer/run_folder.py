@@ -63,12 +63,11 @@ class RunFolder:
 
     def roll_back(self, sound_step: int) -> Checkpoint | None:
         """Sets aside what came after the last checkpoint up to `sound_step`, and returns that. best/ stays."""
+        kept = max((step for step in self.checkpoints.steps() if step <= sound_step), default=0)
+        # Nothing is known of the run before a checkpoint that the launch names, so that is as far back as it goes.
+        self.start = next((Checkpoint.open(path) for path in self._named if not kept), None)
         with writing_files(self.path):
-            kept = max((step for step in self.checkpoints.steps() if step <= sound_step), default=0)
-            if not kept and self.start and self.start.path.exists() and self.start.path.parent != self.path:
-                kept = self.start.step  # nothing is known of the run before that
-            self._set_aside.undone_steps(kept)
-        self.start = self.start if self.start and self.start.path.exists() else None
+            self._set_aside.undone_steps(self.start.step if self.start else kept)
         return self.last_checkpoint()
 
     def protected(self) -> set[Path]:

@@ -8,7 +8,7 @@ from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
 from rlcore.errors import WorkersLost, writing_files
 from rlcore.settings.schema import Settings
 from trainer.background import background_loop
-from trainer.checkpoints.resume import check_models, describe_resume, progress_of
+from trainer.checkpoints.resume import changes_the_measure, check_models, describe_resume, progress_of
 from trainer.checkpoints.saver import Saver
 from trainer.collector import Collector
 from trainer.console import Console
@@ -85,7 +85,9 @@ class Session:
             history = self.folder.rewind(start, keep_best=same_validation)
             saver.check_room(start.step)
             self.tracking.start(start.step + (start.unvalidated is None), history)
-            self.monitor.start(start, history)
+            self.monitor.start(
+                start, history, bool(checkpoint and (not same_validation or changes_the_measure(checkpoint, settings)))
+            )
 
             def save_model(target: Path) -> None:
                 group.call(TrainingWorker.export, target)

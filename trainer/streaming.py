@@ -57,14 +57,17 @@ class StreamingExperience:
         groups, metrics, probe = self._collector.run(self._take())
         self._engines.sleep()
         if self._balance:
-            self._balance.begin_training()
+            dropped = metrics["pipeline/dropped_samples"]
+            self._balance.begin_training(
+                dropped / (dropped + self._settings.data.train_batch_size * self._draw.samples)
+            )
         graded = list(chain(*groups))
         return Samples.of(self._collector.finish(graded) if graded else [], self._settings, metrics, probe)
 
     def publish_weights(self, step: int) -> Metrics:
         metrics = self._engines.publish_weights(step)
         if self._engines.version == step:
-            self._collector.run(self._announce(step))
+            self._collector.tell(self._announce(step))
         return metrics | (self._balance.end_step() if self._balance and step > self._first_step else {})
 
     def place(self) -> dict[str, Any]:
@@ -83,8 +86,8 @@ class StreamingExperience:
         self._admit()
 
     async def _take(self) -> tuple[list[Group], Metrics, Batch | None]:
-        probe, self._probe = await self._probe if self._probe else None, None
         depth = self._schedule.queued
+        probe, self._probe = await self._probe if self._probe else None, None
         while not self._failure and (groups := self._schedule.take()) is None:
             self._changed.clear()
             await self._changed.wait()
@@ -92,11 +95,11 @@ class StreamingExperience:
             raise self._failure[0]
         assert groups is not None
         groups = [group for group in groups if group]
-        metrics = self._log.measure(self._step, groups, self._schedule.dropped)
+        self._count_dropped()
+        metrics = self._log.measure(self._step, groups)
         metrics |= {"pipeline/queue_depth": depth, "training/epoch": self._prompts.epoch}
         if self._settings.algorithm.filter_groups.enable:
             metrics |= self._count_filtered(groups)
-        self._schedule.dropped.clear()
         self._step, self._place = self._step + 1, self._prompts.place(self._schedule.pending)
         self._admit()
         return groups, metrics, probe
@@ -112,6 +115,7 @@ class StreamingExperience:
     def _on_graded(self, position: int, result: asyncio.Future[Group]) -> None:
         try:
             self._accept(position, result.result())
+            self._count_dropped()
             self._admit()
         except (Exception, asyncio.CancelledError) as error:
             self._failure.append(error)
@@ -125,10 +129,14 @@ class StreamingExperience:
         tally.add(group, teaches=False)
         if not self._schedule.queued:
             tally.require_hope()
-        if tally.most and tally.drawn > tally.most - tally.wanted:  # its place in a step stays empty
-            self._schedule.finish(position, [], oldest)
+        if tally.most and tally.drawn > tally.most - tally.wanted and self._schedule.queued < tally.wanted:
+            self._schedule.finish(position, [], oldest)  # its place in the step stays empty
         else:
             self._schedule.forget(position)
+
+    def _count_dropped(self) -> None:
+        while self._schedule.dropped:
+            self._log.drop(self._schedule.dropped.popleft())
 
     def _count_filtered(self, groups: list[Group]) -> Metrics:
         tally, self._tally = self._tally, Tally(self._settings, self._warn)

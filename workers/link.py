@@ -47,10 +47,11 @@ class Link:
         for message in messages:
             self._broadcast(message)
 
-    def receive(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    def receive(self) -> Iterator[tuple[str, Tensor]]:
         """Each parameter whole, until the sender's empty bucket."""
         while size := int(self._take(1, torch.int64)):
-            shapes = json.loads(self._take(size, torch.uint8).cpu().numpy().tobytes())
+            type_name, shapes = json.loads(self._take(size, torch.uint8).cpu().numpy().tobytes())
+            dtype = getattr(torch, type_name)
             sizes = [math.prod(shape) for shape in shapes.values()]
             for (name, shape), flat in zip(shapes.items(), self._take(sum(sizes), dtype).split(sizes), strict=True):
                 yield name, flat.view(shape)
@@ -73,7 +74,8 @@ def messages_for(bucket: Bucket, device: torch.device) -> list[Tensor]:
     """Each [any]. An empty bucket ends a sync."""
     if not bucket:
         return [torch.zeros(1, dtype=torch.int64, device=device)]
-    header = bytearray(json.dumps({name: tensor.shape for name, tensor in bucket}).encode())
+    type_name = str(bucket[0][1].dtype).removeprefix("torch.")
+    header = bytearray(json.dumps([type_name, {name: tensor.shape for name, tensor in bucket}]).encode())
     return [
         torch.tensor([len(header)], device=device),
         torch.frombuffer(header, dtype=torch.uint8).to(device),

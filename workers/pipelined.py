@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rlcore.errors import first_line
 from rlcore.types import Metrics
+from workers.cluster import heartbeat
 from workers.cluster.dispatch import dispatch, largest, merge
 from workers.cluster.host import WorkerContext
 from workers.link import Link, LinkAddress, messages_for
@@ -39,6 +40,7 @@ class SendingWorker(TrainingWorker):
         weights = self.actor.gather(compute_type(self._roles.policy.rollout.dtype, self._device))
         faults: dict[str, str] = {}
         for bucket in chain(in_buckets(weights, self._bucket_bytes), [[]]):
+            heartbeat.beat()
             messages = messages_for(bucket, self._device) if mine else []
             for number, address in list(mine.items()):
                 try:
@@ -52,7 +54,8 @@ class SendingWorker(TrainingWorker):
         if number in self._links and self._links[number][0] != address:
             self._links.pop(number)[1].close()
         if number not in self._links:
-            self._links[number] = address, Link(address, 0, self._device, self._roles.policy.nccl_timeout)
+            # It gives up on a hung engine well before those that wait for this rank give up on it.
+            self._links[number] = address, Link(address, 0, self._device, self._roles.policy.nccl_timeout / 2)
         return self._links[number][1]
 
 
@@ -76,4 +79,4 @@ class ReceivingWorker(RolloutWorker):
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         self._link = self._link or Link(self._address, self._rank + 1, self._device, self._roles.policy.nccl_timeout)
-        yield from self._link.receive(self.engine.dtype)
+        yield from self._link.receive()

@@ -85,7 +85,7 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
         (not settings.streams, "pipeline.", "max_lag when_full max_generating max_queued", "no sample is drawn ahead"),
         (not settings.pipelined, "pipeline.", "rollout_gpus weight_update_interval", "the hybrid engine is on"),
         (settings.pipelined, "", f"pipeline.partial_rollouts {ROLLOUT}.free_cache_engine", "the engines never stop"),
-        (settings.health.action != "rollback", "health.", "max_rollbacks lr_factor", "health.action is not rollback"),
+        (settings.health.action != "rollback", "health.", "max_rollbacks", "health.action is not rollback"),
         (not settings.uses_critic, "", "critic trainer.critic_warmup", "only gae has a critic"),
     ]:
         yield from ((section + name, reason) for name in names.split() if is_off)

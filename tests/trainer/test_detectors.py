@@ -6,6 +6,7 @@ import pytest
 
 from rlcore.repetition import loops
 from tests.support.settings import launch_of, settings_of
+from trainer.health.collapse import sound_steps
 from trainer.health.detectors import replay
 from trainer.plan import describe_plan
 
@@ -45,12 +46,12 @@ def findings_with(changes, since=30):
     history = sound_history()
     for step, metrics in history:
         metrics |= {name: value for name, value in changes.items() if step >= since and name in metrics}
-    return replay(history, settings_of(*SETTINGS))[1]
+    return replay(history, settings_of(*SETTINGS)).findings
 
 
 def test_sound_histories_get_no_finding():
     settings = settings_of(*SETTINGS)
-    assert [replay(sound_history(seed, 150), settings)[1] for seed in range(20)] == [[]] * 20
+    assert [replay(sound_history(seed, 150), settings).findings for seed in range(20)] == [[]] * 20
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,35 @@ def test_each_sickness_is_found_once_with_a_key_to_change(changes, kind, step, c
     (finding,) = findings_with(changes)
     assert (finding.kind, finding.step, finding.collapse) == (kind, step, collapse)
     assert key in finding.message
-    assert not collapse or 24 < finding.sound_until < 29
+
+
+def test_luck_on_a_small_held_out_set_is_no_collapse():
+    for seed in range(20):
+        rng = random.Random(seed)
+        means = [sum(rng.random() < 0.09 for _ in range(30)) / 30 for _ in range(40)]
+        figures = [{VALIDATION: p, "val-aux/sums/reward/stderr@1": (p * (1 - p) / 29) ** 0.5} for p in means]
+        assert not replay(list(enumerate(figures)), settings_of()).findings
+
+
+def test_a_dip_is_recovered_from_and_does_not_hide_a_later_fall():
+    def standing_and_steps(means, changed_at=None):
+        history = [(step, {VALIDATION: p, "val-aux/sums/reward/stderr@1": 0.01}) for step, p in enumerate(means)]
+        if changed_at:
+            history[changed_at][1]["training/conditions_changed"] = 1
+        result = replay(history, settings_of())
+        return result.standing, [finding.step for finding in result.findings]
+
+    assert standing_and_steps([0.4, 0.5, 0.42, 0.8]) == (set(), [2])
+    assert standing_and_steps([0.4, 0.5, 0.42, 0.8, 0.3]) == ({"validation_drop"}, [2, 4])
+    assert standing_and_steps([0.4, 0.8, 0.3], changed_at=2) == (set(), [])
+
+
+def test_a_run_that_began_cut_off_and_learned_to_stop_can_still_collapse():
+    shares = [0.8] * 10 + [0.05] * 20 + [1] * 3
+    history = [(step, {"response_length/clip_ratio": share}) for step, share in enumerate(shares, 1)]
+    result = replay(history, settings_of(*SETTINGS))
+    assert [(f.kind, f.step) for f in result.findings] == [("truncation", 32)]
+    assert sound_steps(result.curves) == {"truncation": 29}
 
 
 def test_a_drop_within_the_standard_error_is_none():

@@ -20,7 +20,7 @@ def loops_from_step_6(monkeypatch):
     measure = monitor.Monitor.measure
 
     def measured(self, samples):
-        is_sick = self._curves.step >= 5 and self.lr_scale > measured.safe_scale
+        is_sick = (self._curves.step >= 5 or self._changed) and self.lr_scale > measured.safe_scale
         return measure(self, samples) | {REPEATING: float(is_sick)}
 
     measured.safe_scale = 0.5
@@ -53,6 +53,18 @@ def test_warn_goes_on_and_stop_saves(run, loops_from_step_6):
     folder = warned.with_name("run")
     assert {path.name for path in folder.glob("global_step_*")} == {"global_step_4", "global_step_7"}
     assert "Collapsed" in (folder / "report.html").read_text() and not (folder / "final").exists()
+    run(*STEPS, "health.action=rollback")
+    assert findings(folder) == [(7, "repetition", 1)]
+    assert read_lines(folder / "earlier/1/metrics.jsonl")[-1]["step"] == 7  # so it went back at once
+
+
+def test_a_resume_with_another_length_limit_is_judged_afresh(run, loops_from_step_6):
+    run(*STEPS, "trainer.total_training_steps=5")
+    folder = run(*STEPS, "health.action=stop", "data.max_response_length=13")
+    assert not findings(folder)
+    assert [line["step"] for line in read_lines(folder / "metrics.jsonl") if "training/conditions_changed" in line] == [
+        6
+    ]
 
 
 def test_a_rollback_goes_on_from_before_the_trouble_at_a_lower_rate(run, loops_from_step_6, tmp_path):

@@ -199,7 +199,9 @@ def test_the_log_says_once_if_long_answers_are_dropped_more(dropped_mean, warnin
 
     log = LagLog(said.append)
     for step in range(1, 60):
-        log.measure(step, groups(100), groups(dropped_mean))
+        for group in groups(dropped_mean):
+            log.drop(group)
+        log.measure(step, groups(100))
     assert len(said) == warnings and all("pipeline.when_full=wait" in text for text in said)
 
 

@@ -139,6 +139,19 @@ def test_the_remax_recipe_survives_a_killed_engine_and_a_resume(launcher):
 
 
 @pytest.mark.slow
+def test_a_pipelined_run_that_loses_its_last_engine_for_good_saves(launcher):
+    driver = launcher.start(
+        *SETTINGS, "actor_rollout_ref.hybrid_engine=false", "trainer.max_restarts=0", "trainer.save_freq=-1"
+    )
+    wait_for_step(launcher, driver, 2, 0)
+    launcher.engines()[0].kill()
+    output = launcher.finish(driver, 1)
+    (saved,) = launcher.folder.glob("run/global_step_*")
+    assert f"goes on from step {saved.name.rpartition('_')[2]}" in output and "Traceback" not in output
+    launcher.assert_no_process_is_left()
+
+
+@pytest.mark.slow
 def test_a_pipelined_run_outlives_its_only_engine_and_then_its_trainer(launcher):
     settings = [*SETTINGS, "actor_rollout_ref.hybrid_engine=false"]
     driver = launcher.start(*settings)

@@ -7,11 +7,15 @@ from rlcore.checkpoint import Checkpoint, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
-from rlcore.settings.verl_keys import MODEL
+from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from trainer.wording import listing
 
 _AFRESH = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
 _UNLISTED = {f"trainer.{name}" for name in ("resume_mode", "resume_from_path", "default_local_dir", "rollout_data_dir")}
+_OF_THE_MEASURE = (
+    *("custom_reward_function.", "reward.weights", "reward.outcomes", "reward.default", "reward.gsm8k_method"),
+    *("reward.reward_model.", "data.max_response_length", "data.system_prompt", f"{ROLLOUT}.val_kwargs."),
+)
 
 
 def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str, total_steps: int) -> None:
@@ -67,6 +71,11 @@ def describe_resume(checkpoint: Checkpoint, settings: Settings, validation_data:
         changes.append("  The critic is new, and starts from critic.model.path.")
     text = f"Resuming from step {checkpoint.step}, in {checkpoint.path}."
     return "\n".join([f"{text} These have changed since, and apply from here on:", *changes]) if changes else text
+
+
+def changes_the_measure(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether rewards and lengths from here on would not compare with the checkpoint's."""
+    return any(key.startswith(_OF_THE_MEASURE) for key in _changes(checkpoint, settings))
 
 
 def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:

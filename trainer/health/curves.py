@@ -6,11 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from rlcore.types import Metrics
+from rlcore.types import History, Metrics
 
 HELD_OUT, HELD_OUT_ERROR = "held-out reward", "held-out reward's standard error"
-SCORE, LENGTH, CUT_OFF = "critic/score/mean", "response_length/mean", "response_length/clip_ratio"
+CHANGED = "training/conditions_changed"  # at a step whose figures do not compare with the earlier ones
+SCORE, LENGTH, CUT_OFF = "training reward", "response_length/mean", "response_length/clip_ratio"
 REPEATING, TIED = "health/repetition_share", "health/tied_share"
+_UNKNOWN = 1e30  # a standard error that makes every difference noise
 _MEAN_REWARD = re.compile(r"val-core/(.+)/reward/mean@(\d+)", re.DOTALL)
 _PART = re.compile(r"reward/(.+)/mean", re.DOTALL)
 
@@ -26,8 +28,14 @@ def held_out_reward(metrics: Metrics) -> tuple[float, float] | None:
     rewards = mean_rewards(metrics)
     if not rewards or len(rewards) < sum(name.endswith("/reward/errors") for name in metrics):
         return None
-    errors = (metrics.get(f"val-aux/{source}/reward/stderr@{n}", math.inf) for source, n in rewards)
-    return fmean(rewards.values()), math.hypot(*errors) / len(rewards)
+    # A source of one prompt has its other figures, and no standard error.
+    errors = (
+        metrics.get(
+            f"val-aux/{source}/reward/stderr@{n}", math.inf if f"val-aux/{source}/reward/errors" in metrics else 0
+        )
+        for source, n in rewards
+    )
+    return fmean(rewards.values()), min(_UNKNOWN, math.hypot(*errors) / len(rewards))
 
 
 @dataclass
@@ -38,6 +46,7 @@ class Curve:
     values: list[float] = field(default_factory=list)
     peak: int = 0  # the place of the earliest highest value
     lowest: float = math.inf
+    lowest_stretch: float = math.inf  # of the means of four steps, counted off from the first
 
     def add(self, step: int, value: float) -> None:
         if self.values and value > self.values[self.peak]:
@@ -46,6 +55,8 @@ class Curve:
         self.values.append(value)
         if value < self.lowest:
             self.lowest = value
+        if not len(self.values) % 4:
+            self.lowest_stretch = min(self.lowest_stretch, sum(self.values[-4:]) / 4)
 
     @property
     def highest(self) -> float:
@@ -57,6 +68,11 @@ class Curve:
         return self.values[: max(2, min(10, len(self.values) // 4))]
 
 
+def comparable(history: History) -> History:
+    """The steps since the conditions last changed."""
+    return history[max((place for place, (_, metrics) in enumerate(history) if CHANGED in metrics), default=0) :]
+
+
 class Curves:
     def __init__(self, history: Iterable[tuple[int, Metrics]] = ()) -> None:
         self.by_name: dict[str, Curve] = {}
@@ -66,9 +82,11 @@ class Curves:
             self.add(step, metrics)
 
     def add(self, step: int, metrics: Metrics) -> None:
-        self.step, self.latest = step, metrics
-        if held_out := held_out_reward(metrics):
-            self.latest = metrics | {HELD_OUT: held_out[0], HELD_OUT_ERROR: min(held_out[1], 1e30)}
+        self.step, self.latest = step, dict(metrics)
+        if (held_out := held_out_reward(metrics)) and math.isfinite(held_out[0]):
+            self.latest[HELD_OUT], self.latest[HELD_OUT_ERROR] = held_out
+        # The groups that a filter keeps stay near the middle, however good the model gets.
+        self.latest[SCORE] = metrics.get("filter_groups/score_mean", metrics.get("critic/score/mean", math.nan))
         for name, value in self.latest.items():
             if math.isfinite(value):
                 (self.by_name.get(name) or self._open(name)).add(step, value)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from statistics import fmean, median
 
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 from rlcore.types import History
 from trainer.health.collapse import repetition, reward_has_risen, reward_range, truncation, validation_drop
-from trainer.health.curves import CUT_OFF, LENGTH, SCORE, TIED, Curve, Curves
+from trainer.health.curves import CHANGED, CUT_OFF, HELD_OUT, LENGTH, SCORE, TIED, Curve, Curves, comparable
 from trainer.health.finding import Finding
 
 _DEAD_STEPS, _TIED_STEPS, _NEARLY_ALL = 20, 10, 0.95
@@ -21,16 +22,18 @@ def dead_reward(curves: Curves, _: Settings) -> Iterator[Finding]:
         yield _finding(curves, "dead_reward", f"{text} {_why_no_reward(curves)}")
     for name, curve in curves.parts.items():
         # `acc` is a copy of the score, or of `accuracy`, unless the reward function gives its own.
-        is_copy = name == "acc" and ("accuracy" in curves.parts or (score and score.values[-2:] == curve.values[-2:]))
+        is_copy = name == "acc" and (
+            "accuracy" in curves.parts or curve.values[-1] == curves.latest.get("critic/score/mean")
+        )
         if curve.steps[-1] == curves.step and _is_dead(curve) and name not in _NO_REWARDS and not is_copy:
-            yield _finding(
-                curves,
-                "dead_reward",
-                f"the reward's part {name!r} has been {curve.values[-1]:g} for {_DEAD_STEPS} steps, so it teaches "
-                "nothing. Likely no answer has the form that it looks for, or the chat template writes the opening of "
-                "that form into the prompt. Try it on the sample, and ask for the form in data.system_prompt.",
-                subject=name,
-            )
+            text = f"the reward's part {name!r} has been {curve.values[-1]:g} for {_DEAD_STEPS} steps."
+            cause = "Likely every answer passes it. Make it stricter, or take it out of reward.weights."
+            if curve.values[-1] <= 0:
+                cause = (
+                    "Likely no answer has the form that it looks for, or the chat template writes the opening of that "
+                    "form into the prompt. Try it on the sample, and ask for the form in data.system_prompt."
+                )
+            yield _finding(curves, "dead_reward", f"{text} {cause}", subject=name)
 
 
 def no_signal(curves: Curves, _: Settings) -> Iterator[Finding]:
@@ -133,14 +136,24 @@ def detect(curves: Curves, settings: Settings) -> list[Finding]:
     return [finding for detector in DETECTORS for finding in detector(curves, settings)]
 
 
-def replay(history: History, settings: Settings) -> tuple[Curves, list[Finding]]:
-    """A whole run's curves, and each finding at the step where it first held."""
-    curves, first = Curves(), dict[tuple[str, str, bool], Finding]()
+@dataclass(frozen=True)
+class Replay:
+    curves: Curves
+    findings: list[Finding]  # each at the step where it first held
+    standing: set[str]  # the kinds of collapse that still held when last judged
+
+
+def replay(history: History, settings: Settings) -> Replay:
+    curves, first, standing = Curves(), dict[tuple[str, str, bool], Finding](), set[str]()
     for step, metrics in history:
+        curves = Curves() if CHANGED in metrics else curves
         curves.add(step, metrics)
-        for finding in detect(curves, settings):
-            first.setdefault(finding.topic, finding)
-    return curves, list(first.values())
+        found = detect(curves, settings)
+        first = {finding.topic: finding for finding in found} | first
+        unjudged = set() if curves.now(HELD_OUT) else standing & {"validation_drop"}
+        standing = unjudged | {finding.kind for finding in found if finding.collapse}
+    whole = curves if len(comparable(history)) == len(history) else Curves(history)
+    return Replay(whole, sorted(first.values(), key=lambda finding: finding.step), standing)
 
 
 def _finding(curves: Curves, kind: str, message: str, subject: str = "") -> Finding:

@@ -10,7 +10,7 @@ from rlcore.types import History, Metrics, Trajectory
 from trainer.console import Console
 from trainer.experience import Samples
 from trainer.health.collapse import sound_steps
-from trainer.health.curves import Curves
+from trainer.health.curves import CHANGED, Curves, comparable
 from trainer.health.detectors import detect
 from trainer.health.finding import Finding, read_findings, write_findings
 from trainer.metrics import health_metrics
@@ -39,14 +39,15 @@ class Monitor:
         self._settings, self._folder, self._tracking, self._console = settings, folder, tracking, console
         self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder.path), 0
         self._samples: Sequence[Trajectory] = []
+        self._changed = False
 
     @property
     def lr_scale(self) -> float:
         return self._settings.health.lr_factor**self.rollbacks
 
-    def start(self, progress: Progress, history: History) -> None:
+    def start(self, progress: Progress, history: History, conditions_changed: bool) -> None:
         """At the run's start, and each time that it goes back to a checkpoint."""
-        self._curves = Curves(history)
+        self._curves, self._changed = Curves([] if conditions_changed else comparable(history)), conditions_changed
         self.findings = [f for f in self.findings if f.rollback or (history and f.step <= history[-1][0])]
         self.rollbacks = max([progress.rollbacks, *(f.rollback or 0 for f in self.findings)])
         write_findings(self._folder.path, self.findings)
@@ -54,28 +55,37 @@ class Monitor:
         if self.rollbacks:
             after = count(self.rollbacks, "rollback")
             self._console.say(f"After {after}, the actor's learning rate is {self.lr_scale:g} times the set one.")
+        if self._settings.health.action != "warn" and (ending := self._judge()):  # as after a stop
+            raise ending
 
     def measure(self, samples: Samples) -> Metrics:
         """Comes before the step's `watch`."""
-        self._samples = samples.trained
-        return health_metrics(samples, self._settings)
+        self._samples, changed, self._changed = samples.trained, self._changed, False
+        return health_metrics(samples, self._settings) | ({CHANGED: 1} if changed else {})
 
     def watch(self, step: int, metrics: Metrics) -> Exception | None:
         """Returns what ends this stretch of the run, if anything does."""
         self._curves.add(step, metrics)
         self._protect_checkpoints()
+        return self._judge()
+
+    def _judge(self) -> Exception | None:
         found, health = detect(self._curves, self._settings), self._settings.health
-        collapses = [finding for finding in found if finding.collapse and health.action != "warn"]
+        collapses = [finding.kind for finding in found if finding.collapse and health.action != "warn"]
         rolls_back = bool(collapses) and health.action == "rollback" and self.rollbacks < health.max_rollbacks
         told = {finding.topic for finding in self.findings if not finding.rollback}
         for finding in found:
             if rolls_back and finding.collapse:
+                self.findings = [
+                    f for f in self.findings if f.rollback or (f.step, f.topic) != (finding.step, finding.topic)
+                ]
                 self._tell(finding.model_copy(update={"rollback": self.rollbacks + 1}))
             elif finding.topic not in told:
                 self._tell(finding)
-        if rolls_back:
-            return RollBack(min(finding.sound_until or 0 for finding in collapses))
-        return self._stop(step, collapses) if collapses else None
+        if not collapses:
+            return None
+        sound = min(sound_steps(self._curves)[kind] for kind in collapses)
+        return RollBack(sound) if rolls_back else self._stop(collapses, sound)
 
     def record(self, finding: Finding) -> None:
         self.findings.append(finding)
@@ -86,17 +96,18 @@ class Monitor:
         shows = _SHOWN_BY.get(finding.kind, lambda _: False)
         if sample := next(filter(shows, self._samples), None):
             finding = finding.model_copy(update={"sample": shorten(sample.text, 600)})
+        if finding.collapse:
+            finding = finding.model_copy(update={"sound_until": sound_steps(self._curves)[finding.kind]})
         self.record(finding)
         self._console.say(f"{'Collapse' if finding.collapse else 'Finding'}: {_describe(finding)}")
 
     def _protect_checkpoints(self) -> None:
         if self._settings.health.action != "warn":
-            self._folder.sound_steps = sound_steps(self._curves)
+            self._folder.sound_steps = set(sound_steps(self._curves).values())
 
-    def _stop(self, step: int, collapses: list[Finding]) -> Collapsed:
-        health, kinds = self._settings.health, " and ".join(finding.kind for finding in collapses)
+    def _stop(self, collapses: list[str], sound: int) -> Collapsed:
+        health, step, kinds = self._settings.health, self._curves.step, " and ".join(collapses)
         why = "health.action=stop" if health.action == "stop" else f"health.max_rollbacks={health.max_rollbacks}"
-        sound = min(finding.sound_until or 0 for finding in collapses)
         return Collapsed(
             f"the run has collapsed at step {step}, by {kinds}, and {why} ends it. It was sound up to step {sound}.\n"
             "With health.action=warn it would go on from here."

@@ -26,7 +26,7 @@ _PHASES = {
     "update_actor": "Actor's update",
     "update_weights": "Weight sync",
 }
-_BETWEEN_STEPS = {"testing": "Validation", "save_checkpoint": "Saving"}
+_BETWEEN_STEPS = {"write_samples": "Writing samples", "testing": "Validation", "save_checkpoint": "Saving"}
 _OWN_PLACES = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.experiment_name")
 
 

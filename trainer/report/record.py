@@ -23,6 +23,7 @@ class RunRecord:
     settings: Settings
     curves: Curves
     findings: list[Finding]  # by step
+    standing: set[str]  # the kinds of collapse that it has not recovered from
     answers: list[Followed]
     ending: str  # a sentence on how the run ended, or none
 
@@ -36,13 +37,14 @@ def read_run(folder: Path, name: str | None = None, ending: str = "") -> RunReco
         if metrics.exists() and metrics.stat().st_size > _MOST_BYTES:
             raise UserError(f"{metrics} is over 1 GiB, the most that a report reads.")
         settings, told, answers = stored_settings(folder), read_findings(folder), read_answers(folder)
-        curves, found = replay(sorted(dict(MetricsFile(metrics).read()).items()), settings)
+        again = replay(sorted(dict(MetricsFile(metrics).read()).items()), settings)
     except OSError as error:
         raise UserError(f"Cannot read the run: {error}") from error
     topics = {finding.topic for finding in told if not finding.rollback} | {(f.topic, f.step) for f in told}
-    findings = [*told, *(f for f in found if f.topic not in topics and (f.topic, f.step) not in topics)]
+    findings = [*told, *(f for f in again.findings if f.topic not in topics and (f.topic, f.step) not in topics)]
     ending = ending or "It has finished." * (folder / "final").is_dir()
-    return RunRecord(name or folder.name, settings, curves, sorted(findings, key=lambda f: f.step), answers, ending)
+    findings.sort(key=lambda finding: finding.step)
+    return RunRecord(name or folder.name, settings, again.curves, findings, again.standing, answers, ending)
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:

@@ -10,7 +10,7 @@ from trainer.wording import count, listing
 
 
 def headline(run: RunRecord) -> str:
-    if any(finding.collapse and not finding.rollback for finding in run.findings):
+    if run.standing:
         return "Collapsed"
     return count(len(run.findings), "finding") if run.findings else "No findings"
 
@@ -57,9 +57,10 @@ def _trouble(run: RunRecord) -> str:
     sentences, rollbacks = [], max(finding.rollback or 0 for finding in run.findings)
     if rollbacks:
         sentences.append(f"It collapsed and was rolled back {count(rollbacks, 'time')}, each to a lower learning rate.")
-    if collapse := next((f for f in run.findings if f.collapse and not f.rollback), None):
+    latest = {f.kind: f for f in run.findings if f.collapse and not f.rollback}
+    if collapse := min((f for f in latest.values() if f.kind in run.standing), key=lambda f: f.step, default=None):
         sentences.append(f"It collapsed at step {collapse.step:,}: {collapse.message}")
     others = [f"{f.kind} at step {f.step:,}" for f in run.findings if f is not collapse and not f.rollback]
     if others:
         sentences.append(f"The monitor {'also ' * bool(sentences)}found {listing(others, 4)}.")
-    return " ".join(sentences)
+    return " ".join(sentences) + " It has recovered since." * bool(latest and not collapse)

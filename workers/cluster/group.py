@@ -3,8 +3,10 @@
 import asyncio
 import math
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,7 +41,7 @@ class WorkerGroup:
         report: Callable[[str], None] = print,
     ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
-        self._pool, self.devices = pool, pool.devices
+        self._pool, self.devices, self._streams = pool, pool.devices, count()
         host: Any = ray.remote(Host)
         self._hosts = [
             host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
@@ -75,7 +77,8 @@ class WorkerGroup:
 
         A silence may last `least_seconds`, and counts only while something `is_due`.
         """
-        name, streams = method.__name__, self._send("stream", method, arguments)
+        # Ranks take turns with the larger shares, or many small calls would all go to the same ones.
+        name, streams = method.__name__, self._send("stream", method, arguments, turn=next(self._streams))
         waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in enumerate(streams)}
         self._watch.begin()
         try:
@@ -116,8 +119,9 @@ class WorkerGroup:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, entry: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
-        shares = _dispatch_of(method).split(arguments, len(self._hosts))
+    def _send(self, entry: str, method: Callable[..., Any], arguments: tuple[Any, ...], turn: int = 0) -> list[Any]:
+        shares = deque(_dispatch_of(method).split(arguments, len(self._hosts)))
+        shares.rotate(turn)
         return [
             getattr(host, entry).remote(method.__name__, *share)
             for host, share in zip(self._hosts, shares, strict=True)
