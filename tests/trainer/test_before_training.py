@@ -79,7 +79,7 @@ def test_a_row_that_no_reward_can_score_is_named(check, tmp_path):
 @pytest.mark.parametrize(
     ("source", "chat", "override", "words"),
     [
-        ("arithmetic", False, "trainer.seed=0", "3 prompts stored as a plain string"),
+        ("arithmetic", False, "trainer.seed=0", "4 prompts stored as a plain string"),
         ("arithmetic", True, "data.val_files=${data.train_files}", "so it is not held out"),
         ("arithmetic", True, "data.apply_chat_template_kwargs.enable_thinking=false", "does not read enable_thinking"),
         ("arithmetic", True, "trainer.total_training_steps=31", "verl would stop after 30 steps"),
@@ -89,8 +89,9 @@ def test_a_row_that_no_reward_can_score_is_named(check, tmp_path):
     ],
 )
 def test_the_plan_warns_of_what_the_data_shows(check, tmp_path, source, chat, override, words):
-    file = write_rows(tmp_path, [make_row(source, "1+1", "2", chat=chat)] * 3, "other")
-    warnings = [line for line in check(f"data.train_files={file}", override).splitlines() if "Warning" in line]
+    file = write_rows(tmp_path, [make_row(source, "1+1", "2", chat=chat)] * 4, "other")
+    plan = check(f"data.train_files={file}", "data.train_batch_size=4", override)
+    warnings = [line for line in plan.splitlines() if "Warning" in line]
     assert [words in warning for warning in warnings] == ([True] if words else [])
 
 
