@@ -95,7 +95,7 @@ def _reporting(session: Session) -> Iterator[None]:
             session.monitor.record(Finding(step=error.step, kind="engine_mismatch", message=error.evidence))
         raise
     finally:
-        if not session.signals.urgent and session.recorder.write_report(ending):
+        if not (session.signals.urgent or session.folder.is_untouched) and session.recorder.write_report(ending):
             session.console.say(f"\nThe report is in {session.folder.path / REPORT}")
 
 

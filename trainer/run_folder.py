@@ -25,6 +25,7 @@ class RunFolder:
     """Held by one run at a time. It goes on with the run that is there, or moves that aside."""
 
     start: Checkpoint | None
+    _has_begun: bool
 
     def __init__(
         self,
@@ -53,6 +54,11 @@ class RunFolder:
                 raise
         except OSError as error:
             raise UserError(f"Cannot write the run folder: {error}. Change trainer.default_local_dir.") from error
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether it is still as the run that this one resumes left it."""
+        return self._continues and not self._has_begun
 
     def last_checkpoint(self) -> Checkpoint | None:
         """For a restart."""

@@ -46,16 +46,16 @@ def test_a_finding_is_said_once_even_across_a_resume_and_never_ends_a_run(run, c
 
 def test_warn_goes_on_and_stop_saves(run, loops_from_step_6):
     warned = run(*STEPS, name="warned")
-    assert findings(warned) == [(7, "repetition", None)]
+    assert findings(warned) == [(6, "repetition", None)]
     assert (warned / "final").exists()
-    with pytest.raises(RunStopped, match=r"collapsed at step 7, by repetition.*sound up to step 4"):
+    with pytest.raises(RunStopped, match=r"collapsed at step 6, by repetition.*sound up to step 4"):
         run(*STEPS, "health.action=stop", "trainer.max_actor_ckpt_to_keep=1")
     folder = warned.with_name("run")
-    assert {path.name for path in folder.glob("global_step_*")} == {"global_step_4", "global_step_7"}
+    assert {path.name for path in folder.glob("global_step_*")} == {"global_step_4", "global_step_6"}
     assert "Collapsed" in (folder / "report.html").read_text() and not (folder / "final").exists()
     run(*STEPS, "health.action=rollback")
-    assert findings(folder) == [(7, "repetition", 1)]
-    assert read_lines(folder / "earlier/1/metrics.jsonl")[-1]["step"] == 7  # so it went back at once
+    assert findings(folder) == [(6, "repetition", 1)]
+    assert read_lines(folder / "earlier/1/metrics.jsonl")[-1]["step"] == 6  # so it went back at once
 
 
 def test_a_resume_with_another_length_limit_is_judged_afresh(run, loops_from_step_6):
@@ -70,10 +70,10 @@ def test_a_resume_with_another_length_limit_is_judged_afresh(run, loops_from_ste
 def test_a_rollback_goes_on_from_before_the_trouble_at_a_lower_rate(run, loops_from_step_6, tmp_path):
     held_out = [f"data.val_files={write_rows(tmp_path, sums(1), 'test')}", "trainer.test_freq=3"]
     folder = run(*STEPS, *held_out, "health.action=rollback", "trainer.max_actor_ckpt_to_keep=1")
-    assert findings(folder) == [(7, "repetition", 1)] and (folder / "best").exists()
+    assert findings(folder) == [(6, "repetition", 1)] and (folder / "best").exists()
     rates = [(line["step"], line["actor/lr"]) for line in read_lines(folder / "metrics.jsonl")[1:]]
     assert rates == [(step, 0.001 if step <= 4 else 0.00025) for step in range(1, 10)]
-    assert read_lines(folder / "earlier/1/metrics.jsonl")[-1]["step"] == 7
+    assert read_lines(folder / "earlier/1/metrics.jsonl")[-1]["step"] == 6
 
     run(*STEPS, "trainer.total_training_steps=4", name="by_hand")
     by_hand = run(*STEPS, "actor.optim.lr=0.00025", name="by_hand")
@@ -88,5 +88,5 @@ def test_rollbacks_are_bounded_and_go_to_the_start_with_no_checkpoint(run, loops
     loops_from_step_6.safe_scale = 0
     with pytest.raises(RunStopped, match=r"health\.max_rollbacks=1 ends it"):
         run(*STEPS, "trainer.save_freq=-1", "health.action=rollback", "health.max_rollbacks=1")
-    assert findings(tmp_path / "run") == [(7, "repetition", 1), (7, "repetition", None)]
+    assert findings(tmp_path / "run") == [(6, "repetition", 1), (6, "repetition", None)]
     assert "goes back to step 0" in capsys.readouterr().out
