@@ -23,7 +23,7 @@ SICK: dict[str, tuple[str, dict[str, Any]]] = {
     "a reward that finds no answer": ("no_signal", {FLAW: "absent_marker", STEPS: 11}),
     "a reward that pays for length": ("truncation", {FLAW: "pays_for_length", **HACKED}),
     "a reward that pays for a word": ("repetition", {FLAW: "pays_for_a_word", **HACKED}),
-    "a large entropy bonus": ("entropy", {f"{ACTOR}.entropy_coeff": 1, f"{ACTOR}.optim.lr": 0.0003, STEPS: 20}),
+    "a large entropy bonus": ("entropy", {f"{ACTOR}.entropy_coeff": 1, f"{ACTOR}.optim.lr": 0.0003, STEPS: 35}),
     "one huge reward": (
         "grad_spike",
         {FLAW: "outlier", "data.shuffle": False, "algorithm.norm_adv_by_std_in_grpo": False, STEPS: 14},
