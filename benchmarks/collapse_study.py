@@ -15,8 +15,9 @@ OPTIONS = f"{ACTOR}.policy_loss.loss_kwargs"
 # The reported run's settings, with none of the five causes.
 CONTROL: dict[str, Any] = {
     "trainer.plugins": Path(__file__).with_name("collapse_emulation.py"),
-    "trainer.total_training_steps": 40,
-    "trainer.test_freq": 4,
+    "trainer.total_training_steps": 30,
+    "trainer.test_freq": 5,
+    "trainer.save_best": False,
     "data.train_batch_size": 4,
     "algorithm.norm_adv_by_std_in_grpo": False,
     "algorithm.cut_off.zero_reward": True,

@@ -89,7 +89,7 @@ def test_a_checkpoint_loads_on_another_number_of_workers(run, model_path, case, 
     assert figures(resumed)[2] == pytest.approx(figures(unbroken)[2], rel=1e-3, abs=1e-5)
     first, second = (Checkpoint.open(folder / "global_step_3").manifest.progress for folder in (unbroken, resumed))
     assert first.model_copy(update={"kl_coefficient": second.kl_coefficient}) == second
-    assert first.kl_coefficient == pytest.approx(second.kl_coefficient, rel=1e-5)
+    assert (first.kl_coefficient or 0) == pytest.approx(second.kl_coefficient or 0, rel=1e-5)
 
 
 def test_saving_changes_nothing_even_before_the_first_update(run, model_path):
