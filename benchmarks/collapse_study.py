@@ -10,7 +10,7 @@ from benchmarks.launch import read_lines, train_small_runs
 from benchmarks.toy_task import prepare
 from rlcore.settings.verl_keys import ACTOR, ROLLOUT
 
-RATE, SEEDS = 1e-3, 3
+HIGH_RATE, SEEDS = 1e-3, 3  # it stands for the reported rate, which is five times the recipe's
 OPTIONS = f"{ACTOR}.policy_loss.loss_kwargs"
 # The reported run's settings, with none of the five causes.
 CONTROL: dict[str, Any] = {
@@ -25,13 +25,14 @@ CONTROL: dict[str, Any] = {
     f"{ACTOR}.ppo_epochs": 3,
     f"{ACTOR}.clip_ratio_high": 0.3,
     f"{ACTOR}.clip_ratio_c": 1e9,
-    f"{ACTOR}.optim.lr": RATE,
+    f"{ACTOR}.optim.lr": HIGH_RATE / 5,
     f"{ACTOR}.optim.weight_decay": 0,
     f"{ACTOR}.policy_loss.loss_mode": "emulated",
-    f"{OPTIONS}.bfloat16_weights": True,
+    f"{OPTIONS}.bfloat16_weights": False,
 }
 CAUSES: dict[str, dict[str, Any]] = {
-    "1 float32 master weights": {f"{OPTIONS}.bfloat16_weights": False},
+    "1 five times the rate, on float32 weights": {f"{ACTOR}.optim.lr": HIGH_RATE},
+    "bfloat16 weights at that rate": {f"{ACTOR}.optim.lr": HIGH_RATE, f"{OPTIONS}.bfloat16_weights": True},
     "2 cut-off samples masked": {"algorithm.cut_off.mask": True},
     "3 one prompt an update": {"data.train_batch_size": 1},
     "4 truncated and penalised sampling": {
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where the runs go")
     root = parser.parse_args().folder
     base = prepare(root / "task") | CONTROL
-    cases = {"none": {}, **CAUSES, "all": {key: value for cause in CAUSES.values() for key, value in cause.items()}}
+    cases = {"none": {}, **CAUSES}
     folders = {name: [root / f"{name.split()[0]}-{seed}" for seed in range(SEEDS)] for name in cases}
     train_small_runs(
         {folders[name][seed]: base | cases[name] | {"trainer.seed": seed} for seed in range(SEEDS) for name in cases}
