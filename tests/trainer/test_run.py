@@ -124,6 +124,7 @@ def test_no_pass_is_made_whose_result_is_unused(run, overrides):
         "describe",
         "fingerprints",
         "checkpoint_bytes",
+        "costs",
         "start_generating",
         "sleep",
         "backward",
