@@ -1,4 +1,4 @@
-"""Lays sequences end to end as one row of tokens, with each group's prompt present once."""
+"""Lays sequences end to end as one row of tokens, with each group's prompt, and the prompts' opening, present once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,65 +9,87 @@ from torch import Tensor
 
 from rlcore.batch import Batch
 
+SHORTEST_OPENING = 16  # a shorter one saves less than gathering its keys costs
+
 
 @dataclass(frozen=True)
 class Segments:
     """Who attends to whom in a packed row.
 
-    The row is cut into segments. Each sees its own tokens causally, after any prompt that it shares.
+    The row is cut into segments. Each sees its own tokens causally, after any that it shares.
     """
 
     query_lengths: list[int]
     key_lengths: list[int]
     keys: Tensor | None = None  # [sum of key_lengths], each segment's keys in the row; None if none is shared
 
-    @classmethod
-    def separate(cls, lengths: Sequence[int]) -> "Segments":
-        return cls(list(lengths), list(lengths))
-
 
 @dataclass(frozen=True)
-class Packed:
-    """A batch as a model takes it. A response's last token predicts nothing, and is left out of the row."""
-
+class Row:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     segments: Segments
+
+
+@dataclass(frozen=True)
+class Packed(Row):
+    """A batch as a model takes it. A response's last token predicts nothing, and is left out of the row."""
+
     predictors: Tensor  # [response tokens], the place in the row whose output predicts each label
     labels: Tensor  # [response tokens]
 
 
 def pack(batch: Batch) -> Packed:
     """Packs a batch that has at least one row, each with a prompt and a response."""
-    rows = batch.token_ids.split(batch.offsets.diff().tolist())
-    groups, prompt_lengths = batch.groups.tolist(), batch.prompt_lengths.tolist()
-    tokens: list[Tensor] = []
-    positions: list[Tensor] = []
-    keys: list[Tensor] = []
-    predictors, labels = [], []
-    nothing = torch.arange(0)
-    size = 0
+    rows, prompt_lengths = batch.token_ids.split(batch.offsets.diff().tolist()), batch.prompt_lengths.tolist()
+    groups = [list(run) for _, run in groupby(range(len(batch)), batch.groups.tolist().__getitem__)]
+    prompts = [rows[members[0]][: prompt_lengths[members[0]]] for members in groups]
+    layout, predictors, labels = _Layout(prompts), [], []
+    for prompt, members in zip(prompts, groups, strict=True):
+        shared = layout.add(prompt, layout.opening) if len(members) > 1 else layout.opening
+        for member in members:
+            predictors.append(layout.add(rows[member][:-1], shared)[len(prompt) - 1 :])
+            labels.append(rows[member][len(prompt) :])
+    row = layout.row()
+    return Packed(row.token_ids, row.positions, row.segments, torch.cat(predictors), torch.cat(labels))
 
-    def add_segment(token_ids: Tensor, shared: Tensor) -> Tensor:
-        """Appends `token_ids` [n], which follow the places `shared` [m]. Returns all m + n places."""
-        nonlocal size
-        places = torch.cat([shared, torch.arange(size, size + len(token_ids))])
+
+def pack_prompts(prompts: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    """Of `prompts`, each [tokens]. Also returns the place in the row of each of their tokens: [all tokens]."""
+    layout = _Layout(prompts)
+    places = torch.cat([layout.add(prompt, layout.opening) for prompt in prompts])
+    return layout.row(), places
+
+
+class _Layout:
+    """A row in the making. It begins with what all `prompts` begin with, such as a system prompt."""
+
+    def __init__(self, prompts: Sequence[Tensor]) -> None:
+        self._tokens: list[Tensor] = []
+        self._positions: list[Tensor] = []
+        self._keys: list[Tensor] = []
+        self._size = 0
+        self.opening = self.add(_common_opening(prompts), torch.arange(0))
+
+    def add(self, sequence: Tensor, shared: Tensor) -> Tensor:
+        """Appends `sequence` [n] but for its first m tokens, whose places are `shared` [m]. Returns all n places."""
+        token_ids = sequence[len(shared) :]
+        places = torch.cat([shared, torch.arange(self._size, self._size + len(token_ids))])
         if len(token_ids):
-            tokens.append(token_ids)
-            positions.append(torch.arange(len(shared), len(places)))
-            keys.append(places)
-            size += len(token_ids)
+            self._tokens.append(token_ids)
+            self._positions.append(torch.arange(len(shared), len(places)))
+            self._keys.append(places)
+            self._size += len(token_ids)
         return places
 
-    for _, run in groupby(range(len(batch)), groups.__getitem__):
-        members = list(run)
-        prompt_length = prompt_lengths[members[0]]
-        shared = add_segment(rows[members[0]][:prompt_length], nothing) if len(members) > 1 else nothing
-        for row in members:
-            places = add_segment(rows[row][len(shared) : -1], shared)
-            predictors.append(places[prompt_length - 1 :])
-            labels.append(rows[row][prompt_length:])
+    def row(self) -> Row:
+        queries, keys = [len(t) for t in self._tokens], [len(k) for k in self._keys]
+        segments = Segments(queries, keys, None if keys == queries else torch.cat(self._keys))
+        return Row(torch.cat(self._tokens), torch.cat(self._positions), segments)
 
-    query_lengths, key_lengths = [len(t) for t in tokens], [len(k) for k in keys]
-    segments = Segments(query_lengths, key_lengths, None if key_lengths == query_lengths else torch.cat(keys))
-    return Packed(torch.cat(tokens), torch.cat(positions), segments, torch.cat(predictors), torch.cat(labels))
+
+def _common_opening(prompts: Sequence[Tensor]) -> Tensor:
+    shortest = min(map(len, prompts))
+    starts = torch.stack([prompt[:shortest] for prompt in prompts])
+    length = int((starts == starts[0]).all(0).cumprod(0).sum())
+    return starts[0, : length if len(prompts) > 1 and length >= SHORTEST_OPENING else 0]

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlcore.batch import Batch
-from rlcore.packing import pack
+from rlcore.packing import SHORTEST_OPENING, pack, pack_prompts
 from rlcore.partition import split_by_budget, split_evenly
 
 
@@ -24,19 +24,44 @@ def cost(rows, prompts, responses, groups):
     return sum({groups[row]: len(prompts[row]) for row in rows}.values()) + sum(len(responses[row]) for row in rows)
 
 
+def seen_by_each_place(row):
+    segments = row.segments
+    keys = (torch.arange(len(row.token_ids)) if segments.keys is None else segments.keys).split(segments.key_lengths)
+    seen = [k[: len(k) - n + i + 1] for k, n in zip(keys, segments.query_lengths, strict=True) for i in range(n)]
+    assert all(row.positions[places].tolist() == list(range(len(places))) for places in seen)
+    return [row.token_ids[places].tolist() for places in seen]
+
+
+def assert_each_label_sees_its_own_history(packed, prompts, responses):
+    seen = seen_by_each_place(packed)
+    histories = [p + r[:i] for p, r in zip(prompts, responses, strict=True) for i in range(len(r))]
+    assert [seen[place] for place in packed.predictors] == histories
+    assert packed.labels.tolist() == [token for response in responses for token in response]
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_each_label_is_predicted_from_its_own_history_and_nothing_else(seed):
     prompts, responses, groups = rows = random_rows(random.Random(seed))
     packed = pack(Batch.from_rows(*rows))
-    segments, size = packed.segments, len(packed.token_ids)
-    keys = (torch.arange(size) if segments.keys is None else segments.keys).split(segments.key_lengths)
-    seen = [k[: len(k) - n + i + 1] for k, n in zip(keys, segments.query_lengths, strict=True) for i in range(n)]
+    assert_each_label_sees_its_own_history(packed, prompts, responses)
+    assert len(packed.token_ids) == cost(range(len(groups)), *rows) - len(groups)
 
-    histories = [p + r[:i] for p, r in zip(prompts, responses, strict=True) for i in range(len(r))]
-    assert [packed.token_ids[seen[place]].tolist() for place in packed.predictors] == histories
-    assert all(packed.positions[places].tolist() == list(range(len(places))) for places in seen)
-    assert packed.labels.tolist() == [token for response in responses for token in response]
-    assert size == cost(range(len(groups)), *rows) - len(groups)
+
+@pytest.mark.parametrize("seed", range(25))
+def test_what_all_prompts_open_with_is_in_the_row_once(seed):
+    rng = random.Random(seed)
+    opening = list(range(100, 100 + SHORTEST_OPENING + rng.randint(0, 3)))
+    distinct = [opening + rng.choices(range(2), k=rng.randint(0, 3)) for _ in range(rng.randint(2, 4))]
+    groups = [group for group in range(len(distinct)) for _ in range(rng.randint(1, 2))]
+    prompts, responses = [distinct[g] for g in groups], [rng.choices(range(9), k=rng.randint(1, 3)) for _ in groups]
+    packed = pack(Batch.from_rows(prompts, responses, groups))
+    assert_each_label_sees_its_own_history(packed, prompts, responses)
+
+    row, places = pack_prompts([torch.tensor(prompt) for prompt in distinct])
+    seen = seen_by_each_place(row)
+    assert [seen[place] for place in places] == [p[: i + 1] for p in distinct for i in range(len(p))]
+    assert [t for t in packed.token_ids.tolist() if t >= 100] == opening
+    assert [t for t in row.token_ids.tolist() if t >= 100] == opening
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 
 from rlcore.batch import Batch
 from rlcore.errors import UserError
-from rlcore.packing import pack
+from rlcore.packing import SHORTEST_OPENING, pack
 from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
@@ -37,8 +37,8 @@ def packed_logprobs(model, transform, batch=BATCH):
     return head(model.get_output_embeddings(), hidden[packed.predictors], packed.labels)[0]
 
 
-def assert_same_values_and_gradients(model, got, reference):
-    want = torch.cat([plain.logprobs(reference, p, r, 0.7) for p, r in zip(PROMPTS, RESPONSES, strict=True)])
+def assert_same_values_and_gradients(model, got, reference, prompts=PROMPTS):
+    want = torch.cat([plain.logprobs(reference, p, r, 0.7) for p, r in zip(prompts, RESPONSES, strict=True)])
     torch.testing.assert_close(got, want, atol=2e-5, rtol=1e-5)
     for logprobs in (got, want):
         (logprobs * torch.linspace(-1, 1, len(want))).sum().backward()
@@ -55,6 +55,16 @@ def test_packed_rows_score_as_each_does_alone(model_path, architecture, query_bl
     assert found.packs
     route_attention(model)
     assert_same_values_and_gradients(model, packed_logprobs(model, found.logits), open_plain(model_path(architecture)))
+
+
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+def test_rows_that_share_an_opening_score_as_each_does_alone(model_path, architecture):
+    model = open_model(ModelSettings(path=model_path(architecture)))
+    found = inspect_architecture(model, 64)
+    route_attention(model)
+    prompts = [[*range(40, 40 + SHORTEST_OPENING), *prompt] for prompt in PROMPTS]
+    got = packed_logprobs(model, found.logits, Batch.from_rows(prompts, RESPONSES, BATCH.groups.tolist()))
+    assert_same_values_and_gradients(model, got, open_plain(model_path(architecture)), prompts)
 
 
 @pytest.mark.parametrize(

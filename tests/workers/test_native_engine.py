@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from rlcore.packing import SHORTEST_OPENING
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.types import Request, Sampling
 from tests.support import plain
@@ -31,9 +32,9 @@ def build(path, device="cpu", **settings):
     return engine
 
 
-def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2):
+def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2, opening=()):
     rng = random.Random(0)
-    prompts = [rng.choices(range(3, 64), k=length) for length in prompt_lengths]
+    prompts = [[*opening, *rng.choices(range(3, 64), k=length)] for length in prompt_lengths]
     return [Request(i, prompts[i // samples], sampling, 100 + i) for i in range(len(prompts) * samples)]
 
 
@@ -69,6 +70,14 @@ def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, archit
     engine = build(path, device)
     assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
     assert (type(engine.core.runner).__name__ == "SequentialRunner") == (architecture in UNPACKABLE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(model_path, architecture, device):
+    path = model_path(architecture)
+    requests = requests_of(Sampling(4), (1, 2, 20), opening=range(3, 6 + SHORTEST_OPENING))
+    assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlcore.packing import Segments
+from rlcore.packing import pack_prompts
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, route_attention
 from workers.model.head import run_body
@@ -85,18 +85,16 @@ class PagedRunner:
 
     def _prefill(self, prefills: list[Prefill]) -> None:
         size, ranges = self._page_size, [np.arange(len(prefill.token_ids)) for prefill in prefills]
-        places = [np.array(p.pages)[at // size] * size + at % size for p, at in zip(prefills, ranges, strict=True)]
-        token_ids, positions, slots = (
-            torch.from_numpy(np.concatenate(parts)).to(self._device)
-            for parts in ([prefill.token_ids for prefill in prefills], ranges, places)
+        own_slots = [np.array(p.pages)[at // size] * size + at % size for p, at in zip(prefills, ranges, strict=True)]
+        row, places = pack_prompts([torch.from_numpy(prefill.token_ids) for prefill in prefills])
+        token_ids, positions, places, slots = (
+            tensor.to(self._device)
+            for tensor in (row.token_ids, row.positions, places, torch.from_numpy(np.concatenate(own_slots)))
         )
-        attention, caches = (
-            PackedAttention(Segments.separate([len(r) for r in ranges]), self._device),
-            iter(self._caches),
-        )
+        attention, caches = PackedAttention(row.segments, self._device), iter(self._caches)
 
         def attend(call: AttentionCall) -> Tensor:
-            next(caches).store(slots, call.key, call.value)
+            next(caches).store(slots, call.key[places], call.value[places])
             return attention(call)
 
         run_body(self._model, token_ids, position_ids=positions[None], use_cache=False, attend=attend)
