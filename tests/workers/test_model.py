@@ -96,7 +96,9 @@ def test_logprobs_and_entropy_are_at_the_temperature():
     assert entropy.item() == pytest.approx(-0.8 * math.log(0.8) - 0.2 * math.log(0.2))
 
 
-def test_the_full_logits_are_neither_made_nor_kept():
+@pytest.mark.parametrize("block_rows", [3, 10])
+def test_the_full_logits_are_neither_made_nor_kept(block_rows, monkeypatch):
+    monkeypatch.setattr("workers.model.head.CPU_BLOCK_LOGITS", block_rows * 1000)
     layer, hidden, labels = torch.nn.Linear(4, 1000), torch.randn(103, 4), torch.randint(1000, (103,))
     head, saved = PolicyHead(LogitTransform(), 1.0, chunk_logits=10 * 1000, entropy_gradient=True), []
     with LargestTensor() as largest:
@@ -107,6 +109,14 @@ def test_the_full_logits_are_neither_made_nor_kept():
     whole = torch.distributions.Categorical(logits=layer(hidden))
     (want,) = torch.autograd.grad((whole.log_prob(labels) + whole.entropy()).sum(), layer.weight)
     torch.testing.assert_close(got, want)
+
+
+def test_bfloat16_attention_keeps_its_type_and_is_within_rounding_of_plain_torch():
+    packed = pack(Batch.from_rows([[1] * 9], [[1] * 4], [0]))
+    inputs = torch.randn(3, 12, 2, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    got = PackedAttention(packed.segments, inputs.device)(AttentionCall(*inputs, ScoreRule(0.3)))
+    want = torch.nn.functional.scaled_dot_product_attention(*inputs.double().transpose(1, 2), is_causal=True, scale=0.3)
+    torch.testing.assert_close(got, want.transpose(0, 1).bfloat16())
 
 
 def test_copies_of_a_long_shared_prompt_are_not_kept_for_the_backward_pass():

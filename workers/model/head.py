@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from rlcore.errors import UserError
 
+CPU_BLOCK_LOGITS = 2**20
+
 
 def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
     """Runs `token_ids` [tokens] up to the output layer. Returns its input [tokens, hidden] and the outputs."""
@@ -95,15 +97,19 @@ class PolicyHead:
         """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and entropy, each [tokens]."""
 
         def score(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            return self._pick(self._transform.project(layer, hidden), labels)
+            raw = self._transform.project(layer, hidden)
+            if not raw.is_cpu:
+                return self._pick(raw, labels)
+            # A block's float32 copies stay in the processor's cache. A whole chunk's would each take fresh pages.
+            rows = max(CPU_BLOCK_LOGITS // layer.out_features, 1)
+            blocks = zip(raw.split(rows), labels.split(rows), strict=True)
+            return _joined([checkpoint(self._pick, *block, use_reentrant=False) for block in blocks])
 
         size = max(self._chunk_logits // layer.out_features, 1)
         # The short chunk goes first. The last is kept, not recomputed: the backward pass begins with it.
         bounds = list(range((len(labels) - 1) % size + 1, len(labels), size))
         *early, last = zip(hidden.tensor_split(bounds), labels.tensor_split(bounds), strict=True)
-        results = [*(checkpoint(score, *chunk, use_reentrant=False) for chunk in early), score(*last)]
-        logprobs, entropy = zip(*results, strict=True)
-        return torch.cat(logprobs), torch.cat(entropy)
+        return _joined([*(checkpoint(score, *chunk, use_reentrant=False) for chunk in early), score(*last)])
 
     def _from_raw(self, raw: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._transform(raw)
@@ -112,3 +118,8 @@ class PolicyHead:
         if not self._entropy_gradient:
             logprobs = logprobs.detach()
         return chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs)
+
+
+def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    logprobs, entropy = zip(*parts, strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)

@@ -44,8 +44,10 @@ class PackedAttention:
         return flash_attention(call, self._offsets, longest)
 
     def _plain(self, call: AttentionCall) -> Tensor:
-        queries = call.query.split(self._segments.query_lengths)
-        keys, values = (tensor.split(self._segments.key_lengths) for tensor in (call.key, call.value))
+        # On a CPU, float32 attention is faster than bfloat16 over short segments, and as fast over long ones.
+        dtype = torch.float32 if call.query.is_cpu else call.query.dtype
+        queries = call.query.to(dtype).split(self._segments.query_lengths)
+        keys, values = (tensor.to(dtype).split(self._segments.key_lengths) for tensor in (call.key, call.value))
         outputs = []
         for query, key, value in zip(queries, keys, values, strict=True):
             if len(key) <= QUERY_BLOCK:
@@ -58,7 +60,7 @@ class PackedAttention:
                 # Recomputed, or the blocks' saved masks would add up to a tokens-by-tokens one.
                 arguments = (block, key[start:end], value[start:end], call.rule)
                 outputs.append(checkpoint(_attend_to_end, *arguments, use_reentrant=False))
-        return torch.cat(outputs)
+        return torch.cat(outputs).to(call.query.dtype)
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
