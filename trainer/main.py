@@ -1,5 +1,6 @@
 """python -m trainer.main [--config-name RECIPE] key=value ..."""
 
+import gc
 import os
 import sys
 import warnings
@@ -54,6 +55,7 @@ def _launch(config: DictConfig) -> None:
         with console.capturing():
             from trainer.run import run  # torch, transformers and Ray take seconds to import
 
+            gc.freeze()  # or each full collection walks all that they made, and stalls a step
             run(launch, console)
 
 
