@@ -1,7 +1,7 @@
 """The least time that a device could take for each phase of a step: the larger of its arithmetic and its traffic.
 
-A group's prompt counts once, and nothing is recomputed. Only matrix products count as arithmetic, and only weights,
-the cache and the optimizer's state as traffic.
+A group's prompt is computed once, and so is what all prompts open with. Nothing is recomputed. Only matrix products
+count as arithmetic, and only weights, the cache and the optimizer's state as traffic.
 """
 
 from dataclasses import dataclass
@@ -41,6 +41,7 @@ class Work:
     groups: np.ndarray  # numbered from 0
     prompt_lengths: np.ndarray
     lengths: np.ndarray
+    opening: int = 0  # tokens that all the prompts begin with
 
     @property
     def prompts(self) -> np.ndarray:
@@ -92,8 +93,13 @@ def generation_floor(work: Work, model: ModelCost, rates: Rates, devices: int, s
 
 def _prefill_flops(work: Work, model: ModelCost) -> float:
     """A prompt's last token is fed in with its first response token's step."""
+
+    def flops(fed: np.ndarray) -> float:
+        return float((2 * model.body * fed + model.attention * fed * (fed + 1) / 2).sum())
+
     fed = work.prompts - 1.0
-    return float((2 * model.body * fed + model.attention * fed * (fed + 1) / 2).sum())
+    repeated = np.sort(np.minimum(fed, work.opening))[:-1]
+    return flops(fed) - flops(repeated)
 
 
 def _weight_bytes(model: ModelCost) -> int:

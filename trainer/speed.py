@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 
@@ -59,4 +60,6 @@ def _work(trajectories: Sequence[Trajectory]) -> floor.Work:
     groups, prompts, lengths = np.array(
         [(t.group, len(t.prompt.token_ids), len(t.completion.token_ids)) for t in trajectories]
     ).T
-    return floor.Work(np.unique(groups, return_inverse=True)[1], prompts, lengths)
+    columns = zip(*(t.prompt.token_ids for t in trajectories), strict=False)
+    opening = list(takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    return floor.Work(np.unique(groups, return_inverse=True)[1], prompts, lengths, len(opening))

@@ -3,15 +3,19 @@
 import gzip
 import json
 import random
+from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from rlcore.batch import Batch
 from rlcore.floor import ModelCost, Rates, Work, forward_flops, generation_floor, update_flops
+from rlcore.packing import pack
 from tests.support.models import make_model
 from tests.support.workers import read_lines
+from trainer.profiler import _events
 from workers.rates import model_cost
 
 
@@ -44,6 +48,28 @@ def test_generation_takes_the_slower_of_arithmetic_and_traffic_at_each_token(see
         want += max(flops / 8e6, (20000 + 64 * sum(p - 1 + rows * token for p, rows in going)) / 1e6)
     work = Work(*np.array([(g, p, length) for g, (p, lengths) in enumerate(groups) for length in lengths]).T)
     assert generation_floor(work, cost, rates, 1, 1) == pytest.approx(want)
+
+
+@pytest.mark.parametrize("own_tokens", [(1, 5, 9), (0, 5, 0)])
+def test_the_floor_counts_the_tokens_that_a_row_with_a_shared_opening_holds(own_tokens):
+    prompts = [[*range(100), *[200 + group] * own] for group, own in enumerate(own_tokens) for _ in range(2)]
+    groups = [0, 0, 1, 1, 2, 2]
+    row = pack(Batch.from_rows(prompts, [[1] * 7] * 6, groups))
+    work = Work(np.array(groups), np.array([len(p) for p in prompts]), np.full(6, 7), opening=100)
+    counted = forward_flops(work, ModelCost(1, 0, 0, 0, 1, 1, 2)) / 2
+    assert 0 <= counted - len(row.token_ids) <= len(groups)  # the floor feeds a prompt's last token for each response
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_spans_of_each_track_nest(seed):
+    rng = random.Random(seed)
+    spans = [(str(i), start, start + rng.randint(1, 9)) for i, start in enumerate(rng.choices(range(20), k=30))]
+    events = [event for event in _events({"worker": spans}) if event["ph"] == "X"]
+    origin = min(start for _, start, _ in spans)
+    assert {(e["name"], e["ts"] / 1e6 + origin, (e["ts"] + e["dur"]) / 1e6 + origin) for e in events} == set(spans)
+    for first, later in combinations(events, 2):
+        end = first["ts"] + first["dur"]
+        assert first["tid"] != later["tid"] or later["ts"] >= end or later["ts"] + later["dur"] <= end
 
 
 def test_a_run_logs_its_floor_and_traces_the_driver_and_every_worker(run):
