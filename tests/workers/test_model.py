@@ -27,6 +27,8 @@ from workers.model.packed_attention import PackedAttention
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
 RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [30, 31], [32, 33, 34], [35], [36]]
 BATCH = Batch.from_rows(PROMPTS, RESPONSES, [0, 0, 0, 1, 2, 2])
+OPENED_PROMPTS = [[*range(40, 40 + SHORTEST_OPENING), *prompt] for prompt in PROMPTS]
+OPENED_BATCH = Batch.from_rows(OPENED_PROMPTS, RESPONSES, BATCH.groups.tolist())
 
 
 def packed_logprobs(model, transform, batch=BATCH):
@@ -62,9 +64,8 @@ def test_rows_that_share_an_opening_score_as_each_does_alone(model_path, archite
     model = open_model(ModelSettings(path=model_path(architecture)))
     found = inspect_architecture(model, 64)
     route_attention(model)
-    prompts = [[*range(40, 40 + SHORTEST_OPENING), *prompt] for prompt in PROMPTS]
-    got = packed_logprobs(model, found.logits, Batch.from_rows(prompts, RESPONSES, BATCH.groups.tolist()))
-    assert_same_values_and_gradients(model, got, open_plain(model_path(architecture)), prompts)
+    got = packed_logprobs(model, found.logits, OPENED_BATCH)
+    assert_same_values_and_gradients(model, got, open_plain(model_path(architecture)), OPENED_PROMPTS)
 
 
 @pytest.mark.parametrize(
@@ -111,12 +112,16 @@ def test_the_full_logits_are_neither_made_nor_kept(block_rows, monkeypatch):
     torch.testing.assert_close(got, want)
 
 
-def test_bfloat16_attention_keeps_its_type_and_is_within_rounding_of_plain_torch():
-    packed = pack(Batch.from_rows([[1] * 9], [[1] * 4], [0]))
-    inputs = torch.randn(3, 12, 2, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
-    got = PackedAttention(packed.segments, inputs.device)(AttentionCall(*inputs, ScoreRule(0.3)))
-    want = torch.nn.functional.scaled_dot_product_attention(*inputs.double().transpose(1, 2), is_causal=True, scale=0.3)
-    torch.testing.assert_close(got, want.transpose(0, 1).bfloat16())
+@pytest.mark.parametrize("window", [None, 4])
+def test_on_a_cpu_bfloat16_attention_is_the_float32_one_rounded_once(window):
+    packed, random = pack(OPENED_BATCH), torch.Generator().manual_seed(0)
+    drawn = [torch.randn(len(packed.token_ids), heads, 8, generator=random).bfloat16() for heads in (4, 2, 2, 4)]
+    results = []
+    for dtype in (torch.bfloat16, torch.float32):
+        *inputs, weights = (tensor.to(dtype).detach().requires_grad_() for tensor in drawn)
+        output = PackedAttention(packed.segments, weights.device)(AttentionCall(*inputs, ScoreRule(0.3, window)))
+        results.append([output, *torch.autograd.grad(output, inputs, weights)])
+    torch.testing.assert_close(results[0], [tensor.bfloat16() for tensor in results[1]], atol=0, rtol=0)
 
 
 def test_copies_of_a_long_shared_prompt_are_not_kept_for_the_backward_pass():
@@ -153,10 +158,11 @@ def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch)
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("kernels", ["torch", "flash_attn"])
-def test_flash_attention_matches_the_plain_path(window, kernels, monkeypatch):
+@pytest.mark.parametrize("batch", [BATCH, OPENED_BATCH], ids=["prompts", "opening"])
+def test_flash_attention_matches_the_plain_path(batch, window, kernels, monkeypatch):
     package = None if kernels == "torch" else pytest.importorskip("flash_attn")
     monkeypatch.setattr(flash, "_package", lambda: (package, kernels))
-    packed = pack(BATCH)
+    packed = pack(batch)
     attention, results = PackedAttention(packed.segments, torch.device("cuda")), []
     drawn = [torch.randn(len(packed.token_ids), heads, 64, device="cuda").bfloat16() for heads in (4, 2, 2, 4)]
     for dtype in (torch.bfloat16, torch.float32):

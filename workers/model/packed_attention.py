@@ -36,18 +36,19 @@ class PackedAttention:
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, rule: ScoreRule) -> Tensor:
         """The tensors are [tokens, heads, dim]."""
         if self._keys is not None:
-            key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        call = AttentionCall(query, key, value, rule)
+            # In float32, since the backward pass adds up the gradients of a shared key's many copies.
+            key, value = (tensor.float().index_select(0, self._keys) for tensor in (key, value))
+        # On a CPU, float32 attention is faster than bfloat16 over short segments, and as fast over long ones.
+        dtype = torch.float32 if query.is_cpu else query.dtype
+        call = AttentionCall(query.to(dtype), key.to(dtype), value.to(dtype), rule)
         if not flash_applies(call):
-            return self._plain(call)
+            return self._plain(call).to(query.dtype)
         longest = max(self._segments.query_lengths), max(self._segments.key_lengths)
         return flash_attention(call, self._offsets, longest)
 
     def _plain(self, call: AttentionCall) -> Tensor:
-        # On a CPU, float32 attention is faster than bfloat16 over short segments, and as fast over long ones.
-        dtype = torch.float32 if call.query.is_cpu else call.query.dtype
-        queries = call.query.to(dtype).split(self._segments.query_lengths)
-        keys, values = (tensor.to(dtype).split(self._segments.key_lengths) for tensor in (call.key, call.value))
+        queries = call.query.split(self._segments.query_lengths)
+        keys, values = (tensor.split(self._segments.key_lengths) for tensor in (call.key, call.value))
         outputs = []
         for query, key, value in zip(queries, keys, values, strict=True):
             if len(key) <= QUERY_BLOCK:
@@ -60,7 +61,7 @@ class PackedAttention:
                 # Recomputed, or the blocks' saved masks would add up to a tokens-by-tokens one.
                 arguments = (block, key[start:end], value[start:end], call.rule)
                 outputs.append(checkpoint(_attend_to_end, *arguments, use_reentrant=False))
-        return torch.cat(outputs).to(call.query.dtype)
+        return torch.cat(outputs)
 
 
 def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
