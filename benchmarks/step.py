@@ -1,6 +1,7 @@
 """Times training steps beside the device's floor and beside peers, on one device. Exits 1 on a missed target."""
 
 import argparse
+import math
 import multiprocessing
 import os
 import sys
@@ -53,6 +54,13 @@ def memory_cap(gib: float | None) -> Iterator[None]:
         yield
 
 
+def print_phases(title: str, typical: Callable[[str], float]) -> None:
+    print(f"\n{title}\n  {'seconds':<22}{'taken':>9}{'floor':>9}{'times':>7}")
+    for phase in (phase for phase in PHASES if typical(f"timing_s/{phase}")):
+        taken, floor = typical(f"timing_s/{phase}"), typical(f"perf/floor_s/{phase}")
+        print(f"  {phase:<22}{taken:9.2f}{floor:9.2f}{taken / floor:7.2f}", flush=True)
+
+
 def measure(name: str, shape: str | None, model: str, options: argparse.Namespace, dtype: str) -> list[Check]:
     workload, device = WORKLOADS[name], options.device
     rows = workload.rows(shape, options.steps + 1)
@@ -64,32 +72,33 @@ def measure(name: str, shape: str | None, model: str, options: argparse.Namespac
         for line in (first, *steps):  # a user waits for this too
             line["timing_s/step"] += line["timing_s/write_samples"]
         start_up = (folder / "run/rollouts/1.jsonl").stat().st_mtime - first["timing_s/step"] - launched
+
+        def typical(metric: str) -> float:
+            return median(step.get(metric, 0) for step in steps)
+
+        print_phases(f"{name}, {shape or model}, on {device} in {dtype}", typical)  # before a peer can fail
         arguments = workload, model, rows, device, dtype
         trl = {on: in_new_process(peers.time_trl, *arguments, on, folder)[1:] for on in options.trl_recompute}
         plain_gap = in_new_process(peers.transformers_gap, *arguments)
         vllm = in_new_process(peers.time_vllm, workload, model, rows, dtype) if find_spec("vllm") else None
 
-    def typical(metric: str) -> float:
-        return median(step.get(metric, 0) for step in steps)
-
-    print(f"\n{name}, {shape or model}, on {device} in {dtype}\n  {'seconds':<22}{'taken':>9}{'floor':>9}{'times':>7}")
-    for phase in (phase for phase in PHASES if typical(f"timing_s/{phase}")):
-        taken, floor = typical(f"timing_s/{phase}"), typical(f"perf/floor_s/{phase}")
-        print(f"  {phase:<22}{taken:9.2f}{floor:9.2f}{taken / floor:7.2f}")
+    print(f"\n{name}, the peers' seconds")
     scaled = f"  scaled up from {workload.peer_prompts} of {workload.prompts} prompts" * bool(workload.peer_prompts)
     for recomputes, seconds in trl.items():
         label = "TRL" if recomputes else "TRL, no recomputation"
         print(f"  {label:<22}" + (f"{median(seconds):9.2f}{scaled}" if seconds else "  out of memory"))
     print(f"  {'vLLM, generation':<22}" + (f"{vllm:9.2f}" if vllm else "  not installed"))
-    step, best_trl = typical("timing_s/step"), min((median(seconds) for seconds in trl.values() if seconds), default=0)
+    step, best_trl = typical("timing_s/step"), min((median(s) for s in trl.values() if s), default=math.nan)
     changing = typical("timing_s/update_weights") + typical("timing_s/sleep")
+    gap, most_gap = typical("training/rollout_probs_diff_mean"), 1.25 * plain_gap
     is_timed = name != "run-3"  # which only has to fit
     return [
         ("times the floor", step / typical("perf/floor_s/step"), None, 1.5 if is_timed else None),
         ("times as fast as TRL", best_trl / step, 5 if is_timed else None, None),
         ("share spent changing sides", changing / step, None, 0.03 if is_timed else None),
         ("seconds to the first step", start_up, None, 60),
-        ("gap over transformers' own", typical("training/rollout_probs_diff_mean") / max(plain_gap, 1e-30), None, 1.25),
+        ("transformers' gap to itself", plain_gap, None, None),
+        ("the engine's gap", gap, None, most_gap),
     ]
 
 
@@ -98,12 +107,10 @@ def report(name: str, checks: list[Check], device: str) -> bool:
     for label, value, least, most in checks:
         if device == "cpu":
             least, most = 3 if (name, label) == ("quickstart", "times as fast as TRL") else None, None
-        met = (least or 0) <= value <= (most or float("inf"))
-        target = (
-            f"  target {'at least' if least else 'at most'} {least or most:g}: {'met' if met else 'MISSED'}"
-            if least or most
-            else ""
-        )
+        met = (least is None or value >= least) and (most is None or value <= most)
+        verdict = "met" if met else "NOT MEASURED" if math.isnan(value) else "MISSED"
+        bound = f"at least {least:.3g}" if least is not None else f"at most {most:.3g}" if most is not None else None
+        target = f"  target {bound}: {verdict}" if bound else ""
         print(f"  {label:<31}{value:9.3g}{target}", flush=True)
         all_met &= met
     return all_met
@@ -119,6 +126,12 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is not (default: 2)")
     parser.add_argument("--trl-recompute", choices=["on", "off", "both"], default="both", help="the faster counts")
     options = parser.parse_args()
+    if options.steps < 1:
+        parser.error("--steps is at least 1")
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, and torch sees no GPU")
+    if not find_spec("trl"):
+        parser.error("TRL is not installed. `make benchmark` installs it")
     options.trl_recompute = {"on": [True], "off": [False], "both": [True, False]}[options.trl_recompute]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}

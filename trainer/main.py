@@ -1,5 +1,6 @@
 """python -m trainer.main [--config-name RECIPE] key=value ..."""
 
+import atexit
 import gc
 import os
 import sys
@@ -56,6 +57,7 @@ def _launch(config: DictConfig) -> None:
             from trainer.run import run  # torch, transformers and Ray take seconds to import
 
             gc.freeze()  # or each full collection walks all that they made, and stalls a step
+            atexit.register(gc.unfreeze)  # Triton reports what is still frozen at the exit as leaked
             run(launch, console)
 
 

@@ -86,6 +86,7 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
         (not settings.pipelined, "pipeline.", "rollout_gpus weight_update_interval", "the hybrid engine is on"),
         (settings.pipelined, "", f"pipeline.partial_rollouts {ROLLOUT}.free_cache_engine", "the engines never stop"),
         (settings.health.action != "rollback", "health.", "max_rollbacks", "health.action is not rollback"),
+        (not settings.trainer.profile_steps, "trainer.", "profile_operators", "trainer.profile_steps is empty"),
         (not settings.uses_critic, "", "critic trainer.critic_warmup", "only gae has a critic"),
     ]:
         yield from ((section + name, reason) for name in names.split() if is_off)

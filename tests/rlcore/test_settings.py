@@ -180,6 +180,7 @@ def test_a_combination_that_makes_no_sense_is_refused(overrides, words):
         ("algorithm.lam=0.9", "critic.model.path=m"),
         ("model.lora_alpha=8", "model.lora_rank=4"),
         ("actor.tau_pos=2", "actor.policy_loss.loss_mode=sapo"),
+        ("trainer.profile_operators=true", "trainer.profile_steps=[2]"),
         ("algorithm.kl_penalty=abs", "algorithm.use_kl_in_reward=true"),
         ("algorithm.rollout_correction.rollout_is_threshold=3", "algorithm.rollout_correction.rollout_is=token"),
     ],

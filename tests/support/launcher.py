@@ -59,6 +59,7 @@ class Launcher:
     def finish(self, process, status=0):
         output, _ = process.communicate(timeout=400)
         assert process.returncode == status, output
+        assert status or "nanobind: leaked" not in output, output
         return output
 
     def run(self, *overrides, status=0):
