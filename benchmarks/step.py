@@ -135,9 +135,7 @@ def main() -> None:
     options.trl_recompute = {"on": [True], "off": [False], "both": [True, False]}[options.trl_recompute]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
-    os.environ.setdefault(
-        "THP_MEM_ALLOC_ENABLE", "1"
-    )  # the trainer gives its workers huge pages, so the peers get them
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # the peers get huge pages, as the trainer's workers do
 
     names = options.workloads or (ON_A_GPU if options.device == "cuda" else ["quickstart"])
     dtype, met = in_new_process(_compute_type, options.device), []

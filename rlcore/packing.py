@@ -69,7 +69,7 @@ class _Layout:
         self._positions: list[Tensor] = []
         self._keys: list[Tensor] = []
         self._size = 0
-        self.opening = self.add(_common_opening(prompts), torch.arange(0))
+        self.opening = self.add(common_opening(prompts), torch.arange(0))
 
     def add(self, sequence: Tensor, shared: Tensor) -> Tensor:
         """Appends `sequence` [n] but for its first m tokens, whose places are `shared` [m]. Returns all n places."""
@@ -88,7 +88,8 @@ class _Layout:
         return Row(torch.cat(self._tokens), torch.cat(self._positions), segments)
 
 
-def _common_opening(prompts: Sequence[Tensor]) -> Tensor:
+def common_opening(prompts: Sequence[Tensor]) -> Tensor:
+    """What all `prompts`, each [tokens], begin with, if that is long enough to share: [tokens]."""
     shortest = min(map(len, prompts))
     starts = torch.stack([prompt[:shortest] for prompt in prompts])
     length = int((starts == starts[0]).all(0).cumprod(0).sum())

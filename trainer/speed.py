@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 import numpy as np
+import torch
 
 from rlcore import floor
+from rlcore.packing import common_opening
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.experience import Samples
@@ -60,6 +61,6 @@ def _work(trajectories: Sequence[Trajectory]) -> floor.Work:
     groups, prompts, lengths = np.array(
         [(t.group, len(t.prompt.token_ids), len(t.completion.token_ids)) for t in trajectories]
     ).T
-    columns = zip(*(t.prompt.token_ids for t in trajectories), strict=False)
-    opening = list(takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    by_group = {t.group: t.prompt.token_ids for t in trajectories}
+    opening = common_opening([torch.tensor(token_ids) for token_ids in by_group.values()])
     return floor.Work(np.unique(groups, return_inverse=True)[1], prompts, lengths, len(opening))
