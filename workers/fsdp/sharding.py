@@ -41,9 +41,10 @@ def shard(
         convert((parameter for parameter in own if parameter.requires_grad), device, torch.float32)
         convert((parameter for parameter in own if not parameter.requires_grad), device, compute_type)
         unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and module is not root)
-        # The loss is normalised over the whole mini-batch already, so the ranks' gradients add up.
-        unit.set_gradient_divide_factor(1.0)
-        unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        if mesh.size() > 1:  # a lone rank would make one more copy of the gradient, to divide it by 1
+            # The loss is normalised over the whole mini-batch already, so the ranks' gradients add up.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
 
 
 @cache
