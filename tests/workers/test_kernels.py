@@ -41,7 +41,7 @@ def problem(device, dtype, heads=4, kv_heads=2, key_dim=16, value_dim=16, sinks=
     shapes = [(4, heads, key_dim), (4, kv_heads, key_dim), (4, kv_heads, value_dim), (heads,)]
     query, key, value, scores = (torch.randn(shape, device=device).to(dtype) for shape in shapes)
     call = AttentionCall(query, key, value, ScoreRule(key_dim**-0.5, sinks=scores if sinks else None, **features))
-    return call, cache, table, lengths
+    return call, cache, reference.PagedRows(table, lengths, page_size)
 
 
 @pytest.mark.parametrize(
@@ -65,12 +65,12 @@ def test_paged_attention_matches_its_reference(case, splits, device, dtype, tole
 
 
 def test_a_graphs_padding_rows_touch_only_the_scratch_page():
-    call, cache, table, lengths = problem("cpu", torch.float32)
-    want = reference.paged_attention(call, cache, table, lengths)
+    call, cache, paged = problem("cpu", torch.float32)
+    want = reference.paged_attention(call, cache, paged)
     before = cache.keys.clone()
-    _, lengths, table = pad_inputs(lengths, lengths, table, pages=5)
+    _, lengths, table = pad_inputs(paged.lengths, paged.lengths, paged.table, pages=5)
     padded = [torch.cat([tensor, tensor]) for tensor in (call.query, call.key, call.value)]
-    got = reference.paged_attention(AttentionCall(*padded, call.rule), cache, table, lengths)
+    got = reference.paged_attention(AttentionCall(*padded, call.rule), cache, reference.PagedRows(table, lengths, 64))
     assert got.isfinite().all() and torch.allclose(got[:4], want)
     torch.testing.assert_close(cache.keys[64:], before[64:], equal_nan=True)
     assert all(rows <= padded_rows(rows) < max(1.25 * rows, rows + 8) for rows in range(1, 1025))

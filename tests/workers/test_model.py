@@ -1,6 +1,5 @@
-"""Packed attention, the chunked head and the inspection of architectures, in this process."""
+"""Packed rows through whole models, and the inspection of architectures, in this process."""
 
-import math
 from pathlib import Path
 
 import pytest
@@ -14,15 +13,15 @@ from rlcore.packing import SHORTEST_OPENING, pack
 from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
-from tests.support.tensors import LargestTensor
 from workers.memory.device import GIB
 from workers.memory.sizes import UpdateCost, UpdateSize, size_update
-from workers.model import flash, packed_attention
+from workers.model import flash, plain_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
-from workers.model.head import LogitTransform, PolicyHead, run_body
+from workers.model.head import LogitTransform, run_body
 from workers.model.loading import compile_layers, open_model
 from workers.model.packed_attention import PackedAttention
+from workers.model.policy_head import PolicyHead
 
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
 RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [30, 31], [32, 33, 34], [35], [36]]
@@ -51,7 +50,7 @@ def assert_same_values_and_gradients(model, got, reference, prompts=PROMPTS):
 @pytest.mark.parametrize("query_block", [512, 3])
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
 def test_packed_rows_score_as_each_does_alone(model_path, architecture, query_block, monkeypatch):
-    monkeypatch.setattr(packed_attention, "QUERY_BLOCK", query_block)
+    monkeypatch.setattr(plain_attention, "QUERY_BLOCK", query_block)
     model = open_model(ModelSettings(path=model_path(architecture)))
     found = inspect_architecture(model, 64)
     assert found.packs
@@ -87,29 +86,6 @@ def test_an_output_transform_that_is_not_understood_is_refused():
     model.register_forward_hook(lambda module, inputs, output: type(output)(logits=output.logits.relu()))
     with pytest.raises(UserError, match="cannot be computed in chunks"):
         inspect_architecture(model, 64)
-
-
-def test_logprobs_and_entropy_are_at_the_temperature():
-    layer = torch.nn.Linear(1, 2, bias=False)
-    layer.weight.data = torch.tensor([[0.0], [math.log(2)]])
-    logprobs, entropy = PolicyHead(LogitTransform(), 0.5, 100)(layer, torch.ones(1, 1), torch.tensor([1]))
-    assert logprobs.exp().item() == pytest.approx(0.8)
-    assert entropy.item() == pytest.approx(-0.8 * math.log(0.8) - 0.2 * math.log(0.2))
-
-
-@pytest.mark.parametrize("block_rows", [3, 10])
-def test_the_full_logits_are_neither_made_nor_kept(block_rows, monkeypatch):
-    monkeypatch.setattr("workers.model.head.CPU_BLOCK_LOGITS", block_rows * 1000)
-    layer, hidden, labels = torch.nn.Linear(4, 1000), torch.randn(103, 4), torch.randint(1000, (103,))
-    head, saved = PolicyHead(LogitTransform(), 1.0, chunk_logits=10 * 1000, entropy_gradient=True), []
-    with LargestTensor() as largest:
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-            logprobs, entropy = head(layer, hidden, labels)
-        (got,) = torch.autograd.grad((logprobs + entropy).sum(), layer.weight)
-    assert largest.elements == 10 * 1000 and sum(saved) < 103 * 1000 / 2
-    whole = torch.distributions.Categorical(logits=layer(hidden))
-    (want,) = torch.autograd.grad((whole.log_prob(labels) + whole.entropy()).sum(), layer.weight)
-    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("window", [None, 4])

@@ -9,9 +9,10 @@ from workers.fsdp.model import ShardedModel
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.memory.sizes import CHUNK_LOGITS
 from workers.model.architecture import Architecture, inspect_architecture
-from workers.model.head import PolicyHead, value_head
+from workers.model.head import value_head
 from workers.model.loading import compile_layers, fingerprint, open_classifier, open_critic, open_model
 from workers.model.lora import Adapters
+from workers.model.policy_head import PolicyHead
 from workers.roles import Roles
 
 
@@ -23,13 +24,7 @@ def build_policy(roles: Roles, architecture: Architecture, device: torch.device,
     adapters = Adapters(model, settings.model, derive_seed(roles.seed, "lora")) if settings.model.uses_lora else None
     if compiled:
         compile_layers(model)
-    head = PolicyHead(
-        architecture.logits,
-        settings.rollout.temperature,
-        CHUNK_LOGITS[device.type],
-        entropy_gradient=bool(settings.actor.entropy_coeff),
-        compiled=compiled,
-    )
+    head = PolicyHead(architecture.logits, settings.rollout.temperature, CHUNK_LOGITS[device.type], compiled)
     fsdp = (settings.actor if trainable else settings.ref).fsdp_config
     return ShardedModel(TokenScorer(model, head, architecture.packs), fsdp, device, adapters, origin)
 

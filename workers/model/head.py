@@ -1,17 +1,13 @@
 """Splits a model at its output layer, so that logits are made only where and when they are needed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlcore.errors import UserError
-
-CPU_BLOCK_LOGITS = 2**20
 
 
 def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
@@ -44,6 +40,11 @@ class LogitTransform:
         logits = raw.float() if self.scale == 1 else raw.float() * self.scale
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
+    def backward(self, logits: Tensor, gradient: Tensor) -> Tensor:
+        """From the `gradient` of `logits` to that of the output layer's numbers. Each is [tokens, vocabulary]."""
+        gradient = gradient if self.scale == 1 else gradient * self.scale
+        return gradient if self.softcap is None else gradient * (1 - (logits / self.softcap) ** 2)
+
     @classmethod
     def measure(cls, model: PreTrainedModel) -> "LogitTransform":
         """Puts known numbers in place of the output layer's, and sees what the model makes of them."""
@@ -74,52 +75,3 @@ def _in_float32(layer: nn.Linear, hidden: Tensor) -> Tensor:
     return nn.functional.linear(
         hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
     )
-
-
-class PolicyHead:
-    """Log-probs and entropy at the sampling temperature, a chunk of tokens at a time."""
-
-    def __init__(
-        self,
-        transform: LogitTransform,
-        temperature: float,
-        chunk_logits: int,
-        entropy_gradient: bool = False,
-        compiled: bool = False,
-    ) -> None:
-        self._transform, self._temperature = transform, temperature
-        self._chunk_logits, self._entropy_gradient = chunk_logits, entropy_gradient
-        self._pick: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = (
-            torch.compile(self._from_raw, dynamic=True) if compiled else self._from_raw
-        )
-
-    def __call__(self, layer: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and entropy, each [tokens]."""
-
-        def score(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            raw = self._transform.project(layer, hidden)
-            if not raw.is_cpu:
-                return self._pick(raw, labels)
-            # A block's float32 copies stay in the processor's cache. A whole chunk's would each take fresh pages.
-            rows = max(CPU_BLOCK_LOGITS // layer.out_features, 1)
-            blocks = zip(raw.split(rows), labels.split(rows), strict=True)
-            return _joined([checkpoint(self._pick, *block, use_reentrant=False) for block in blocks])
-
-        size = max(self._chunk_logits // layer.out_features, 1)
-        # The short chunk goes first. The last is kept, not recomputed: the backward pass begins with it.
-        bounds = list(range((len(labels) - 1) % size + 1, len(labels), size))
-        *early, last = zip(hidden.tensor_split(bounds), labels.tensor_split(bounds), strict=True)
-        return _joined([*(checkpoint(score, *chunk, use_reentrant=False) for chunk in early), score(*last)])
-
-    def _from_raw(self, raw: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._transform(raw)
-        logprobs = (logits if self._temperature == 1 else logits / self._temperature).log_softmax(-1)
-        chosen = logprobs.gather(1, labels[:, None]).squeeze(1)
-        if not self._entropy_gradient:
-            logprobs = logprobs.detach()
-        return chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs)
-
-
-def _joined(parts: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
-    logprobs, entropy = zip(*parts, strict=True)
-    return torch.cat(logprobs), torch.cat(entropy)

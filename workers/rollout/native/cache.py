@@ -29,8 +29,7 @@ class LayerCache:
 
     def store(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """`slots` is [tokens]; `keys` and `values` are [tokens, kv heads, dim]."""
-        self.keys.index_copy_(0, slots, keys.to(self._dtype))
-        self.values.index_copy_(0, slots, values.to(self._dtype))
+        self.keys[slots], self.values[slots] = keys.to(self._dtype), values.to(self._dtype)
 
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         """Both [copies]."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workers.model.attention import AttentionCall
 from workers.rollout.native.cache import LayerCache
+from workers.rollout.native.paged_attention import PagedRows
 
 _PROGRAMS_TO_FILL_A_GPU = 256
 _MOST_SPLITS = 16
@@ -98,11 +99,11 @@ def _block(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)  # tl.dot takes nothing smaller
 
 
-def paged_attention(call: AttentionCall, cache: LayerCache, table: Tensor, lengths: Tensor) -> Tensor:
-    """As its reference, with no host synchronisation. `table` [rows, pages] and `lengths` [rows] are int64."""
+def paged_attention(call: AttentionCall, cache: LayerCache, paged: PagedRows) -> Tensor:
+    """As its reference, with no host synchronisation. The tensors of `paged` are int64."""
     query, key, value = (t.to(cache.keys.dtype).contiguous() for t in (call.query, call.key, call.value))
     (rows, heads, key_dim), (kv_heads, value_dim) = query.shape, value.shape[1:]
-    rule, where = call.rule, (table, lengths, table.stride(0))
+    rule, where = call.rule, (paged.table, paged.lengths, paged.table.stride(0))
     for index, new in enumerate((key, value)):
         dim = new[0].numel()
         _store[(rows,)](new, cache.addresses[index:], *where, DIM=dim, BLOCK=_block(dim), PAGE=cache.page_size)

@@ -14,7 +14,7 @@ from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import Decode, GraphedDecode
-from workers.rollout.native.paged_attention import PagedAttention
+from workers.rollout.native.paged_attention import PagedAttention, PagedRows
 from workers.rollout.native.scheduler import Prefill, Step
 from workers.rollout.native.sequence import Sequence
 
@@ -101,10 +101,10 @@ class PagedRunner:
 
     def _decode_eagerly(self, token_ids: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
         token_ids, lengths, table = (tensor.to(self._device) for tensor in (token_ids, lengths, table))
-        caches = iter(self._caches)
+        caches, rows = iter(self._caches), PagedRows(table, lengths, self._page_size)
 
         def attend(call: AttentionCall) -> Tensor:
-            return self._attention(call, next(caches), table, lengths)
+            return self._attention(call, next(caches), rows)
 
         return run_body(self._model, token_ids, position_ids=lengths[None] - 1, use_cache=False, attend=attend)[0]
 
