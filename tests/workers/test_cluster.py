@@ -1,6 +1,8 @@
 import asyncio
 import os
+import platform
 import re
+import resource
 import socket
 import threading
 import time
@@ -15,6 +17,7 @@ from rlcore.batch import Batch
 from rlcore.errors import RunFailed, UserError, WorkersLost
 from rlcore.settings.schema.trainer import TrainerSettings
 from workers.cluster import heartbeat
+from workers.cluster.allocator import allocator_variables
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices, choose_devices, open_device
 from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, dispatch
@@ -77,6 +80,16 @@ class Toy:
         time.sleep(1)
         raise KeyError("the cause")
 
+    @dispatch(join=list)
+    def faults_from_filling_fresh_tensors(self):
+        """Of 64 MB each, which glibc would otherwise map anew."""
+        faults = []
+        for _ in range(8):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+            torch.ones(2**24)
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+        return faults
+
     def unmarked(self):
         pass
 
@@ -94,6 +107,16 @@ def test_arguments_are_split_and_results_joined(toys):
     assert toys.call(Toy.owner_of_each_token, batch).tolist() == [0] * 6 + [1] * 4
     with pytest.raises(TypeError, match="@dispatch"):
         toys.call(Toy.unmarked)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+def test_a_cpu_worker_takes_no_fresh_pages_for_a_tensor_like_one_that_it_freed(toys):
+    assert all(min(faults) < 8 for faults in toys.call(Toy.faults_from_filling_fresh_tensors))  # 32 huge pages each
+
+
+def test_the_users_own_allocator_settings_win(monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "")
+    assert allocator_variables()["GLIBC_TUNABLES"] == ""
 
 
 def test_items_stream_and_control_calls_pass_while_the_device_is_busy(toys):

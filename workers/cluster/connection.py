@@ -53,8 +53,6 @@ def _start() -> subprocess.Popen[bytes]:
         groups.append(process.pid)
         return process
 
-    # Workers inherit this. Huge pages spare a CPU step most of its page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         # The API server asks cloud metadata addresses where it is, even with usage reports off.
         with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):

@@ -14,6 +14,7 @@ import ray
 from ray.exceptions import RayError
 
 from rlcore.spans import Span
+from workers.cluster.allocator import allocator_variables
 from workers.cluster.causes import first_cause, is_second_hand
 from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
@@ -42,7 +43,8 @@ class WorkerGroup:
     ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
         self._pool, self.devices, self._streams = pool, pool.devices, count()
-        host: Any = ray.remote(Host)
+        variables = allocator_variables() if pool.devices.kind == "cpu" else {}
+        host: Any = ray.remote(runtime_env={"env_vars": variables})(Host)
         self._hosts = [
             host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
             for rank in range(pool.devices.workers)

@@ -1,0 +1,23 @@
+"""How a CPU worker gets its memory. Left alone, glibc takes fresh pages for most tensors of every step."""
+
+import os
+
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+
+_MALLOC = {
+    # Keep what is freed, in one heap, as torch itself does on a GPU.
+    "mmap_max": 0,
+    "trim_threshold": 2**40,
+    "arena_max": 1,
+    # An aligned block leaves scraps beside it. In these two caches they would keep freed blocks from joining.
+    "tcache_count": 0,
+    "mxfast": 0,
+    "hugetlb": 1,
+}
+
+
+def allocator_variables() -> dict[str, str]:
+    """They must be set before the process starts. The user's own values win."""
+    own = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
+    variables = HUGE_PAGES | {"GLIBC_TUNABLES": ":".join(own)}
+    return {name: os.environ.get(name, value) for name, value in variables.items()}
