@@ -255,6 +255,8 @@ def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
             "this long run saves no checkpoint on its way, so a crash or a dead worker sends it back to the start. "
             "Set trainer.save_freq."
         )
+    if steps and (late := [str(step) for step in trainer.profile_steps if step > steps]):
+        yield f"trainer.profile_steps has {listing(late)}, but the last step is {steps}. No later one is traced."
     yield from engine_warnings(settings)
     yield from pipeline_warnings(settings)
     yield from algorithm_warnings(settings, steps)

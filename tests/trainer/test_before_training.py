@@ -133,12 +133,13 @@ def test_the_plan_does_the_batch_arithmetic():
         ("rollout.val_kwargs.n=4", "greedy answers are all alike"),
         ("algorithm.kl_ctrl.kl_coef=0.001", "Warning: algorithm.kl_ctrl.kl_coef is 0.001, but no KL term is on"),
         ("trainer.total_training_steps=1000", "Warning: this long run saves no checkpoint"),
+        ("trainer.total_training_steps=5 and trainer.profile_steps=[5,9]", "has 9, but the last step is 5"),
         ("trainer.save_freq=20", "a checkpoint every 20 steps"),
         ("reward.weights={accuracy: 8, tag: 1}", "8 x accuracy + 1 x tag"),
     ],
 )
 def test_the_plan_calls_out(override, words):
-    assert words in describe_plan(launch_of("rollout.n=8", override))
+    assert words in describe_plan(launch_of("rollout.n=8", *override.split(" and ")))
 
 
 def test_a_closed_pipe_ends_the_display_and_not_the_run(tmp_path, monkeypatch):
