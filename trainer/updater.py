@@ -96,8 +96,5 @@ class Updater:
                     "recomputation.\nTurn on param_offload and optimizer_offload, lower the length limits, "
                     "or use more devices."
                 )
-            self._warn(
-                f"the {self._role}'s update ran out of memory. It goes on in micro-batches of up to "
-                f"{size.token_budget:,} tokens{', with recomputation' * size.recompute}, which gives the same result."
-            )
+            self._warn(f"the {self._role}'s update ran out of memory. It goes on in {size}. The result is the same.")
         return metrics

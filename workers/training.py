@@ -111,12 +111,11 @@ class TrainingWorker(Worker):
     @dispatch()
     def use_less_memory(self, role: TrainedRole, longest_row: int) -> UpdateSize | None:
         """After a backward pass has run out. Drops its gradient, and returns the new size if there is a smaller one."""
-        trained = self.trained[role]
+        trained, model = self.trained[role], self._models[role]
         trained.optimizer.adamw.zero_grad()
         self._memory.release()
-        if size := smaller_update(trained.size, longest_row):
-            if size.recompute and not trained.size.recompute:
-                self._models[role].recompute_layers()
+        if size := smaller_update(trained.size, longest_row, len(model.layers)):
+            model.recompute_layers(size.recomputed_layers)
             self.trained[role] = replace(trained, size=size)
         return size
 
@@ -172,11 +171,10 @@ class TrainingWorker(Worker):
         emulated = ", since this device has no native bfloat16" * (self._settings.actor.fsdp_config.dtype != actor)
         choices = [("Types", f"training in {actor} and sampling in {engine}{emulated}")]
         for role, trained in self.trained.items():
-            size, parameters = trained.size, list(self._models[role].model.parameters())
+            parameters = list(self._models[role].model.parameters())
             learning, total = sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
             share = f"{learning:,} of its {total:,}" if learning < total else f"its {total:,}"
-            how = f"micro-batches of up to {size.token_budget:,} tokens, {'with' if size.recompute else 'without'}"
-            choices.append((role.title(), f"trains {share} parameters, in {how} recomputation"))
+            choices.append((role.title(), f"trains {share} parameters, in {trained.size}"))
         kernels = describe_kernels(self._device, self.actor.compute_type, self._architecture.suits_flash)
         speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s, as just measured"
         return [
@@ -192,8 +190,7 @@ class TrainingWorker(Worker):
         budget, recompute = settings.ppo_max_token_len_per_gpu, weights.enable_gradient_checkpointing
         room = plan.activations[role]
         size = size_update(update_cost(sharded), room, kind, self._roles.longest_sequence, budget, recompute)
-        if size.recompute:
-            sharded.recompute_layers()
+        sharded.recompute_layers(size.recomputed_layers)
         learning = (parameter for parameter in sharded.model.parameters() if parameter.requires_grad)
         offloads, streams = plan.offloads(role, "optimizer"), role in plan.streamed
         return _Trained(ShardedOptimizer(learning, settings.optim, settings.grad_clip, offloads, streams), size)

@@ -18,7 +18,7 @@ def limit_memory(worker, most_tokens, when):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     def check(_, inputs, output):
-        fits = inputs[0].shape[1] <= most_tokens or (when == "kept" and worker.trained["actor"].size.recompute)
+        fits = inputs[0].shape[1] <= most_tokens or (when == "kept" and worker.trained["actor"].size.recomputed_layers)
         if not fits and output.requires_grad:
             output.register_hook(refuse) if when == "backward" else refuse()
 
@@ -54,7 +54,7 @@ def test_the_result_is_the_same(run, group_of, monkeypatch, capsys, workers, sha
     tight = run(*settings, workers=workers)
     output = capsys.readouterr().out
     assert "ran out of memory. It goes on in micro-batches of up to 64 tokens" in output
-    assert ("tokens, with recomputation, which" in output) == (when == "kept")
+    assert ("tokens, with recomputation of 2 layers" in output) == (when == "kept")
     torch.testing.assert_close(*(load_file(f / "final/model.safetensors") for f in (roomy, tight)), atol=2e-5, rtol=0)
 
 

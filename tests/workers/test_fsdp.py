@@ -2,6 +2,7 @@
 
 import gc
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +92,31 @@ def test_one_update_for_every_layout(group_of, model_path, workers, overrides):
     assert group.call(HybridWorker.step, 1e-3) == pytest.approx(float(norm), rel=1e-5) and norm > 0.1
     for rank_weights in group.call(ReusableWorker.run, weights):
         torch.testing.assert_close(rank_weights, dict(model.named_parameters()), atol=5e-5, rtol=0)
+
+
+def test_only_the_first_layers_are_recomputed_and_none_twice(group_of, model_path):
+    def recompute_one(worker):
+        worker.calls = []
+        for number, layer in enumerate(worker.actor.layers):
+            layer.mlp.register_forward_pre_hook(lambda *_, number=number: worker.calls.append(number))
+        worker.actor.recompute_layers(1)
+        worker.actor.recompute_layers(1)
+
+    group = load(group_of(2), model_path())
+    group.call(ReusableWorker.run, recompute_one)
+    assert_gradient_is_plain(group, model_path(), ROWS)
+    assert group.call(ReusableWorker.run, lambda worker: worker.calls) == [[0, 1, 0]] * 2
+
+
+def test_replicas_add_up_their_gradients_once_for_any_number_of_micro_batches(group_of, model_path):
+    def all_reduces(worker, batch):
+        with mock.patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as counted:
+            worker.backward(batch, OBJECTIVE)
+        return counted.call_count
+
+    group = load(group_of(2), model_path(), "actor.ppo_max_token_len_per_gpu=1", "actor.fsdp_config.fsdp_size=1")
+    one, many = (group.call(ReusableWorker.run, all_reduces, mini_batch(rows)) for rows in (ROWS[:1], ROWS))
+    assert one == many and min(one) > 1
 
 
 def test_ranks_with_unequal_micro_batch_counts_do_not_hang(group_of, model_path):

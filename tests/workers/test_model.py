@@ -172,20 +172,22 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("spare_gib", "longest", "budget", "recompute", "want"),
     [
-        (200, 1536, None, None, UpdateSize(16384, False)),
-        (50, 1536, None, None, UpdateSize(8192, False)),
-        (28, 1536, None, None, UpdateSize(12288, True)),
-        (50, 32000, None, None, UpdateSize(16384, True)),
-        (50, 1536, 16384, None, UpdateSize(16384, True)),
-        (1, 1536, 100, False, UpdateSize(100, False)),
+        (200, 1536, None, None, UpdateSize(16384, 0)),
+        (50, 1536, None, None, UpdateSize(8192, 0)),
+        (28, 1536, None, None, UpdateSize(1024, 9)),
+        (50, 32000, None, None, UpdateSize(16384, 18)),
+        (50, 1536, 16384, None, UpdateSize(16384, 12)),
+        (26, 32000, None, None, UpdateSize(3072, 24)),
+        (28, 1536, None, True, UpdateSize(10240, 24)),
+        (1, 1536, 100, False, UpdateSize(100, 0)),
     ],
 )
-def test_automatic_sizes_recompute_only_when_they_must(spare_gib, longest, budget, recompute, want):
-    cost = UpdateCost(working=5 * GIB, per_token=3 * 2**20, per_token_recomputed=2**18)
+def test_automatic_sizes_recompute_only_the_layers_that_they_must(spare_gib, longest, budget, recompute, want):
+    cost = UpdateCost(working=5 * GIB, layers=24, layer=2**17, layer_input=2**11)
     assert size_update(cost, (spare_gib - 20) * GIB, "cuda", longest, budget, recompute) == want
 
 
 def test_the_estimate_counts_every_expert_that_a_token_uses():
     one, two = (make_model("gpt_oss", num_experts_per_tok=count) for count in (1, 2))
-    one, two = (UpdateCost.of(model, torch.float32, True, 0).per_token for model in (one, two))
+    one, two = (UpdateCost.of(model, torch.float32, True, 0).layer for model in (one, two))
     assert two > 1.3 * one

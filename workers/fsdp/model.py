@@ -46,6 +46,7 @@ class ShardedModel:
         self._root, self.model, self.device, self.adapters = scorer, scorer.model, device, adapters
         self.settings, self.compute_type = settings, compute_type(settings.dtype, device)
         self.offload, self.origin = Offload(), origin
+        self.layers, self._recomputed_layers = decoder_layers(self.model), 0
 
     def shard_bytes(self, trained: bool) -> int:
         """One rank's share of the parameters that are trained, or of the others."""
@@ -54,20 +55,22 @@ class ShardedModel:
 
     def place(self, offloads: bool = False) -> None:
         """Shards the model. If it `offloads`, a pass needs `offload.fetch` first."""
-        shard(self._root, decoder_layers(self.model), self.settings, self.device, self.compute_type)
+        shard(self._root, self.layers, self.settings, self.device, self.compute_type)
         for parameter in self.model.parameters() if offloads else ():
             self.offload.add([parameter], changing=parameter.requires_grad)
         self.offload.park()
 
-    def recompute_layers(self) -> None:
+    def recompute_layers(self, count: int) -> None:
+        """The first `count`, which never falls. Their turn in the backward pass comes when the others are freed."""
         # transformers' own switch acts only in training mode, which would turn dropout on.
-        for layer in decoder_layers(self.model):
+        for layer in self.layers[self._recomputed_layers : count]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        self._recomputed_layers = count
 
     @torch.no_grad()
     def score(self, batch: Batch, token_budget: int) -> Tensor:
         """The scorer's first output, on the CPU: [response tokens], or [rows] from a classifier."""
-        parts = [self._forward(part)[0] for part in self._micro_batches(batch, token_budget)]
+        parts = [self._forward(batch.select(rows))[0] for rows in self._micro_batches(batch, token_budget)]
         self._reshard()
         return torch.cat(parts).cpu()
 
@@ -77,10 +80,12 @@ class ShardedModel:
         A rank that runs out of memory in a backward pass returns `OUT_OF_MEMORY` alone, and every gradient is void.
         """
         totals: dict[str, Tensor] = {}
-        for part in (parts := self._micro_batches(batch, token_budget)):
+        parts = self._micro_batches(batch, token_budget)
+        for number, rows in enumerate(parts, 1):
+            self._prepare_pass(passes_left := len(parts) - number)
             try:
                 with counting_collectives() as collectives:
-                    metrics = self._pass(part, objective, backward)
+                    metrics = self._pass(batch.select(rows), objective, backward)
             except Exception as error:
                 if not (backward and is_out_of_memory(error) and hasattr(self._root, "reset_iter_state")):
                     raise
@@ -89,7 +94,7 @@ class ShardedModel:
         else:
             self._reshard()
             return {name: float(value) for name, value in totals.items()}
-        self._catch_up(collectives.made, sum(1 for _ in parts))
+        self._catch_up(collectives.made, passes_left)
         return {OUT_OF_MEMORY: 1}
 
     def gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -117,6 +122,11 @@ class ShardedModel:
         with self.offload.reading(tensor):
             return tensor.detach().to("cpu", copy=True)
 
+    def _prepare_pass(self, passes_left: int) -> None:
+        """Replicas add up their gradients in the last pass alone, since theirs is usually the slowest link."""
+        assert isinstance(self._root, FSDPModule)
+        self._root.set_requires_all_reduce(not passes_left)
+
     def _pass(self, micro_batch: Batch, objective: Objective, backward: bool) -> dict[str, Tensor]:
         columns = {name: column.to(self.device) for name, column in micro_batch.columns.items()}
         with torch.set_grad_enabled(backward):
@@ -131,8 +141,9 @@ class ShardedModel:
         assert isinstance(self._root, FSDPModule)
         self._root.reset_iter_state()
         self._root.zero_grad()
-        for skip in [collectives_made] + [0] * passes_left:
-            with counting_collectives(skip):
+        for left in range(passes_left, -1, -1):
+            self._prepare_pass(left)
+            with counting_collectives(skip=collectives_made if left == passes_left else 0):
                 self._forward(Batch.from_rows([], [], []))[0].sum().backward()
 
     def _forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
@@ -148,9 +159,9 @@ class ShardedModel:
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _micro_batches(self, batch: Batch, token_budget: int) -> Iterator[Batch]:
-        """As many on this rank as on the busiest, since each pass is a collective."""
+    def _micro_batches(self, batch: Batch, token_budget: int) -> list[range]:
+        """The rows of each. As many on this rank as on the busiest, since each pass is a collective."""
         needed = split_by_budget(batch, token_budget if self._root.takes_several else 0)
         count = torch.tensor(max(len(needed), 1), device=self.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)
-        return (batch.select(rows) for rows in split_evenly(batch, int(count)))
+        return split_evenly(batch, int(count))

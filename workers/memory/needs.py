@@ -39,7 +39,7 @@ def update_cost(model: ShardedModel) -> UpdateCost:
 
 def model_turn(model: ShardedModel, longest_sequence: int) -> Turn:
     cost = update_cost(model)
-    return Turn(model.shard_bytes(trained=True), cost.working + longest_sequence * cost.per_token_recomputed)
+    return Turn(model.shard_bytes(trained=True), cost.working + longest_sequence * cost.per_token(cost.layers))
 
 
 def plan_memory(

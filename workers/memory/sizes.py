@@ -16,7 +16,12 @@ _SMALLEST_BUDGET = 1024
 @dataclass(frozen=True)
 class UpdateSize:
     token_budget: int
-    recompute: bool
+    recomputed_layers: int
+
+    def __str__(self) -> str:
+        layers = self.recomputed_layers
+        how = f"with recomputation of {layers} layer{'s' * (layers > 1)}" if layers else "without recomputation"
+        return f"micro-batches of up to {self.token_budget:,} tokens, {how}"
 
 
 @dataclass(frozen=True)
@@ -24,8 +29,9 @@ class UpdateCost:
     """An estimate of the bytes that an update needs on one rank, beyond the weights and the optimizer."""
 
     working: int  # gathered weights and a chunk of logits
-    per_token: int
-    per_token_recomputed: int
+    layers: int
+    layer: int  # what one keeps of a token for the backward pass
+    layer_input: int  # all that it keeps if it is recomputed
 
     @classmethod
     def of(cls, model: PreTrainedModel, compute_type: torch.dtype, reshards: bool, chunk_logits: int) -> "UpdateCost":
@@ -44,11 +50,12 @@ class UpdateCost:
         parameters = sum(parameter.numel() for parameter in model.parameters())
         embeddings = model.get_input_embeddings().weight.numel() + model.get_output_embeddings().weight.numel()
         gathered = width * parameters // (layers if reshards else 1) + (2 * width + 4) * embeddings
-        return cls(
-            working=gathered + 12 * chunk_logits,
-            per_token=layers * layer,
-            per_token_recomputed=layers * width * hidden + 2 * layer,
-        )
+        return cls(gathered + 12 * chunk_logits, layers, layer, width * hidden)
+
+    def per_token(self, recomputed_layers: int) -> int:
+        """A layer is recomputed once the kept ones are freed, and then has its activations and their gradients."""
+        at_once = max(self.layers - recomputed_layers, 2 * bool(recomputed_layers))
+        return at_once * self.layer + recomputed_layers * self.layer_input
 
 
 def size_update(
@@ -59,19 +66,20 @@ def size_update(
     budget: int | None,
     recompute: bool | None,
 ) -> UpdateSize:
-    """Keeps the user's `budget` and `recompute`. Recomputes only if a useful micro-batch would not fit otherwise."""
-    room = spare - cost.working
+    """Keeps the user's `budget` and `recompute`. Recomputes the fewest layers with which a useful micro-batch fits."""
+    room, layers = spare - cost.working, cost.layers if recompute else 0
     if recompute is None:
-        recompute = room // cost.per_token < max(longest_sequence, budget or _SMALLEST_BUDGET)
+        tokens = max(longest_sequence, budget or _SMALLEST_BUDGET)
+        layers = next((n for n in range(cost.layers) if tokens * cost.per_token(n) <= room), cost.layers)
     if budget is None:
-        fits = room // (cost.per_token_recomputed if recompute else cost.per_token)
+        fits = room // cost.per_token(layers)
         # Whole thousands, so that a little more or less free memory does not change the layout.
         budget = max(min(fits // 1024 * 1024, _LARGEST_BUDGET[device_type]), _SMALLEST_BUDGET)
-    return UpdateSize(budget, recompute)
+    return UpdateSize(budget, layers)
 
 
-def smaller_update(size: UpdateSize, longest_row: int) -> UpdateSize | None:
-    """Half the budget, while that makes the largest micro-batch smaller. Then recomputation. Then nothing."""
+def smaller_update(size: UpdateSize, longest_row: int, layers: int) -> UpdateSize | None:
+    """Half the budget, while that makes the largest micro-batch smaller. Then all `layers` recomputed. Then nothing."""
     if size.token_budget > longest_row:
-        return UpdateSize(max(size.token_budget // 2, longest_row), size.recompute)
-    return None if size.recompute else UpdateSize(size.token_budget, True)
+        return UpdateSize(max(size.token_budget // 2, longest_row), size.recomputed_layers)
+    return None if size.recomputed_layers == layers else UpdateSize(size.token_budget, layers)
