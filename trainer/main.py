@@ -54,8 +54,11 @@ def _launch(config: DictConfig) -> None:
             return
         require_engine(launch.settings.actor_rollout_ref.rollout)
         with console.capturing():
-            from trainer.run import run  # torch, transformers and Ray take seconds to import
+            import torch  # it, transformers and Ray take seconds to import
 
+            from trainer.run import run
+
+            torch.set_num_threads(1)  # the driver's tensors are small, and idle threads spin on the workers' cores
             gc.freeze()  # or each full collection walks all that they made, and stalls a step
             atexit.register(gc.unfreeze)  # Triton reports what is still frozen at the exit as leaked
             run(launch, console)

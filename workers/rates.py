@@ -12,6 +12,7 @@ from workers.model.loading import decoder_layers
 
 _SIDE = {"cuda": 8192, "cpu": 1024}
 _COPIED_BYTES = {"cuda": 2**29, "cpu": 2**26}  # beyond the caches
+_TRIALS_AND_REPEATS = {"cuda": (4, 8), "cpu": (12, 1)}  # other processes start beside it, and slow most of a CPU's
 
 
 @cache
@@ -49,8 +50,8 @@ def model_cost(model: PreTrainedModel, cache_width: int, dtype: torch.dtype) -> 
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    repeats, times = 8 if device.type == "cuda" else 1, []
-    for _ in range(4):
+    (trials, repeats), times = _TRIALS_AND_REPEATS[device.type], []
+    for _ in range(trials):
         start = time.perf_counter()
         for _ in range(repeats):
             work()
