@@ -1,11 +1,12 @@
 """Runs the trainer as a user would, and reads its figures back."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -35,3 +36,9 @@ def train_small_runs(runs: Mapping[Path, dict[str, Any]]) -> None:
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
         list(threads.map(one, runs))
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    """So that nothing it allocated is still on the device for the next measurement."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList, TrainerCallback
+from transformers.generation import ContinuousBatchingManager
 
 from benchmarks.noise_reward import compute_score
 from benchmarks.workloads import Rows, Workload, tokenizer_path
@@ -45,20 +47,25 @@ def noise(completions: list[Any], **_: Any) -> list[float]:
 
 
 def time_trl(
-    workload: Workload, model: str, rows: Rows, device: str, dtype: str, recompute: bool, folder: Path
+    workload: Workload,
+    model: str,
+    rows: Rows,
+    device: str,
+    dtype: str,
+    folder: Path,
+    prompts: int,
+    settings: dict[str, Any],
 ) -> list[float]:
-    """Each step's seconds, scaled up if it does a part of the batch. Empty if it runs out of memory."""
+    """Each step's seconds, on as many `prompts` of its batch. `settings` go to GRPOConfig."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, which slows generation
-    prompts = workload.peer_prompts or workload.prompts
     config = GRPOConfig(
         output_dir=str(folder),
         use_cpu=device == "cpu",
         bf16=dtype == "bfloat16",
         model_init_kwargs={"dtype": dtype},
-        gradient_checkpointing=recompute,
         num_generations=workload.samples,
         num_iterations=workload.passes,
         per_device_train_batch_size=workload.peer_micro_batch,
@@ -72,24 +79,30 @@ def time_trl(
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **settings,
     )
     timer, data = _StepTimer(), Dataset.from_list([{"prompt": row["prompt"]} for row in rows])
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path(model), padding_side="left")
     trainer = GRPOTrainer(model, noise, args=config, processing_class=tokenizer, train_dataset=data, callbacks=[timer])
     generate, stop = trainer.model.generate, trainer.processing_class.eos_token_id
 
+    @cache
+    def lengths_after(updates: int) -> list[int]:
+        return workload.lengths(prompts, updates // workload.passes)
+
     def with_set_lengths(input_ids: Tensor, **arguments: Any) -> Any:
-        step = len(timer.seconds) // workload.passes
-        lengths = _SetLengths(workload.lengths(prompts, step), stop, input_ids.shape[1], input_ids.device)
+        lengths = _SetLengths(lengths_after(len(timer.seconds)), stop, input_ids.shape[1], input_ids.device)
         return generate(input_ids=input_ids, logits_processor=LogitsProcessorList([lengths]), **arguments)
 
-    trainer.model.generate = with_set_lengths
-    try:
+    def add_with_set_length(manager: Any, input_ids: list[int], request_id: str, **arguments: Any) -> Any:
+        length = lengths_after(len(timer.seconds))[int(request_id.removeprefix("req_"))]  # each step has a new manager
+        return add(manager, input_ids, request_id, **arguments | {"max_new_tokens": length, "eos_token_id": -1})
+
+    trainer.model.generate, add = with_set_lengths, ContinuousBatchingManager.add_request
+    with mock.patch.object(ContinuousBatchingManager, "add_request", add_with_set_length):
         trainer.train()
-    except torch.OutOfMemoryError:
-        return []
     bounds = range(0, len(timer.seconds) + 1, workload.passes)
-    return [sum(timer.seconds[start:end]) * workload.prompts / prompts for start, end in pairwise(bounds)]
+    return [sum(timer.seconds[start:end]) for start, end in pairwise(bounds)]
 
 
 def time_vllm(workload: Workload, model: str, rows: Rows, dtype: str) -> float:

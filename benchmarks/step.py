@@ -13,12 +13,14 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 
 from benchmarks import peers
+from benchmarks.launch import in_new_process
+from benchmarks.trl_trials import TRIES, TrlTrials
 from benchmarks.workloads import SHAPES, WORKLOADS, write_model
+from workers.cluster.allocator import HUGE_PAGES
 from workers.memory.device import GIB
 from workers.model.loading import compute_type
 
@@ -26,12 +28,6 @@ ON_A_GPU = ["uniform", "long-prompt", "long-tail", "run-1", "run-3"]
 MEMORY_CAPS = {"run-1": 80e9 / GIB, "run-3": 24e9 / GIB}
 PHASES = ["gen", "old_log_prob", "ref", "update_actor", "update_weights", "step"]
 Check = tuple[str, float, float | None, float | None]  # a figure, with the least and the most that it may be on a GPU
-
-
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """So that nothing it allocated is still on the device for the next measurement."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
 
 
 def _compute_type(device: str) -> str:
@@ -78,23 +74,22 @@ def measure(name: str, shape: str | None, model: str, options: argparse.Namespac
 
         print_phases(f"{name}, {shape or model}, on {device} in {dtype}", typical)  # before a peer can fail
         arguments = workload, model, rows, device, dtype
-        trl = {on: in_new_process(peers.time_trl, *arguments, on, folder)[1:] for on in options.trl_recompute}
+        trl = TrlTrials(*arguments, folder)
+        best_trl = trl.tune(options.trl_tries)
+        with_allocator = trl.time_with_allocator() if device == "cpu" else None
         plain_gap = in_new_process(peers.transformers_gap, *arguments)
         vllm = in_new_process(peers.time_vllm, workload, model, rows, dtype) if find_spec("vllm") else None
 
-    print(f"\n{name}, the peers' seconds")
-    scaled = f"  scaled up from {workload.peer_prompts} of {workload.prompts} prompts" * bool(workload.peer_prompts)
-    for recomputes, seconds in trl.items():
-        label = "TRL" if recomputes else "TRL, no recomputation"
-        print(f"  {label:<22}" + (f"{median(seconds):9.2f}{scaled}" if seconds else "  out of memory"))
-    print(f"  {'vLLM, generation':<22}" + (f"{vllm:9.2f}" if vllm else "  not installed"))
-    step, best_trl = typical("timing_s/step"), min((median(s) for s in trl.values() if s), default=math.nan)
+    lines = trl.lines | {"vLLM, generation": f"{vllm:9.2f}" if vllm else "not installed"}
+    print(f"\n{name}, the peers' seconds", *(f"  {label:<31}{text}" for label, text in lines.items()), "", sep="\n")
+    step = typical("timing_s/step")
     changing = typical("timing_s/update_weights") + typical("timing_s/sleep")
     gap, most_gap = typical("training/rollout_probs_diff_mean"), 1.25 * plain_gap
     is_timed = name != "run-3"  # which only has to fit
     return [
         ("times the floor", step / typical("perf/floor_s/step"), None, 1.5 if is_timed else None),
         ("times as fast as TRL", best_trl / step, 5 if is_timed else None, None),
+        *([("the same, with that allocator", with_allocator / step, None, None)] if with_allocator else []),
         ("share spent changing sides", changing / step, None, 0.03 if is_timed else None),
         ("seconds to the first step", start_up, None, 60),
         ("transformers' gap to itself", plain_gap, None, None),
@@ -124,7 +119,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-1.7b", "qwen2.5-1.5b"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is not (default: 2)")
-    parser.add_argument("--trl-recompute", choices=["on", "off", "both"], default="both", help="the faster counts")
+    parser.add_argument("--trl-tries", nargs="*", choices=TRIES, default=[*TRIES], help="default: all of them")
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps is at least 1")
@@ -132,10 +127,9 @@ def main() -> None:
         parser.error("--device is cuda, and torch sees no GPU")
     if not find_spec("trl"):
         parser.error("TRL is not installed. `make benchmark` installs it")
-    options.trl_recompute = {"on": [True], "off": [False], "both": [True, False]}[options.trl_recompute]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # the peers get huge pages, as the trainer's workers do
+    os.environ |= HUGE_PAGES | dict(os.environ)  # the peers get huge pages, as the trainer's workers do
 
     names = options.workloads or (ON_A_GPU if options.device == "cuda" else ["quickstart"])
     dtype, met = in_new_process(_compute_type, options.device), []

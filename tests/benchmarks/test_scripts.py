@@ -26,8 +26,10 @@ def test_a_model_trained_from_scratch_learns_by_grpo():
 
 def test_the_step_benchmark_runs_both_trainers_on_the_same_lengths():
     pytest.importorskip("trl", reason="make benchmark installs it")
-    small = ["--workloads", "small", "--shapes", "small-qwen2", "--trl-recompute", "off"]
+    small = ["--workloads", "small", "--shapes", "small-qwen2", "--trl-tries", "continuous-batching"]
     output = output_of("benchmarks.step", *small, "--device", "cpu", "--steps", "1")
     workload = WORKLOADS["small"]
     assert f"| length {fmean(workload.lengths(8)):.1f} |" in output and "scaled up from 4 of 8" in output
     assert f"'completions/max_length': '{fmean(max(workload.lengths(4, step)) for step in (0, 1)):g}'" in output
+    whole_batch = fmean(fmean(workload.lengths(8, step)) for step in (0, 1))
+    assert f"'completions/mean_length': '{whole_batch:.4g}'" in output and "failed" not in output
