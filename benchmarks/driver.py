@@ -7,6 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+import torch
+
 from benchmarks.workloads import WORKLOADS, Workload, write_model
 
 CASES = {
@@ -23,6 +25,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps is at least 1")
+    if options.workload == "uniform" and not torch.cuda.is_available():
+        parser.error("--workload is uniform, and torch sees no GPU")
     (shape, base), shares, lines = CASES[options.workload], [], []
     with tempfile.TemporaryDirectory() as name:
         model = write_model(shape, Path(name) / "model", "cpu")

@@ -42,10 +42,6 @@ class _SetLengths:
         return scores
 
 
-def noise(completions: list[Any], **_: Any) -> list[float]:
-    return [compute_score(str(completion)) for completion in completions]
-
-
 def time_trl(
     workload: Workload,
     model: str,
@@ -75,20 +71,27 @@ def time_trl(
         learning_rate=1e-6,
         max_steps=len(rows) // workload.prompts * workload.passes,
         shuffle_dataset=False,
+        pad_to_multiple_of=None,  # on an H100 it would pad for cuDNN, which is off
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
         disable_tqdm=True,
         **settings,
     )
-    timer, data = _StepTimer(), Dataset.from_list([{"prompt": row["prompt"]} for row in rows])
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path(model), padding_side="left")
-    trainer = GRPOTrainer(model, noise, args=config, processing_class=tokenizer, train_dataset=data, callbacks=[timer])
-    generate, stop = trainer.model.generate, trainer.processing_class.eos_token_id
 
     @cache
     def lengths_after(updates: int) -> list[int]:
         return workload.lengths(prompts, updates // workload.passes)
+
+    def noise(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        if [len(ids) for ids in completion_ids] != lengths_after(len(timer.seconds)):  # generate_batch only logs errors
+            raise RuntimeError("its responses do not have the set lengths")
+        return [compute_score(str(completion)) for completion in completions]
+
+    timer, data = _StepTimer(), Dataset.from_list([{"prompt": row["prompt"]} for row in rows])
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path(model), padding_side="left")
+    trainer = GRPOTrainer(model, noise, args=config, processing_class=tokenizer, train_dataset=data, callbacks=[timer])
+    generate, stop = trainer.model.generate, trainer.processing_class.eos_token_id
 
     def with_set_lengths(input_ids: Tensor, **arguments: Any) -> Any:
         lengths = _SetLengths(lengths_after(len(timer.seconds)), stop, input_ids.shape[1], input_ids.device)

@@ -7,6 +7,8 @@ from statistics import median
 from typing import Any
 from unittest import mock
 
+import torch
+
 from benchmarks import peers
 from benchmarks.launch import in_new_process
 from benchmarks.workloads import Rows, Workload
@@ -20,7 +22,7 @@ TRIES: dict[str, dict[str, Any]] = {
 
 
 class TrlTrials:
-    """A time is the median step's seconds, and NaN if TRL failed."""
+    """A time is the median step's seconds, infinite if TRL ran out of memory, and NaN if it failed in another way."""
 
     def __init__(self, workload: Workload, model: str, rows: Rows, device: str, dtype: str, folder: Path) -> None:
         self._workload, self._arguments = workload, (workload, model, rows, device, dtype, folder)
@@ -28,30 +30,29 @@ class TrlTrials:
         self.lines: dict[str, str] = {}  # each trial's result, by its label
 
     def tune(self, tries: list[str]) -> float:
-        """From TRL's defaults, keeps each of `tries` that makes it faster."""
-        best = self._time("TRL", {})
+        """From TRL's defaults, keeps each of `tries` that makes it faster. NaN if its best is not known."""
+        times = [self._time("TRL", {})]
         for name in tries:
-            seconds = self._time(f"TRL, {name}", tried := self._best | TRIES[name])
-            if seconds < best or (math.isnan(best) and not math.isnan(seconds)):
-                best, self._best = seconds, tried
-        return best
+            times.append(self._time(f"TRL, {name}", tried := self._best | TRIES[name]))
+            if times[-1] < min(times[:-1]):
+                self._best = tried
+        return math.nan if any(map(math.isnan, times)) or min(times) == math.inf else min(times)
 
     def time_with_allocator(self) -> float:
         """That of rlcore's CPU workers. It is no setting of TRL's, but its users could set the same variables."""
-        with mock.patch.dict(os.environ, allocator_variables()):
+        with mock.patch.dict(os.environ, allocator_variables("cpu")):
             return self._time("TRL, with rlcore's allocator", self._best)
 
     def _time(self, label: str, settings: dict[str, Any]) -> float:
         workload = self._workload
-        prompts = workload.peer_prompts or workload.prompts
-        # Scaled up, a part's longest answer counts many times. Continuous batching waits for it once.
-        if workload.median and settings.get("use_transformers_continuous_batching"):
-            prompts = workload.prompts
+        # A part has fewer rows at once, and its longest answer counts many times. With paging the whole batch fits.
+        is_paged = settings.get("use_transformers_continuous_batching")
+        prompts = workload.prompts if is_paged else workload.peer_prompts or workload.prompts
         try:
             part = median(in_new_process(peers.time_trl, *self._arguments, prompts, settings)[1:])
         except Exception as error:
             self.lines[label] = f"failed: {type(error).__name__}: {first_line(error)}"
-            return math.nan
+            return math.inf if isinstance(error, torch.OutOfMemoryError) else math.nan
         seconds = part * workload.prompts / prompts
         scaled = f"  scaled up from {prompts} of {workload.prompts} prompts" * (prompts < workload.prompts)
         self.lines[label] = f"{seconds:9.2f}{scaled}"
