@@ -1,4 +1,7 @@
-"""Lays sequences end to end as one row of tokens, with each group's prompt, and the prompts' opening, present once."""
+"""Lays sequences end to end as one row of tokens.
+
+The prompts' opening is present once, as is each group's prompt, and whatever some of its responses begin with.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,14 +47,17 @@ def pack(batch: Batch) -> Packed:
     rows, prompt_lengths = batch.token_ids.split(batch.offsets.diff().tolist()), batch.prompt_lengths.tolist()
     groups = [list(run) for _, run in groupby(range(len(batch)), batch.groups.tolist().__getitem__)]
     prompts = [rows[members[0]][: prompt_lengths[members[0]]] for members in groups]
-    layout, predictors, labels = _Layout(prompts), [], []
+    layout, predictors = _Layout(prompts), {}
     for prompt, members in zip(prompts, groups, strict=True):
-        shared = layout.add(prompt, layout.opening) if len(members) > 1 else layout.opening
-        for member in members:
-            predictors.append(layout.add(rows[member][:-1], shared)[len(prompt) - 1 :])
-            labels.append(rows[member][len(prompt) :])
-    row = layout.row()
-    return Packed(row.token_ids, row.positions, row.segments, torch.cat(predictors), torch.cat(labels))
+        places = layout.add(prompt, layout.opening) if len(members) > 1 else layout.opening
+        previous, fed = prompt[: len(places)], {member: rows[member][:-1] for member in members}
+        # In this order, a row has the most in common with the one just before it.
+        for member, tokens in sorted(fed.items(), key=lambda entry: entry[1].numpy().tobytes()):
+            places, previous = layout.add(tokens, places[: _common_length([previous, tokens])]), tokens
+            predictors[member] = places[len(prompt) - 1 :]
+    row, in_order = layout.row(), torch.cat([predictors[member] for member in range(len(batch))])
+    labels = torch.cat([tokens[length:] for tokens, length in zip(rows, prompt_lengths, strict=True)])
+    return Packed(row.token_ids, row.positions, row.segments, in_order, labels)
 
 
 def pack_prompts(prompts: Sequence[Tensor]) -> tuple[Row, Tensor]:
@@ -90,7 +96,12 @@ class _Layout:
 
 def common_opening(prompts: Sequence[Tensor]) -> Tensor:
     """What all `prompts`, each [tokens], begin with, if that is long enough to share: [tokens]."""
-    shortest = min(map(len, prompts))
-    starts = torch.stack([prompt[:shortest] for prompt in prompts])
-    length = int((starts == starts[0]).all(0).cumprod(0).sum())
-    return starts[0, : length if len(prompts) > 1 and length >= SHORTEST_OPENING else 0]
+    length = _common_length(prompts)
+    return prompts[0][: length if len(prompts) > 1 and length >= SHORTEST_OPENING else 0]
+
+
+def _common_length(sequences: Sequence[Tensor]) -> int:
+    """Of what all `sequences`, each [tokens], begin with."""
+    shortest = min(map(len, sequences))
+    starts = torch.stack([sequence[:shortest] for sequence in sequences])
+    return int((starts == starts[0]).all(0).cumprod(0).sum())

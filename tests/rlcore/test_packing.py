@@ -9,13 +9,13 @@ from rlcore.packing import SHORTEST_OPENING, pack, pack_prompts
 from rlcore.partition import split_by_budget, split_evenly
 
 
-def random_rows(rng):
+def random_rows(rng, words=100):
     prompts, responses, groups = [], [], []
     for group in range(rng.randint(1, 4)):
         prompt = rng.choices(range(100), k=rng.randint(1, 9))
         for _ in range(rng.randint(1, 3)):
             prompts.append(prompt)
-            responses.append(rng.choices(range(100), k=rng.randint(1, 12)))
+            responses.append(rng.choices(range(words), k=rng.randint(1, 12)))
             groups.append(group)
     return prompts, responses, groups
 
@@ -39,12 +39,14 @@ def assert_each_label_sees_its_own_history(packed, prompts, responses):
     assert packed.labels.tolist() == [token for response in responses for token in response]
 
 
+@pytest.mark.parametrize("words", [1, 2, 100])
 @pytest.mark.parametrize("seed", range(25))
-def test_each_label_is_predicted_from_its_own_history_and_nothing_else(seed):
-    prompts, responses, groups = rows = random_rows(random.Random(seed))
+def test_each_label_is_predicted_from_its_own_history_which_its_group_has_once(seed, words):
+    prompts, responses, _ = rows = random_rows(random.Random(seed), words)
     packed = pack(Batch.from_rows(*rows))
     assert_each_label_sees_its_own_history(packed, prompts, responses)
-    assert len(packed.token_ids) == cost(range(len(groups)), *rows) - len(groups)
+    histories = {(g, *(p + r)[:end]) for p, r, g in zip(*rows, strict=True) for end in range(1, len(p + r))}
+    assert len(packed.token_ids) == len(histories)
 
 
 @pytest.mark.parametrize("seed", range(25))

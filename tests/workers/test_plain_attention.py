@@ -36,7 +36,11 @@ def test_segments_of_any_sizes_attend_as_each_query_does_alone(seed, features, m
     sizes = [1 if seed == 5 else rng.randint(1, 5) for _ in range(5)]
     groups = [group for group, size in enumerate(sizes) for _ in range(size)]
     prompts = [opening + [2 + group] * rng.randint(1, 12) for group in range(5)]
-    row = pack(Batch.from_rows([prompts[g] for g in groups], [[9] * rng.randint(1, 20) for _ in groups], groups))
+    row = pack(
+        Batch.from_rows(
+            [prompts[g] for g in groups], [rng.choices([8, 9], k=rng.randint(1, 20)) for _ in groups], groups
+        )
+    )
     shapes = [(6, 8), (2, 8), (2, 4), (6, 4)]
     *inputs, weights = (torch.randn(len(row.token_ids), *shape, requires_grad=True) for shape in shapes)
     sinks = [torch.randn(6, requires_grad=True)] if "sinks" in features else []

@@ -81,7 +81,7 @@ def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
 
 def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
     """Checks that a short response, packed behind a sibling, comes out as it does alone."""
-    ids = (torch.arange(1, 16) * 7 % model.get_output_embeddings().out_features).tolist()
+    ids = sorted((torch.arange(1, 16) * 7 % model.get_output_embeddings().out_features).tolist())  # as rows are packed
     prompt, sibling, response = ids[:3], ids[3:10], ids[10:]
     packed = pack(Batch.from_rows([prompt, prompt], [sibling, response], [0, 0]))
     attention, calls = PackedAttention(packed.segments, model.device), []
