@@ -116,7 +116,11 @@ def test_a_cpu_worker_takes_no_fresh_pages_for_a_tensor_like_one_that_it_freed(t
 
 def test_the_users_own_allocator_settings_win(monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", "")
-    assert allocator_variables()["GLIBC_TUNABLES"] == ""
+    assert allocator_variables("cpu")["GLIBC_TUNABLES"] == ""
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.arena_max=4")
+    in_force = dict(entry.split("=") for entry in allocator_variables("cpu")["GLIBC_TUNABLES"].split(":"))
+    assert (in_force["glibc.malloc.arena_max"], in_force["glibc.malloc.mmap_max"]) == ("4", "0")
+    assert "GLIBC_TUNABLES" not in allocator_variables("cuda")
 
 
 def test_items_stream_and_control_calls_pass_while_the_device_is_busy(toys):

@@ -76,7 +76,7 @@ ROWS = rows_of((9, [1, 3, 14, 6]), (2, [40]), (20, [5, 5, 1]))
         (2, ["actor.ppo_max_token_len_per_gpu=28", "model.enable_gradient_checkpointing=true"]),
         (2, ["actor.ppo_max_token_len_per_gpu=28", "actor.fsdp_config.reshard_after_forward=false"]),
         (2, ["actor.ppo_max_token_len_per_gpu=28", "actor.fsdp_config.fsdp_size=1"]),
-        pytest.param(4, ["actor.fsdp_config.fsdp_size=2"], marks=pytest.mark.slow),
+        pytest.param(4, ["actor.ppo_max_token_len_per_gpu=1", "actor.fsdp_config.fsdp_size=2"], marks=pytest.mark.slow),
         pytest.param(3, [], marks=pytest.mark.slow),
     ],
 )
@@ -106,6 +106,20 @@ def test_only_the_first_layers_are_recomputed_and_none_twice(group_of, model_pat
     group.call(ReusableWorker.run, recompute_one)
     assert_gradient_is_plain(group, model_path(), ROWS)
     assert group.call(ReusableWorker.run, lambda worker: worker.calls) == [[0, 1, 0]] * 2
+
+
+@pytest.mark.slow
+def test_compiled_layers_and_head_under_fsdp_with_one_layer_recomputed(group_of, model_path):
+    """What a GPU that is short of memory runs, with a CPU's code generation."""
+
+    def load_compiled(worker, roles):
+        with mock.patch("workers.fsdp.build._compiles", return_value=True):
+            worker.load(roles)
+
+    settings = settings_of(*FLOAT32, f"model.path={model_path()}", "actor.ppo_max_token_len_per_gpu=28")
+    (group := group_of(2)).call(ReusableWorker.run, load_compiled, Roles.of(settings, 128))
+    group.call(ReusableWorker.run, lambda worker: worker.actor.recompute_layers(1))
+    assert_gradient_is_plain(group, model_path(), ROWS)
 
 
 def test_replicas_add_up_their_gradients_once_for_any_number_of_micro_batches(group_of, model_path):

@@ -24,7 +24,7 @@ from workers.model.packed_attention import PackedAttention
 from workers.model.policy_head import PolicyHead
 
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
-RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [30, 31], [32, 33, 34], [35], [36]]
+RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [20, 21, 30, 31], [32, 33, 34], [35, 36], [35, 37]]
 BATCH = Batch.from_rows(PROMPTS, RESPONSES, [0, 0, 0, 1, 2, 2])
 OPENED_PROMPTS = [[*range(40, 40 + SHORTEST_OPENING), *prompt] for prompt in PROMPTS]
 OPENED_BATCH = Batch.from_rows(OPENED_PROMPTS, RESPONSES, BATCH.groups.tolist())
@@ -101,7 +101,7 @@ def test_on_a_cpu_bfloat16_attention_is_the_float32_one_rounded_once(window):
 
 
 def test_copies_of_a_long_shared_prompt_are_not_kept_for_the_backward_pass():
-    packed, saved = pack(Batch.from_rows([[1] * 200] * 16, [[1] * 3] * 16, [0] * 16)), {}
+    packed, saved = pack(Batch.from_rows([[1] * 200] * 16, [[row] * 3 for row in range(16)], [0] * 16)), {}
     inputs = [torch.randn(len(packed.token_ids), 2, 8, requires_grad=True) for _ in range(3)]
 
     def note(tensor):
@@ -174,7 +174,7 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
     [
         (200, 1536, None, None, UpdateSize(16384, 0)),
         (50, 1536, None, None, UpdateSize(8192, 0)),
-        (28, 1536, None, None, UpdateSize(1024, 9)),
+        (28, 1536, None, None, UpdateSize(4096, 19)),
         (50, 32000, None, None, UpdateSize(16384, 18)),
         (50, 1536, 16384, None, UpdateSize(16384, 12)),
         (26, 32000, None, None, UpdateSize(3072, 24)),

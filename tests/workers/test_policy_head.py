@@ -1,5 +1,6 @@
 """The chunked head and its own backward pass, against autograd on whole logits."""
 
+import copy
 import math
 
 import pytest
@@ -48,10 +49,25 @@ def test_in_bfloat16_only_the_output_layer_rounds():
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_the_compiled_head_is_the_plain_one(device):
-    head = PolicyHead(LogitTransform(2, 5.0), 0.7, chunk_logits=10 * 50, compiled=True)
+@pytest.mark.parametrize(
+    ("constants", "dtype", "tolerance"), [((2, 5.0, 0.7), torch.float32, 1e-4), ((1, None, 1), torch.bfloat16, 2**-7)]
+)
+def test_the_compiled_head_is_the_plain_one(constants, dtype, tolerance, device):
+    torch._dynamo.reset()
+    head = PolicyHead(LogitTransform(*constants[:2]), constants[2], chunk_logits=25 * 50, compiled=True)
     for tokens, loss in [(23, "log-probs"), (7, "both"), (11, "log-probs")]:
-        assert_matches_autograd(head, (2, 5.0, 0.7), LOSSES[loss], tokens, device=device, tolerance=1e-4)
+        assert_matches_autograd(head, constants, LOSSES[loss], tokens, dtype, device, tolerance)
+
+
+def test_a_float32_output_layer_rounds_only_its_gradients():
+    torch.manual_seed(0)
+    layer, hidden, labels = torch.nn.Linear(8, 50).bfloat16(), torch.randn(9, 8).bfloat16(), torch.arange(9)
+    got = PolicyHead(LogitTransform(float32_layer=True), 1, 10 * 50)(layer, hidden, labels)[0]
+    exact = copy.deepcopy(layer).float()
+    want = plain_head(exact, hidden.float(), labels, 1, None, 1)[0]
+    torch.testing.assert_close(got, want)
+    (got.sum() + want.sum()).backward()
+    torch.testing.assert_close(layer.weight.grad, exact.weight.grad.bfloat16())
 
 
 def test_a_second_backward_pass_is_refused_since_the_first_overwrites_the_logits():

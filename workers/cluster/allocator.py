@@ -12,12 +12,13 @@ _MALLOC = {
     # An aligned block leaves scraps beside it. In these two caches they would keep freed blocks from joining.
     "tcache_count": 0,
     "mxfast": 0,
-    "hugetlb": 1,
 }
 
 
-def allocator_variables() -> dict[str, str]:
-    """They must be set before the process starts. The user's own values win."""
-    own = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()]
-    variables = HUGE_PAGES | {"GLIBC_TUNABLES": ":".join(own)}
-    return {name: os.environ.get(name, value) for name, value in variables.items()}
+def allocator_variables(device_kind: str) -> dict[str, str]:
+    """They must be set before the process starts. The user's own values win, and an empty one turns ours off."""
+    variables = {name: os.environ.get(name, value) for name, value in HUGE_PAGES.items()}
+    if device_kind == "cpu":
+        own, users = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()], os.getenv("GLIBC_TUNABLES")
+        variables["GLIBC_TUNABLES"] = "" if users == "" else ":".join(filter(None, [*own, users]))  # the last counts
+    return variables

@@ -43,8 +43,7 @@ class WorkerGroup:
     ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
         self._pool, self.devices, self._streams = pool, pool.devices, count()
-        variables = allocator_variables() if pool.devices.kind == "cpu" else {}
-        host: Any = ray.remote(runtime_env={"env_vars": variables})(Host)
+        host: Any = ray.remote(runtime_env={"env_vars": allocator_variables(pool.devices.kind)})(Host)
         self._hosts = [
             host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
             for rank in range(pool.devices.workers)

@@ -10,6 +10,8 @@ from workers.model.loading import decoder_layers
 # Logits that exist at once, and the micro-batch beyond which a larger one is no faster.
 CHUNK_LOGITS = {"cuda": 2**28, "cpu": 2**26}
 _LARGEST_BUDGET = {"cuda": 16384, "cpu": 2048}
+# Below this, FSDP's fixed cost for each micro-batch is estimated to outweigh recomputation.
+_USEFUL_BUDGET = {"cuda": 4096, "cpu": 1024}
 _SMALLEST_BUDGET = 1024
 
 
@@ -69,7 +71,7 @@ def size_update(
     """Keeps the user's `budget` and `recompute`. Recomputes the fewest layers with which a useful micro-batch fits."""
     room, layers = spare - cost.working, cost.layers if recompute else 0
     if recompute is None:
-        tokens = max(longest_sequence, budget or _SMALLEST_BUDGET)
+        tokens = max(longest_sequence, budget or _USEFUL_BUDGET[device_type])
         layers = next((n for n in range(cost.layers) if tokens * cost.per_token(n) <= room), cost.layers)
     if budget is None:
         fits = room // cost.per_token(layers)

@@ -76,15 +76,15 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor,
     query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
     visible = visible[:, None, :, None].expand(-1, -1, -1, heads // kv_heads, -1).flatten(2, 3)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
-    if rule.needs_explicit_scores:
+    if rule.needs_explicit_scores or queries == 1:  # for one query, a CPU's fused attention takes thrice as long
         scores = (query @ key.mT).float() * rule.scale
         if rule.softcap is not None:
             scores = rule.softcap * torch.tanh(scores / rule.softcap)
         scores = scores.masked_fill(~visible, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
         if rule.sinks is not None:
-            total = torch.logaddexp(total, rule.sinks.float().view(kv_heads, -1, 1).repeat(1, queries, 1))
-        output = (scores - total).exp().to(value.dtype) @ value
+            sinks = rule.sinks.float().view(kv_heads, -1, 1).repeat(rows, 1, queries, 1)
+            scores = torch.cat([scores, sinks], 3)
+        output = scores.softmax(3)[..., : key.shape[2]].to(value.dtype) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, visible, scale=rule.scale)
     return output.unflatten(2, (queries, -1)).transpose(1, 2).reshape(rows, queries, heads, -1)

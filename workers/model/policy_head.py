@@ -42,7 +42,11 @@ class _Softmax:
         logits = self.transform(raw)
         logprobs = self._scaled(logits) - log_total
         pull = of_logprobs if of_entropy is None else of_logprobs + of_entropy * (logprobs + entropy)
-        gradient = logprobs.exp_().mul_(-pull).scatter_add_(1, labels, of_logprobs)
+        gradient = logprobs.exp_().mul_(-pull)
+        if torch.compiler.is_compiling():  # a scatter would cut the one kernel in two, with float32 logits between
+            gradient += torch.where(torch.arange(raw.shape[1], device=raw.device) == labels, of_logprobs, 0)
+        else:
+            gradient.scatter_add_(1, labels, of_logprobs)
         raw.copy_(self.transform.backward(logits, self._scaled(gradient)))
 
     def _scaled(self, values: Tensor) -> Tensor:

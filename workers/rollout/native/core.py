@@ -39,9 +39,8 @@ class EngineCore:
             return []
         sequences, size = step.decode, _ROWS_SAMPLED_AT_ONCE
         samplers = [Sampler(sequences[at : at + size], self._device) for at in range(0, len(sequences), size)]
-        output_layer = self.model.get_output_embeddings()
         draws = [
-            sample(self._transform(self._transform.project(output_layer, hidden)))
+            sample(self._logits(hidden))
             for sample, hidden in zip(samplers, self.runner.run(step).split(size), strict=True)
         ]
         tokens, logprobs = (torch.cat(parts).tolist() for parts in zip(*draws, strict=True))
@@ -70,3 +69,11 @@ class EngineCore:
             for name, tensor in bucket:
                 parameters[name].copy_(tensor)
         self._weight_version = version
+
+    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """From `hidden` [rows, hidden] to [rows, vocabulary]."""
+        layer, in_float32 = self.model.get_output_embeddings(), hidden.dtype == torch.float32
+        if hidden.is_cpu and in_float32 and torch.backends.mkldnn.is_available():
+            # For so few rows, the default of MKL takes twice as long on an AMD processor.
+            return self._transform(layer(hidden.to_mkldnn()).to_dense())
+        return self._transform(self._transform.project(layer, hidden))

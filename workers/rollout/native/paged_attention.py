@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from workers.model.attention import AttentionCall
 from workers.model.plain_attention import masked_attention, visible_keys
 from workers.rollout.native.cache import LayerCache
 
-_SLOTS_AT_ONCE = 2048
+_SLOTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,16 @@ def paged_attention(call: AttentionCall, cache: LayerCache, rows: PagedRows) -> 
     visible = visible_keys(rows.lengths[:, None] - 1, slots.shape[1], call.rule.window)
     outputs, rows_at_once = [], max(_SLOTS_AT_ONCE // slots.shape[1], 1)
     for query, part, seen in zip(*(t.split(rows_at_once) for t in (call.query[:, None], slots, visible)), strict=True):
-        key, value = (t.index_select(0, part.flatten()).unflatten(0, part.shape) for t in (cache.keys, cache.values))
-        outputs.append(masked_attention(query, key, value, seen, call.rule))
-    return torch.cat(outputs)[:, 0]
+        key, value = (_gather(tensor, part) for tensor in (cache.keys, cache.values))
+        outputs.append(masked_attention(query.float(), key, value, seen, call.rule))
+    return torch.cat(outputs)[:, 0].to(call.query.dtype)
+
+
+def _gather(tensor: Tensor, slots: Tensor) -> Tensor:
+    """`tensor` [slots, kv heads, dim] at `slots` [rows, keys]: [rows, keys, kv heads, dim], in float32.
+
+    In memory each head's keys are together, as the products want them.
+    """
+    heads = tensor.shape[1]
+    places = slots[:, None] * heads + torch.arange(heads, device=slots.device)[:, None]
+    return F.embedding(places, tensor.flatten(0, 1)).float().transpose(1, 2)
