@@ -51,7 +51,9 @@ class TrlTrials:
         try:
             part = median(in_new_process(peers.time_trl, *self._arguments, prompts, settings)[1:])
         except Exception as error:
-            self.lines[label] = f"failed: {type(error).__name__}: {first_line(error)}"
+            self.lines[label] = f"failed: {type(error).__name__}: {first_line(error)}" + " (see --trl-tries)" * bool(
+                settings
+            )
             return math.inf if isinstance(error, torch.OutOfMemoryError) else math.nan
         seconds = part * workload.prompts / prompts
         scaled = f"  scaled up from {prompts} of {workload.prompts} prompts" * (prompts < workload.prompts)
