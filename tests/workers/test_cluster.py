@@ -24,6 +24,7 @@ from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, d
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
 from workers.cluster.watch import Watch
+from workers.rollout.external.environment import engine_environment
 
 WITHOUT_CUDA = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that has no usable GPU")
 
@@ -121,6 +122,8 @@ def test_the_users_own_allocator_settings_win(monkeypatch):
     in_force = dict(entry.split("=") for entry in allocator_variables("cpu")["GLIBC_TUNABLES"].split(":"))
     assert (in_force["glibc.malloc.arena_max"], in_force["glibc.malloc.mmap_max"]) == ("4", "0")
     assert "GLIBC_TUNABLES" not in allocator_variables("cuda")
+    monkeypatch.setenv("GLIBC_TUNABLES", allocator_variables("cpu")["GLIBC_TUNABLES"])
+    assert engine_environment([], range(1), 1)["GLIBC_TUNABLES"] == "glibc.malloc.arena_max=4"
 
 
 def test_items_stream_and_control_calls_pass_while_the_device_is_busy(toys):

@@ -13,12 +13,18 @@ _MALLOC = {
     "tcache_count": 0,
     "mxfast": 0,
 }
+_TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
 
 
 def allocator_variables(device_kind: str) -> dict[str, str]:
     """They must be set before the process starts. The user's own values win, and an empty one turns ours off."""
     variables = {name: os.environ.get(name, value) for name, value in HUGE_PAGES.items()}
     if device_kind == "cpu":
-        own, users = [f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()], os.getenv("GLIBC_TUNABLES")
-        variables["GLIBC_TUNABLES"] = "" if users == "" else ":".join(filter(None, [*own, users]))  # the last counts
+        users = os.getenv("GLIBC_TUNABLES")  # they go last, where they count
+        variables["GLIBC_TUNABLES"] = "" if users == "" else ":".join(filter(None, [_TUNABLES, users]))
     return variables
+
+
+def users_tunables() -> str:
+    """In a worker: GLIBC_TUNABLES without ours, for a program that has many threads and its own ways with memory."""
+    return os.getenv("GLIBC_TUNABLES", "").removeprefix(_TUNABLES).removeprefix(":")

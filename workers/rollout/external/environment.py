@@ -6,6 +6,8 @@ from collections.abc import MutableMapping
 
 import torch
 
+from workers.cluster.allocator import users_tunables
+
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 
@@ -26,6 +28,7 @@ def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str
     if cards:
         return environment | {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}  # or its graphs keep their memory in sleep
     return environment | {
+        "GLIBC_TUNABLES": users_tunables(),
         "OMP_NUM_THREADS": str(threads),
         "TORCHDYNAMO_DISABLE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
