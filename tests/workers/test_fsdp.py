@@ -112,12 +112,12 @@ def test_only_the_first_layers_are_recomputed_and_none_twice(group_of, model_pat
 def test_compiled_layers_and_head_under_fsdp_with_one_layer_recomputed(group_of, model_path):
     """What a GPU that is short of memory runs, with a CPU's code generation."""
 
-    def load_compiled(worker, roles):
+    def compiled_worker(context, roles):
         with mock.patch("workers.fsdp.build._compiles", return_value=True):
-            worker.load(roles)
+            return HybridWorker(context, roles)
 
     settings = settings_of(*FLOAT32, f"model.path={model_path()}", "actor.ppo_max_token_len_per_gpu=28")
-    (group := group_of(2)).call(ReusableWorker.run, load_compiled, Roles.of(settings, 128))
+    (group := group_of(2)).call(ReusableWorker.load, Roles.of(settings, 128), compiled_worker)
     group.call(ReusableWorker.run, lambda worker: worker.actor.recompute_layers(1))
     assert_gradient_is_plain(group, model_path(), ROWS)
 
