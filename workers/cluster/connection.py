@@ -19,6 +19,8 @@ from ray._private.node import Node
 from rlcore.errors import UserError, first_line
 
 CONNECT_SECONDS = 10
+# Ray would keep one for each core, busy 1% of the time. No worker could use one, since it has variables of its own.
+_NO_SPARE_PROCESSES = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
 
 
 def cluster_address() -> str | None:
@@ -56,7 +58,12 @@ def _start() -> subprocess.Popen[bytes]:
     try:
         # The API server asks cloud metadata addresses where it is, even with usage reports off.
         with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):
-            ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+                _system_config=_NO_SPARE_PROCESSES,
+            )
     except OSError as error:
         raise UserError(
             f"Cannot start Ray: {first_line(error)}\n"
