@@ -65,29 +65,20 @@ class StackedSegments:
         return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, self._outputs)
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
-    """The window is the caller's to put into `visible`.
+def attention_weights(query: Tensor, key: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
+    """The window is the caller's to put into `visible` [rows, queries, keys].
 
-    `query` is [rows, queries, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `visible` is
-    [rows, queries, keys]. Returns [rows, queries, heads, value dim].
+    `query` is [rows, kv heads, queries, heads that share them, dim], and `key` is [rows, kv heads, keys, dim].
+    Returns [rows, kv heads, queries, heads that share them, keys], in float32.
     """
-    (rows, queries, heads, _), kv_heads = query.shape, key.shape[2]
-    # The heads that share keys go as more queries of one head, which reads those keys once.
-    query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2).flatten(2, 3)
-    visible = visible[:, None, :, None].expand(-1, -1, -1, heads // kv_heads, -1).flatten(2, 3)
-    key, value = key.transpose(1, 2), value.transpose(1, 2)
-    if rule.needs_explicit_scores or queries == 1:  # for one query, a CPU's fused attention takes thrice as long
-        scores = (query @ key.mT).float() * rule.scale
-        if rule.softcap is not None:
-            scores = rule.softcap * torch.tanh(scores / rule.softcap)
-        scores = scores.masked_fill(~visible, -torch.inf)
-        if rule.sinks is not None:
-            sinks = rule.sinks.float().view(kv_heads, -1, 1).repeat(rows, 1, queries, 1)
-            scores = torch.cat([scores, sinks], 3)
-        output = scores.softmax(3)[..., : key.shape[2]].to(value.dtype) @ value
-    else:
-        output = F.scaled_dot_product_attention(query, key, value, visible, scale=rule.scale)
-    return output.unflatten(2, (queries, -1)).transpose(1, 2).reshape(rows, queries, heads, -1)
+    scores = (query.flatten(2, 3) @ key.mT).float().unflatten(2, query.shape[2:4]) * rule.scale
+    if rule.softcap is not None:
+        scores = rule.softcap * torch.tanh(scores / rule.softcap)
+    scores = torch.where(visible[:, None, :, None], scores, -torch.inf)
+    if rule.sinks is None:
+        return scores.softmax(4)
+    sinks = rule.sinks.float().view(key.shape[1], 1, -1, 1).expand(*scores.shape[:4], 1)
+    return torch.cat([scores, sinks], 4).softmax(4)[..., :-1]
 
 
 def visible_keys(positions: Tensor, keys: int, window: int | None) -> Tensor:
@@ -97,8 +88,21 @@ def visible_keys(positions: Tensor, keys: int, window: int | None) -> Tensor:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, rule: ScoreRule) -> Tensor:
-    """The shapes are `masked_attention`'s, and `positions` is [rows, queries]."""
-    return masked_attention(query, key, value, visible_keys(positions, key.shape[1], rule.window), rule)
+    """Returns [rows, queries, heads, value dim].
+
+    `query` is [rows, queries, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `positions` is
+    [rows, queries].
+    """
+    (rows, queries, heads, _), (keys, kv_heads) = query.shape, key.shape[1:3]
+    visible = visible_keys(positions, keys, rule.window)
+    # The heads that share keys go as more queries of one head, which reads those keys once.
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query.unflatten(2, (kv_heads, -1)), key, value))
+    if rule.needs_explicit_scores:
+        output = attention_weights(query, key, visible, rule).flatten(2, 3).to(value.dtype) @ value
+    else:
+        visible = visible[:, None].repeat_interleave(heads // kv_heads, 2)
+        output = F.scaled_dot_product_attention(query.flatten(2, 3), key, value, visible, scale=rule.scale)
+    return output.unflatten(2, (queries, -1)).transpose(1, 2).reshape(rows, queries, heads, -1)
 
 
 def _similar(segments: Segments) -> list[list[int]]:

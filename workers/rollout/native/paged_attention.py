@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from workers.model.attention import AttentionCall
-from workers.model.plain_attention import masked_attention, visible_keys
+from workers.model.attention import AttentionCall, ScoreRule
+from workers.model.plain_attention import attention_weights, visible_keys
 from workers.rollout.native.cache import LayerCache
 
 _SLOTS_AT_ONCE = 4096
@@ -38,18 +38,17 @@ def paged_attention(call: AttentionCall, cache: LayerCache, rows: PagedRows) -> 
     slots = rows.slots
     cache.store(slots[:, -1], call.key, call.value)
     visible = visible_keys(rows.lengths[:, None] - 1, slots.shape[1], call.rule.window)
-    outputs, rows_at_once = [], max(_SLOTS_AT_ONCE // slots.shape[1], 1)
-    for query, part, seen in zip(*(t.split(rows_at_once) for t in (call.query[:, None], slots, visible)), strict=True):
-        key, value = (_gather(tensor, part) for tensor in (cache.keys, cache.values))
-        outputs.append(masked_attention(query.float(), key, value, seen, call.rule))
-    return torch.cat(outputs)[:, 0].to(call.query.dtype)
+    query = call.query.float().unflatten(1, (cache.shape.kv_heads, 1, -1))
+    parts = (tensor.split(max(_SLOTS_AT_ONCE // slots.shape[1], 1)) for tensor in (query, slots, visible))
+    return torch.cat([_attend(cache, call.rule, *part) for part in zip(*parts, strict=True)]).to(call.query.dtype)
 
 
-def _gather(tensor: Tensor, slots: Tensor) -> Tensor:
-    """`tensor` [slots, kv heads, dim] at `slots` [rows, keys]: [rows, keys, kv heads, dim], in float32.
-
-    In memory each head's keys are together, as the products want them.
-    """
-    heads = tensor.shape[1]
-    places = slots[:, None] * heads + torch.arange(heads, device=slots.device)[:, None]
-    return F.embedding(places, tensor.flatten(0, 1)).float().transpose(1, 2)
+def _attend(cache: LayerCache, rule: ScoreRule, query: Tensor, slots: Tensor, visible: Tensor) -> Tensor:
+    """`slots` is [rows, keys], and the other shapes are `attention_weights`'s. Returns [rows, heads, value dim]."""
+    heads = cache.shape.kv_heads
+    places = slots[:, None] * heads + torch.arange(heads, device=slots.device)[:, None]  # [rows, kv heads, keys]
+    weights = attention_weights(query, F.embedding(places, cache.keys.flatten(0, 1)).float(), visible, rule)
+    # A weighted sum of the cache's rows where they lie, which takes a third of the time of a copy and a product.
+    bags, values = places[:, :, None, None].expand_as(weights).flatten(0, 3), cache.values.flatten(0, 1)
+    sums = F.embedding_bag(bags, values, mode="sum", per_sample_weights=weights.flatten(0, 3).to(values.dtype))
+    return sums.unflatten(0, (len(slots), -1))

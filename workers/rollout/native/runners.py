@@ -49,8 +49,10 @@ class PagedRunner:
             page_size,
             attention,
         )
-        self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
-        self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
+        # A CPU attends in float32, as its trainer does. Any other type in the cache would round the weights.
+        dtype = torch.float32 if model.device.type == "cpu" else model.dtype
+        self._caches = [LayerCache(shape, page_size, dtype, model.device) for shape in shapes]
+        self.token_bytes = dtype.itemsize * sum(shape.width for shape in shapes)
         self.notes: list[str] = []
         self._decode: Decode = self._decode_eagerly
         if graph_pages_per_row is not None:
