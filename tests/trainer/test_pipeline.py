@@ -4,6 +4,7 @@ import json
 import random
 import time
 from collections import deque
+from functools import partial
 from statistics import fmean, stdev
 
 import pytest
@@ -36,6 +37,21 @@ def engines(group_of):
     return [group_of(1, number=1), group_of(1, number=2)]
 
 
+@pytest.fixture
+def damped_adam(group_of, workers):
+    """With its usual epsilon, Adam turns the rounding in a gradient that all but cancels into a step."""
+
+    def damp(_):
+        torch.optim.AdamW = partial(torch.optim.AdamW, eps=1e-5)
+
+    def restore(_):
+        torch.optim.AdamW = torch.optim.AdamW.func
+
+    group_of(workers).call(ReusableWorker.run, damp)
+    yield
+    group_of(workers).call(ReusableWorker.run, restore)
+
+
 def groups_of(folder, steps):
     return [sorted({sample["group"] for sample in samples(folder, step)}) for step in steps]
 
@@ -48,7 +64,7 @@ def groups_of(folder, steps):
         ("algorithm.filter_groups.enable=true algorithm.filter_groups.max_num_gen_batches=1", 1),
     ],
 )
-def test_with_no_lag_the_weights_are_the_hybrid_engines(run, engines, model_path, overrides, workers):
+def test_with_no_lag_the_weights_are_the_hybrid_engines(run, engines, damped_adam, model_path, overrides, workers):
     common = [*LEARNING, *overrides.split(), "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.02"]
     options = {"workers": workers, "reward": TIES_ON_ODD}
     hybrid = run(*common, name="hybrid", **options)
@@ -60,7 +76,7 @@ def test_with_no_lag_the_weights_are_the_hybrid_engines(run, engines, model_path
     for name, more in {"pipelined": engines, "partial": ()}.items():
         folder = run(*common, "pipeline.max_lag=0", *([] if more else [PARTIAL]), name=name, engines=more, **options)
         assert groups_of(folder, [1, 2, 3]) == groups_of(hybrid, [1, 2, 3])
-        torch.testing.assert_close(load_file(folder / "final/model.safetensors"), want, atol=2e-5, rtol=0)
+        torch.testing.assert_close(load_file(folder / "final/model.safetensors"), want, atol=2e-6, rtol=0)
         for line in read_lines(folder / "metrics.jsonl"):
             assert line["pipeline/lag_max"] == 0 and line["pipeline/ess"] == pytest.approx(1)
 
