@@ -13,8 +13,13 @@ from rlcore.types import Request, Sampling
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
 from workers.memory.device import GIB, DeviceMemory
+from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
 from workers.rollout.native.build import build_native_engine
+from workers.rollout.native.core import EngineCore
+from workers.rollout.native.paged_attention import paged_attention
+from workers.rollout.native.runners import PagedRunner
+from workers.rollout.native.scheduler import Scheduler
 from workers.weights import in_buckets
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -190,3 +195,26 @@ def test_cuda_graphs_survive_a_moved_cache_and_new_weights(model_path, architect
     new_model.set_attn_implementation("eager")
     assert_plain(new_model, requests, asyncio.run(answers(engine, requests)))
     assert in_the_old_place.isnan().all()
+
+
+def test_a_cpu_decodes_a_bfloat16_model_with_attention_that_is_rounded_only_at_its_end():
+    model, calls, outputs = make_model(num_hidden_layers=1).bfloat16().requires_grad_(False), [], []
+
+    def watched(call, cache, rows):
+        calls.append(call)
+        outputs.append(paged_attention(call, cache, rows))
+        return outputs[-1]
+
+    architecture = inspect_architecture(model, 128)
+    runner = PagedRunner(model, architecture.cache_shapes, 16, watched)
+    core = EngineCore(model, architecture.logits, runner, Scheduler(1, 128))
+    core.resize_cache(8, 16)
+    core.add(Request(0, [5], Sampling(40), 0))
+    while not core.step():
+        pass
+    query, key, value = (
+        torch.cat([getattr(call, name) for call in calls]).double().transpose(0, 1)
+        for name in ("query", "key", "value")
+    )
+    exact = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+    assert (torch.cat(outputs) == exact.transpose(0, 1).bfloat16()).float().mean() > 0.99

@@ -19,7 +19,7 @@ from ray._private.node import Node
 from rlcore.errors import UserError, first_line
 
 CONNECT_SECONDS = 10
-# Ray would keep one for each core, busy 1% of the time. No worker could use one, since it has variables of its own.
+# Ray would keep an idle process for each core. Our workers set their own variables, so they cannot use those.
 _NO_SPARE_PROCESSES = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
 
 

@@ -49,7 +49,7 @@ class PagedRunner:
             page_size,
             attention,
         )
-        # A CPU attends in float32, as its trainer does. Any other type in the cache would round the weights.
+        # A CPU attends in float32, as its trainer does. Plain attention rounds its weights to the cache's type.
         dtype = torch.float32 if model.device.type == "cpu" else model.dtype
         self._caches = [LayerCache(shape, page_size, dtype, model.device) for shape in shapes]
         self.token_bytes = dtype.itemsize * sum(shape.width for shape in shapes)
