@@ -121,7 +121,9 @@ def test_the_users_own_allocator_settings_win(monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.arena_max=4")
     in_force = dict(entry.split("=") for entry in allocator_variables("cpu")["GLIBC_TUNABLES"].split(":"))
     assert (in_force["glibc.malloc.arena_max"], in_force["glibc.malloc.mmap_max"]) == ("4", "0")
-    assert "GLIBC_TUNABLES" not in allocator_variables("cuda")
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "500")
+    assert allocator_variables("cpu")["LRU_CACHE_CAPACITY"] == "500"
+    assert list(allocator_variables("cuda")) == ["THP_MEM_ALLOC_ENABLE"]
     monkeypatch.setenv("GLIBC_TUNABLES", allocator_variables("cpu")["GLIBC_TUNABLES"])
     assert engine_environment([], range(1), 1)["GLIBC_TUNABLES"] == "glibc.malloc.arena_max=4"
 

@@ -3,6 +3,8 @@
 import os
 
 HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+# oneDNN, and torch's layer over it, would each keep kernels for 1,024 shapes. Token counts seldom come again.
+_KERNEL_CACHES = dict.fromkeys(["ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"], "64")
 
 _MALLOC = {
     # Keep what is freed, in one heap, as torch itself does on a GPU.
@@ -17,8 +19,9 @@ _TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.i
 
 
 def allocator_variables(device_kind: str) -> dict[str, str]:
-    """They must be set before the process starts. The user's own values win, and an empty one turns ours off."""
-    variables = {name: os.environ.get(name, value) for name, value in HUGE_PAGES.items()}
+    """They must be set before the process starts. The user's own values win, and empty tunables turn ours off."""
+    defaults = HUGE_PAGES | (_KERNEL_CACHES if device_kind == "cpu" else {})
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
     if device_kind == "cpu":
         users = os.getenv("GLIBC_TUNABLES")  # they go last, where they count
         variables["GLIBC_TUNABLES"] = "" if users == "" else ":".join(filter(None, [_TUNABLES, users]))
