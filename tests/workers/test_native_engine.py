@@ -148,6 +148,20 @@ def test_sleep_frees_the_cache(model_path):
     assert cache_bytes() == 0
 
 
+def test_a_cpus_cache_grows_with_use_and_changes_no_sample(model_path):
+    engine, requests = build(model_path()), requests_of(Sampling(70), (20, 30))
+    assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
+    used = sum(len(request.prompt_ids) + 70 for request in requests)
+    assert used / 2 < len(engine.core.runner._caches[0].keys) < 2 * used
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_decoding_a_few_rows_at_a_time_changes_no_sample(model_path, architecture, monkeypatch):
+    monkeypatch.setattr("workers.rollout.native.paged_attention._SLOTS_AT_ONCE", 120)
+    path, requests = model_path(architecture), requests_of(Sampling(12))
+    assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
+
+
 def test_no_new_request_reads_a_prefill_of_the_old_weights(model_path):
     """The second request waits, with its prompt prefilled already, while the weights change."""
     requests, new_model = requests_of(Sampling(30), [80], samples=2), make_model(seed=1)

@@ -20,11 +20,13 @@ class LayerCache:
 
     def allocate(self, pages: int) -> None:
         """The contents are undefined. With 0 pages, frees the memory."""
-        slots, device = pages * self.page_size, self.addresses.device
-        self.keys, self.values = (
-            torch.empty(slots, self.shape.kv_heads, dim, dtype=self._dtype, device=device)
-            for dim in (self.shape.key_dim, self.shape.value_dim)
-        )
+        self.keys, self.values = (torch.empty(0, dtype=self._dtype, device=self.addresses.device) for _ in range(2))
+        self.grow(pages)
+
+    def grow(self, pages: int) -> None:
+        """To `pages` in all, keeping the contents."""
+        self.keys.resize_(pages * self.page_size, self.shape.kv_heads, self.shape.key_dim)
+        self.values.resize_(pages * self.page_size, self.shape.kv_heads, self.shape.value_dim)
         self.addresses.copy_(torch.tensor([self.keys.data_ptr(), self.values.data_ptr()]))
 
     def store(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:

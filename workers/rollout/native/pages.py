@@ -9,8 +9,9 @@ SCRATCH_PAGE = 0
 class PagePool:
     def __init__(self, pages: int, page_size: int) -> None:
         self.page_size = page_size
+        self.reach = 0  # no page from here on has been handed out
         self._holders = [0] * pages
-        self._free = list(range(pages - 1, SCRATCH_PAGE, -1))  # lowest first, so a CPU touches little memory
+        self._free = list(range(pages - 1, SCRATCH_PAGE, -1))  # lowest first, so a CPU's cache stays small
 
     @property
     def free(self) -> int:
@@ -20,7 +21,9 @@ class PagePool:
         return -(-tokens // self.page_size)
 
     def take(self, count: int) -> list[int]:
-        return self.share([self._free.pop() for _ in range(count)])
+        pages = [self._free.pop() for _ in range(count)]
+        self.reach = max(self.reach, max(pages, default=0) + 1)
+        return self.share(pages)
 
     def share(self, pages: list[int]) -> list[int]:
         for page in pages:

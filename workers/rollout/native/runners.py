@@ -54,15 +54,24 @@ class PagedRunner:
         self._caches = [LayerCache(shape, page_size, dtype, model.device) for shape in shapes]
         self.token_bytes = dtype.itemsize * sum(shape.width for shape in shapes)
         self.notes: list[str] = []
+        self._pages, self._most_pages = 1, 0
         self._decode: Decode = self._decode_eagerly
         if graph_pages_per_row is not None:
             self._use_graphs(graph_pages_per_row)
 
     def allocate(self, pages: int) -> None:
+        self._most_pages = pages
+        # A CPU's cache grows with use. Its unused part would stretch the heap, and later tensors would stray there.
+        if self._device.type != "cpu":
+            self._pages = pages
         for cache in self._caches:
-            cache.allocate(pages)
+            cache.allocate(min(self._pages, pages))
 
     def run(self, step: Step) -> Tensor:
+        if step.reach > self._pages:
+            self._pages = min(step.reach * 3 // 2, self._most_pages)
+            for cache in self._caches:
+                cache.grow(self._pages)
         if step.prefills:
             self._prefill(step.prefills)
         if step.copies:

@@ -22,6 +22,7 @@ class Step:
     prefills: list[Prefill] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
     decode: list[Sequence] = field(default_factory=list)
+    reach: int = 0  # its pages are all below this
 
 
 class Scheduler:
@@ -67,7 +68,7 @@ class Scheduler:
         self._grow()
         while self._waiting and len(self._running) < self._max_sequences and self._admit(step):
             pass
-        step.decode = list(self._running.values())
+        step.decode, step.reach = list(self._running.values()), self._pool.reach
         return step
 
     def _grow(self) -> None:
