@@ -60,7 +60,6 @@ def time_trl(
     config = GRPOConfig(
         output_dir=str(folder),
         use_cpu=device == "cpu",
-        bf16=dtype == "bfloat16",
         model_init_kwargs={"dtype": dtype},
         num_generations=workload.samples,
         num_iterations=workload.passes,

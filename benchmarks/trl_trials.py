@@ -17,7 +17,9 @@ from workers.cluster.allocator import allocator_variables
 
 TRIES: dict[str, dict[str, Any]] = {
     "no-recomputation": {"gradient_checkpointing": False},
-    "continuous-batching": {"use_transformers_continuous_batching": True},
+    "no-autocast": {"bf16": False},  # its weights have the compute type either way
+    # Under autocast, accelerate takes the paged cache that a Llama returns for a tensor, and fails on it.
+    "continuous-batching": {"use_transformers_continuous_batching": True, "bf16": False},
 }
 
 
@@ -26,14 +28,16 @@ class TrlTrials:
 
     def __init__(self, workload: Workload, model: str, rows: Rows, device: str, dtype: str, folder: Path) -> None:
         self._workload, self._arguments = workload, (workload, model, rows, device, dtype, folder)
-        self._best: dict[str, Any] = {}
+        self._best: dict[str, Any] = {"bf16": dtype == "bfloat16"}
         self.lines: dict[str, str] = {}  # each trial's result, by its label
 
     def tune(self, tries: list[str]) -> float:
         """From TRL's defaults, keeps each of `tries` that makes it faster. NaN if its best is not known."""
-        times = [self._time("TRL", {})]
+        times = [self._time("TRL", self._best)]
         for name in tries:
-            times.append(self._time(f"TRL, {name}", tried := self._best | TRIES[name]))
+            if (tried := self._best | TRIES[name]) == self._best:
+                continue
+            times.append(self._time(f"TRL, {name}", tried))
             if times[-1] < min(times[:-1]):
                 self._best = tried
         return math.nan if any(map(math.isnan, times)) or min(times) == math.inf else min(times)
@@ -51,9 +55,8 @@ class TrlTrials:
         try:
             part = median(in_new_process(peers.time_trl, *self._arguments, prompts, settings)[1:])
         except Exception as error:
-            self.lines[label] = f"failed: {type(error).__name__}: {first_line(error)}" + " (see --trl-tries)" * bool(
-                settings
-            )
+            hint = " (see --trl-tries)" * (settings != self._best)
+            self.lines[label] = f"failed: {type(error).__name__}: {first_line(error)}{hint}"
             return math.inf if isinstance(error, torch.OutOfMemoryError) else math.nan
         seconds = part * workload.prompts / prompts
         scaled = f"  scaled up from {prompts} of {workload.prompts} prompts" * (prompts < workload.prompts)

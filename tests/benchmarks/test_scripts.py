@@ -7,7 +7,8 @@ from statistics import fmean
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.random_models import SMALL
+from benchmarks.workloads import SHAPES, WORKLOADS, write_model
 
 pytestmark = pytest.mark.slow
 
@@ -33,3 +34,14 @@ def test_the_step_benchmark_runs_both_trainers_on_the_same_lengths():
     assert f"'completions/max_length': '{fmean(max(workload.lengths(4, step)) for step in (0, 1)):g}'" in output
     whole_batch = fmean(fmean(workload.lengths(8, step)) for step in (0, 1))
     assert f"'completions/mean_length': '{whole_batch:.4g}'" in output and "failed" not in output
+
+
+def test_trl_batches_continuously_with_a_llama_in_bfloat16(tmp_path, monkeypatch):
+    pytest.importorskip("trl", reason="make benchmark installs it")
+    from benchmarks.trl_trials import TrlTrials
+
+    monkeypatch.setitem(SHAPES, "llama", (SMALL | {"model_type": "llama"}, 64))
+    workload, model = WORKLOADS["small"], write_model("llama", tmp_path / "model", "cpu")
+    trials = TrlTrials(workload, model, workload.rows("llama", 2), "cpu", "bfloat16", tmp_path)
+    assert trials.tune(["continuous-batching"]) > 0, trials.lines
+    assert list(trials.lines) == ["TRL", "TRL, continuous-batching"]
