@@ -123,6 +123,8 @@ def test_the_users_own_allocator_settings_win(monkeypatch):
     assert (in_force["glibc.malloc.arena_max"], in_force["glibc.malloc.mmap_max"]) == ("4", "0")
     monkeypatch.setenv("LRU_CACHE_CAPACITY", "500")
     assert allocator_variables("cpu")["LRU_CACHE_CAPACITY"] == "500"
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "")
+    assert int(allocator_variables("cpu")["LRU_CACHE_CAPACITY"]) > 0
     assert list(allocator_variables("cuda")) == ["THP_MEM_ALLOC_ENABLE"]
     monkeypatch.setenv("GLIBC_TUNABLES", allocator_variables("cpu")["GLIBC_TUNABLES"])
     assert engine_environment([], range(1), 1)["GLIBC_TUNABLES"] == "glibc.malloc.arena_max=4"

@@ -20,9 +20,10 @@ _TUNABLES = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.i
 
 def allocator_variables(device_kind: str) -> dict[str, str]:
     """They must be set before the process starts. The user's own values win, and empty tunables turn ours off."""
-    defaults = HUGE_PAGES | (_KERNEL_CACHES if device_kind == "cpu" else {})
-    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    variables = {name: os.environ.get(name, value) for name, value in HUGE_PAGES.items()}
     if device_kind == "cpu":
+        # torch reads an empty capacity as 0, and crashes.
+        variables |= {name: os.getenv(name) or value for name, value in _KERNEL_CACHES.items()}
         users = os.getenv("GLIBC_TUNABLES")  # they go last, where they count
         variables["GLIBC_TUNABLES"] = "" if users == "" else ":".join(filter(None, [_TUNABLES, users]))
     return variables
