@@ -162,6 +162,20 @@ def test_decoding_a_few_rows_at_a_time_changes_no_sample(model_path, architectur
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
 
 
+def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path, monkeypatch):
+    monkeypatch.setattr("workers.rollout.native.core._ROWS_SAMPLED_AT_ONCE", 3)
+    path, requests = model_path(), requests_of(Sampling(12))
+    assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
+
+
+def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
+    engine, requests = build(model_path()), requests_of(Sampling(70), (20, 30))
+    asyncio.run(answers(engine, requests))
+    engine.core.resize_cache(10, 16)
+    assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
+    assert len(engine.core.runner._caches[0].keys) == 10 * 16
+
+
 def test_no_new_request_reads_a_prefill_of_the_old_weights(model_path):
     """The second request waits, with its prompt prefilled already, while the weights change."""
     requests, new_model = requests_of(Sampling(30), [80], samples=2), make_model(seed=1)
