@@ -116,10 +116,22 @@ def main() -> None:
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, help="default: quickstart on a CPU, and the first five on a GPU"
     )
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["qwen3-1.7b", "qwen2.5-1.5b"])
+    parser.add_argument(
+        "--shapes",
+        nargs="+",
+        choices=SHAPES,
+        default=["qwen3-1.7b", "qwen2.5-1.5b"],
+        help="of the random models, for every workload but quickstart (default: the first two)",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is not (default: 2)")
-    parser.add_argument("--trl-tries", nargs="*", choices=TRIES, default=[*TRIES], help="default: all of them")
+    parser.add_argument(
+        "--trl-tries",
+        nargs="*",
+        choices=TRIES,
+        default=[*TRIES],
+        help="changes to TRL's defaults, each kept if faster. no-autocast is for bfloat16 (default: all of them)",
+    )
     options = parser.parse_args()
     if options.steps < 1:
         parser.error("--steps is at least 1")
