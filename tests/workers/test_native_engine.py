@@ -168,6 +168,28 @@ def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path, monkeypatch
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
 
 
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_blocked_weights_change_no_sample_and_follow_a_sync(model_path, architecture, monkeypatch):
+    monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
+    engine, requests = build(model_path(architecture)), requests_of(Sampling(4), (5, 9))
+    assert_plain(open_plain(model_path(architecture)), requests, asyncio.run(answers(engine, requests)))
+    assert engine.core.blocked._copies
+    new_model = make_model(architecture, seed=1)
+    new_model.set_attn_implementation("eager")
+    asyncio.run(engine.load_weights(weights_of(new_model), 1))
+    assert_plain(new_model, requests, asyncio.run(answers(engine, requests)))
+
+
+@pytest.mark.parametrize("call", ["pause", "sleep"])
+def test_an_engine_that_gives_way_frees_its_blocked_weights(model_path, call, monkeypatch):
+    monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
+    engine = build(model_path())
+    asyncio.run(answers(engine, requests_of(Sampling(2))))
+    assert engine.core.blocked._copies
+    asyncio.run(getattr(engine, call)())
+    assert not engine.core.blocked._copies
+
+
 def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
     engine, requests = build(model_path()), requests_of(Sampling(70), (20, 30))
     asyncio.run(answers(engine, requests))

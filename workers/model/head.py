@@ -33,7 +33,8 @@ class LogitTransform:
 
     def project(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
         """Runs the output layer on `hidden` [tokens, hidden]: [tokens, vocabulary]."""
-        return _in_float32(layer, hidden) if self.float32_layer else layer(hidden)
+        widens = self.float32_layer and hidden.dtype != torch.float32
+        return _in_float32(layer, hidden) if widens else layer(hidden)
 
     def __call__(self, raw: Tensor) -> Tensor:
         """From the output layer's [tokens, vocabulary] to logits in float32."""

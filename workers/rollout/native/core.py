@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from rlcore.types import Completion, Request
 from workers.cluster import heartbeat
 from workers.model.head import LogitTransform
+from workers.rollout.native.blocked import BlockedWeights
 from workers.rollout.native.pages import PagePool
 from workers.rollout.native.runners import Runner
 from workers.rollout.native.sampler import Sampler
@@ -25,7 +26,7 @@ class EngineCore:
     def __init__(self, model: PreTrainedModel, transform: LogitTransform, runner: Runner, scheduler: Scheduler) -> None:
         self.model, self.runner, self.scheduler = model, runner, scheduler
         self._transform, self._device = transform, model.device
-        self._weight_version = 0
+        self.blocked, self._weight_version = BlockedWeights(model), 0
 
     def add(self, request: Request) -> None:
         self.scheduler.add(Sequence(request))
@@ -64,6 +65,7 @@ class EngineCore:
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         """Overwrites every parameter in place, since CUDA graphs hold their addresses."""
         self.scheduler.drop_shared_prefill()
+        self.blocked.drop()
         parameters = dict(self.model.named_parameters())
         for bucket in checked(buckets, {name: parameter.shape for name, parameter in parameters.items()}):
             for name, tensor in bucket:
@@ -72,8 +74,4 @@ class EngineCore:
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """From `hidden` [rows, hidden] to [rows, vocabulary]."""
-        layer, in_float32 = self.model.get_output_embeddings(), hidden.dtype == torch.float32
-        if hidden.is_cpu and in_float32 and torch.backends.mkldnn.is_available():
-            # For so few rows, the default of MKL takes twice as long on an AMD processor.
-            return self._transform(layer(hidden.to_mkldnn()).to_dense())
-        return self._transform(self._transform.project(layer, hidden))
+        return self._transform(self._transform.project(self.model.get_output_embeddings(), hidden))

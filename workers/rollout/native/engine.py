@@ -40,7 +40,7 @@ class NativeEngine:
 
     async def pause(self) -> None:
         self._paused = True
-        await self._on_device(lambda: None)
+        await self._on_device(self.core.blocked.drop)
 
     async def resume(self) -> None:
         self._paused = False
@@ -49,6 +49,7 @@ class NativeEngine:
     async def sleep(self) -> None:
         def free_cache() -> None:
             self.core.resize_cache(0, self._sizer.page_size)
+            self.core.blocked.drop()
             self._sizer.memory.release()
 
         self._awake = False
