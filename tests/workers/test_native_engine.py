@@ -157,7 +157,7 @@ def test_a_cpus_cache_grows_with_use_and_changes_no_sample(model_path):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_decoding_a_few_rows_at_a_time_changes_no_sample(model_path, architecture, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.paged_attention._SLOTS_AT_ONCE", 120)
+    monkeypatch.setattr("workers.rollout.native.paged_attention._SLOTS_AT_ONCE", 3 * 64)
     path, requests = model_path(architecture), requests_of(Sampling(12))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
 

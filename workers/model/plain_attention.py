@@ -15,6 +15,7 @@ from workers.model.attention import AttentionCall, ScoreRule
 
 QUERY_BLOCK = 512
 _STACKED_QUERIES = 2048
+_KEYS_A_VECTOR = 16
 _SIZES_AN_OCTAVE = 3  # so that padding adds at most about a quarter
 
 
@@ -24,6 +25,7 @@ class _Stack:
 
     positions: Tensor  # [segments, queries], of each query among its segment's keys
     keys: int  # for each segment
+    in_blocks: bool  # of queries, for one long segment
 
 
 class StackedSegments:
@@ -34,9 +36,14 @@ class StackedSegments:
         starts, self._stacks = lengths.cumsum(1) - lengths, []
         places: tuple[list[Tensor], list[Tensor]] = [], []
         for members in _similar(segments):
-            queries, keys = (torch.arange(n.max()).minimum(n[:, None] - 1) for n in lengths[:, members])
+            most_queries, most_keys = lengths[:, members].amax(1).tolist()
+            in_blocks = most_keys > QUERY_BLOCK
+            sizes = most_queries, most_keys if in_blocks else in_whole_vectors(most_keys)
+            queries, keys = (
+                torch.arange(size).minimum(n[:, None] - 1) for size, n in zip(sizes, lengths[:, members], strict=True)
+            )
             earlier = lengths[1, members] - lengths[0, members]
-            self._stacks.append(_Stack((earlier[:, None] + queries).to(device), keys.shape[1]))
+            self._stacks.append(_Stack((earlier[:, None] + queries).to(device), keys.shape[1], in_blocks))
             for found, first, own in zip(places, starts[:, members], (queries, keys), strict=True):
                 found.append((first[:, None] + own).flatten())
         queries, keys = map(torch.cat, places)
@@ -52,7 +59,7 @@ class StackedSegments:
         outputs = []
         for stack, *parts in zip(self._stacks, queries, call.key.split(sizes), call.value.split(sizes), strict=True):
             query, key, value = (part.unflatten(0, (len(stack.positions), -1)) for part in parts)
-            if stack.keys <= QUERY_BLOCK:
+            if not stack.in_blocks:
                 outputs.append(_attend(query, key, value, stack.positions, call.rule))
                 continue
             end = stack.keys - query.shape[1]
@@ -79,6 +86,11 @@ def attention_weights(query: Tensor, key: Tensor, visible: Tensor, rule: ScoreRu
         return scores.softmax(4)
     sinks = rule.sinks.float().view(key.shape[1], 1, -1, 1).expand(*scores.shape[:4], 1)
     return torch.cat([scores, sinks], 4).softmax(4)[..., :-1]
+
+
+def in_whole_vectors(keys: int) -> int:
+    """A CPU attends to so many faster than to a few less."""
+    return keys + -keys % _KEYS_A_VECTOR
 
 
 def visible_keys(positions: Tensor, keys: int, window: int | None) -> Tensor:

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workers.model.attention import AttentionCall
-from workers.model.plain_attention import attention_weights, visible_keys
+from workers.model.plain_attention import attention_weights, in_whole_vectors, visible_keys
 from workers.rollout.native.cache import LayerCache
 
 _SLOTS_AT_ONCE = 4096
+_FEWEST_KEYS = 64  # MKL takes up to twice as long over fewer
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class PagedRows:
 
     @cached_property
     def slots(self) -> Tensor:
-        """[rows, longest length]. A row is padded with its last: an unwritten one's NaN would get past any mask."""
-        at = torch.arange(int(self.lengths.max()), device=self.lengths.device).minimum(self.lengths[:, None] - 1)
+        """[rows, keys]. A row is padded with its last: an unwritten one's NaN would get past any mask."""
+        keys = max(in_whole_vectors(int(self.lengths.max())), _FEWEST_KEYS)
+        at = torch.arange(keys, device=self.lengths.device).minimum(self.lengths[:, None] - 1)
         return self.table.gather(1, at // self.page_size) * self.page_size + at % self.page_size
 
     def reads(self, heads: int, kv_heads: int, window: int | None) -> list[_Reads]:
