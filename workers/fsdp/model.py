@@ -111,9 +111,9 @@ class ShardedModel:
                 yield name, self.whole(parameter, dtype)
 
     def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A copy on every rank of a sharded parameter [any shape], offloaded or not."""
-        with self.offload.reading(parameter):
-            sharded = parameter.detach().to(dtype or parameter.dtype, copy=True)
+        """A sharded parameter [any shape] on every rank, offloaded or not. It may change or go with the parameter."""
+        with self.offload.reading(parameter) as parked:
+            sharded = parameter.detach().to(dtype or parameter.dtype, copy=parked)
         assert isinstance(sharded, DTensor)
         return sharded.full_tensor()
 

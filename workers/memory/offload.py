@@ -41,12 +41,12 @@ class Offload:
                 self._restore(key)
 
     @contextmanager
-    def reading(self, tensor: Tensor) -> Iterator[None]:
-        """Brings back `tensor` [any shape] alone, for a while."""
+    def reading(self, tensor: Tensor) -> Iterator[bool]:
+        """Brings back `tensor` [any shape] alone, for a while. Yields whether it goes away again."""
         if parked := id(tensor) in self._parked:
             self._restore(id(tensor))
         try:
-            yield
+            yield parked
         finally:
             if parked:
                 self._free(id(tensor))
