@@ -13,6 +13,7 @@ from rlcore.packing import SHORTEST_OPENING, pack
 from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
+from workers.fsdp.scorers import TokenScorer
 from workers.memory.device import GIB
 from workers.memory.sizes import UpdateCost, UpdateSize, size_update
 from workers.model import flash, plain_attention
@@ -65,6 +66,19 @@ def test_rows_that_share_an_opening_score_as_each_does_alone(model_path, archite
     route_attention(model)
     got = packed_logprobs(model, found.logits, OPENED_BATCH)
     assert_same_values_and_gradients(model, got, open_plain(model_path(architecture)), OPENED_PROMPTS)
+
+
+def test_a_token_that_responses_begin_with_alike_is_scored_once_and_trains_for_each(model_path):
+    model, head, counts = open_model(ModelSettings(path=model_path())), PolicyHead(LogitTransform(), 0.7, 4 * 64), []
+
+    def counting(layer, hidden, labels):
+        counts.append(len(labels))
+        return head(layer, hidden, labels)
+
+    got, _ = TokenScorer(model, counting, packs=True)(BATCH, model.device)
+    assert_same_values_and_gradients(model, got, open_plain(model_path()))
+    beginnings = {(*p, *r[: end + 1]) for p, r in zip(PROMPTS, RESPONSES, strict=True) for end in range(len(r))}
+    assert counts == [len(beginnings)] and len(beginnings) < len(got)
 
 
 @pytest.mark.parametrize(

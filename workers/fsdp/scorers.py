@@ -32,11 +32,12 @@ class TokenScorer(nn.Module):
         if self.takes_several:
             positions = packed.positions.to(device)[None]
             layout = {"position_ids": positions, "attend": PackedAttention(packed.segments, device)}
-        token_ids, predictors, labels = (
-            tensor.to(device) for tensor in (packed.token_ids, packed.predictors, packed.labels)
+        token_ids, predictors, labels, copies = (
+            tensor.to(device) for tensor in (packed.token_ids, *_distinct(packed.predictors, packed.labels))
         )
         hidden, _ = run_body(self.model, token_ids, use_cache=False, **layout)
-        return self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels)
+        outputs = self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels)
+        return tuple(output.index_select(0, copies) for output in outputs)
 
 
 class SequenceScorer(nn.Module):
@@ -54,3 +55,13 @@ class SequenceScorer(nn.Module):
         real = torch.arange(token_ids.shape[1]) < lengths[:, None]
         logits = self.model(input_ids=token_ids.to(device), attention_mask=real.long().to(device)).logits
         return (logits[:, -1].float(),)
+
+
+def _distinct(predictors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Responses that begin alike repeat pairs of `predictors` and `labels`, each [response tokens].
+
+    Returns the two for each pair once, and which pair each token has: [response tokens].
+    """
+    base = labels.max() + 1
+    pairs, copies = (predictors * base + labels).unique(return_inverse=True)
+    return pairs // base, pairs % base, copies

@@ -69,7 +69,7 @@ class LogitTransform:
 
 def value_head(layer: nn.Linear, hidden: Tensor, _: Tensor) -> tuple[Tensor]:
     """From `hidden` [tokens, hidden] to values [tokens]."""
-    return (_in_float32(layer, hidden).squeeze(1).clone(),)  # FSDP warns of an output that is a view
+    return (_in_float32(layer, hidden).squeeze(1),)
 
 
 def _in_float32(layer: nn.Linear, hidden: Tensor) -> Tensor:
