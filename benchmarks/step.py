@@ -27,11 +27,12 @@ from workers.model.loading import compute_type
 ON_A_GPU = ["uniform", "long-prompt", "long-tail", "run-1", "run-3"]
 MEMORY_CAPS = {"run-1": 80e9 / GIB, "run-3": 24e9 / GIB}
 PHASES = ["gen", "old_log_prob", "ref", "update_actor", "update_weights", "step"]
+_TYPE_KEYS = [f"actor_rollout_ref.{role}.dtype" for role in ("actor.fsdp_config", "ref.fsdp_config", "rollout")]
 Check = tuple[str, float, float | None, float | None]  # a figure, with the least and the most that it may be on a GPU
 
 
-def _compute_type(device: str) -> str:
-    return str(compute_type("bfloat16", torch.device(device))).removeprefix("torch.")
+def _compute_type(wanted: str, device: str) -> str:
+    return str(compute_type(wanted, torch.device(device))).removeprefix("torch.")
 
 
 _HELD: list[torch.Tensor] = []
@@ -60,11 +61,12 @@ def print_phases(title: str, typical: Callable[[str], float]) -> None:
 def measure(name: str, shape: str | None, model: str, options: argparse.Namespace, dtype: str) -> list[Check]:
     workload, device = WORKLOADS[name], options.device
     rows = workload.rows(shape, options.steps + 1)
+    settings = {"trainer.device": device} | dict.fromkeys(_TYPE_KEYS, dtype)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with memory_cap(MEMORY_CAPS.get(name) if device == "cuda" else None):
             launched = time.time()
-            first, *steps = workload.train(model, rows, folder, {"trainer.device": device})
+            first, *steps = workload.train(model, rows, folder, settings)
         for line in (first, *steps):  # a user waits for this too
             line["timing_s/step"] += line["timing_s/write_samples"]
         start_up = (folder / "run/rollouts/1.jsonl").stat().st_mtime - first["timing_s/step"] - launched
@@ -124,6 +126,12 @@ def main() -> None:
         help="of the random models, for every workload but quickstart (default: the first two)",
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        default="bfloat16",
+        help="the compute type of the trainer and its peers (default: bfloat16 where the device has it)",
+    )
     parser.add_argument("--steps", type=int, default=2, help="timed steps, after one that is not (default: 2)")
     parser.add_argument(
         "--trl-tries",
@@ -144,7 +152,7 @@ def main() -> None:
     os.environ |= HUGE_PAGES | dict(os.environ)  # the peers get huge pages, as the trainer's workers do
 
     names = options.workloads or (ON_A_GPU if options.device == "cuda" else ["quickstart"])
-    dtype, met = in_new_process(_compute_type, options.device), []
+    dtype, met = in_new_process(_compute_type, options.dtype, options.device), []
     for shape in [None, *options.shapes]:
         if chosen := [name for name in names if (name == "quickstart") == (shape is None)]:
             with tempfile.TemporaryDirectory() as folder:

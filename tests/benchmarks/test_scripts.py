@@ -28,7 +28,8 @@ def test_a_model_trained_from_scratch_learns_by_grpo():
 def test_the_step_benchmark_runs_both_trainers_on_the_same_lengths():
     pytest.importorskip("trl", reason="make benchmark installs it")
     small = ["--workloads", "small", "--shapes", "small-qwen2", "--trl-tries", "continuous-batching"]
-    output = output_of("benchmarks.step", *small, "--device", "cpu", "--steps", "1")
+    output = output_of("benchmarks.step", *small, "--device", "cpu", "--dtype", "float32", "--steps", "1")
+    assert "training in float32 and sampling in float32" in output
     workload = WORKLOADS["small"]
     assert f"| length {fmean(workload.lengths(8)):.1f} |" in output and "scaled up from 4 of 8" in output
     assert f"'completions/max_length': '{fmean(max(workload.lengths(4, step)) for step in (0, 1)):g}'" in output
