@@ -62,6 +62,6 @@ def _distinct(predictors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tenso
 
     Returns the two for each pair once, and which pair each token has: [response tokens].
     """
-    base = labels.max() + 1
+    base = 2**31  # above any token id
     pairs, copies = (predictors * base + labels).unique(return_inverse=True)
     return pairs // base, pairs % base, copies
