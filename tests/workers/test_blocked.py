@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from workers.rollout.native.blocked import ROWS, BlockedWeights
+from workers.rollout.native.blocked import BlockedWeights
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("bias", [False, True])
-@pytest.mark.parametrize("rows", [0, 1, ROWS[0], 37, ROWS[-1], ROWS.stop])
+@pytest.mark.parametrize("rows", [0, 1, 3, 37, 600])
 def test_a_product_is_the_plain_one_at_any_row_count(rows, bias, dtype):
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bfloat16 on this CPU")
@@ -19,4 +19,4 @@ def test_a_product_is_the_plain_one_at_any_row_count(rows, bias, dtype):
     blocked = BlockedWeights(layer)
     rounding = 1e-5 if dtype == torch.float32 else 2**-7  # torch's own product may round twice
     torch.testing.assert_close(layer(inputs).double(), want, atol=rounding, rtol=rounding)
-    assert bool(blocked._copies) == (rows in ROWS)
+    assert layer in blocked._copies

@@ -1,12 +1,10 @@
-"""Speeds up a CPU's products of few rows, for which a plain one spends much of its time rearranging the weights."""
+"""Speeds up a CPU's products. With few rows, a plain one spends much of its time rearranging the weights."""
 
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-ROWS = range(4, 257)  # with fewer or more, the plain product is as fast
 SMALLEST_WEIGHT = 2**16  # below this, the call costs more than it saves
 _TYPICAL_ROWS = 64
 
@@ -29,8 +27,6 @@ class BlockedWeights:
 
     def _multiply(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
         """From `inputs` [..., in features] to [..., out features]."""
-        if inputs.numel() // layer.in_features not in ROWS:
-            return F.linear(inputs, layer.weight, layer.bias)
         if layer not in self._copies:
             self._copies[layer] = torch.ops.mkldnn._reorder_linear_weight(layer.weight, _TYPICAL_ROWS)
         return torch.ops.mkldnn._linear_pointwise(inputs, self._copies[layer], layer.bias, "none", [], "")
