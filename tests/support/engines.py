@@ -25,9 +25,11 @@ SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64, "vocab_siz
 LONGEST = 512
 
 
-def on(name, devices=1, *more):
+def on(name, devices=1, *more, slow=False):
     """A case for an external engine across `devices`."""
     marks = [pytest.mark.engines, pytest.mark.skipif(not find_spec(name), reason=f"{name} is not installed")]
+    if slow:
+        marks.append(pytest.mark.slow)
     if DEVICE == "cuda" and torch.cuda.device_count() < devices:
         marks.append(pytest.mark.skip(reason=f"needs {devices} GPUs"))
     return pytest.param((name, devices, *more), marks=marks, id="-".join(map(str, (name, devices, *more))))

@@ -16,7 +16,7 @@ from tests.support.settings import FLOAT32
 from tests.support.workers import ReusableWorker, read_lines, samples
 
 GAP = "training/rollout_probs_diff_mean"
-EVERY_SPAN = [on(name, span) for name in EXTERNAL for span in (1, 2)]
+EVERY_SPAN = [on(name, span, slow=span > 1) for name in EXTERNAL for span in (1, 2)]
 FAST_CHANGE = ["rollout.temperature=0.7", "actor.optim.lr=0.003", "rollout.enforce_eager=true"]
 
 # Loaded by every Python process of a launch. Every sync then sends the starting weights.
