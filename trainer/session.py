@@ -129,7 +129,7 @@ class Session:
     def _restore(self, group: WorkerGroup, checkpoint: Checkpoint | None, identity: Identity) -> Progress:
         if checkpoint is None:
             return Progress()
-        group.call(TrainingWorker.load_checkpoint, checkpoint.path, check_models(checkpoint, identity.models))
+        group.call(TrainingWorker.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))
         self.console.say(describe_resume(checkpoint, self.settings, identity.validation_data))
         return progress_of(checkpoint, self.settings)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rlcore.checkpoint import MODEL_FILES, StoredFile
+from rlcore.checkpoint import MODEL_FILES, Checkpoint, StoredFile
 from workers.fsdp.export import save_configs
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
@@ -22,8 +22,9 @@ class Checkpointing:
         self._trained, self._staged = trained, dict[str, State]()
         self._group = dist.new_group(backend="gloo", timeout=_SLOWEST_DISK)
 
-    def stage(self) -> None:
+    def stage(self) -> bool:
         self._staged = {role: copy_state(*parts) for role, parts in self._trained.items()}
+        return True
 
     def write(self, folder: Path) -> dict[str, StoredFile]:
         staged, self._staged, files = self._staged, {}, dict[str, StoredFile]()
@@ -33,6 +34,6 @@ class Checkpointing:
             save_configs(self._trained["actor"][0], folder / MODEL_FILES)
         return files
 
-    def load(self, folder: Path, roles: list[str]) -> None:
+    def load(self, checkpoint: Checkpoint, roles: list[str]) -> None:
         for role in roles:
-            load_state(*self._trained[role], folder / role, self._group)
+            load_state(*self._trained[role], checkpoint.path / role, self._group)

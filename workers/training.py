@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
-from rlcore.checkpoint import StoredFile
+from rlcore.checkpoint import Checkpoint, StoredFile
 from rlcore.floor import ModelCost, Rates
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.types import Metrics
@@ -135,8 +135,9 @@ class TrainingWorker(Worker):
         )
 
     @dispatch()
-    def stage_checkpoint(self) -> None:
-        self._checkpointing.stage()
+    def stage_checkpoint(self) -> bool:
+        """Returns whether training may go on while the checkpoint is written."""
+        return self._checkpointing.stage()
 
     @dispatch(join=merge)
     async def write_checkpoint(self, folder: Path) -> dict[str, StoredFile]:
@@ -144,8 +145,8 @@ class TrainingWorker(Worker):
         return await asyncio.to_thread(self._checkpointing.write, folder)
 
     @dispatch()
-    def load_checkpoint(self, folder: Path, roles: list[str]) -> None:
-        self._checkpointing.load(folder, roles)
+    def load_checkpoint(self, checkpoint: Checkpoint, roles: list[str]) -> None:
+        self._checkpointing.load(checkpoint, roles)
 
     @dispatch()
     def export(self, folder: Path) -> None:

@@ -32,9 +32,12 @@ class LogitTransform:
     float32_layer: bool = False
 
     def project(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
-        """Runs the output layer on `hidden` [tokens, hidden]: [tokens, vocabulary]."""
+        """Runs the output layer on `hidden` [tokens, hidden]: [tokens, vocabulary].
+
+        The layer's hooks are skipped. FSDP's would communicate for each chunk, and ranks differ in their chunk counts.
+        """
         widens = self.float32_layer and hidden.dtype != torch.float32
-        return _in_float32(layer, hidden) if widens else layer(hidden)
+        return _in_float32(layer, hidden) if widens else layer.forward(hidden)
 
     def __call__(self, raw: Tensor) -> Tensor:
         """From the output layer's [tokens, vocabulary] to logits in float32."""
