@@ -25,14 +25,16 @@ from workers.weights import in_buckets
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def build(path, device="cpu", **settings):
+def build(path, device="cpu", keeps_weights=True, **settings):
     rollout = RolloutSettings(**{"dtype": "float32", "enforce_eager": True, "max_num_seqs": 64} | settings)
     model, memory, thread = (
         open_model(ModelSettings(path=path)),
         DeviceMemory(torch.device(device), 1),
         ThreadPoolExecutor(1),
     )
-    engine, _ = thread.submit(build_native_engine, model, rollout, 128, memory, thread).result()
+    engine, _ = thread.submit(
+        build_native_engine, model, rollout, 128, memory, thread, keeps_weights=keeps_weights
+    ).result()
     engine.start(GIB)
     return engine
 

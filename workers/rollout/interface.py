@@ -46,7 +46,10 @@ class RolloutEngine(Protocol):
     async def resume(self) -> None: ...
 
     async def sleep(self) -> None:
-        """Frees the cache. Unfinished requests go on after `wake`, from a new prefill."""
+        """Frees the cache, and the weights too unless `footprint.keeps_weights`.
+
+        Unfinished requests go on after `wake`, from a new prefill.
+        """
 
     async def wake(self) -> None: ...
 

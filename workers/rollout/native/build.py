@@ -27,8 +27,12 @@ def build_native_engine(
     memory: DeviceMemory,
     device_thread: Executor,
     float32_output_layer: bool = False,
+    keeps_weights: bool = True,
 ) -> tuple[NativeEngine, Architecture]:
-    """Takes `model` over. This is the one whole copy on the device, so the architecture is inspected here."""
+    """Takes `model` over. This is the one whole copy on the device, so the architecture is inspected here.
+
+    Without `keeps_weights`, the engine has no weights until `load_weights`, and frees them again at every `sleep`.
+    """
     device = memory.device
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
@@ -36,7 +40,10 @@ def build_native_engine(
     scheduler = Scheduler(settings.max_num_seqs, settings.max_num_batched_tokens)
     sizer = CacheSizer(memory, runner.token_bytes, PAGE_SIZE[device.type], longest_sequence, settings.max_num_seqs)
     core = EngineCore(model, architecture.logits, runner, scheduler)
-    return NativeEngine(core, sizer, device_thread), architecture
+    if not keeps_weights:
+        core.release_weights()
+        memory.release()
+    return NativeEngine(core, sizer, device_thread, keeps_weights), architecture
 
 
 def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_sequence: int, eager: bool) -> Runner:

@@ -14,7 +14,8 @@ from workers.rollout.native.runners import Runner
 from workers.rollout.native.sampler import Sampler
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
-from workers.weights import Bucket, checked
+from workers.rollout.native.weights import EngineWeights
+from workers.weights import Bucket
 
 # Bounds the logits, and the sampler's copies of them, that exist at once.
 _ROWS_SAMPLED_AT_ONCE = 256
@@ -27,6 +28,7 @@ class EngineCore:
         self.model, self.runner, self.scheduler = model, runner, scheduler
         self._transform, self._device = transform, model.device
         self.blocked, self._weight_version = BlockedWeights(model), 0
+        self.weights = EngineWeights(model)
 
     def add(self, request: Request) -> None:
         self.scheduler.add(Sequence(request))
@@ -35,6 +37,7 @@ class EngineCore:
     def step(self) -> list[Completion]:
         """Gives every running sequence one token. Returns those that finished."""
         heartbeat.beat()
+        self.weights.check_loaded()
         step = self.scheduler.schedule()
         if not step.decode:
             return []
@@ -61,16 +64,16 @@ class EngineCore:
         self.scheduler.replace_pool(PagePool(pages, page_size))
         self.runner.allocate(pages)
 
-    @torch.no_grad()
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
-        """Overwrites every parameter in place, since CUDA graphs hold their addresses."""
         self.scheduler.drop_shared_prefill()
         self.blocked.drop()
-        parameters = dict(self.model.named_parameters())
-        for bucket in checked(buckets, {name: parameter.shape for name, parameter in parameters.items()}):
-            for name, tensor in bucket:
-                parameters[name].copy_(tensor)
+        self.weights.load(buckets)
         self._weight_version = version
+
+    def release_weights(self) -> None:
+        """Frees the parameters, and the CUDA graphs that hold their addresses."""
+        self.runner.drop_graphs()
+        self.weights.release()
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """From `hidden` [rows, hidden] to [rows, vocabulary]."""

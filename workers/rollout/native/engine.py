@@ -14,11 +14,10 @@ from workers.weights import Bucket
 class NativeEngine:
     """A `RolloutEngine`. A control call takes its turn on the device's thread, between two steps."""
 
-    def __init__(self, core: EngineCore, sizer: CacheSizer, device_thread: Executor) -> None:
+    def __init__(self, core: EngineCore, sizer: CacheSizer, device_thread: Executor, keeps_weights: bool) -> None:
         self.core, self._sizer, self._device_thread = core, sizer, device_thread
         self.dtype, self.notes = core.model.dtype, core.runner.notes
-        weights = sum(parameter.nbytes for parameter in core.model.parameters())
-        self.footprint = Footprint(weights, core.runner.token_bytes, keeps_weights=True)
+        self.footprint = Footprint(core.weights.nbytes, core.runner.token_bytes, keeps_weights)
         self._cache_bytes = 0
         self._arrivals: list[Request] = []
         self._results: dict[int, asyncio.Future[Completion]] = {}
@@ -47,16 +46,19 @@ class NativeEngine:
         self._keep_stepping()
 
     async def sleep(self) -> None:
-        def free_cache() -> None:
+        def free_memory() -> None:
             self.core.resize_cache(0, self._sizer.page_size)
             self.core.blocked.drop()
+            if not self.footprint.keeps_weights:
+                self.core.release_weights()
             self._sizer.memory.release()
 
         self._awake = False
-        await self._on_device(free_cache)
+        await self._on_device(free_memory)
 
     async def wake(self) -> None:
         def make_cache() -> None:
+            self.core.weights.check_loaded()
             self.core.resize_cache(self._sizer.pages(self._cache_bytes), self._sizer.page_size)
 
         if not self._awake:

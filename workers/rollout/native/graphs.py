@@ -36,8 +36,11 @@ class GraphedDecode:
 
     def __init__(self, decode: Decode, pages_per_row: int, device: torch.device) -> None:
         self._decode, self._pages_per_row, self._device = decode, pages_per_row, device
-        self._memory = torch.cuda.graph_pool_handle()
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+
+    def drop(self) -> None:
+        """Frees every graph and their memory pool. Later calls capture again."""
+        self._graphs.clear()
 
     def can_capture(self) -> bool:
         """False if the model reads a tensor on the host, as some routers and rotary scalings do."""
@@ -68,8 +71,11 @@ class GraphedDecode:
 
     def _capture(self, inputs: list[Tensor]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
         self._decode(*inputs)  # compiles what this size needs; running a step twice stores the same values
+        # A pool dies with its last graph, and torch fails an assertion if its handle is used again. So a graph takes
+        # the pool of one that is alive, and the first graph makes a new pool.
+        pool = next((other.pool() for other, _, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread makes CUDA calls of its own, which would end a global capture.
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             hidden = self._decode(*inputs)
         return graph, inputs, hidden

@@ -26,6 +26,9 @@ class Runner(Protocol):
     def allocate(self, pages: int) -> None:
         """Makes an empty cache. With 0 pages, frees it."""
 
+    def drop_graphs(self) -> None:
+        """Frees any CUDA graphs. They are captured again when they are next needed."""
+
     def run(self, step: Step) -> Tensor:
         """The hidden states that predict each decoded sequence's next token: [sequences, hidden]."""
 
@@ -66,6 +69,10 @@ class PagedRunner:
             self._pages = pages
         for cache in self._caches:
             cache.allocate(min(self._pages, pages))
+
+    def drop_graphs(self) -> None:
+        if isinstance(self._decode, GraphedDecode):
+            self._decode.drop()
 
     def run(self, step: Step) -> Tensor:
         if step.reach > self._pages:
@@ -133,6 +140,9 @@ class SequentialRunner:
 
     def allocate(self, pages: int) -> None:
         self._caches = {}
+
+    def drop_graphs(self) -> None:
+        pass
 
     def run(self, step: Step) -> Tensor:
         self._caches = {s: self._caches.get(s, (0, {})) for s in step.decode}
