@@ -15,6 +15,7 @@ from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, ope
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
+from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.build import build_native_engine
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.paged_attention import paged_attention
@@ -85,6 +86,63 @@ def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(mod
     path = model_path(architecture)
     requests = requests_of(Sampling(4), (1, 2, 20), opening=range(3, 6 + SHORTEST_OPENING))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
+
+
+def record_prefill_passes(monkeypatch):
+    """Returns a list that gets the numbers of queries and of keys of each layer of each prefill pass."""
+    sizes = []
+    attend = PackedAttention.__call__
+
+    def recording(attention, call):
+        sizes.append((len(call.query), len(call.key)))
+        return attend(attention, call)
+
+    monkeypatch.setattr(PackedAttention, "__call__", recording)
+    return sizes
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+def test_chunked_prefills_keep_to_the_budget_and_change_no_sample(model_path, architecture, device, monkeypatch):
+    """The first two prompts share a pass and a prefix. The others end in chunks of 40, 1 and 19 tokens."""
+    path = model_path(architecture)
+    engine = build(path, device, max_num_batched_tokens=40)
+    sizes = record_prefill_passes(monkeypatch)
+    requests = requests_of(Sampling(2), (2, 3, 25, 26, 84), opening=range(3, 3 + SHORTEST_OPENING))
+    assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
+    assert sizes[::2] == [(19, 19), (40, 40), (40, 40), (1, 41), (40, 40), (40, 80), (19, 99)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_preempted_sequence_is_prefilled_again_in_chunks_shorter_than_the_window(model_path, device, monkeypatch):
+    path = model_path("gpt_oss")
+    engine = build(path, device, max_num_batched_tokens=3)
+    sizes = record_prefill_passes(monkeypatch)
+    requests = requests_of(Sampling(12), [10])
+
+    async def scenario():
+        await engine.wake()
+        results = asyncio.gather(*map(engine.generate, requests))
+        await some_steps(engine, 5)
+        await engine.sleep()  # This preempts every sequence.
+        await engine.wake()
+        return await results
+
+    assert_plain(open_plain(path), requests, asyncio.run(scenario()))
+    assert max(queries for queries, _ in sizes) == 3
+    assert max(keys for _, keys in sizes) > 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["qwen3", "mistral"])
+def test_chunked_prefills_through_flash_attention_give_plain_logprobs(model_path, architecture):
+    path = model_path(architecture, head_dim=16)
+    engine = build(path, "cuda", dtype="bfloat16", max_num_batched_tokens=24)
+    requests = requests_of(Sampling(4), (26, 70, 100))
+    model = open_plain(path)
+    for request, completion in zip(requests, asyncio.run(answers(engine, requests)), strict=True):
+        want = plain.logprobs(model, request.prompt_ids, completion.token_ids)
+        assert completion.logprobs == pytest.approx(want.tolist(), abs=0.1)
 
 
 @pytest.mark.parametrize("device", DEVICES)

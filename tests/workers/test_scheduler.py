@@ -18,7 +18,9 @@ def test_every_sequence_finishes_and_always_reads_its_own_tokens(seed):
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4])
     pages = -(-20 // page_size) + 2 + rng.randint(0, 12)
-    scheduler, pool, cache = Scheduler(rng.randint(1, 8), rng.randint(1, 20)), PagePool(pages, page_size), {}
+    max_sequences = rng.randint(1, 8)
+    max_prefill_tokens = rng.randint(1, 20)
+    scheduler, pool, cache = Scheduler(max_sequences, max_prefill_tokens), PagePool(pages, page_size), {}
     scheduler.replace_pool(pool)
     arriving = [
         group(10 * g, rng.choices(range(3), k=rng.randint(1, 10)), rng.randint(1, 5), rng.randint(1, 10))
@@ -40,8 +42,11 @@ def test_every_sequence_finishes_and_always_reads_its_own_tokens(seed):
             cache.clear()
         step = scheduler.schedule()
         assert step.decode, "a deadlock"
-        for prefill in step.prefills:
-            cache |= {slot(prefill.pages, at): token for at, token in enumerate(prefill.token_ids)}
+        for prefills in step.prefill_passes:
+            assert 0 < sum(len(prefill.token_ids) for prefill in prefills) <= max_prefill_tokens
+            assert len(prefills) == 1 or not any(prefill.start for prefill in prefills)
+            for prefill in prefills:
+                cache |= {slot(prefill.pages, at): token for at, token in enumerate(prefill.token_ids, prefill.start)}
         for source, target in step.copies:
             cache |= {(target, offset): cache.get((source, offset)) for offset in range(page_size)}
         cache |= {slot(s.pages, s.length - 1): s.last_token for s in step.decode}
@@ -62,7 +67,7 @@ def test_a_group_has_one_prefill_even_when_it_is_admitted_over_several_steps():
         scheduler.add(sequence)
     prefills, decoded = 0, []
     while (step := scheduler.schedule()).decode:
-        prefills += len(step.prefills)
+        prefills += sum(map(len, step.prefill_passes))
         decoded.append(len(step.decode))
         assert len({tuple(sequence.pages[:2]) for sequence in step.decode}) == 1
         for sequence in step.decode:

@@ -33,6 +33,10 @@ class LayerCache:
         """`slots` is [tokens]; `keys` and `values` are [tokens, kv heads, dim]."""
         self.keys[slots], self.values[slots] = keys.to(self._dtype), values.to(self._dtype)
 
+    def gather(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies out the keys and the values at `slots` [tokens], each [tokens, kv heads, dim]."""
+        return self.keys.index_select(0, slots), self.values.index_select(0, slots)
+
     def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
         """Both [copies]."""
         for tensor in (self.keys, self.values):

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlcore.packing import pack_prompts
+from workers.cluster import heartbeat
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, route_attention
 from workers.model.head import run_body
-from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import Decode, GraphedDecode
 from workers.rollout.native.paged_attention import PagedAttention, PagedRows
+from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.scheduler import Prefill, Step
 from workers.rollout.native.sequence import Sequence
 
@@ -34,7 +34,7 @@ class Runner(Protocol):
 
 
 class PagedRunner:
-    """All prefills of a step in one packed pass, and all its sequences in one decode pass."""
+    """Prefills in packed passes, and decodes all of a step's sequences in one pass."""
 
     def __init__(
         self,
@@ -79,8 +79,8 @@ class PagedRunner:
             self._pages = min(step.reach * 3 // 2, self._most_pages)
             for cache in self._caches:
                 cache.grow(self._pages)
-        if step.prefills:
-            self._prefill(step.prefills)
+        for prefills in step.prefill_passes:
+            self._prefill(prefills)
         if step.copies:
             sources, targets = torch.tensor(step.copies, device=self._device).unbind(1)
             for cache in self._caches:
@@ -102,20 +102,14 @@ class PagedRunner:
         self.allocate(0)
 
     def _prefill(self, prefills: list[Prefill]) -> None:
-        size, ranges = self._page_size, [np.arange(len(prefill.token_ids)) for prefill in prefills]
-        own_slots = [np.array(p.pages)[at // size] * size + at % size for p, at in zip(prefills, ranges, strict=True)]
-        row, places = pack_prompts([torch.from_numpy(prefill.token_ids) for prefill in prefills])
-        token_ids, positions, places, slots = (
-            tensor.to(self._device)
-            for tensor in (row.token_ids, row.positions, places, torch.from_numpy(np.concatenate(own_slots)))
-        )
-        attention, caches = PackedAttention(row.segments, self._device), iter(self._caches)
+        heartbeat.beat()  # A long prompt may take many passes.
+        row = PrefillPass(prefills, self._page_size, self._device)
+        caches = iter(self._caches)
 
         def attend(call: AttentionCall) -> Tensor:
-            next(caches).store(slots, call.key[places], call.value[places])
-            return attention(call)
+            return row.attend(call, next(caches))
 
-        run_body(self._model, token_ids, position_ids=positions[None], use_cache=False, attend=attend)
+        run_body(self._model, row.token_ids, position_ids=row.positions[None], use_cache=False, attend=attend)
 
     def _decode_eagerly(self, token_ids: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
         token_ids, lengths, table = (tensor.to(self._device) for tensor in (token_ids, lengths, table))
@@ -128,7 +122,11 @@ class PagedRunner:
 
 
 class SequentialRunner:
-    """For a model that cannot be paged: one pass for each sequence, with the model's own cache."""
+    """For a model that cannot be paged: one pass for each sequence, with the model's own cache.
+
+    Prefills are not chunked. Some of these models, such as Mamba, give wrong results without an error when they get
+    several tokens on top of a cache, and LongRoPE picks its frequencies by the last position of a pass.
+    """
 
     _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 

@@ -11,15 +11,21 @@ from workers.rollout.native.sequence import Sequence
 
 @dataclass(frozen=True)
 class Prefill:
-    token_ids: np.ndarray
-    pages: list[int]
+    """Consecutive tokens of one sequence, to be written to the cache."""
+
+    token_ids: np.ndarray  # [tokens]
+    pages: list[int]  # of the whole sequence
+    start: int = 0  # the position of the first token. An earlier pass has cached all before it
 
 
 @dataclass
 class Step:
-    """Run in this order: fill the cache, copy pages, then decode one token of each sequence."""
+    """Run in this order: the prefill passes, the page copies, then one decode pass over all running sequences.
 
-    prefills: list[Prefill] = field(default_factory=list)
+    Several prefills share a pass only if each is whole. A chunk of a longer prefill has a pass to itself.
+    """
+
+    prefill_passes: list[list[Prefill]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
     decode: list[Sequence] = field(default_factory=list)
     reach: int = 0  # its pages are all below this
@@ -30,6 +36,8 @@ class Scheduler:
 
     Neighbours in the queue that have the same tokens share one prefill. Each takes its full pages as they
     are and a copy of its partial page, and the last takes the original.
+
+    A step prefills as many whole sequences as fit in one pass, or else one longer sequence in several passes.
     """
 
     def __init__(self, max_sequences: int, max_prefill_tokens: int) -> None:
@@ -97,11 +105,11 @@ class Scheduler:
         if pool.free < needed:
             return False
         if self._prefilled is None:
-            if step.prefills and sum(len(p.token_ids) for p in step.prefills) + cached > self._max_prefill_tokens:
+            scheduled = sum(len(prefill.token_ids) for prefills in step.prefill_passes for prefill in prefills)
+            if scheduled and scheduled + cached > self._max_prefill_tokens:
                 return False
             self._prefilled = pool.take(pool.pages_for(cached))
-            if cached:
-                step.prefills.append(Prefill(sequence.tokens[:-1], self._prefilled))
+            self._add_prefill(step, sequence.tokens[:-1], self._prefilled)
 
         self._waiting.popleft()
         full = cached // pool.page_size
@@ -113,3 +121,11 @@ class Scheduler:
             self._prefilled = None
         self._running[sequence.request.id] = sequence
         return True
+
+    def _add_prefill(self, step: Step, token_ids: np.ndarray, pages: list[int]) -> None:
+        """Cuts `token_ids` [tokens] into chunks. The first joins the step's pass, which `_admit` found room in."""
+        size = self._max_prefill_tokens
+        for start in range(0, len(token_ids), size):
+            if start or not step.prefill_passes:
+                step.prefill_passes.append([])
+            step.prefill_passes[-1].append(Prefill(token_ids[start : start + size], pages, start))
