@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlcore.errors import UserError
+from workers.model.float32_linear import float32_linear
 
 
 def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
@@ -37,7 +38,7 @@ class LogitTransform:
         The layer's hooks are skipped. FSDP's would communicate for each chunk, and ranks differ in their chunk counts.
         """
         widens = self.float32_layer and hidden.dtype != torch.float32
-        return _in_float32(layer, hidden) if widens else layer.forward(hidden)
+        return float32_linear(layer, hidden) if widens else layer.forward(hidden)
 
     def __call__(self, raw: Tensor) -> Tensor:
         """From the output layer's [tokens, vocabulary] to logits in float32."""
@@ -72,10 +73,5 @@ class LogitTransform:
 
 def value_head(layer: nn.Linear, hidden: Tensor, _: Tensor) -> tuple[Tensor]:
     """From `hidden` [tokens, hidden] to values [tokens]."""
-    return (_in_float32(layer, hidden).squeeze(1),)
-
-
-def _in_float32(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    return nn.functional.linear(
-        hidden.float(), layer.weight.float(), None if layer.bias is None else layer.bias.float()
-    )
+    bias = None if layer.bias is None else layer.bias.float()
+    return (nn.functional.linear(hidden.float(), layer.weight.float(), bias).squeeze(1),)
