@@ -39,12 +39,14 @@ class Sampler:
             seen, penalty = scaled[rows, tokens], self._penalty[rows, 0].float()
             scaled[rows, tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
             scores = scaled.log_softmax(1)
+        likeliest = None if self._greedy is None else scaled.argmax(1, keepdim=True)
         weights = scores.exp()
+        del scaled, scores  # Each is as large as the logits, and the sort for top-k and top-p needs the room.
         if self._truncates:
             weights = self._truncate(weights)
         chosen = _invert(weights, self._uniform)
-        if self._greedy is not None:
-            chosen = torch.where(self._greedy, scaled.argmax(1, keepdim=True), chosen)
+        if self._greedy is not None and likeliest is not None:
+            chosen = torch.where(self._greedy, likeliest, chosen)
         return chosen[:, 0], logprobs.gather(1, chosen)[:, 0]
 
     def _truncate(self, probs: Tensor) -> Tensor:
@@ -55,7 +57,7 @@ class Sampler:
         mass = ranked.masked_fill(ranked < ranked.gather(1, top_k - 1), 0).cumsum(1)
         reaches_p = torch.searchsorted(mass, (self._top_p * mass[:, -1:]).float())
         last = torch.where(self._top_p < 1, reaches_p.minimum(top_k - 1), top_k - 1)
-        return probs.masked_fill(probs < ranked.gather(1, last), 0)
+        return probs.masked_fill_(probs < ranked.gather(1, last), 0)
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
