@@ -18,9 +18,11 @@ from workers.model.loading import open_model
 from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.build import build_native_engine
 from workers.rollout.native.core import EngineCore
+from workers.rollout.native.limits import Limits
 from workers.rollout.native.paged_attention import paged_attention
 from workers.rollout.native.runners import PagedRunner
 from workers.rollout.native.scheduler import Scheduler
+from workers.rollout.native.sizing import CacheSizer
 from workers.weights import in_buckets
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -222,10 +224,10 @@ def test_decoding_a_few_rows_at_a_time_changes_no_sample(model_path, architectur
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
 
 
-def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.core._ROWS_SAMPLED_AT_ONCE", 3)
-    path, requests = model_path(), requests_of(Sampling(12))
-    assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
+def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path):
+    engine, requests = build(model_path()), requests_of(Sampling(12))
+    engine.core.limits.sampled_rows = 3
+    assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -253,7 +255,7 @@ def test_an_engine_that_gives_way_frees_its_blocked_weights(model_path, call, mo
 def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
     engine, requests = build(model_path()), requests_of(Sampling(70), (20, 30))
     asyncio.run(answers(engine, requests))
-    engine.core.resize_cache(10, 16)
+    engine.core.allocate_cache(10)
     assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
     assert len(engine.core.runner._caches[0].keys) == 10 * 16
 
@@ -317,8 +319,9 @@ def test_a_cpu_decodes_a_bfloat16_model_with_attention_that_is_rounded_only_at_i
 
     architecture = inspect_architecture(model, 128)
     runner = PagedRunner(model, architecture.cache_shapes, 16, watched)
-    core = EngineCore(model, architecture.logits, runner, Scheduler(1, 128))
-    core.resize_cache(8, 16)
+    sizer = CacheSizer(DeviceMemory(model.device, 1), runner.token_bytes, 16, 128, 1)
+    core = EngineCore(model, architecture.logits, runner, Scheduler(Limits(1, 128)), sizer)
+    core.allocate_cache(8)
     core.add(Request(0, [5], Sampling(40), 0))
     while not core.step():
         pass

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from rlcore.types import Request, Sampling
+from workers.rollout.native.limits import Limits
 from workers.rollout.native.pages import SCRATCH_PAGE, PagePool
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
@@ -20,7 +21,7 @@ def test_every_sequence_finishes_and_always_reads_its_own_tokens(seed):
     pages = -(-20 // page_size) + 2 + rng.randint(0, 12)
     max_sequences = rng.randint(1, 8)
     max_prefill_tokens = rng.randint(1, 20)
-    scheduler, pool, cache = Scheduler(max_sequences, max_prefill_tokens), PagePool(pages, page_size), {}
+    scheduler, pool, cache = Scheduler(Limits(max_sequences, max_prefill_tokens)), PagePool(pages, page_size), {}
     scheduler.replace_pool(pool)
     arriving = [
         group(10 * g, rng.choices(range(3), k=rng.randint(1, 10)), rng.randint(1, 5), rng.randint(1, 10))
@@ -61,7 +62,7 @@ def test_every_sequence_finishes_and_always_reads_its_own_tokens(seed):
 
 
 def test_a_group_has_one_prefill_even_when_it_is_admitted_over_several_steps():
-    scheduler = Scheduler(max_sequences=3, max_prefill_tokens=100)
+    scheduler = Scheduler(Limits(sequences=3, prefill_tokens=100))
     scheduler.replace_pool(PagePool(100, 4))
     for sequence in group(0, list(range(11)), samples=8, max_tokens=1):
         scheduler.add(sequence)

@@ -11,6 +11,7 @@ from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.loading import compile_layers, compute_type, convert
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
+from workers.rollout.native.limits import Limits
 from workers.rollout.native.paged_attention import paged_attention
 from workers.rollout.native.runners import PagedRunner, Runner, SequentialRunner
 from workers.rollout.native.scheduler import Scheduler
@@ -37,9 +38,9 @@ def build_native_engine(
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
     runner = _build_runner(model, architecture, longest_sequence, settings.enforce_eager)
-    scheduler = Scheduler(settings.max_num_seqs, settings.max_num_batched_tokens)
+    scheduler = Scheduler(Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens))
     sizer = CacheSizer(memory, runner.token_bytes, PAGE_SIZE[device.type], longest_sequence, settings.max_num_seqs)
-    core = EngineCore(model, architecture.logits, runner, scheduler)
+    core = EngineCore(model, architecture.logits, runner, scheduler, sizer)
     if not keeps_weights:
         core.release_weights()
         memory.release()

@@ -1,56 +1,68 @@
 """The native engine's device side. A step is schedule, run, record."""
 
-from collections.abc import Iterable
+import logging
+import traceback
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import torch
 from transformers import PreTrainedModel
 
+from rlcore.errors import UserError, first_line
 from rlcore.types import Completion, Request
 from workers.cluster import heartbeat
+from workers.cluster.causes import is_out_of_memory
 from workers.model.head import LogitTransform
 from workers.rollout.native.blocked import BlockedWeights
+from workers.rollout.native.limits import Stage
 from workers.rollout.native.pages import PagePool
 from workers.rollout.native.runners import Runner
 from workers.rollout.native.sampler import Sampler
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
+from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.native.weights import EngineWeights
 from workers.weights import Bucket
 
-# Bounds the logits, and the sampler's copies of them, that exist at once.
-_ROWS_SAMPLED_AT_ONCE = 256
+_Result = TypeVar("_Result")
+_Draw = tuple[Sequence, int, float]  # a sequence, its next token and that token's log-prob
 
 
 class EngineCore:
     """Not thread-safe: every call comes from the device's thread."""
 
-    def __init__(self, model: PreTrainedModel, transform: LogitTransform, runner: Runner, scheduler: Scheduler) -> None:
-        self.model, self.runner, self.scheduler = model, runner, scheduler
-        self._transform, self._device = transform, model.device
-        self.blocked, self._weight_version = BlockedWeights(model), 0
+    def __init__(
+        self, model: PreTrainedModel, transform: LogitTransform, runner: Runner, scheduler: Scheduler, sizer: CacheSizer
+    ) -> None:
+        self.model = model
+        self.runner = runner
+        self.scheduler = scheduler
+        self.limits = scheduler.limits
         self.weights = EngineWeights(model)
+        self.blocked = BlockedWeights(model)
+        self._transform = transform
+        self._sizer = sizer
+        self._device = model.device
+        self._weight_version = 0
+        self._planned_pages = 0
+        self._has_cache = False
+        self._stage: tuple[Stage, int] = ("cache allocation", 0)  # the work in progress, and its tokens or rows
 
     def add(self, request: Request) -> None:
         self.scheduler.add(Sequence(request))
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Gives every running sequence one token. Returns those that finished."""
-        heartbeat.beat()
-        self.weights.check_loaded()
-        step = self.scheduler.schedule()
-        if not step.decode:
-            return []
-        sequences, size = step.decode, _ROWS_SAMPLED_AT_ONCE
-        samplers = [Sampler(sequences[at : at + size], self._device) for at in range(0, len(sequences), size)]
-        draws = [
-            sample(self._logits(hidden))
-            for sample, hidden in zip(samplers, self.runner.run(step).split(size), strict=True)
-        ]
-        tokens, logprobs = (torch.cat(parts).tolist() for parts in zip(*draws, strict=True))
+        """Gives every running sequence one token. Returns those that finished. An error drops every request."""
+        try:
+            self.weights.check_loaded()
+            draws = self._shrink_until_it_fits(self._run_step)
+        except Exception:
+            self.scheduler.clear()
+            raise
 
         finished = []
-        for sequence, token, logprob in zip(sequences, tokens, logprobs, strict=True):
+        for sequence, token, logprob in draws:
             if reason := sequence.record(token, logprob, self._weight_version):
                 self.scheduler.remove(sequence.request.id)
                 finished.append(sequence.completion(reason))
@@ -60,9 +72,17 @@ class EngineCore:
         sequence = self.scheduler.remove(request_id)
         return [sequence.completion("abort")] if sequence else []
 
-    def resize_cache(self, pages: int, page_size: int) -> None:
-        self.scheduler.replace_pool(PagePool(pages, page_size))
-        self.runner.allocate(pages)
+    def allocate_cache(self, pages: int) -> None:
+        """Replaces the cache with an empty one of `pages`, or of fewer if memory has ever run out."""
+        self.free_cache()
+        self._planned_pages = pages
+        self._shrink_until_it_fits(self._ensure_cache)
+
+    def free_cache(self) -> None:
+        """Every running sequence goes back to the queue, and will be prefilled again."""
+        self.scheduler.replace_pool(PagePool(0, self._sizer.page_size))
+        self.runner.allocate(0)
+        self._has_cache = False
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         self.scheduler.drop_shared_prefill()
@@ -75,6 +95,76 @@ class EngineCore:
         self.runner.drop_graphs()
         self.weights.release()
 
+    def _ensure_cache(self) -> None:
+        if self._has_cache:
+            return
+        self._stage = ("cache allocation", 0)
+        pages = min(self._planned_pages, self.limits.cache_pages or self._planned_pages)
+        self.runner.allocate(pages)
+        self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size))
+        self._has_cache = True
+
+    def _run_step(self) -> list[_Draw]:
+        """Changes no sequence's tokens or random state, so a step that fails can be run again."""
+        heartbeat.beat()
+        self._ensure_cache()
+        self._stage = ("cache allocation", 0)
+        step = self.scheduler.schedule()
+        sequences = step.decode
+        if not sequences:
+            return []
+        self.runner.reserve(step.reach)
+
+        rows = min(len(sequences), self.limits.sampled_rows)
+        self._stage = ("sampling", rows)
+        samplers = [Sampler(sequences[at : at + rows], self._device) for at in range(0, len(sequences), rows)]
+
+        for prefills in step.prefill_passes:
+            heartbeat.beat()  # A long prompt may take many passes.
+            self._stage = ("prefill", sum(len(prefill.token_ids) for prefill in prefills))
+            self.runner.prefill(prefills)
+
+        self._stage = ("decoding", len(sequences))
+        hidden = self.runner.decode(sequences, step.copies)
+
+        self._stage = ("sampling", rows)
+        draws = [sample(self._logits(part)) for sample, part in zip(samplers, hidden.split(rows), strict=True)]
+        tokens, logprobs = (torch.cat(parts).tolist() for parts in zip(*draws, strict=True))
+        return list(zip(sequences, tokens, logprobs, strict=True))
+
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """From `hidden` [rows, hidden] to [rows, vocabulary]."""
         return self._transform(self._transform.project(self.model.get_output_embeddings(), hidden))
+
+    def _shrink_until_it_fits(self, work: Callable[[], _Result]) -> _Result:
+        while True:
+            try:
+                return work()
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                traceback.clear_frames(error.__traceback__)  # Their variables hold the failed work's tensors.
+                self._shrink(error)
+
+    def _shrink(self, error: Exception) -> None:
+        """Lowers one limit, and throws away all that the failed work may have left half written."""
+        stage, size = self._stage
+        change = self.limits.shrink(
+            stage,
+            size,
+            sequences=self.scheduler.running,
+            cache_pages=self.runner.allocated_pages,
+            fewest_pages=self._sizer.fewest_pages,
+        )
+        self.free_cache()
+        self.runner.drop_graphs()  # Their memory pool is as large as the largest batch so far needed.
+        self._sizer.memory.release()
+        if change is None:
+            raise UserError(
+                f"Generation ran out of memory in {stage}, even for a single sequence: {first_line(error)[:300]}\n"
+                "Lower data.max_prompt_length or data.max_response_length, turn on param_offload and "
+                "optimizer_offload, or stop other processes that use the device."
+            ) from error
+        logging.getLogger(__name__).warning(
+            "Generation ran out of memory in %s. It continues with %s. No request is lost.", stage, change
+        )

@@ -47,7 +47,7 @@ class NativeEngine:
 
     async def sleep(self) -> None:
         def free_memory() -> None:
-            self.core.resize_cache(0, self._sizer.page_size)
+            self.core.free_cache()
             self.core.blocked.drop()
             if not self.footprint.keeps_weights:
                 self.core.release_weights()
@@ -59,7 +59,7 @@ class NativeEngine:
     async def wake(self) -> None:
         def make_cache() -> None:
             self.core.weights.check_loaded()
-            self.core.resize_cache(self._sizer.pages(self._cache_bytes), self._sizer.page_size)
+            self.core.allocate_cache(self._sizer.pages(self._cache_bytes))
 
         if not self._awake:
             await self._on_device(make_cache)
@@ -82,6 +82,7 @@ class NativeEngine:
                 if not result.done():
                     result.set_exception(error)
             self._results.clear()
+            self._arrivals.clear()
 
     async def _on_device(self, work: Callable[[], list[Completion] | None]) -> None:
         """Hands over the new requests, runs `work`, and delivers the completions that it returns."""

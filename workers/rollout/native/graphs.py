@@ -76,6 +76,8 @@ class GraphedDecode:
         pool = next((other.pool() for other, _, _ in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog thread makes CUDA calls of its own, which would end a global capture.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local")
+        # If ending the capture runs out of memory, torch stays on its capture stream. The outer context switches back.
+        with torch.cuda.stream(torch.cuda.current_stream()), capture:
             hidden = self._decode(*inputs)
         return graph, inputs, hidden

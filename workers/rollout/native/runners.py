@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from workers.cluster import heartbeat
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, route_attention
 from workers.model.head import run_body
@@ -15,12 +14,13 @@ from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import Decode, GraphedDecode
 from workers.rollout.native.paged_attention import PagedAttention, PagedRows
 from workers.rollout.native.prefill import PrefillPass
-from workers.rollout.native.scheduler import Prefill, Step
+from workers.rollout.native.scheduler import Prefill
 from workers.rollout.native.sequence import Sequence
 
 
 class Runner(Protocol):
     token_bytes: int  # of cache
+    allocated_pages: int  # how many pages the cache takes now, or was growing to when memory ran out
     notes: list[str]
 
     def allocate(self, pages: int) -> None:
@@ -29,8 +29,14 @@ class Runner(Protocol):
     def drop_graphs(self) -> None:
         """Frees any CUDA graphs. They are captured again when they are next needed."""
 
-    def run(self, step: Step) -> Tensor:
-        """The hidden states that predict each decoded sequence's next token: [sequences, hidden]."""
+    def reserve(self, pages: int) -> None:
+        """Makes sure that the cache's first `pages` pages exist."""
+
+    def prefill(self, prefills: list[Prefill]) -> None:
+        """Runs one prefill pass, which writes to the cache."""
+
+    def decode(self, sequences: list[Sequence], copies: list[tuple[int, int]]) -> Tensor:
+        """Copies pages (from, to), then feeds in each sequence's last token. Returns [sequences, hidden]."""
 
 
 class PagedRunner:
@@ -57,7 +63,9 @@ class PagedRunner:
         self._caches = [LayerCache(shape, page_size, dtype, model.device) for shape in shapes]
         self.token_bytes = dtype.itemsize * sum(shape.width for shape in shapes)
         self.notes: list[str] = []
-        self._pages, self._most_pages = 1, 0
+        self.allocated_pages = 0
+        self._most_pages = 0
+        self._grown_to = 1
         self._decode: Decode = self._decode_eagerly
         if graph_pages_per_row is not None:
             self._use_graphs(graph_pages_per_row)
@@ -65,31 +73,40 @@ class PagedRunner:
     def allocate(self, pages: int) -> None:
         self._most_pages = pages
         # A CPU's cache grows with use. Its unused part would stretch the heap, and later tensors would stray there.
-        if self._device.type != "cpu":
-            self._pages = pages
+        self.allocated_pages = min(self._grown_to, pages) if self._device.type == "cpu" else pages
         for cache in self._caches:
-            cache.allocate(min(self._pages, pages))
+            cache.allocate(self.allocated_pages)
 
     def drop_graphs(self) -> None:
         if isinstance(self._decode, GraphedDecode):
             self._decode.drop()
 
-    def run(self, step: Step) -> Tensor:
-        if step.reach > self._pages:
-            self._pages = min(step.reach * 3 // 2, self._most_pages)
+    def reserve(self, pages: int) -> None:
+        if pages > self.allocated_pages:
+            self._grown_to = min(pages * 3 // 2, self._most_pages)
+            self.allocated_pages = self._grown_to
             for cache in self._caches:
-                cache.grow(self._pages)
-        for prefills in step.prefill_passes:
-            self._prefill(prefills)
-        if step.copies:
-            sources, targets = torch.tensor(step.copies, device=self._device).unbind(1)
+                cache.grow(self.allocated_pages)
+
+    def prefill(self, prefills: list[Prefill]) -> None:
+        row = PrefillPass(prefills, self._page_size, self._device)
+        caches = iter(self._caches)
+
+        def attend(call: AttentionCall) -> Tensor:
+            return row.attend(call, next(caches))
+
+        run_body(self._model, row.token_ids, position_ids=row.positions[None], use_cache=False, attend=attend)
+
+    def decode(self, sequences: list[Sequence], copies: list[tuple[int, int]]) -> Tensor:
+        if copies:
+            sources, targets = torch.tensor(copies, device=self._device).unbind(1)
             for cache in self._caches:
                 cache.copy_pages(sources, targets)
-        table = np.zeros((len(step.decode), max(len(s.pages) for s in step.decode)), np.int64)
-        for row, sequence in zip(table, step.decode, strict=True):
+        table = np.zeros((len(sequences), max(len(s.pages) for s in sequences)), np.int64)
+        for row, sequence in zip(table, sequences, strict=True):
             row[: len(sequence.pages)] = sequence.pages
-        token_ids = torch.tensor([sequence.last_token for sequence in step.decode])
-        lengths = torch.tensor([sequence.length for sequence in step.decode])
+        token_ids = torch.tensor([sequence.last_token for sequence in sequences])
+        lengths = torch.tensor([sequence.length for sequence in sequences])
         return self._decode(token_ids, lengths, torch.from_numpy(table))
 
     def _use_graphs(self, pages_per_row: int) -> None:
@@ -100,16 +117,6 @@ class PagedRunner:
         else:
             self.notes.append("The model waits for the GPU inside a step, so it decodes without CUDA graphs.")
         self.allocate(0)
-
-    def _prefill(self, prefills: list[Prefill]) -> None:
-        heartbeat.beat()  # A long prompt may take many passes.
-        row = PrefillPass(prefills, self._page_size, self._device)
-        caches = iter(self._caches)
-
-        def attend(call: AttentionCall) -> Tensor:
-            return row.attend(call, next(caches))
-
-        run_body(self._model, row.token_ids, position_ids=row.positions[None], use_cache=False, attend=attend)
 
     def _decode_eagerly(self, token_ids: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
         token_ids, lengths, table = (tensor.to(self._device) for tensor in (token_ids, lengths, table))
@@ -133,18 +140,26 @@ class SequentialRunner:
     def __init__(self, model: PreTrainedModel, token_bytes: int) -> None:
         """`token_bytes` is an estimate, which only bounds how many sequences run at once."""
         self._model, self.token_bytes = model, token_bytes
+        self.allocated_pages = 0
         self.notes: list[str] = []
         self._caches: dict[Sequence, tuple[int, dict[str, Any]]] = {}  # tokens held, and the model's argument
 
     def allocate(self, pages: int) -> None:
         self._caches = {}
+        self.allocated_pages = 0
 
     def drop_graphs(self) -> None:
         pass
 
-    def run(self, step: Step) -> Tensor:
-        self._caches = {s: self._caches.get(s, (0, {})) for s in step.decode}
-        return torch.stack([self._advance(sequence) for sequence in step.decode])
+    def reserve(self, pages: int) -> None:
+        self.allocated_pages = pages
+
+    def prefill(self, prefills: list[Prefill]) -> None:
+        """Does nothing, because `decode` feeds in all the tokens that a sequence's own cache lacks."""
+
+    def decode(self, sequences: list[Sequence], copies: list[tuple[int, int]]) -> Tensor:
+        self._caches = {s: self._caches.get(s, (0, {})) for s in sequences}
+        return torch.stack([self._advance(sequence) for sequence in sequences])
 
     def _advance(self, sequence: Sequence) -> Tensor:
         held, cache = self._caches[sequence]

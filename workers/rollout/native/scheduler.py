@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from workers.rollout.native.limits import Limits
 from workers.rollout.native.pages import PagePool
 from workers.rollout.native.sequence import Sequence
 
@@ -40,13 +41,17 @@ class Scheduler:
     A step prefills as many whole sequences as fit in one pass, or else one longer sequence in several passes.
     """
 
-    def __init__(self, max_sequences: int, max_prefill_tokens: int) -> None:
-        self._max_sequences, self._max_prefill_tokens = max_sequences, max_prefill_tokens
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
         self._pool = PagePool(0, 1)
         self._waiting: deque[Sequence] = deque()
         self._running: dict[int, Sequence] = {}  # by request id, oldest first
         self._prefilled: list[int] | None = None  # pages that already hold the first waiting sequence's prefill
         self.preemptions = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -59,6 +64,13 @@ class Scheduler:
                 self.drop_shared_prefill()
             self._waiting.remove(sequence)
         return sequence
+
+    def clear(self) -> None:
+        """Forgets every sequence, running or waiting."""
+        self.drop_shared_prefill()
+        self._waiting.clear()
+        for request_id in list(self._running):
+            self.remove(request_id)
 
     def replace_pool(self, pool: PagePool) -> None:
         """What was cached is gone, so every running sequence goes back to the queue."""
@@ -74,7 +86,7 @@ class Scheduler:
     def schedule(self) -> Step:
         step = Step()
         self._grow()
-        while self._waiting and len(self._running) < self._max_sequences and self._admit(step):
+        while self._waiting and len(self._running) < self.limits.sequences and self._admit(step):
             pass
         step.decode, step.reach = list(self._running.values()), self._pool.reach
         return step
@@ -106,7 +118,7 @@ class Scheduler:
             return False
         if self._prefilled is None:
             scheduled = sum(len(prefill.token_ids) for prefills in step.prefill_passes for prefill in prefills)
-            if scheduled and scheduled + cached > self._max_prefill_tokens:
+            if scheduled and scheduled + cached > self.limits.prefill_tokens:
                 return False
             self._prefilled = pool.take(pool.pages_for(cached))
             self._add_prefill(step, sequence.tokens[:-1], self._prefilled)
@@ -124,7 +136,7 @@ class Scheduler:
 
     def _add_prefill(self, step: Step, token_ids: np.ndarray, pages: list[int]) -> None:
         """Cuts `token_ids` [tokens] into chunks. The first joins the step's pass, which `_admit` found room in."""
-        size = self._max_prefill_tokens
+        size = self.limits.prefill_tokens
         for start in range(0, len(token_ids), size):
             if start or not step.prefill_passes:
                 step.prefill_passes.append([])

@@ -13,9 +13,12 @@ class CacheSizer:
     longest_sequence: int
     max_sequences: int
 
+    @property
+    def fewest_pages(self) -> int:
+        """Enough for one longest sequence, the scratch page, and a copy of a shared prompt's partial page."""
+        return -(-self.longest_sequence // self.page_size) + 2
+
     def pages(self, planned_bytes: int) -> int:
         """As many as were planned and are free, for at least one longest sequence and at most a full batch of them."""
         fit = min(planned_bytes, self.memory.spare()) // (self.page_size * self.token_bytes)
-        # One more page is scratch, and one is for the copy of a shared prompt's partial page.
-        per_sequence = -(-self.longest_sequence // self.page_size) + 2
-        return max(min(fit, self.max_sequences * per_sequence + 1), per_sequence)
+        return max(min(fit, self.max_sequences * self.fewest_pages + 1), self.fewest_pages)
