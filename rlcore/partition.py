@@ -5,9 +5,12 @@ parts' results be joined by concatenation.
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from itertools import pairwise
 
 from rlcore.batch import Batch
+
+Split = Callable[[Batch, int], list[range]]  # from a batch and a token budget to runs of rows
 
 
 def split_by_budget(batch: Batch, budget: int) -> list[range]:
@@ -24,9 +27,21 @@ def split_by_budget(batch: Batch, budget: int) -> list[range]:
     return [range(start, end) for start, end in pairwise([*starts, len(batch)])]
 
 
-def split_evenly(batch: Batch, parts: int) -> list[range]:
-    """Exactly `parts` runs, the largest as small as can be. The last ones may be empty."""
-    budgets = range(len(batch.token_ids) + 1)
-    least = bisect_left(budgets, True, key=lambda budget: len(split_by_budget(batch, budget)) <= parts)
-    runs = split_by_budget(batch, least)
+def split_evenly(batch: Batch, parts: int, split: Split = split_by_budget) -> list[range]:
+    """Exactly `parts` runs, the largest as small as can be by the count of `split`. The last ones may be empty."""
+    budgets = range(len(batch) * max(batch.offsets.diff().tolist(), default=0) + 1)
+    least = bisect_left(budgets, True, key=lambda budget: len(split(batch, budget)) <= parts)
+    runs = split(batch, least)
     return runs + [range(0)] * (parts - len(runs))
+
+
+def split_padded(batch: Batch, budget: int) -> list[range]:
+    """The fewest runs of at most `budget` tokens when each run's rows are padded to its longest."""
+    starts: list[int] = []
+    longest = 0
+    for row, length in enumerate(batch.offsets.diff().tolist()):
+        longest = max(longest, length)
+        if not starts or (row + 1 - starts[-1]) * longest > budget:
+            starts.append(row)
+            longest = length
+    return [range(start, end) for start, end in pairwise([*starts, len(batch)])]

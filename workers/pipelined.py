@@ -65,7 +65,6 @@ class ReceivingWorker(RolloutWorker):
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
         self._link: Link | None = None
-        self._plan_memory([], {})
         self._start_engine()
 
     @dispatch(join=list)

@@ -38,9 +38,10 @@ def model_cost(model: PreTrainedModel, cache_width: int, dtype: torch.dtype) -> 
         for p in layer.parameters()
         if p.ndim > 1
     )
+    output_layer = model.get_output_embeddings()  # a classifier has none
     return ModelCost(
         body=body,
-        head=model.get_output_embeddings().weight.numel(),
+        head=output_layer.weight.numel() if isinstance(output_layer, torch.nn.Linear) else 0,
         attention=2 * cache_width * heads // kv_heads,
         cache=cache_width,
         parameters=sum(parameter.numel() for parameter in model.parameters()),

@@ -2,17 +2,19 @@
 
 import asyncio
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
 from rlcore.checkpoint import Checkpoint, StoredFile
 from rlcore.floor import ModelCost, Rates
-from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
+from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Metrics
 from workers.checkpointing import Checkpointing
 from workers.cluster.dispatch import add_up, by_tokens, concatenate, dispatch, merge
@@ -21,9 +23,10 @@ from workers.fsdp.build import build_critic, build_policy
 from workers.fsdp.export import export
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
-from workers.memory.needs import model_parts, model_turn, update_cost
-from workers.memory.plan import MemoryPlan
-from workers.memory.sizes import UpdateSize, size_update, smaller_update
+from workers.memory.budget import MeasuredPass, TokenBudget
+from workers.memory.needs import chunk_logits
+from workers.memory.peaks import gpu_usage
+from workers.memory.sizes import LARGEST_BUDGET, UpdateSize
 from workers.model.flash import describe_kernels
 from workers.model.loading import compute_type
 from workers.rates import measure_rates, model_cost
@@ -36,36 +39,33 @@ TrainedRole = Literal["actor", "critic"]
 @dataclass(frozen=True)
 class _Trained:
     optimizer: ShardedOptimizer
-    size: UpdateSize
+    budget: TokenBudget
 
 
 class TrainingWorker(Worker):
     """What is offloaded is on the device only during its own model's turn."""
 
+    trains = True
+
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
         self._settings = roles.policy
-        policy, critic = roles.policy, roles.critic
-        self.actor = build_policy(roles, self._architecture, self._device, trainable=True)
+        chunk = chunk_logits(self._needs.hardware)
+        self.actor = build_policy(roles, self._architecture, self._device, chunk, trainable=True)
         self._models = {"actor": self.actor}
-        learners: dict[TrainedRole, tuple[ActorSettings | CriticSettings, WeightsSettings]]
-        learners = {"actor": (policy.actor, policy.model)}
-        if roles.reference and not policy.model.uses_lora:
-            self._models["reference"] = build_policy(roles, self._architecture, self._device, trainable=False)
-        if critic:
-            self._models["critic"], learners["critic"] = (
-                build_critic(roles, critic, self._device),
-                (critic, critic.model),
-            )
+        learners: dict[TrainedRole, ActorSettings | CriticSettings] = {"actor": roles.policy.actor}
+        if "reference" in self._needs.models:
+            self._models["reference"] = build_policy(roles, self._architecture, self._device, chunk, trainable=False)
+        if roles.critic:
+            self._models["critic"] = build_critic(roles, roles.critic, self._device)
+            learners["critic"] = roles.critic
 
-        self._rates = measure_rates(self._device, self.actor.compute_type)  # while the device is still empty
+        self._rates = measure_rates(self._device, self.actor.compute_type)  # before the trained models take their room
         width = self._architecture.cache_width
         self._costs = {role: model_cost(self._models[role].model, width, self.actor.compute_type) for role in learners}
-        parts = [part for role, model in self._models.items() for part in model_parts(role, model)]
-        plan = self._plan_memory(parts, {r: model_turn(m, roles.longest_sequence) for r, m in self._models.items()})
         for role, model in self._models.items():
-            model.place(plan.offloads(role, "weights"))
-        self.trained = {role: self._prepare(role, plan, *settings) for role, settings in learners.items()}
+            self._place(model, role)
+        self.trained = {role: self._prepare(role, settings) for role, settings in learners.items()}
         self._checkpointing = Checkpointing(
             {role: (self._models[role], t.optimizer) for role, t in self.trained.items()}
         )
@@ -73,39 +73,36 @@ class TrainingWorker(Worker):
     @dispatch(split=by_tokens, join=concatenate)
     def actor_logprobs(self, batch: Batch) -> Tensor:
         """[response tokens]"""
-        budget = self._settings.rollout.log_prob_max_token_len_per_gpu
-        return self._take_turn("actor", "old_log_prob").score(batch, budget or self.trained["actor"].size.token_budget)
+        return self._score("old_log_prob", batch)
 
     @dispatch(split=by_tokens, join=concatenate)
     def reference_logprobs(self, batch: Batch) -> Tensor:
         """[response tokens]. With LoRA, the reference is the actor with its adapters off."""
-        assert self._roles.reference
-        budget = self._settings.ref.log_prob_max_token_len_per_gpu or self.trained["actor"].size.token_budget
         with self.actor.adapters.off() if self.actor.adapters else nullcontext():
-            return self._take_turn("actor" if self.actor.adapters else "reference", "ref").score(batch, budget)
+            return self._score("ref", batch)
 
     @dispatch(split=by_tokens, join=concatenate)
     def values(self, batch: Batch) -> Tensor:
         """[response tokens], each of the state before the token."""
-        assert self._roles.critic
-        budget = self._roles.critic.forward_max_token_len_per_gpu or self.trained["critic"].size.token_budget
-        return self._take_turn("critic", "values").score(batch, budget)
+        return self._score("values", batch)
 
     @dispatch(split=by_tokens, join=add_up)
     def backward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
         model = self._take_turn(role, f"update_{role}")
-        return model.measure(rows, objective, self.trained[role].size.token_budget, backward=True)
+        return model.measure(rows, objective, self.trained[role].budget.size.token_budget, backward=True)
 
     @dispatch(split=by_tokens, join=add_up)
     def forward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
         """For rows that count in the metrics and have no gradient."""
         model = self._take_turn(role, f"update_{role}")
-        return model.measure(rows, objective, self.trained[role].size.token_budget, backward=False)
+        return model.measure(rows, objective, self.trained[role].budget.size.token_budget, backward=False)
 
     @dispatch()
     def step(self, learning_rate: float, role: TrainedRole = "actor") -> float:
         """Returns the gradient's norm."""
         self._take_turn(role, f"update_{role}")
+        if self._device.type == "cuda" and self.trained[role].budget.may_grow:
+            self._grow_budget(role)
         return self.trained[role].optimizer.step(learning_rate)
 
     @dispatch()
@@ -114,10 +111,10 @@ class TrainingWorker(Worker):
         trained, model = self.trained[role], self._models[role]
         trained.optimizer.adamw.zero_grad()
         self._memory.release()
-        if size := smaller_update(trained.size, longest_row, len(model.layers)):
-            model.recompute_layers(size.recomputed_layers)
-            self.trained[role] = replace(trained, size=size)
-        return size
+        if not trained.budget.shrink(longest_row):
+            return None
+        model.recompute_layers(trained.budget.size.recomputed_layers)
+        return trained.budget.size
 
     @dispatch()
     def costs(self) -> tuple[Rates, dict[TrainedRole, ModelCost]]:
@@ -152,6 +149,30 @@ class TrainingWorker(Worker):
     def export(self, folder: Path) -> None:
         export(self.actor, folder)
 
+    def _score(self, phase: str, batch: Batch) -> Tensor:
+        """A budget that the user left unset shrinks with the update's."""
+        scoring, budget = self._needs.scoring[phase], self.plan.scoring_budgets[phase]
+        for role, trained in self.trained.items():
+            if role == scoring.follows and scoring.token_budget is None:
+                budget = min(budget, trained.budget.size.token_budget)
+        return self._take_turn(scoring.role, phase).score(batch, budget)
+
+    def _grow_budget(self, role: TrainedRole) -> None:
+        """Call it with the gradient in place. The plan is for eager layers, and compiled ones leave room."""
+        trained, phase = self.trained[role], f"update_{role}"
+        if not trained.optimizer.adamw.state:  # the first step allocates it
+            return
+        resident, peak = gpu_usage(self._device)
+        planned = self.plan.phases[phase]
+        # Offloaded moments are absent from a step's first mini-batch, and will be there for its later ones.
+        absent = max(planned.total - planned.working - resident, 0)
+        measured = MeasuredPass(self._models[role].largest_later_pass, resident + absent, peak + absent)
+        tokens = torch.tensor(trained.budget.affordable(measured, self.plan.peak), device=self._device)
+        dist.all_reduce(tokens, dist.ReduceOp.MIN)
+        if int(tokens) > trained.budget.size.token_budget:
+            trained.budget.grow_to(int(tokens))
+            self._peaks.planned[phase] = self.plan.peak
+
     def _take_turn(self, role: str, phase: str) -> ShardedModel:
         self._peaks.enter(phase)
         self._park_all_but(role)
@@ -175,7 +196,7 @@ class TrainingWorker(Worker):
             parameters = list(self._models[role].model.parameters())
             learning, total = sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
             share = f"{learning:,} of its {total:,}" if learning < total else f"its {total:,}"
-            choices.append((role.title(), f"trains {share} parameters, in {trained.size}"))
+            choices.append((role.title(), f"trains {share} parameters, in {trained.budget.size}"))
         kernels = describe_kernels(self._device, self.actor.compute_type, self._architecture.suits_flash)
         speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s, as just measured"
         return [
@@ -184,14 +205,20 @@ class TrainingWorker(Worker):
             ("A device", speed),
         ]
 
-    def _prepare(
-        self, role: str, plan: MemoryPlan, settings: ActorSettings | CriticSettings, weights: WeightsSettings
-    ) -> _Trained:
-        sharded, kind = self._models[role], self._device.type
-        budget, recompute = settings.ppo_max_token_len_per_gpu, weights.enable_gradient_checkpointing
-        room = plan.activations[role]
-        size = size_update(update_cost(sharded), room, kind, self._roles.longest_sequence, budget, recompute)
+    def _prepare(self, role: str, settings: ActorSettings | CriticSettings) -> _Trained:
+        sharded, layout, size = self._models[role], self.plan.layout, self.plan.updates[role]
         sharded.recompute_layers(size.recomputed_layers)
-        learning = (parameter for parameter in sharded.model.parameters() if parameter.requires_grad)
-        offloads, streams = plan.offloads(role, "optimizer"), role in plan.streamed
-        return _Trained(ShardedOptimizer(learning, settings.optim, settings.grad_clip, offloads, streams), size)
+        optimizer = ShardedOptimizer(
+            (parameter for parameter in sharded.model.parameters() if parameter.requires_grad),
+            settings.optim,
+            settings.grad_clip,
+            offloads=layout.offloads(role, "optimizer"),
+            streams=role in layout.streamed,
+        )
+        budget = TokenBudget(
+            size,
+            limit=settings.ppo_max_token_len_per_gpu or LARGEST_BUDGET[self._device.type],
+            layers=len(sharded.layers),
+            longest_sequence=self._roles.longest_sequence,
+        )
+        return _Trained(optimizer, budget)

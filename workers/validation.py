@@ -29,7 +29,6 @@ class ValidationWorker(RolloutWorker):
             if required:
                 raise UserError(f"{checkpoint.path} was trained from another model than {model.path}.")
             self._checkpoint = None
-        self._plan_memory([], {})
         self._start_engine()
 
     @dispatch()

@@ -6,7 +6,7 @@ import torch
 
 from rlcore.batch import Batch
 from rlcore.packing import SHORTEST_OPENING, pack, pack_prompts
-from rlcore.partition import split_by_budget, split_evenly
+from rlcore.partition import split_by_budget, split_evenly, split_padded
 
 
 def random_rows(rng, words=100):
@@ -98,3 +98,15 @@ def test_select_carries_tokens_mask_and_columns():
     assert chosen.columns["x"].tolist() == [3, 4, 5, 0, 1]
     assert chosen.loss_mask.tolist() == [True, False, True, True, True]
     assert len(batch.select([])) == 0 and split_evenly(batch.select([]), 2) == [range(0)] * 2
+
+
+def test_padded_runs_stay_within_the_budget_with_their_padding():
+    rng = random.Random(0)
+    for _ in range(100):
+        lengths = sorted(rng.choice([2, 3, 40]) for _ in range(rng.randint(1, 30)))
+        batch = Batch.from_rows([[1] * length for length in lengths], [[]] * len(lengths), range(len(lengths)))
+        budget = rng.randint(1, 200)
+        needed = len(split_padded(batch, budget))
+        runs = split_evenly(batch, needed + rng.randint(0, 2), split_padded)
+        assert [row for run in runs for row in run] == list(range(len(lengths)))
+        assert all(len(run) * lengths[run[-1]] <= budget for run in runs if len(run) > 1)

@@ -6,12 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import workers.worker
 from rlcore.errors import UserError
 from tests.support.engines import EXTERNAL, SIZES, on
 from tests.support.workers import ReusableWorker, read_lines
 from workers.fsdp import optimizer
 from workers.hybrid import HybridWorker
-from workers.memory.plan import Needs
+from workers.memory.planner import plan_memory
 
 OFFLOAD = [
     f"{section}.{part}_offload=true"
@@ -24,6 +25,7 @@ STEPS = [
     "actor.ppo_mini_batch_size=2",
     "trainer.total_training_steps=2",
 ]
+USUAL_PIECE_BYTES = optimizer.PIECE_BYTES
 ON_GPU = pytest.param(1, "cuda", marks=pytest.mark.gpu)
 
 
@@ -39,13 +41,13 @@ def held(worker):
 
 def stream_the_optimizer(_, on):
     """A CPU has no limit that would call for it."""
-    if on:
-        Needs.real = real = Needs._plan, Needs.plan_on_cpu, optimizer.PIECE_BYTES
-        streams = lambda plan: dataclasses.replace(plan, streamed=frozenset(["actor"]))  # noqa: E731
-        Needs._plan, Needs.plan_on_cpu = (lambda *a: streams(real[0](*a))), (lambda *a: streams(real[1](*a)))
-        optimizer.PIECE_BYTES = 10_000
-    else:
-        Needs._plan, Needs.plan_on_cpu, optimizer.PIECE_BYTES = Needs.real
+
+    def plan_with_streaming(needs):
+        plan = plan_memory(needs)
+        return dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, streamed=frozenset(["actor"])))
+
+    workers.worker.plan_memory = plan_with_streaming if on else plan_memory
+    optimizer.PIECE_BYTES = 10_000 if on else USUAL_PIECE_BYTES
 
 
 @pytest.mark.parametrize(("workers", "kind"), [(2, "cpu"), ON_GPU])

@@ -18,7 +18,9 @@ def limit_memory(worker, most_tokens, when):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     def check(_, inputs, output):
-        fits = inputs[0].shape[1] <= most_tokens or (when == "kept" and worker.trained["actor"].size.recomputed_layers)
+        fits = inputs[0].shape[1] <= most_tokens or (
+            when == "kept" and worker.trained["actor"].budget.size.recomputed_layers
+        )
         if not fits and output.requires_grad:
             output.register_hook(refuse) if when == "backward" else refuse()
 

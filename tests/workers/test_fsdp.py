@@ -22,6 +22,7 @@ from tests.support.workers import ReusableWorker, engine_weights, generate, grad
 from workers.fsdp import sharding
 from workers.hybrid import HybridWorker
 from workers.model.loading import open_model
+from workers.model.units import Units
 from workers.roles import Roles
 
 OBJECTIVE = ActorObjective(ActorSettings(), POLICY_LOSSES["vanilla"], 1)
@@ -92,6 +93,30 @@ def test_one_update_for_every_layout(group_of, model_path, workers, overrides):
     assert group.call(HybridWorker.step, 1e-3) == pytest.approx(float(norm), rel=1e-5) and norm > 0.1
     for rank_weights in group.call(ReusableWorker.run, weights):
         torch.testing.assert_close(rank_weights, dict(model.named_parameters()), atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "overrides", [[], ["actor.fsdp_config.fsdp_size=1"], ["model.enable_gradient_checkpointing=true"]]
+)
+def test_an_untied_embedding_and_output_layer_are_units_of_their_own(group_of, model_path, overrides):
+    """One rank makes its logits in more chunks than the other, which must not change its collectives."""
+
+    def watch(worker):
+        model, worker.gathered = worker.actor.model, set()
+        worker.actor._root.head._chunk_logits = 64 * (3 if torch.distributed.get_rank() else 100)
+
+        def note(*_):
+            ends = {"embedding": model.model.embed_tokens.weight, "output layer": model.lm_head.weight}
+            worker.gathered |= {name for name, weight in ends.items() if not isinstance(weight, DTensor)}
+
+        model.model.layers[0].mlp.register_forward_pre_hook(note)
+        model.model.layers[0].mlp.register_full_backward_pre_hook(note)
+
+    path = model_path("qwen2")
+    group = load(group_of(2), path, "actor.ppo_max_token_len_per_gpu=28", *overrides)
+    group.call(ReusableWorker.run, watch)
+    assert_gradient_is_plain(group, path, ROWS)
+    assert group.call(ReusableWorker.run, lambda worker: worker.gathered) == [set(), set()]
 
 
 def test_only_the_first_layers_are_recomputed_and_none_twice(group_of, model_path):
@@ -273,8 +298,7 @@ def test_no_rank_holds_the_whole_float32_model_while_loading(group_of, tmp_path)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sharding, "fully_shard", measure_then_shard)
-            cpu, fsdp = torch.device("cpu"), settings.actor.fsdp_config
-            sharding.shard(model, list(model.model.layers), fsdp, cpu, torch.float32)
+            sharding.shard(model, Units.of(model), 2, True, torch.device("cpu"), torch.float32)
         return max(held) / total
 
     assert all(0.5 < share < 0.6 for share in group_of(2).call(ReusableWorker.run, largest_share_in_float32))

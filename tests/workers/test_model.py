@@ -14,8 +14,6 @@ from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
 from workers.fsdp.scorers import TokenScorer
-from workers.memory.device import GIB
-from workers.memory.sizes import UpdateCost, UpdateSize, size_update
 from workers.model import flash, plain_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
@@ -181,27 +179,3 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(UserError, match="Cannot load the weights"):
         open_model(settings)
-
-
-@pytest.mark.parametrize(
-    ("spare_gib", "longest", "budget", "recompute", "want"),
-    [
-        (200, 1536, None, None, UpdateSize(16384, 0)),
-        (50, 1536, None, None, UpdateSize(8192, 0)),
-        (28, 1536, None, None, UpdateSize(4096, 19)),
-        (50, 32000, None, None, UpdateSize(16384, 18)),
-        (50, 1536, 16384, None, UpdateSize(16384, 12)),
-        (26, 32000, None, None, UpdateSize(3072, 24)),
-        (28, 1536, None, True, UpdateSize(10240, 24)),
-        (1, 1536, 100, False, UpdateSize(100, 0)),
-    ],
-)
-def test_automatic_sizes_recompute_only_the_layers_that_they_must(spare_gib, longest, budget, recompute, want):
-    cost = UpdateCost(working=5 * GIB, layers=24, layer=2**17, layer_input=2**11)
-    assert size_update(cost, (spare_gib - 20) * GIB, "cuda", longest, budget, recompute) == want
-
-
-def test_the_estimate_counts_every_expert_that_a_token_uses():
-    one, two = (make_model("gpt_oss", num_experts_per_tok=count) for count in (1, 2))
-    one, two = (UpdateCost.of(model, torch.float32, True, 0).layer for model in (one, two))
-    assert two > 1.3 * one

@@ -7,7 +7,6 @@ from rlcore.settings.schema.reward import RewardModelSettings
 from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, WeightsSettings
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
-from workers.memory.sizes import CHUNK_LOGITS
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.head import value_head
 from workers.model.loading import compile_layers, fingerprint, open_classifier, open_critic, open_model
@@ -16,7 +15,9 @@ from workers.model.policy_head import PolicyHead
 from workers.roles import Roles
 
 
-def build_policy(roles: Roles, architecture: Architecture, device: torch.device, trainable: bool) -> ShardedModel:
+def build_policy(
+    roles: Roles, architecture: Architecture, device: torch.device, chunk_logits: int, trainable: bool
+) -> ShardedModel:
     """The actor, or the reference."""
     settings = roles.policy
     model, compiled = open_model(settings.model).requires_grad_(trainable), _compiles(roles, architecture, device)
@@ -24,7 +25,7 @@ def build_policy(roles: Roles, architecture: Architecture, device: torch.device,
     adapters = Adapters(model, settings.model, derive_seed(roles.seed, "lora")) if settings.model.uses_lora else None
     if compiled:
         compile_layers(model)
-    head = PolicyHead(architecture.logits, settings.rollout.temperature, CHUNK_LOGITS[device.type], compiled)
+    head = PolicyHead(architecture.logits, settings.rollout.temperature, chunk_logits, compiled)
     fsdp = (settings.actor if trainable else settings.ref).fsdp_config
     return ShardedModel(TokenScorer(model, head, architecture.packs), fsdp, device, adapters, origin)
 

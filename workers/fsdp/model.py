@@ -13,17 +13,18 @@ from torch.utils.checkpoint import checkpoint
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
-from rlcore.partition import split_by_budget, split_evenly
+from rlcore.partition import split_evenly
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
 from workers.fsdp.catch_up import counting_collectives
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
-from workers.fsdp.sharding import shard, shard_count
+from workers.fsdp.sharding import shard
 from workers.memory.offload import Offload
 from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
+from workers.model.units import Units
 
 OUT_OF_MEMORY = "out_of_memory"
 
@@ -47,15 +48,13 @@ class ShardedModel:
         self.settings, self.compute_type = settings, compute_type(settings.dtype, device)
         self.offload, self.origin = Offload(), origin
         self.layers, self._recomputed_layers = decoder_layers(self.model), 0
+        # In tokens, the largest micro-batch of the last gradient that began with an earlier one's gradient in memory.
+        self.largest_later_pass = 0
 
-    def shard_bytes(self, trained: bool) -> int:
-        """One rank's share of the parameters that are trained, or of the others."""
-        count = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad == trained)
-        return count * (4 if trained else self.compute_type.itemsize) // shard_count(self.settings)
-
-    def place(self, offloads: bool = False) -> None:
+    def place(self, reshards: bool, offloads: bool) -> None:
         """Shards the model. If it `offloads`, a pass needs `offload.fetch` first."""
-        shard(self._root, self.layers, self.settings, self.device, self.compute_type)
+        shards = self.settings.shard_count(dist.get_world_size())
+        shard(self._root, Units.of(self.model), shards, reshards, self.device, self.compute_type)
         for parameter in self.model.parameters() if offloads else ():
             self.offload.add([parameter], changing=parameter.requires_grad)
         self.offload.park()
@@ -81,6 +80,7 @@ class ShardedModel:
         """
         totals: dict[str, Tensor] = {}
         parts = self._micro_batches(batch, token_budget)
+        later_passes = []
         for number, rows in enumerate(parts, 1):
             self._prepare_pass(passes_left := len(parts) - number)
             try:
@@ -91,7 +91,11 @@ class ShardedModel:
                     raise
                 break  # the pass's memory is free only outside this block
             totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
+            if number > 1:
+                later_passes.append(self._root.last_pass_tokens)
         else:
+            if backward:
+                self.largest_later_pass = max(later_passes, default=0)
             self._reshard()
             return {name: float(value) for name, value in totals.items()}
         self._catch_up(collectives.made, passes_left)
@@ -161,7 +165,7 @@ class ShardedModel:
 
     def _micro_batches(self, batch: Batch, token_budget: int) -> list[range]:
         """The rows of each. As many on this rank as on the busiest, since each pass is a collective."""
-        needed = split_by_budget(batch, token_budget if self._root.takes_several else 0)
+        needed = self._root.split(batch, token_budget if self._root.takes_several else 0)
         count = torch.tensor(max(len(needed), 1), device=self.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)
-        return split_evenly(batch, int(count))
+        return split_evenly(batch, int(count), self._root.split)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from rlcore.batch import Batch
 from rlcore.packing import pack
+from rlcore.partition import split_by_budget, split_padded
 from workers.model.attention import route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
@@ -23,11 +24,14 @@ class TokenScorer(nn.Module):
     def __init__(self, model: PreTrainedModel, head: Head, packs: bool) -> None:
         super().__init__()
         self.model, self.head, self.takes_several = model, head, packs
+        self.last_pass_tokens = 0  # with each shared prefix counted once
+        self.split = split_by_budget
         if packs:
             route_attention(model)
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, ...]:
         packed = pack(batch)
+        self.last_pass_tokens = len(packed.token_ids)
         layout = {}
         if self.takes_several:
             positions = packed.positions.to(device)[None]
@@ -47,11 +51,14 @@ class SequenceScorer(nn.Module):
         super().__init__()
         self.model, self._padding = model, model.config.get_text_config().pad_token_id
         self.takes_several = self._padding is not None  # transformers finds a row's end by that token
+        self.last_pass_tokens = 0  # with the padding
+        self.split = split_padded
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, ...]:
         """The last label's logit: [rows]."""
         lengths = batch.offsets.diff()
         token_ids = pad_sequence(list(batch.token_ids.split(lengths.tolist())), True, self._padding or 0)
+        self.last_pass_tokens = token_ids.numel()
         real = torch.arange(token_ids.shape[1]) < lengths[:, None]
         logits = self.model(input_ids=token_ids.to(device), attention_mask=real.long().to(device)).logits
         return (logits[:, -1].float(),)

@@ -1,50 +1,54 @@
-"""Spreads a model over the ranks, a layer at a time."""
+"""Spreads a model over the ranks, a unit at a time."""
 
+import warnings
 from functools import cache
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from rlcore.settings.schema.roles import FsdpSettings
 from workers.model.loading import convert
+from workers.model.units import Units
 
-
-def shard_count(settings: FsdpSettings) -> int:
-    workers = dist.get_world_size()
-    return workers if settings.fsdp_size == -1 else min(settings.fsdp_size, workers)
-
-
-def reshards_after_forward(settings: FsdpSettings) -> bool:
-    return shard_count(settings) > 1 if settings.reshard_after_forward is None else settings.reshard_after_forward
+# An output layer with a bias returns a view. The warning is about that result's gradient, and it has no tokens.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPLinear\) returned a view")
 
 
 def shard(
-    root: nn.Module,
-    layers: list[nn.Module],
-    settings: FsdpSettings,
-    device: torch.device,
-    compute_type: torch.dtype,
+    root: nn.Module, units: Units, shards: int, reshards: bool, device: torch.device, compute_type: torch.dtype
 ) -> None:
     """Trained parameters are kept in float32, and the others in `compute_type`.
 
-    A layer is converted just before it is cut up, so no rank holds the whole converted model. What is in no
-    layer forms the root's unit, which keeps tied embeddings one parameter.
+    A unit is converted just before it is sharded, so no rank holds the whole converted model. With `reshards`, a
+    layer's gathered weights are freed after its forward pass, and gathered again for the backward pass.
     """
-    mesh, reshard = _mesh(device.type, shard_count(settings)), reshards_after_forward(settings)
+    mesh = _mesh(device.type, shards)
     policy = MixedPrecisionPolicy(compute_type, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in [*layers, root]:
+
+    def shard_unit(module: nn.Module, reshard_after_forward: bool) -> FSDPModule:
         own = [parameter for parameter in module.parameters() if not isinstance(parameter, DTensor)]
         convert((parameter for parameter in own if parameter.requires_grad), device, torch.float32)
         convert((parameter for parameter in own if not parameter.requires_grad), device, compute_type)
-        unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and module is not root)
+        unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard_after_forward)
         if mesh.size() > 1:  # a lone rank would make one more copy of the gradient, to divide it by 1
             # The loss is normalised over the whole mini-batch already, so the ranks' gradients add up.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        return unit
+
+    for layer in units.layers:
+        shard_unit(layer, reshards)
+    if units.embedding is not None:
+        # An embedding's gradient does not depend on its weights.
+        shard_unit(units.embedding, reshard_after_forward=True).set_unshard_in_backward(False)
+    if units.output_layer is not None:
+        # The model calls this layer once, on no tokens, which gathers it. The head then uses the weights directly,
+        # a chunk at a time, and FSDP frees them when the gradient reaches the layer's input.
+        shard_unit(units.output_layer, reshard_after_forward=False)
+    shard_unit(root, reshard_after_forward=False)
 
 
 @cache

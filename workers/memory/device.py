@@ -34,8 +34,12 @@ class DeviceMemory:
         """What a role may take now. On a CPU it is a fixed share, so that a run's rounding repeats."""
         if self.device.type == "cpu":
             return self.total() * 2 // 5
-        return self.free_on_gpu() - self.margin()
+        return self.free_on_gpu() - safety_margin(self.total()) // 2
 
-    def margin(self) -> int:
-        """What no plan counts on, for fragmentation and for what the estimates miss."""
-        return max(self.total() // 10, 2 * GIB)
+
+def safety_margin(total: int) -> int:
+    """What a plan leaves free of a GPU, for fragmentation, kernels' workspaces and what the estimates miss.
+
+    A run that fits no other way may use half of it.
+    """
+    return max(total // 10, 2 * GIB)

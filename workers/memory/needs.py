@@ -1,99 +1,147 @@
-"""Measures what a worker has and needs for its memory plan, and puts the plan into words."""
+"""What one worker hosts, and the memory that each part needs. It is worked out from config files alone."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
 
-import torch
-import torch.distributed as dist
-
-from rlcore.errors import UserError
-from rlcore.settings.verl_keys import ACTOR, REF, ROLLOUT
-from workers.fsdp.model import ShardedModel
-from workers.fsdp.sharding import reshards_after_forward
-from workers.memory.device import GIB, DeviceMemory
-from workers.memory.plan import EngineNeeds, MemoryPlan, Needs, Part, Turn
-from workers.memory.sizes import CHUNK_LOGITS, UpdateCost
+from rlcore.settings.schema.roles import FsdpSettings
+from rlcore.settings.verl_keys import ACTOR, REF
+from workers.memory.activations import FLOAT32, Activations
+from workers.memory.generation import EngineNeeds
+from workers.memory.hardware import Hardware
+from workers.memory.passes import ModelMemory
+from workers.memory.plan import Part
+from workers.memory.shapes import ModelShape
+from workers.model.empty import empty_critic, empty_policy, empty_reward_model
 from workers.roles import Roles
-from workers.rollout.interface import Footprint
 
 _SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
-_USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
-_PAGE_TOKENS = 192  # what whole pages may add to a sequence
-_NO_ENGINE = EngineNeeds(asleep=0, weights=0, least_cache=0, useful_cache=0, asked_cache=0, keep_cache=False)
 
 
-def model_parts(role: str, model: ShardedModel) -> list[Part]:
-    """Under LoRA, the weights include the frozen ones."""
-    section, settings, trained = _SECTIONS[role], model.settings, model.shard_bytes(trained=True)
-    weights = trained + model.shard_bytes(trained=False)
-    parts = [
-        Part(role, "weights", weights, settings.param_offload, f"{section}.param_offload"),
-        Part(role, "optimizer", 2 * trained, settings.optimizer_offload, f"{section}.optimizer_offload"),
-    ]
-    return [part for part in parts if part.size]
+@dataclass(frozen=True)
+class Shapes:
+    policy: ModelShape
+    critic: ModelShape | None
+    reward_model: ModelShape | None
+
+    @classmethod
+    def read(cls, roles: Roles, trains: bool) -> Self:
+        return cls(
+            policy=ModelShape.of(empty_policy(roles.policy.model)),
+            critic=ModelShape.of(empty_critic(roles.critic.model)) if roles.critic and trains else None,
+            reward_model=ModelShape.of(empty_reward_model(roles.reward_model)) if roles.reward_model else None,
+        )
 
 
-def update_cost(model: ShardedModel) -> UpdateCost:
-    chunk = CHUNK_LOGITS[model.device.type]
-    return UpdateCost.of(model.model, model.compute_type, reshards_after_forward(model.settings), chunk)
+@dataclass(frozen=True)
+class HostedModel:
+    memory: ModelMemory
+    settings: FsdpSettings
+    token_budget: int | None = None  # of its update, as the user set it
+    recompute: bool | None = None  # likewise
+
+    def reshards(self, if_not_sharded: bool) -> bool:
+        if self.settings.reshard_after_forward is not None:
+            return self.settings.reshard_after_forward
+        return self.memory.shards > 1 or if_not_sharded
 
 
-def model_turn(model: ShardedModel, longest_sequence: int) -> Turn:
-    cost = update_cost(model)
-    return Turn(model.shard_bytes(trained=True), cost.working + longest_sequence * cost.per_token(cost.layers))
+@dataclass(frozen=True)
+class ScoringPass:
+    """A forward pass with no gradient."""
+
+    role: str  # of the model that makes it
+    token_budget: int | None  # as the user set it
+    follows: str | None  # the role whose update's budget it has otherwise
 
 
-def plan_memory(
-    parts: list[Part], turns: Mapping[str, Turn], engine: Footprint | None, roles: Roles, memory: DeviceMemory
-) -> MemoryPlan:
-    """Every rank calls this, and all come to the same plan."""
-    on_gpu = memory.device.type == "cuda"
-    room, total = _least_over_ranks([memory.spare(), memory.total()], memory.device)
-    needs = Needs(tuple(parts), turns, _engine_needs(engine, roles, total, on_gpu) if engine else _NO_ENGINE)
-    return needs.plan_on_gpu(room, memory.margin()) if on_gpu else needs.plan_on_cpu(room)
+@dataclass(frozen=True)
+class Needs:
+    roles: Roles
+    hardware: Hardware
+    models: Mapping[str, HostedModel]  # by role
+    scoring: Mapping[str, ScoringPass]  # by phase
+    engine: EngineNeeds | None
+    policy: ModelShape
 
+    @classmethod
+    def of(cls, roles: Roles, shapes: Shapes, hardware: Hardware, *, trains: bool, generates: bool) -> Self:
+        policy, critic = roles.policy, roles.critic
+        models: dict[str, HostedModel] = {}
+        scoring: dict[str, ScoringPass] = {}
 
-def describe_memory(plan: MemoryPlan, roles: Roles, memory: DeviceMemory, has_engine: bool) -> str:
-    offloaded = [
-        f"the {part.role}'s {part.kind} ({part.size / GIB:.1f} GiB"
-        + (", a piece at a time" if part.kind == "optimizer" and part.role in plan.streamed else "")
-        + (", as set)" if part.offload else ")")
-        for part in plan.offloaded
-    ]
-    text = f"offloaded between turns: {', '.join(offloaded)}" if offloaded else "nothing is offloaded"
-    if not has_engine:
-        return text
-    if memory.device.type == "cuda":
-        text += f"; the engine's cache may take {plan.cache / GIB:.1f} GiB"
-    if plan.keeps_cache:
-        return f"{text}; the engine stays awake through the update"
-    overruled = not roles.policy.rollout.free_cache_engine
-    return text + "; the engine sleeps in spite of free_cache_engine=false, or the update would not fit" * overruled
+        def memory(shape: ModelShape, settings: FsdpSettings) -> ModelMemory:
+            return _model_memory(shape, settings, roles, hardware)
 
-
-def _engine_needs(engine: Footprint, roles: Roles, total: int, on_gpu: bool) -> EngineNeeds:
-    rollout, sequence = roles.policy.rollout, (roles.longest_sequence + _PAGE_TOKENS) * engine.token
-    working = engine.working if on_gpu else 0
-    least, full, asked = sequence + working // 4, rollout.max_num_seqs * sequence + 2 * working, None
-    if rollout.gpu_memory_utilization is not None:
-        given = int(rollout.gpu_memory_utilization * total)
-        asked = min(given - engine.weights, full)
-        if asked < least:
-            raise UserError(
-                f"The engine needs {(engine.weights + least) / GIB:.3g} GiB for its weights and one sequence of "
-                f"{roles.longest_sequence} tokens, and is given {given / GIB:.3g} GiB.\n"
-                f"Raise or unset {ROLLOUT}.gpu_memory_utilization, or lower data.max_response_length."
+        if trains:
+            actor = policy.actor
+            models["actor"] = HostedModel(
+                memory(shapes.policy, actor.fsdp_config),
+                actor.fsdp_config,
+                token_budget=actor.ppo_max_token_len_per_gpu,
+                recompute=policy.model.enable_gradient_checkpointing,
             )
-    return EngineNeeds(
-        asleep=engine.processes,
-        weights=0 if engine.keeps_weights else engine.weights,
-        least_cache=least,
-        useful_cache=min(_USEFUL_SEQUENCES * sequence + working, full, max(total // 4, least)),
-        asked_cache=asked,
-        keep_cache=not rollout.free_cache_engine,
+            scoring["old_log_prob"] = ScoringPass("actor", policy.rollout.log_prob_max_token_len_per_gpu, "actor")
+        if trains and roles.reference:
+            # With LoRA, the reference is the actor with its adapters off.
+            role = "actor" if policy.model.uses_lora else "reference"
+            if role == "reference":
+                models[role] = HostedModel(
+                    memory(shapes.policy.frozen(), policy.ref.fsdp_config), policy.ref.fsdp_config
+                )
+            scoring["ref"] = ScoringPass(role, policy.ref.log_prob_max_token_len_per_gpu, "actor")
+        if trains and critic and shapes.critic:
+            models["critic"] = HostedModel(
+                memory(shapes.critic, critic.fsdp),
+                critic.fsdp,
+                token_budget=critic.ppo_max_token_len_per_gpu,
+                recompute=critic.model.enable_gradient_checkpointing,
+            )
+            scoring["values"] = ScoringPass("critic", critic.forward_max_token_len_per_gpu, "critic")
+        if roles.reward_model and shapes.reward_model:
+            settings = FsdpSettings(dtype=roles.reward_model.dtype)
+            models["reward_model"] = HostedModel(memory(shapes.reward_model, settings), settings)
+            scoring["reward_model"] = ScoringPass(
+                "reward_model", roles.reward_model.forward_max_token_len_per_gpu, None
+            )
+        engine = EngineNeeds.of(shapes.policy, policy.rollout, roles.longest_sequence, hardware) if generates else None
+        return cls(roles, hardware, models, scoring, engine, shapes.policy)
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return [role for role in ("actor", "critic") if role in self.models]
+
+    def parts(self) -> list[Part]:
+        """What can be offloaded. Under LoRA, the weights include the frozen ones. A reward model always stays."""
+        parts = []
+        for role, section in _SECTIONS.items():
+            if model := self.models.get(role):
+                memory, settings = model.memory, model.settings
+                parts += [
+                    Part(role, "weights", memory.weights, settings.param_offload, f"{section}.param_offload"),
+                    Part(
+                        role, "optimizer", memory.optimizer, settings.optimizer_offload, f"{section}.optimizer_offload"
+                    ),
+                ]
+        return [part for part in parts if part.size]
+
+
+def chunk_logits(hardware: Hardware) -> int:
+    """How many logits exist at once. Each chunk makes a whole gradient for the output layer, so fewer are faster."""
+    if hardware.kind == "cpu":
+        return 2**26
+    return min(2 ** (hardware.total // 256).bit_length() // 2, 2**28)
+
+
+def _model_memory(shape: ModelShape, settings: FsdpSettings, roles: Roles, hardware: Hardware) -> ModelMemory:
+    policy, width = roles.policy, hardware.width(settings.dtype)
+    # The softmax has three float32 copies of the logits at once, and more for each further step of arithmetic.
+    copies = 3 + (policy.rollout.temperature != 1) + 2 * bool(policy.actor.entropy_coeff) + 2 * shape.transforms_logits
+    if policy.model.fp32_output_layer:
+        copies += 1
+    return ModelMemory(
+        Activations(shape, width, roles.longest_sequence, policy.rollout.n, on_gpu=hardware.kind == "cuda"),
+        shards=settings.shard_count(hardware.workers),
+        chunk_logits=chunk_logits(hardware),
+        logit_bytes=width + FLOAT32 * copies,
     )
-
-
-def _least_over_ranks(sizes: list[int], device: torch.device) -> list[int]:
-    least = torch.tensor(sizes, device=device)
-    dist.all_reduce(least, dist.ReduceOp.MIN)
-    return least.tolist()

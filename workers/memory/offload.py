@@ -7,6 +7,9 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
+# A tensor's last block may be rounded up by this share of the tensor, which saves many tiny blocks and copies.
+MOST_ROUNDING = 1 / 256
+
 
 class Offload:
     """A parked tensor keeps its identity and loses its storage, so FSDP and the optimizer need not be told.
@@ -16,7 +19,7 @@ class Offload:
 
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[Tensor, bool]] = {}
-        self._copies: dict[int, UntypedStorage] = {}
+        self._copies: dict[int, list[Tensor]] = {}  # each tensor's bytes, in blocks
         self._parked: set[int] = set()
 
     def add(self, tensors: Iterable[Tensor], changing: bool) -> None:
@@ -27,12 +30,13 @@ class Offload:
         for key, (tensor, changing) in self._tensors.items():
             if key in self._parked:
                 continue
-            storage, first = _storage(tensor), key not in self._copies
-            if first:
-                copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=tensor.is_cuda)
-                self._copies[key] = copy.untyped_storage()
-            if first or changing:
-                self._copies[key].copy_(storage, non_blocking=True)
+            is_first_time = key not in self._copies
+            if is_first_time:
+                sizes = block_sizes(_storage(tensor).nbytes())
+                self._copies[key] = [torch.empty(size, dtype=torch.uint8, pin_memory=tensor.is_cuda) for size in sizes]
+            if is_first_time or changing:
+                for on_host, on_device in self._blocks(key):
+                    on_host.copy_(on_device, non_blocking=True)
             self._free(key)
 
     def fetch(self) -> None:
@@ -56,10 +60,30 @@ class Offload:
         self._parked.add(key)
 
     def _restore(self, key: int) -> None:
-        storage, copy = _storage(self._tensors[key][0]), self._copies[key]
-        storage.resize_(copy.nbytes())
-        storage.copy_(copy, non_blocking=True)
+        _storage(self._tensors[key][0]).resize_(sum(map(len, self._copies[key])))
+        for on_host, on_device in self._blocks(key):
+            on_device.copy_(on_host, non_blocking=True)
         self._parked.remove(key)
+
+    def _blocks(self, key: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each block of a tensor's copy, with the same bytes of the tensor's storage. Both are [bytes]."""
+        tensor, copies = self._tensors[key][0], self._copies[key]
+        as_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(_storage(tensor))
+        return zip(copies, as_bytes.split([len(copy) for copy in copies]), strict=True)
+
+
+def block_sizes(size: int) -> list[int]:
+    """Splits `size` bytes into powers of two and a remainder that is close to one.
+
+    PyTorch rounds every pinned allocation up to a power of two, so one block for a tensor could take twice its size.
+    """
+    sizes = []
+    left = size
+    while left:
+        rounded_up = 1 << (left - 1).bit_length()
+        sizes.append(left if rounded_up - left <= size * MOST_ROUNDING else rounded_up // 2)
+        left -= sizes[-1]
+    return sizes
 
 
 def _storage(tensor: Tensor) -> UntypedStorage:

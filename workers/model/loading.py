@@ -125,11 +125,13 @@ def fingerprint(model: PreTrainedModel) -> str:
 
 def compute_type(name: str, device: torch.device) -> torch.dtype:
     """Emulated bfloat16 is several times slower than float32, so a device without the real thing gets float32."""
+    return torch.bfloat16 if name == "bfloat16" and has_native_bfloat16(device) else torch.float32
+
+
+def has_native_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if name == "bfloat16" and native else torch.float32
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def convert(parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,18 +25,13 @@ class Adapters:
 
         output_layer = model.get_output_embeddings()
         torch.manual_seed(seed)
-        try:
+        with _explaining_errors(settings):
             if settings.lora_adapter_path:
                 self._peft = peft.PeftModel.from_pretrained(
                     model, settings.lora_adapter_path, is_trainable=True, torch_device="cpu"
                 )
             else:
-                shape = {"r": settings.lora_rank, "lora_alpha": settings.lora_alpha, "task_type": "CAUSAL_LM"}
-                layers = {"target_modules": settings.target_modules, "exclude_modules": settings.exclude_modules}
-                self._peft = peft.get_peft_model(model, peft.LoraConfig(**shape, **layers))
-        except (OSError, ValueError, RuntimeError) as error:
-            key = "lora_adapter_path" if settings.lora_adapter_path else "target_modules"
-            raise UserError(f"Cannot add LoRA to {settings.path}: {first_line(error)}\nCheck {key}.") from error
+                self._peft = peft.get_peft_model(model, _lora_config(settings))
         model.eval()
         self._layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
         trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
@@ -82,6 +78,14 @@ class Adapters:
         self._peft.peft_config[_NAME].save_pretrained(str(folder))
 
 
+def add_empty_adapters(model: PreTrainedModel, settings: WeightsSettings) -> None:
+    """Gives a model on the meta device the adapters' shapes, and freezes the rest. No weights are read."""
+    import peft
+
+    with _explaining_errors(settings), torch.device("meta"):
+        peft.inject_adapter_in_model(_lora_config(settings), model)
+
+
 def open_merged(settings: WeightsSettings) -> PreTrainedModel:
     """The model that a run starts from, with any stored adapter in its weights."""
     model = open_model(settings)
@@ -98,3 +102,28 @@ def plain_name(name: str) -> str | None:
 def stored_name(name: str) -> str:
     """The name in peft's files of an adapter's parameter."""
     return "base_model.model." + name.replace(f".{_NAME}.weight", ".weight")
+
+
+def _lora_config(settings: WeightsSettings) -> Any:
+    import peft
+
+    if settings.lora_adapter_path:
+        config = peft.PeftConfig.from_pretrained(settings.lora_adapter_path)
+        config.inference_mode = False
+        return config
+    return peft.LoraConfig(
+        r=settings.lora_rank,
+        lora_alpha=settings.lora_alpha,
+        task_type="CAUSAL_LM",
+        target_modules=settings.target_modules,
+        exclude_modules=settings.exclude_modules,
+    )
+
+
+@contextmanager
+def _explaining_errors(settings: WeightsSettings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:
+        key = "lora_adapter_path" if settings.lora_adapter_path else "target_modules"
+        raise UserError(f"Cannot add LoRA to {settings.path}: {first_line(error)}\nCheck {key}.") from error

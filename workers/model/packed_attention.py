@@ -12,7 +12,7 @@ from workers.model.attention import AttentionCall, ScoreRule
 from workers.model.flash import flash_applies, flash_attention
 from workers.model.plain_attention import StackedSegments
 
-_MOST_KEYS_KEPT = 4  # for the backward pass, as a multiple of the tokens
+MOST_KEYS_KEPT = 4  # for the backward pass, as a multiple of the tokens
 
 
 class PackedAttention:
@@ -29,7 +29,7 @@ class PackedAttention:
     def __call__(self, call: AttentionCall) -> Tensor:
         attend = self._flash if flash_applies(call) else self._plain
         # The token budget counts neither a long prompt's many copies nor explicit scores, so they are not kept.
-        many_copies = sum(self._segments.key_lengths) > _MOST_KEYS_KEPT * len(call.query)
+        many_copies = sum(self._segments.key_lengths) > MOST_KEYS_KEPT * len(call.query)
         if many_copies or call.rule.needs_explicit_scores:
             return checkpoint(attend, call.query, call.key, call.value, call.rule, use_reentrant=False)
         return attend(call.query, call.key, call.value, call.rule)

@@ -13,13 +13,14 @@ from workers.model.architecture import Architecture
 from workers.model.lora import open_merged
 from workers.roles import Roles
 from workers.rollout.build import build_engine
-from workers.rollout.interface import Footprint
 from workers.weights import in_buckets
 from workers.worker import Worker
 
 
 class RolloutWorker(Worker, ABC):
-    """A subclass says where the weights come from. Its constructor calls `_plan_memory`, and then `_start_engine`."""
+    """A subclass says where the weights come from. Its constructor ends with `_start_engine`."""
+
+    generates = True
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
@@ -47,7 +48,7 @@ class RolloutWorker(Worker, ABC):
     @dispatch()
     async def sleep(self) -> None:
         await asyncio.wrap_future(self._device_thread.submit(self._peaks.enter, None))
-        if self._plan.keeps_cache:
+        if self.plan.layout.keeps_cache:
             await self.engine.pause()
         else:
             await self.engine.sleep()
@@ -74,11 +75,11 @@ class RolloutWorker(Worker, ABC):
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
         """Each parameter whole, in the engine's type."""
 
-    def _open_model(self, context: WorkerContext) -> tuple[Architecture, Footprint]:
-        self.engine, architecture = build_engine(
-            open_merged(self._roles.policy.model), self._roles, context, self._memory
-        )
-        return architecture, self.engine.footprint
+    def _open_model(self, context: WorkerContext) -> Architecture:
+        model = open_merged(self._roles.policy.model)
+        keeps_weights = self.plan.layout.keeps_engine_weights or self.plan.layout.keeps_cache
+        self.engine, architecture = build_engine(model, self._roles, context, self._memory, keeps_weights)
+        return architecture
 
     def _notes(self) -> list[str]:
         return [*super()._notes(), *self.engine.notes]
@@ -98,4 +99,4 @@ class RolloutWorker(Worker, ABC):
 
     def _start_engine(self) -> None:
         self._memory.release()
-        self.engine.start(self._plan.cache)
+        self.engine.start(self.plan.layout.cache)

@@ -67,7 +67,7 @@ class RewardModelSettings(Section):
     max_length: Count | None = None
     """A longer conversation loses its start. Unset: the model's context."""
     forward_max_token_len_per_gpu: Count = 8192
-    """Tokens a micro-batch."""
+    """Tokens a micro-batch, with its padding."""
     dtype: ComputeType = "bfloat16"
     """Compute type. A device without native bfloat16 uses float32."""
 

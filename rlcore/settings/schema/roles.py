@@ -84,11 +84,14 @@ class FsdpSettings(Section):
     fsdp_size: CountOrAll = -1
     """Workers that share one copy of the model; the rest hold replicas. -1: all."""
     reshard_after_forward: bool | None = None
-    """Free a layer's gathered weights between forward and backward. Unset: if the model is sharded."""
+    """Free a layer's gathered weights between forward and backward. Unset: if sharded, or short of memory."""
     param_offload: bool | None = None
     """Keep the weights in host memory between this model's turns. Unset: if the run would not fit otherwise."""
     optimizer_offload: bool | None = None
     """The same for Adam's moments."""
+
+    def shard_count(self, workers: int) -> int:
+        return workers if self.fsdp_size == -1 else min(self.fsdp_size, workers)
 
 
 class PolicyLossSettings(Section):
@@ -222,7 +225,7 @@ class RolloutSettings(Section):
     max_num_seqs: Count = 1024
     """Responses in progress on one engine."""
     max_num_batched_tokens: Count = 8192
-    """Tokens in one prefill. In the native engine, a longer prompt goes alone."""
+    """Tokens in one prefill pass. A longer prompt is prefilled in chunks."""
     enforce_eager: bool = False
     """On CUDA, decode with no compilation and no CUDA graphs."""
     tensor_model_parallel_size: Count = 1

@@ -27,14 +27,12 @@ from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import Architecture
 from workers.model.loading import compute_type, save_config
 from workers.rollout.external.backend import EngineLaunch
+from workers.rollout.external.footprint import external_footprint
 from workers.rollout.external.parcels import Parcel, packed
 from workers.rollout.external.team import Team
-from workers.rollout.interface import Footprint, check_request
+from workers.rollout.interface import check_request
 from workers.weights import Bucket, WeightSyncError, checked
 
-_PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
-_WORKING_BYTES = 2 * GIB  # and of its activations
-_SAMPLER_BYTES = {"vllm": 12, "sglang": 32}  # for each logit. SGLang makes seeded draws in float64
 _CPU_CACHE_BYTES = GIB  # on a CPU the engines take all of their cache at once, and never give it back
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
 _SECOND_HAND = re.compile(
@@ -66,12 +64,14 @@ class ExternalEngine:
         self._model._weight_conversions = None  # names as in a checkpoint of this class, whatever the files had
         self._in_flight: dict[int, asyncio.Future[Completion]] = {}
 
-        weights = sum(shape.numel() for shape in self._shapes.values()) * self.dtype.itemsize // team.size
-        cache_parts = min([team.size, *(shape.kv_heads for shape in architecture.cache_shapes)])
-        token = architecture.cache_width * self.dtype.itemsize // cache_parts
-        logits = settings.rollout.max_num_seqs * model.get_output_embeddings().out_features
-        working = _WORKING_BYTES + _SAMPLER_BYTES[settings.rollout.name] * logits
-        self.footprint = Footprint(weights, token, keeps_weights=False, processes=_PROCESS_BYTES, working=working)
+        self.footprint = external_footprint(
+            settings.rollout,
+            devices=team.size,
+            weight_bytes=sum(shape.numel() for shape in self._shapes.values()) * self.dtype.itemsize,
+            token_bytes=architecture.cache_width * self.dtype.itemsize,
+            kv_heads=min((shape.kv_heads for shape in architecture.cache_shapes), default=team.size),
+            vocabulary=model.get_output_embeddings().out_features,
+        )
 
     def start(self, cache_bytes: int) -> None:
         error_log = Path(self._team.server.error_log.remote().future().result())

@@ -1,0 +1,205 @@
+"""The planner's choices on public models' shapes. test_simulated_gpu.py checks its sizes against real passes."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from tests.support.settings import settings_of
+from tests.support.shapes import save_config
+from workers.memory.budget import MeasuredPass, TokenBudget
+from workers.memory.device import GIB, safety_margin
+from workers.memory.hardware import Hardware
+from workers.memory.host import cgroup_limits
+from workers.memory.needs import Needs, Shapes
+from workers.memory.planner import plan_memory
+from workers.memory.sizes import UpdateSize, size_update
+from workers.memory.wording import overruled_settings
+from workers.roles import Roles
+
+REFERENCE = "actor.use_kl_loss=true"
+NO_OFFLOAD = ["actor.fsdp_config.param_offload=false", "actor.fsdp_config.optimizer_offload=false"]
+
+
+@pytest.fixture(scope="module")
+def needs_of(tmp_path_factory):
+    @cache
+    def open_model(name, lora_rank):
+        path = save_config(tmp_path_factory.mktemp("config"), name)
+        given = [f"model.path={path}", f"critic.model.path={path}", f"model.lora_rank={lora_rank}"]
+        return path, Shapes.read(Roles.of(settings_of(*given), 1), trains=True)
+
+    def needs_of(name, gpus, gib, *overrides, lora_rank=0, longest=3072, host_gib=None):
+        path, shapes = open_model(name, lora_rank)
+        given = [f"model.path={path}", f"model.lora_rank={lora_rank}", "rollout.n=8", *overrides]
+        roles = Roles.of(settings_of(*(text.replace("PATH", path) for text in given)), longest)
+        total, host = int(gib * GIB), host_gib and host_gib * GIB
+        hardware = Hardware("cuda", gpus, gpus, 0, total, total - GIB, native_bfloat16=True, host=host)
+        return Needs.of(roles, shapes, hardware, trains=True, generates=True)
+
+    return needs_of
+
+
+def offloaded(plan):
+    return {f"{part.role} {part.kind}" for part in plan.layout.offloaded}
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("qwen2.5-7b", 7_615_616_512), ("qwen2.5-1.5b", 1_543_714_304), ("qwen3-4b", 4_022_468_096)],
+)
+def test_the_config_gives_the_published_parameter_count(needs_of, name, parameters):
+    memory = needs_of(name, 8, 80).models["actor"].memory
+    assert memory.shape.parameters.total == parameters
+    assert 8 * (memory.weights + memory.gradient + memory.optimizer) == 16 * parameters
+
+
+def test_adapters_are_counted_and_a_mixture_counts_the_experts_that_a_token_uses(needs_of):
+    per_layer = 32 * (2 * (3584 + 3584) + 2 * (3584 + 512) + 3 * (3584 + 18944))
+    assert needs_of("qwen2.5-7b", 1, 24, lora_rank=32).policy.parameters.trained == 28 * per_layer
+    mixture = needs_of("qwen3-30b-a3b", 8, 80).policy
+    assert (mixture.experts_per_token, mixture.mlp_width) == (8, 8 * 768)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "gib", "overrides", "expected", "keeps_engine_weights"),
+    [
+        ("qwen3-1.7b", 1, 80, [REFERENCE], set(), True),
+        ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.63"], {"reference weights"}, True),
+        ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.75"], {"actor optimizer"}, True),
+        ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.99"], set(), True),
+        ("qwen2.5-7b", 8, 80, [], set(), False),
+        ("qwen2.5-7b", 1, 80, [], {"actor optimizer"}, False),
+        ("qwen2.5-7b", 8, 24, [], {"actor weights", "actor optimizer"}, False),
+    ],
+)
+def test_only_what_must_leave_the_gpu_does(needs_of, name, gpus, gib, overrides, expected, keeps_engine_weights):
+    plan = plan_memory(needs_of(name, gpus, gib, *overrides))
+    assert (plan.refusal, offloaded(plan), plan.layout.keeps_engine_weights) == (None, expected, keeps_engine_weights)
+
+
+def test_the_peak_is_the_largest_phase_and_not_their_sum(needs_of):
+    plan = plan_memory(needs_of("qwen2.5-7b", 1, 24, lora_rank=32))
+    engine, trainer = plan.phases["gen"], plan.phases["update_actor"]
+    assert engine.engine > 14 * GIB > engine.weights and trainer.weights > 14 * GIB > trainer.engine
+    assert plan.peak == max(phase.total for phase in plan.phases.values()) < 24 * GIB
+
+
+def test_the_users_offload_is_obeyed_and_named_when_it_cannot_be(needs_of):
+    asked = [setting.replace("false", "true") for setting in NO_OFFLOAD]
+    assert offloaded(plan_memory(needs_of("qwen3-1.7b", 1, 140, *asked))) == {"actor weights", "actor optimizer"}
+    refusal = plan_memory(needs_of("qwen2.5-7b", 1, 80, *NO_OFFLOAD)).refusal
+    assert "the actor's update needs at least 12" in refusal
+    assert "Unset actor_rollout_ref.actor.fsdp_config.param_offload, " in refusal
+
+
+def test_a_cache_is_kept_only_if_the_update_fits_beside_it(needs_of):
+    roomy, tight = (needs_of("qwen2.5-7b", 8, gib, "rollout.free_cache_engine=false") for gib in (80, 24))
+    kept = plan_memory(roomy)
+    assert kept.layout.keeps_cache and kept.phases["update_actor"].cache == kept.layout.cache > 10 * GIB
+    assert not plan_memory(tight).layout.keeps_cache
+    assert "in spite of free_cache_engine=false" in next(overruled_settings(plan_memory(tight), tight))
+
+
+def test_settings_that_would_run_out_of_memory_give_way_with_a_note(needs_of):
+    given = ["actor.ppo_max_token_len_per_gpu=90000", "rollout.log_prob_max_token_len_per_gpu=900000"]
+    needs = needs_of("qwen2.5-7b", 8, 24, *given, "model.enable_gradient_checkpointing=false")
+    plan = plan_memory(needs)
+    assert not plan.refusal and plan.peak < 24 * GIB and len(list(overruled_settings(plan, needs))) == 3
+    needs = needs_of("qwen2.5-7b", 8, 80, "actor.ppo_max_token_len_per_gpu=24000")
+    plan = plan_memory(needs)
+    assert plan.updates["actor"].token_budget == 24000 and not list(overruled_settings(plan, needs))
+
+
+def test_the_host_decides_how_a_checkpoint_is_saved_and_may_refuse_the_run(needs_of):
+    large, medium, small = (plan_memory(needs_of("qwen2.5-7b", 1, 80, host_gib=gib)) for gib in (256, 128, 64))
+    assert (large.refusal, large.host.saves_in_pieces) == (None, False)
+    assert (medium.refusal, medium.host.saves_in_pieces) == (None, True)
+    assert medium.host.checkpoint_copy == 12 * 7_615_616_512
+    assert "of host memory on a node, and has 64.0 GiB: 57.0 GiB for offloaded tensors" in small.refusal
+
+
+def test_a_small_host_gets_less_offload_before_it_is_refused(needs_of):
+    large, small = (plan_memory(needs_of("qwen2.5-7b", 8, 24, host_gib=gib)) for gib in (256, 110))
+    assert not small.refusal and offloaded(small) < offloaded(large) and small.layout.cache < large.layout.cache
+
+
+def test_no_accepted_plan_is_over_its_gpu_or_host_and_more_memory_never_refuses_it(needs_of):
+    rng = random.Random(0)
+    options = [
+        *(REFERENCE, "critic.model.path=PATH", "rollout.name=vllm", "rollout.free_cache_engine=false", *NO_OFFLOAD),
+        *("rollout.top_p=0.9", "actor.fsdp_config.fsdp_size=1", "actor.ppo_max_token_len_per_gpu=20000"),
+        *("model.enable_gradient_checkpointing=false", "rollout.gpu_memory_utilization=0.6"),
+    ]
+    accepted = 0
+    for _ in range(80):
+        model = rng.choice(["qwen2.5-1.5b", "qwen3-4b", "qwen2.5-7b"]), rng.choice([1, 2, 8]), rng.uniform(12, 100)
+        sizes = {"longest": rng.choice([512, 3072, 20000]), "host_gib": rng.choice([64, 512])}
+        needs = needs_of(*model, *rng.sample(options, rng.randint(0, 4)), **sizes)
+        plan, hardware = plan_memory(needs), needs.hardware
+        if plan.refusal:
+            continue
+        accepted += 1
+        assert plan.peak <= hardware.total - safety_margin(hardware.total) // 2
+        assert plan.host.least <= hardware.host and plan.layout.cache >= needs.engine.least_cache
+        assert all(part.offload in (None, part in plan.layout.offloaded) for part in needs.parts())
+        larger = replace(hardware, total=hardware.total + 8 * GIB, free=hardware.free + 8 * GIB)
+        assert not plan_memory(replace(needs, hardware=larger)).refusal
+    assert 25 < accepted < 75
+
+
+@pytest.mark.parametrize(
+    ("spare_gib", "longest", "budget", "recompute", "want"),
+    [
+        (175, 1536, None, None, UpdateSize(16384, 0)),
+        (25, 1536, None, None, UpdateSize(8192, 0)),
+        (3, 1536, None, None, UpdateSize(4096, 19)),
+        (25, 32000, None, None, UpdateSize(16384, 18)),
+        (25, 1536, 16384, None, UpdateSize(16384, 12)),
+        (1, 32000, None, None, UpdateSize(3072, 24)),
+        (3, 1536, None, True, UpdateSize(10240, 24)),
+        (25, 1536, None, False, UpdateSize(8192, 0)),
+        (25, 1536, 100, False, UpdateSize(100, 0)),
+    ],
+)
+def test_automatic_sizes_recompute_only_the_layers_that_they_must(spare_gib, longest, budget, recompute, want):
+    def fits(tokens, recomputed):
+        return tokens * (max(24 - recomputed, 2) * 2**17 + recomputed * 2**11) <= spare_gib * GIB
+
+    given = {"longest_sequence": longest, "budget": budget, "recompute": recompute}
+    assert size_update(fits, layers=24, device_type="cuda", **given) == want
+
+
+def test_a_cpu_keeps_the_users_sizes_whatever_the_estimate():
+    given = {"longest_sequence": 1536, "budget": 5000, "recompute": False}
+    assert size_update(lambda *_: False, layers=24, device_type="cpu", **given) == UpdateSize(5000, 0)
+
+
+def test_a_budget_grows_from_a_long_enough_pass_and_never_after_running_out():
+    budget = TokenBudget(UpdateSize(4096, 0), limit=7168, layers=2, longest_sequence=3000)
+    assert budget.affordable(MeasuredPass(2999, resident=100, peak=101), room=1000) == 0
+    assert budget.affordable(MeasuredPass(4096, resident=100, peak=101), room=1000) == 8192
+    assert budget.affordable(MeasuredPass(4096, resident=100, peak=600), room=1000) == 6144
+    budget.grow_to(8192)
+    assert budget.size.token_budget == 7168 and not budget.may_grow
+    sizes = []
+    while budget.shrink(longest_row=2000):
+        budget.grow_to(8192)
+        sizes.append(budget.size)
+    assert sizes == [UpdateSize(3584, 0), UpdateSize(2000, 0), UpdateSize(2000, 2)] and not budget.may_grow
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/slurm/job_7/step_0\n", {"slurm/job_7/step_0/memory.max": "max", "slurm/job_7/memory.max": "4096"}),
+        ("0::/\n", {"memory.max": "4096"}),
+        ("5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n", {"memory/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_a_containers_or_a_jobs_memory_limit_is_found(tmp_path, membership, files):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text if name == "membership" else f"{text}\n")
+    assert list(cgroup_limits(tmp_path / "membership", tmp_path)) == [4096]

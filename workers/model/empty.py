@@ -1,0 +1,46 @@
+"""Builds a role's model from its `config.json` alone. The parameters have shapes and no memory."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+
+from rlcore.errors import UserError, first_line
+from rlcore.pretrained import open_config
+from rlcore.settings.schema.reward import RewardModelSettings
+from rlcore.settings.schema.roles import WeightsSettings
+from workers.model.lora import add_empty_adapters
+
+
+def empty_policy(settings: WeightsSettings) -> PreTrainedModel:
+    model = _build(AutoModelForCausalLM, settings, "actor_rollout_ref.model.path")
+    if settings.uses_lora:
+        add_empty_adapters(model, settings)
+    return model
+
+
+def empty_critic(settings: WeightsSettings) -> PreTrainedModel:
+    model = _build(AutoModelForCausalLM, settings, "critic.model.path")
+    value_layer = nn.Linear(model.get_input_embeddings().weight.shape[1], 1, device="meta")
+    model.set_output_embeddings(value_layer)
+    if settings.uses_lora:
+        add_empty_adapters(model, settings)
+    value_layer.requires_grad_()
+    return model
+
+
+def empty_reward_model(settings: RewardModelSettings) -> PreTrainedModel:
+    weights = WeightsSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
+    return _build(AutoModelForSequenceClassification, weights, "reward.reward_model.model_path").requires_grad_(False)
+
+
+def _build(auto_class: Any, settings: WeightsSettings, key: str) -> PreTrainedModel:
+    config = open_config(settings, key)
+    try:
+        with torch.device("meta"):
+            return auto_class.from_config(config, trust_remote_code=settings.trust_remote_code)
+    except (OSError, ValueError, RuntimeError, ImportError, ArithmeticError, AssertionError) as error:
+        raise UserError(
+            f"Cannot build a model from the config of {settings.path}: {first_line(error)}\nCheck {key}."
+        ) from error

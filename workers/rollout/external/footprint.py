@@ -1,0 +1,22 @@
+"""The GPU memory that vLLM or SGLang takes. The plan needs it before either is imported."""
+
+from rlcore.settings.schema.roles import RolloutSettings
+from workers.memory.device import GIB
+from workers.rollout.interface import Footprint
+
+_PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
+_WORKING_BYTES = 2 * GIB  # and of its activations
+_SAMPLER_BYTES = {"vllm": 12, "sglang": 32}  # for each logit. SGLang makes seeded draws in float64
+
+
+def external_footprint(
+    settings: RolloutSettings, *, devices: int, weight_bytes: int, token_bytes: int, kv_heads: int, vocabulary: int
+) -> Footprint:
+    """One device's share of an engine across `devices`. `weight_bytes` and `token_bytes` are of the whole model."""
+    return Footprint(
+        weights=weight_bytes // devices,
+        token=token_bytes // min(devices, kv_heads),
+        keeps_weights=False,
+        processes=_PROCESS_BYTES,
+        working=_WORKING_BYTES + _SAMPLER_BYTES[settings.name] * settings.max_num_seqs * vocabulary,
+    )
