@@ -25,6 +25,8 @@ from rlcore.settings.schema.roles import CriticSettings, ModelSettings, WeightsS
 from trainer.reward_model import RewardReader
 from workers.roles import Roles
 
+_CRITIC_KEY = "critic.model.path"
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -46,17 +48,12 @@ def open_inputs(settings: Settings) -> Inputs:
         raise UserError("trainer.val_only is on, so set data.val_files to a data file.")
     training_files, validation_files = find_files(data.train_files if trains else []), find_files(data.val_files)
 
-    model = locate(settings.actor_rollout_ref.model)
-    config = open_config(model)
-    _check_kind(model, config)
-    _check_context(config.get_text_config(decoder=True), settings)
+    roles, config = locate_models(settings)
+    model = roles.policy.model
     codec = Codec(open_tokenizer(model), data)
-    roles = Roles.of(settings, data.max_prompt_length + settings.longest_response)
-    roles = replace(roles, policy=roles.policy.model_copy(update={"model": model}))
     if roles.critic and trains:
-        roles = replace(roles, critic=_locate_critic(roles.critic, codec.tokenizer, settings))
-    if reader := RewardReader(roles.reward_model) if roles.reward_model else None:
-        roles = replace(roles, reward_model=settings.reward.reward_model.model_copy(update={"model_path": reader.path}))
+        _check_vocabulary(roles.critic, codec.tokenizer)
+    reader = RewardReader(roles.reward_model) if roles.reward_model else None
 
     load = partial(PromptSet, codec=codec, settings=data, check=_reward_check(settings), seed=settings.data_seed)
     validation = load(validation_files, max_samples=data.val_max_samples)  # first, since it is the smaller
@@ -78,6 +75,26 @@ def open_inputs(settings: Settings) -> Inputs:
     return Inputs(roles, config.get_text_config(decoder=True), codec, stop_ids, training, validation, graders, reader)
 
 
+def locate_models(settings: Settings) -> tuple[Roles, Any]:
+    """The run's models, with paths that mean the same on a worker, and the policy's config. Only configs are read."""
+    model = locate(settings.actor_rollout_ref.model)
+    config = open_config(model)
+    _check_kind(model, config)
+    _check_context(config.get_text_config(decoder=True), settings)
+    roles = Roles.of(settings, settings.data.max_prompt_length + settings.longest_response)
+    roles = replace(roles, policy=roles.policy.model_copy(update={"model": model}))
+    if roles.critic and not settings.trainer.val_only:
+        critic = locate(roles.critic.model, _CRITIC_KEY)
+        critic_config = open_config(critic, _CRITIC_KEY)
+        _check_kind(critic, critic_config)
+        _check_context(critic_config.get_text_config(decoder=True), settings, "critic")
+        roles = replace(roles, critic=roles.critic.model_copy(update={"model": critic}))
+    if roles.reward_model:
+        path = locate(WeightsSettings(path=roles.reward_model.model_path), "reward.reward_model.model_path").path
+        roles = replace(roles, reward_model=roles.reward_model.model_copy(update={"model_path": path}))
+    return roles, config
+
+
 def local_models(roles: Roles) -> dict[str, str]:
     """The folders that workers read, by their settings. The other models are on the hub."""
     paths = {"reward.reward_model.model_path": roles.reward_model and roles.reward_model.model_path}
@@ -93,12 +110,9 @@ def local_models(roles: Roles) -> dict[str, str]:
     return {key: path for key, path in paths.items() if path and Path(path).is_absolute()}
 
 
-def _locate_critic(critic: CriticSettings, tokenizer: Any, settings: Settings) -> CriticSettings:
-    key = "critic.model.path"
-    model = locate(critic.model, key)
+def _check_vocabulary(critic: CriticSettings, tokenizer: Any) -> None:
+    key, model = _CRITIC_KEY, critic.model
     config = open_config(model, key)
-    _check_kind(model, config)
-    _check_context(config.get_text_config(decoder=True), settings, "critic")
     vocabulary = tokenizer.get_vocab()
     try:
         own = open_tokenizer(ModelSettings(path=model.path, trust_remote_code=model.trust_remote_code), key).get_vocab()
@@ -110,7 +124,6 @@ def _locate_critic(critic: CriticSettings, tokenizer: Any, settings: Settings) -
             f"{key}={model.path} has another vocabulary than the actor, whose tokens it must read. "
             "Use a model of the actor's family."
         )
-    return critic.model_copy(update={"model": model})
 
 
 def _size(prompts: PromptSet) -> str:

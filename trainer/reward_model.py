@@ -24,7 +24,7 @@ class RewardReader:
     def __init__(self, settings: RewardModelSettings) -> None:
         """Opens the config and the tokenizer, and no weights."""
         model = locate(ModelSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code), _KEY)
-        config, self.path = open_config(model, _KEY), model.path
+        config = open_config(model, _KEY)
         if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()):
             raise UserError(f"{_KEY}={model.path} is a language model. It must be a sequence classifier.")
         self._tokenizer = open_tokenizer(model, _KEY)

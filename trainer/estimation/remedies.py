@@ -1,0 +1,132 @@
+"""Finds the smallest changes with which a run would fit. Each one is planned before it is offered."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import combinations, product
+from typing import Any
+
+from rlcore.errors import UserError
+from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
+from trainer.estimation.fit import Fit, Fitter, changed, gpus_per_node
+from trainer.estimation.gpus import TYPICAL, Gpu, find_gpu
+
+_MOST_CHANGES_AT_ONCE = 3
+_MOST_REMEDIES = 6
+_GPUS_IN_A_NODE = 8
+_MOST_NODES = 32
+_LORA_RANK = 32
+_SHORTEST_RESPONSE = 256
+
+
+@dataclass(frozen=True)
+class Change:
+    values: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    gpu: Gpu | None = None
+
+    def __add__(self, other: "Change") -> "Change":
+        return Change(self.values | other.values, self.gpu or other.gpu)
+
+    def arguments(self) -> list[str]:
+        """As on a command line."""
+        overrides = [f"{key}={'null' if value is None else value}" for key, value in self.values.items()]
+        return overrides + (["--gpu", self.gpu.name] if self.gpu else [])
+
+
+def find_remedies(fitter: Fitter, fit: Fit) -> list[Change]:
+    """Single changes first. A combination is offered only if no part of it is enough by itself."""
+    kinds = [steps for steps in _kinds_of_change(fit) if steps]
+
+    def helps(change: Change) -> bool:
+        try:
+            return fitter.fit(changed(fit.settings, change.values), change.gpu or fit.gpu).fits
+        except UserError:  # such as a tensor-parallel size that does not divide the GPUs
+            return False
+
+    enough: list[set[int]] = []
+    remedies = []
+    for count in range(1, _MOST_CHANGES_AT_ONCE + 1):
+        for chosen in combinations(range(len(kinds)), count):
+            if any(smaller <= set(chosen) for smaller in enough):
+                continue
+            # By how far they go in all, so that the first one that helps is the mildest.
+            steps = sorted(product(*(range(len(kinds[kind])) for kind in chosen)), key=sum)
+            changes = (sum((kinds[k][s] for k, s in zip(chosen, each, strict=True)), Change()) for each in steps)
+            if remedy := next(filter(helps, changes), None):
+                enough.append(set(chosen))
+                remedies.append(remedy)
+        if len(remedies) >= count + 1:
+            break
+    return remedies[:_MOST_REMEDIES]
+
+
+def _kinds_of_change(fit: Fit) -> list[list[Change]]:
+    """Each kind's steps, mildest first. The kinds that leave the result as it is come first."""
+    return [
+        list(_automatic_settings(fit)),
+        list(_more_gpus(fit)),
+        list(_tensor_parallel_engine(fit)),
+        [Change(gpu=gpu) for gpu in map(find_gpu, TYPICAL) if gpu.gib > fit.gpu.gib + 1],
+        list(_lora(fit)),
+        list(_shorter_responses(fit)),
+    ]
+
+
+def _automatic_settings(fit: Fit) -> Iterator[Change]:
+    """Each setting that keeps the planner from saving memory, and then all of them."""
+    roles, values = fit.settings.actor_rollout_ref, dict[str, Any]()
+    sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config, f"{REF}.fsdp_config": roles.ref.fsdp_config}
+    for section, fsdp in (sections | {"critic.fsdp": fit.settings.critic.fsdp}).items():
+        for name in ("param_offload", "optimizer_offload", "reshard_after_forward"):
+            if getattr(fsdp, name) is False:
+                values[f"{section}.{name}"] = None
+        if fsdp.fsdp_size != -1:
+            values[f"{section}.fsdp_size"] = -1
+        if fsdp.dtype == "float32":
+            values[f"{section}.dtype"] = "bfloat16"
+    defaults = type(roles.rollout)()
+    for name in ("max_num_seqs", "max_num_batched_tokens"):
+        if getattr(roles.rollout, name) > getattr(defaults, name):
+            values[f"{ROLLOUT}.{name}"] = getattr(defaults, name)
+    if roles.rollout.gpu_memory_utilization is not None:
+        values[f"{ROLLOUT}.gpu_memory_utilization"] = None
+    if roles.rollout.dtype == "float32":
+        values[f"{ROLLOUT}.dtype"] = "bfloat16"
+    yield from (Change({key: value}) for key, value in values.items())
+    if len(values) > 1:
+        yield Change(values)
+
+
+def _more_gpus(fit: Fit) -> Iterator[Change]:
+    nodes, per_node = fit.settings.trainer.nnodes, gpus_per_node(fit.settings)
+    yield from (Change({"trainer.n_gpus_per_node": more}) for more in (2, 4, _GPUS_IN_A_NODE) if more > per_node)
+    full_nodes = {"trainer.n_gpus_per_node": _GPUS_IN_A_NODE} if per_node < _GPUS_IN_A_NODE else {}
+    while (nodes := 2 * nodes) <= _MOST_NODES:
+        yield Change(full_nodes | {"trainer.nnodes": nodes})
+
+
+def _tensor_parallel_engine(fit: Fit) -> Iterator[Change]:
+    """The native engine has the whole model on every GPU."""
+    rollout = fit.settings.actor_rollout_ref.rollout
+    engine = {f"{ROLLOUT}.name": "vllm"} if rollout.name == "native" else {}
+    for size in (2, 4, _GPUS_IN_A_NODE):
+        if engine or size > rollout.tensor_model_parallel_size:
+            yield Change(engine | {f"{ROLLOUT}.tensor_model_parallel_size": size})
+
+
+def _lora(fit: Fit) -> Iterator[Change]:
+    settings = fit.settings
+    keys = [] if settings.actor_rollout_ref.model.uses_lora else [f"{MODEL}.lora_rank"]
+    if settings.uses_critic and not settings.critic.model.uses_lora:
+        keys.append("critic.model.lora_rank")
+    if keys and fit.training:
+        yield Change(dict.fromkeys(keys, _LORA_RANK))
+
+
+def _shorter_responses(fit: Fit) -> Iterator[Change]:
+    settings = fit.settings
+    length = settings.longest_response
+    while (length := length // 2) >= _SHORTEST_RESPONSE:
+        values = {"data.max_response_length": length} if settings.data.max_response_length > length else {}
+        if (settings.actor_rollout_ref.rollout.val_kwargs.max_tokens or 0) > length:
+            values[f"{ROLLOUT}.val_kwargs.max_tokens"] = length
+        yield Change(values)

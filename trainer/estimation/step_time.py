@@ -1,0 +1,106 @@
+"""A range for a step's seconds, from the roofline of `rlcore.floor`. It is arithmetic, and no measurement."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from rlcore import floor
+from trainer.estimation.fit import Fit, Group
+
+_NETWORK_GB_S = 25  # for each GPU between nodes, as with 200 Gbit/s
+_LINK_EFFICIENCY = 0.6
+
+
+@dataclass(frozen=True)
+class Scenario:
+    prompt_share: float  # of data.max_prompt_length
+    response_share: float  # of data.max_response_length. One response in each engine reaches the limit in any case
+    matmul_efficiency: float  # of the nominal rate
+    decode_efficiency: float
+    host_seconds: float  # of a decode step, in which the GPU waits
+
+
+FAST = Scenario(
+    prompt_share=0.25, response_share=0.25, matmul_efficiency=0.5, decode_efficiency=0.6, host_seconds=0.001
+)
+SLOW = Scenario(prompt_share=1, response_share=1, matmul_efficiency=0.3, decode_efficiency=0.35, host_seconds=0.005)
+
+
+def step_seconds(fit: Fit, scenario: Scenario) -> float:
+    """Without rewards, validation and compilation."""
+    assert fit.training
+    generation = _generation(fit, scenario)
+    training = _training(fit, fit.training, scenario)
+    return max(generation, training) if fit.settings.pipelined else generation + training
+
+
+def _work(fit: Fit, scenario: Scenario, responses: int) -> floor.Work:
+    data = fit.settings.data
+    return floor.Work(
+        groups=np.arange(responses) // fit.settings.actor_rollout_ref.rollout.n,
+        prompt_lengths=np.full(responses, max(int(scenario.prompt_share * data.max_prompt_length), 1)),
+        lengths=np.full(responses, max(int(scenario.response_share * data.max_response_length), 1)),
+    )
+
+
+def _generation(fit: Fit, scenario: Scenario) -> float:
+    """One engine's share. Where the cache cannot hold all of it, the responses go in several rounds."""
+    settings, group = fit.settings, fit.generating
+    rollout, engine, hardware = settings.actor_rollout_ref.rollout, group.needs.engine, group.needs.hardware
+    assert engine and fit.training
+    span = rollout.engine_devices(hardware.workers_per_node)
+    gpus = hardware.workers
+    if settings.pipelined:
+        gpus = settings.trainer.nnodes * (hardware.workers_per_node + hardware.others_on_node)
+        gpus -= fit.training.needs.hardware.workers
+    responses = -(-settings.data.train_batch_size * rollout.n * span // gpus)
+
+    one = _work(fit, scenario, 1)
+    tokens_each = one.lengths[0] + one.prompt_lengths[0] / rollout.n
+    at_once = max(min(int(group.plan.layout.cache / engine.token / tokens_each), rollout.max_num_seqs), 1)
+    rounds = -(-responses // at_once)
+    cost = replace(group.needs.policy.cost, width=hardware.width(rollout.dtype))
+    rates = floor.Rates(
+        flops=fit.gpu.rates.flops * scenario.matmul_efficiency,
+        bandwidth=fit.gpu.rates.bandwidth * scenario.decode_efficiency,
+    )
+    work = _work(fit, scenario, -(-responses // rounds))
+    tail = settings.data.max_response_length - int(one.lengths[0])
+    seconds = rounds * floor.generation_floor(work, cost, rates, devices=span, span=span)
+    seconds += tail * rates.seconds(0, engine.weights)
+    return seconds + (rounds * int(one.lengths[0]) + tail) * scenario.host_seconds
+
+
+def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
+    settings, needs, plan, gpu = fit.settings, group.needs, group.plan, fit.gpu
+    work = _work(fit, scenario, settings.data.train_batch_size * settings.actor_rollout_ref.rollout.n)
+    tokens_a_gpu = (work.prompts.sum() + work.lengths.sum()) / needs.hardware.workers
+    flops_a_second = needs.hardware.workers * gpu.rates.flops * scenario.matmul_efficiency
+
+    def passes(role: str, budget: int, forward_equivalents: float, bytes_a_parameter: float) -> float:
+        """FSDP's traffic overlaps the arithmetic, so the slower of the two counts."""
+        memory = needs.models[role].memory
+        arithmetic = forward_equivalents * floor.forward_flops(work, memory.shape.cost) / flops_a_second
+        link = gpu.peer_gb_s if memory.shards <= needs.hardware.workers_per_node else min(gpu.peer_gb_s, _NETWORK_GB_S)
+        traffic = np.ceil(tokens_a_gpu / budget) * bytes_a_parameter * memory.shape.parameters.total
+        return max(arithmetic, traffic * (1 - 1 / memory.shards) / (link * 1e9 * _LINK_EFFICIENCY))
+
+    seconds, offload_traffic = 0.0, sum(part.traffic for part in plan.layout.offloaded)
+    updates = {}
+    for role, size in plan.updates.items():
+        how = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
+        assert how.ppo_epochs and how.ppo_mini_batch_size
+        memory = needs.models[role].memory
+        trained_share = memory.shape.parameters.trained / memory.shape.parameters.total
+        # The backward pass costs one forward pass for the inputs' gradients, and one for the trained weights'.
+        equivalents = 2 + trained_share + size.recomputed_layers / memory.shape.layers
+        traffic = 2 * memory.activations.width + 4 * trained_share
+        seconds += how.ppo_epochs * passes(role, size.token_budget, equivalents, traffic)
+        updates[role] = how.ppo_epochs * -(-settings.data.train_batch_size // how.ppo_mini_batch_size)
+        if role in plan.layout.streamed:
+            offload_traffic += (updates[role] - 1) * 2 * memory.optimizer
+    for phase, budget in plan.scoring_budgets.items():
+        if phase != "old_log_prob" or updates["actor"] > 1:  # a lone update's own log-probs are the old ones
+            role = needs.scoring[phase].role
+            seconds += passes(role, budget, 1, needs.models[role].memory.activations.width)
+    return float(seconds + offload_traffic / (gpu.host_gb_s * 1e9 * _LINK_EFFICIENCY))
