@@ -1,0 +1,205 @@
+"""Takes a real worker through a run's calls on the simulated GPU, with the batches that need the most memory."""
+
+import asyncio
+import copy
+import random
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import workers.fsdp.build
+import workers.fsdp.export
+import workers.memory.hardware
+import workers.rollout.native.build
+import workers.training
+import workers.worker
+from rlcore.algorithms.objective import ActorObjective, CriticObjective
+from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.batch import Batch
+from rlcore.floor import Rates
+from rlcore.types import Request, Sampling
+from tests.support.settings import settings_of
+from tests.support.simulated_gpu import runtime
+from tests.support.simulated_gpu.device import CUDA
+from trainer.estimation.gpus import CONTEXT_BYTES
+from workers.cluster.devices import Devices
+from workers.cluster.host import WorkerContext
+from workers.hybrid import HybridWorker
+from workers.memory.device import GIB
+from workers.memory.plan import MemoryPlan
+from workers.model.architecture import inspect_architecture
+from workers.roles import Roles
+
+_RANDOM = random.Random(0)
+
+
+@dataclass(frozen=True)
+class Case:
+    overrides: list[str]
+    gpus: int
+    gib: float
+    host_gib: float = 1024
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Sizes are in bytes, and include what is outside torch's allocator."""
+
+    plan: MemoryPlan
+    peaks: dict[str, int]  # by phase
+    peak: int  # start-up included
+    pinned: int  # by all the ranks
+    out_of_memory_errors: int
+    operations: dict[str, int]
+
+
+class _SameThread(Executor):
+    """The simulation is a mode of the thread that entered it."""
+
+    def submit(self, function, *arguments):
+        future = Future()
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+@contextmanager
+def simulated_worker(case, worker_class=HybridWorker):
+    """Yields the worker, the GPU and the settings."""
+    settings = settings_of(*case.overrides)
+    roles = Roles.of(settings, settings.data.max_prompt_length + settings.data.max_response_length)
+    gpu = runtime.install(int(case.gib * GIB), CONTEXT_BYTES, case.gpus)
+    replace_measurements(case.host_gib)
+    with gpu:
+        yield worker_class(WorkerContext(0, Devices("cuda", 1, case.gpus), CUDA, _SameThread()), roles), gpu, settings
+
+
+def replace_measurements(host_gib):
+    """Those that need values, time or the real host. Writing a model of zeros would only fill the disk."""
+    for module in (workers.worker, workers.fsdp.build, workers.rollout.native.build):
+        module.inspect_architecture = _inspect_a_narrow_twin
+    workers.training.measure_rates = lambda *_: Rates(flops=1e15, bandwidth=1e12)
+    workers.memory.hardware.host_memory_for_run = lambda _: int(host_gib * GIB)
+    workers.fsdp.export.save_model = lambda *_: None
+
+
+def simulate_steps(case):
+    """Two steps, since the second is the first to begin with the optimizer's state."""
+    with simulated_worker(case) as (worker, gpu, settings):
+        peaks = {}
+
+        def note(metrics):
+            for name, value in metrics.items():
+                if name.startswith("perf/peak_memory_gb/"):
+                    phase = name.rpartition("/")[2]
+                    peaks[phase] = max(peaks.get(phase, 0), int(value * GIB))
+
+        note(asyncio.run(worker.start_generating(0)))
+        for step in (1, 2):
+            asyncio.run(generate(worker, settings))
+            if step == 2:  # as a validation's best model and a checkpoint are, with the engine awake
+                worker.export(Path(settings.actor_rollout_ref.model.path) / "export")
+                worker.stage_checkpoint()
+            asyncio.run(worker.sleep())
+            learn(worker, settings, thoroughly=step == 2)
+            note(asyncio.run(worker.start_generating(step)))
+        return outcome(worker, gpu, peaks)
+
+
+def outcome(worker, gpu, peaks):
+    return Outcome(
+        plan=worker.plan,
+        peaks=peaks,
+        peak=gpu.highest + gpu.outside,
+        pinned=gpu.pinned * torch.distributed.get_world_size(),
+        out_of_memory_errors=gpu.out_of_memory_errors,
+        operations=dict(gpu.operations),
+    )
+
+
+async def generate(worker, settings):
+    """Full prefills, the longest sequence as it is prefilled after a preemption, and a full batch of rows."""
+    rollout, data = settings.actor_rollout_ref.rollout, settings.data
+    sampling = Sampling(2, rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
+    long_prompts = rollout.max_num_batched_tokens // data.max_prompt_length
+    prompts = [_tokens(data.max_prompt_length) for _ in range(long_prompts)]
+    prompts.append(_tokens(data.max_prompt_length + data.max_response_length - 2))
+    prompts += [_tokens(8)] * rollout.max_num_seqs
+    requests = [Request(number, prompt, sampling, number) for number, prompt in enumerate(prompts)]
+    completions = [completion async for some in worker.generate(requests) for completion in some]
+    assert [len(completion.token_ids) for completion in completions] == [2] * len(requests)
+
+
+def learn(worker, settings, thoroughly):
+    """Without `thoroughly`, on two tokens."""
+    plan, actor, limit = worker.plan, settings.actor_rollout_ref.actor, settings.data.max_response_length
+    scorers = {
+        "reward_model": lambda batch: worker.judge(_with_many_short_rows(batch)),
+        "old_log_prob": worker.actor_logprobs,
+        "ref": worker.reference_logprobs,
+        "values": worker.values,
+    }
+    for phase, budget in plan.scoring_budgets.items() if thoroughly else ():
+        for batch in fullest_batches(settings, budget, micro_batches=1):
+            scorers[phase](batch)
+    objectives = {
+        "critic": CriticObjective(settings.critic_like_actor, limit),
+        "actor": ActorObjective(actor, POLICY_LOSSES["vanilla"], limit, actor.kl_loss_coef),
+    }
+    for role in sorted(plan.updates, reverse=True):
+        # An optimizer that is offloaded comes back at a step, and so is there for the mini-batches after the first.
+        worker.backward(prepared(Batch.from_rows([[5]], [[6]], [0]), objectives[role]), objectives[role], role)
+        worker.step(1e-6, role)
+        for batch in fullest_batches(settings, plan.updates[role].token_budget, 2) if thoroughly else ():
+            worker.backward(prepared(batch, objectives[role]), objectives[role], role)
+        if thoroughly:
+            worker.step(1e-6, role)
+
+
+def fullest_batches(settings, budget, micro_batches):
+    """Each micro-batch has exactly the budget, or one longest sequence. The batches have the most of one thing each."""
+    prompt, response = settings.data.max_prompt_length, settings.data.max_response_length
+    group_size, tokens = settings.actor_rollout_ref.rollout.n, max(budget, prompt + response)
+    # Logits; copies of a prompt's keys that are kept for the backward pass; copies that it makes again.
+    for prompt_length, response_length in [(1, response), (prompt, prompt // 6), (prompt, 2)]:
+        rows, group = [], 0
+        for _ in range(micro_batches):
+            left = tokens
+            while left > prompt_length:
+                prompt_ids, group, left = _tokens(prompt_length), group + 1, left - prompt_length
+                for _ in range(group_size):
+                    if length := min(response_length, left):
+                        rows.append((prompt_ids, _tokens(length), group))
+                        left -= length
+        yield Batch.from_rows(*zip(*rows, strict=True))
+
+
+def prepared(batch, objective):
+    ones = torch.ones(len(batch.loss_mask))
+    names = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "values", "returns")
+    return objective.prepare(batch.with_columns(**dict.fromkeys(names, ones)), 0)
+
+
+def _with_many_short_rows(batch):
+    """As the driver sends conversations: each in a group of its own, by length. The short ones will be padded."""
+    rows = [_tokens(length) for length in sorted([*batch.offsets.diff().tolist()[:4], *[20] * 40])]
+    return Batch.from_rows(rows, [[]] * len(rows), range(len(rows)))
+
+
+def _tokens(count):
+    return _RANDOM.choices(range(3, 30000), k=count)
+
+
+def _inspect_a_narrow_twin(model, *arguments):
+    """The trial compares values, so it runs on the CPU, on a model with the same attention and little else."""
+    config = copy.deepcopy(model.config)
+    config.update({"hidden_size": config.num_attention_heads, "intermediate_size": 8, "vocab_size": 64})
+    config.update({"moe_intermediate_size": 8, "pad_token_id": 0})
+    with torch.utils._python_dispatch._disable_current_modes():
+        return inspect_architecture(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), *arguments)

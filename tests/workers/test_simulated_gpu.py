@@ -1,0 +1,256 @@
+"""The CUDA path on a simulated GPU: where its tensors are, and how much memory they take beside the plan.
+
+These are simulations, and no GPU runs. `make test` cuts the models down to a few layers of their real width.
+"""
+
+import asyncio
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from rlcore.algorithms.objective import ActorObjective
+from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.errors import UserError
+from tests.support.shapes import save_config, save_zeros
+from tests.support.simulated_gpu import runtime
+from tests.support.simulated_gpu.process import SimulationFailed, simulator, unavailable_because
+from tests.support.simulated_gpu.step import (
+    Case,
+    fullest_batches,
+    generate,
+    learn,
+    prepared,
+    simulate_steps,
+    simulated_worker,
+)
+from workers.fsdp.model import OUT_OF_MEMORY
+from workers.memory.device import GIB
+from workers.pipelined import SendingWorker
+from workers.validation import ValidationWorker
+
+pytestmark = pytest.mark.skipif(bool(unavailable_because()), reason=str(unavailable_because()))
+
+LENGTHS = ["data.max_prompt_length=1024", "data.max_response_length=2048", "rollout.n=8"]
+REFERENCE = "actor.use_kl_loss=true"
+LORA = "model.lora_rank=32"
+CRITIC = "critic.model.path=PATH"
+REWARD_MODEL = "reward.reward_model.model_path=CLASSIFIER"
+# As CUDA reports an H100 and an RTX 4090.
+GB_80, GB_24 = 79.1, 23.5
+
+
+@pytest.fixture(scope="module")
+def simulate():
+    with simulator() as simulate:
+        yield simulate
+
+
+@pytest.fixture
+def case_of(tmp_path):
+    def case_of(name, gpus, gib, *overrides, layers=None):
+        changes = {"num_hidden_layers": layers} if layers else {}
+        path = save_zeros(tmp_path / "model", name, **changes)
+        given = [f"model.path={path}", *LENGTHS, *(text.replace("PATH", path) for text in overrides)]
+        if REWARD_MODEL in given:
+            classifier = AutoModelForSequenceClassification
+            folder = save_zeros(tmp_path / "classifier", name, classifier, num_labels=1, pad_token_id=0, **changes)
+            given += ["reward.reward_model.enable=true", REWARD_MODEL.replace("CLASSIFIER", folder)]
+        return Case(given, gpus, gib)
+
+    return case_of
+
+
+def assert_within_the_plan(outcome, gib):
+    plan = outcome.plan
+    planned = {name: phase.total for name, phase in plan.phases.items()}
+    print({name: (round(size / GIB, 1), round(outcome.peaks[name] / GIB, 1)) for name, size in planned.items()})
+    print(
+        f"planned {plan.peak / GIB:.1f}, simulated {outcome.peak / GIB:.1f}, {plan.updates}, {plan.layout}, {plan.host}"
+    )
+    assert outcome.out_of_memory_errors == 0
+    assert outcome.peak <= plan.peak <= min(1.2 * outcome.peak, gib * GIB)
+    assert {name: size for name, size in outcome.peaks.items() if size > planned[name]} == {}
+    assert 0.99 * plan.host.offloaded <= outcome.pinned <= plan.host.offloaded
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "gib", "overrides", "offloaded", "keeps_engine_weights"),
+    [
+        ("qwen3-1.7b", 1, GB_80, [REFERENCE], set(), True),
+        ("qwen2.5-7b", 8, 10, [], {"optimizer", "weights"}, False),
+        ("qwen2.5-7b", 1, 10, [LORA, REFERENCE], {"weights"}, False),
+        ("qwen2.5-1.5b", 2, 10, [CRITIC, REWARD_MODEL, "rollout.top_p=0.9"], {"weights"}, False),
+    ],
+)
+def test_two_layers_stay_within_the_plan(
+    simulate, case_of, name, gpus, gib, overrides, offloaded, keeps_engine_weights
+):
+    outcome = simulate(simulate_steps, case_of(name, gpus, gib, *overrides, layers=2))
+    assert_within_the_plan(outcome, gib)
+    layout = outcome.plan.layout
+    assert ({part.kind for part in layout.offloaded}, layout.keeps_engine_weights) == (offloaded, keeps_engine_weights)
+    for operation in ("varlen_attn", "fused_adamw", "triton._attend", "graph replay"):
+        assert any(operation in name for name in outcome.operations), operation
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gpus", "gib", "overrides", "least_tokens"),
+    [
+        ("qwen3-1.7b", 1, GB_80, [REFERENCE], 3072),
+        ("qwen2.5-1.5b", 8, GB_24, [REFERENCE], 3072),
+        ("qwen3-4b", 8, GB_24, [], 4096),
+        ("qwen2.5-7b", 8, GB_24, [], 3072),
+        ("qwen2.5-7b", 1, GB_80, [], 3072),
+        ("qwen2.5-7b", 8, GB_80, [], 6144),
+        ("qwen2.5-7b", 1, GB_24, [LORA], 3072),
+        ("qwen2.5-1.5b", 1, GB_80, [CRITIC, REFERENCE], 4096),
+    ],
+)
+def test_whole_models_stay_within_the_plan(simulate, case_of, name, gpus, gib, overrides, least_tokens):
+    outcome = simulate(simulate_steps, case_of(name, gpus, gib, *overrides))
+    assert_within_the_plan(outcome, gib)
+    assert outcome.plan.updates["actor"].token_budget >= least_tokens
+    # The cache fills whatever generation leaves, so the overall peak alone would hide a wasteful plan for the update.
+    assert outcome.plan.phases["update_actor"].total <= 1.2 * outcome.peaks["update_actor"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gpus", "overrides"),
+    [
+        ("llama-3.1-8b", 4, ["actor.fsdp_config.fsdp_size=2", "rollout.free_cache_engine=false"]),
+        ("qwen3-30b-a3b", 8, []),
+        ("gemma-2-2b", 1, [REFERENCE]),
+        ("qwen2.5-7b", 1, ["model.fp32_output_layer=true", "rollout.temperature=0.7", "actor.entropy_coeff=0.01"]),
+        ("qwen2.5-1.5b", 2, ["actor.fsdp_config.dtype=float32", "rollout.dtype=float32", "rollout.enforce_eager=true"]),
+        ("qwen3-1.7b", 2, [LORA, CRITIC, "critic.model.lora_rank=8", "rollout.n=32", "rollout.max_num_seqs=64"]),
+        ("qwen3-4b", 1, ["data.max_response_length=15000", "model.enable_gradient_checkpointing=true"]),
+    ],
+)
+def test_other_architectures_and_settings_stay_within_the_plan(simulate, case_of, name, gpus, overrides):
+    outcome = simulate(simulate_steps, case_of(name, gpus, 44, *overrides, layers=4))
+    assert outcome.out_of_memory_errors == 0 and outcome.peak <= outcome.plan.peak
+    assert {name: size for name, size in outcome.peaks.items() if size > outcome.plan.phases[name].total} == {}
+
+
+def start(case):
+    with simulated_worker(case):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "gib", "host_gib", "words"),
+    [
+        ("qwen2.5-7b", GB_24, 1024, "The run does not fit: the actor's update needs"),
+        ("qwen2.5-72b", GB_80, 1024, "The run does not fit: the actor's update needs"),
+        ("qwen2.5-7b", GB_80, 64, "of host memory on a node"),
+    ],
+)
+def test_a_worker_refuses_a_run_before_it_looks_for_weights(simulate, tmp_path, name, gib, host_gib, words):
+    with pytest.raises(UserError, match=words):
+        simulate(start, Case([f"model.path={save_config(tmp_path, name)}", *LENGTHS], 1, gib, host_gib))
+
+
+def train_alone(case):
+    with simulated_worker(case, SendingWorker) as (worker, gpu, settings):
+        for thoroughly in (False, True):
+            learn(worker, settings, thoroughly)
+            peaks, _ = worker.send_weights({}, 1)
+            worker.export(Path(settings.actor_rollout_ref.model.path) / "export")
+        return worker.plan, peaks, gpu.highest + gpu.outside
+
+
+def generate_alone(case):
+    with simulated_worker(case, ValidationWorker) as (worker, gpu, settings):
+        asyncio.run(worker.start_generating(0))
+        asyncio.run(generate(worker, settings))
+        return worker.plan, asyncio.run(worker.start_generating(0)), gpu.highest + gpu.outside
+
+
+@pytest.mark.parametrize("role", [slow(train_alone), generate_alone])
+def test_a_worker_that_only_trains_or_only_generates_stays_within_its_plan(simulate, case_of, role):
+    plan, metrics, peak = simulate(role, case_of("qwen2.5-1.5b", 2, 10, REFERENCE, layers=2))
+    assert peak <= plan.peak and metrics
+    for name, measured in metrics.items():
+        assert measured <= metrics[name.replace("peak_", "planned_")], name
+
+
+def generate_beside_an_intruder(case):
+    with simulated_worker(case) as (worker, gpu, settings):
+        asyncio.run(worker.start_generating(0))
+        gpu.outside = gpu.total - gpu.allocated - GIB // 8  # another program takes nearly all that is free
+        asyncio.run(generate(worker, settings))
+        return gpu.out_of_memory_errors
+
+
+def test_generation_goes_on_when_another_program_takes_its_memory(simulate, case_of):
+    assert simulate(generate_beside_an_intruder, case_of("qwen2.5-1.5b", 1, 12, layers=1)) > 0
+
+
+def budgets_over_updates(case):
+    """After each update: two with room to spare, one that runs out of memory, and two more with room."""
+    with simulated_worker(case) as (worker, gpu, settings):
+        objective = ActorObjective(settings.actor_rollout_ref.actor, POLICY_LOSSES["vanilla"], 1)
+        budget, budgets = worker.trained["actor"].budget, []
+        for update in range(5):
+            batch = prepared(next(fullest_batches(settings, budget.size.token_budget, 2)), objective)
+            if update == 2:
+                # Another program leaves only what the smaller micro-batches took.
+                outside, gpu.outside = gpu.outside, gpu.total - gpu.peak
+                assert OUT_OF_MEMORY in worker.backward(batch, objective)
+                gpu.outside = outside
+                worker.use_less_memory("actor", 3072)
+            worker.backward(batch, objective)
+            worker.step(1e-6)
+            budgets.append(budget.size.token_budget)
+        return worker.plan, budgets, gpu.highest + gpu.outside
+
+
+def test_a_budget_grows_into_what_the_plan_overstated_and_never_after_running_out(simulate, case_of):
+    # The plan allows for 257 copies of a prompt's keys, and these batches have hardly any.
+    plan, budgets, peak = simulate(budgets_over_updates, case_of("qwen3-1.7b", 2, GB_24, "rollout.n=256", layers=3))
+    first, grown, *after_running_out = budgets
+    assert plan.updates["actor"].token_budget == first < grown <= 2 * first
+    assert after_running_out == [grown // 2] * 3 and peak <= plan.peak
+
+
+def misuse(mistake):
+    with runtime.install(GIB, 0, workers=2) as gpu:
+        weights = torch.ones(1024, device="cuda")
+        assert gpu.allocated == 4096
+        if mistake == "a tensor on the CPU":
+            weights + torch.ones(1024)
+        if mistake == "a collective on the CPU":
+            torch.distributed.all_reduce(torch.ones(4))
+        if mistake == "too much":
+            torch.empty(GIB, dtype=torch.uint8, device="cuda")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            (2 * weights).sum().item() if mistake == "a read in a graph" else 2 * weights
+        weights.untyped_storage().resize_(0)
+        if mistake == "a freed tensor":
+            weights.sum()
+        weights.untyped_storage().resize_(4096)
+        graph.replay()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        ("a tensor on the CPU", "device"),
+        ("a collective on the CPU", "was given a tensor on cpu"),
+        ("too much", "out of memory"),
+        ("a read in a graph", "synchronizing"),
+        ("a freed tensor", "was freed"),
+        ("a stale graph", "after its tensors had moved"),
+    ],
+)
+def test_the_simulation_catches_what_a_gpu_would(simulate, mistake, words):
+    with pytest.raises(SimulationFailed, match=words):
+        simulate(misuse, mistake)
