@@ -13,6 +13,7 @@ from rlcore.errors import UserError, first_line
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+SHARD_SUFFIX = ".distcp"  # of the files that hold the tensors, one for each role and rank
 MODEL_FILES = "model"  # the actor's config and tokenizer
 ADAPTER_CONFIG = "lora/adapter_config.json"  # in there. Beside the config, transformers would take it for the model
 

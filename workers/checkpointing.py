@@ -1,39 +1,70 @@
 """A worker's share of saving and loading checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import torch.distributed as dist
+from torch import Tensor
 
 from rlcore.checkpoint import MODEL_FILES, Checkpoint, StoredFile
 from workers.fsdp.export import save_configs
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
-from workers.fsdp.state import State, copy_state, load_state, write_state
+from workers.fsdp.shard_files import write_shards
+from workers.fsdp.state import TrainedState, load_state
 
-_SLOWEST_DISK = timedelta(hours=2)  # that one rank may wait for another's writing
+_SLOWEST_DISK = timedelta(hours=2)  # that one rank may wait for another's reading or writing
 
 
 class Checkpointing:
-    """`stage` copies the state to host memory. Training may then go on while another thread calls `write`."""
+    """A save is `stage` on the device's thread, followed by `write` on another thread.
 
-    def __init__(self, trained: Mapping[str, tuple[ShardedModel, ShardedOptimizer]]) -> None:
-        self._trained, self._staged = trained, dict[str, State]()
+    By default `stage` copies the whole state to host memory, and training goes on during `write`.
+    With `in_pieces`, `write` copies one shard at a time, so the state must not change until it returns.
+    """
+
+    def __init__(
+        self,
+        trained: Mapping[str, tuple[ShardedModel, ShardedOptimizer]],
+        device_thread: Executor,
+        in_pieces: bool = False,
+    ) -> None:
+        self.in_pieces = in_pieces
+        self._trained = trained
+        self._device_thread = device_thread
+        self._staged: dict[str, tuple[Mapping[str, Tensor], Callable[[str], Tensor]]] = {}
         self._group = dist.new_group(backend="gloo", timeout=_SLOWEST_DISK)
 
     def stage(self) -> bool:
-        self._staged = {role: copy_state(*parts) for role, parts in self._trained.items()}
-        return True
+        """Returns whether training may go on while the checkpoint is written."""
+        self._staged = {}
+        for role, (sharded, optimizer) in self._trained.items():
+            state = TrainedState(sharded, optimizer)
+            if self.in_pieces:
+                self._staged[role] = (state.tensors, partial(self._copy_on_device_thread, state))
+            else:
+                copies = {name: state.copy_shard(name) for name in state.tensors}
+                self._staged[role] = (state.tensors, copies.pop)
+        return not self.in_pieces
 
     def write(self, folder: Path) -> dict[str, StoredFile]:
-        staged, self._staged, files = self._staged, {}, dict[str, StoredFile]()
-        for role, state in staged.items():
-            files |= write_state(state, folder / role, self._group)
+        """Returns this rank's shard files, by their paths in the checkpoint."""
+        staged = self._staged
+        self._staged = {}
+        files: dict[str, StoredFile] = {}
+        for role, (tensors, get_shard) in staged.items():
+            files |= write_shards(tensors, get_shard, folder / role, self._group)
         if dist.get_rank() == 0:
             save_configs(self._trained["actor"][0], folder / MODEL_FILES)
         return files
 
     def load(self, checkpoint: Checkpoint, roles: list[str]) -> None:
         for role in roles:
-            load_state(*self._trained[role], checkpoint.path / role, self._group)
+            load_state(*self._trained[role], checkpoint.path / role)
+
+    def _copy_on_device_thread(self, state: TrainedState, name: str) -> Tensor:
+        """The engine may be generating. On its thread, the copy runs between two of its steps and on its stream."""
+        return self._device_thread.submit(state.copy_shard, name).result()

@@ -161,15 +161,15 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(run, capsy
 
 def fill_the_disk(_, full):
     """/dev/full takes the place of the rank's file, and refuses every write as a full disk does."""
-    real = checkpointing.__dict__.setdefault("real_write", checkpointing.write_state)
+    real = checkpointing.__dict__.setdefault("real_write", checkpointing.write_shards)
 
-    def write(state, folder, group):
+    def write(tensors, get_shard, folder, group):
         folder.mkdir(parents=True, exist_ok=True)
         if torch.distributed.get_rank() == 1:
             (folder / "__1_0.distcp").symlink_to("/dev/full")
-        return real(state, folder, group)
+        return real(tensors, get_shard, folder, group)
 
-    checkpointing.write_state = write if full else real
+    checkpointing.write_shards = write if full else real
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_and_rotation_goes_on_afterwards(run, group_of, capsys):

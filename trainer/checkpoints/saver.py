@@ -1,4 +1,4 @@
-"""Saves checkpoints while training goes on."""
+"""Saves checkpoints, while training goes on if the workers have room for a copy of their state."""
 
 import shutil
 from collections.abc import Iterator
@@ -58,14 +58,21 @@ class Saver:
 
     @contextmanager
     def saving(self, progress: Progress) -> Iterator[None]:
-        """The state is copied on entry, and written from the exit on. So a step's metrics precede its checkpoint."""
+        """The state is staged on entry and written from the exit on, so a step's metrics precede its checkpoint.
+
+        If the workers save in pieces, they read the live state, and the exit waits until the files are written.
+        """
         with self._timed("save_checkpoint"):
             self.wait()
-            if needed := progress.step not in self._store.steps():
-                self._workers.call(TrainingWorker.stage_checkpoint)
+            needed = progress.step not in self._store.steps()
+            if needed:
+                may_go_on = self._workers.call(TrainingWorker.stage_checkpoint)
         yield
         if needed:
             self._writing = in_background(self._write, progress)
+            if not may_go_on:
+                with self._timed("save_checkpoint"):
+                    self.wait()
 
     def save_before_exit(self, progress: Progress) -> None:
         if progress.step == 0:

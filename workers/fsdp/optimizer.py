@@ -1,7 +1,8 @@
 """AdamW on the float32 shards, with clipping and a guard against gradients that are not finite."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -54,21 +55,25 @@ class ShardedOptimizer:
         for _, moments in self._pieces:
             moments.park()
 
-    def copy_state(self, parameter: nn.Parameter) -> dict[str, Tensor]:
-        """On the CPU: the moments, sharded as the parameter is, and the step count. Nothing before its first step."""
-        copies, moments = {}, self._offload_of[id(parameter)]
-        for name, value in self.adamw.state.get(parameter, {}).items():
-            with moments.reading(value):
-                copies[name] = value.to("cpu", copy=True)
-        return copies
+    def state_on_cpu(self, parameter: nn.Parameter, key: str) -> Tensor:
+        """Copies one entry of Adam's state for `parameter` [any shape]: a moment, sharded like it, or "step"."""
+        value = self.adamw.state[parameter][key]
+        with self._offload_of[id(parameter)].reading(value):
+            return value.to("cpu", copy=True)
 
-    def load_state(self, states: Mapping[Tensor, Mapping[str, Tensor]]) -> None:
-        """Before any step, from what `copy_state` gives. The rates and betas stay those of the settings."""
-        for parameters, moments in self._pieces:
-            for parameter in (parameter for parameter in parameters if parameter in states):
-                self.adamw.state[parameter] = {name: v.to(parameter.device) for name, v in states[parameter].items()}
-            self._watch(parameters, moments)
-            moments.park()
+    @contextmanager
+    def loading_state(self, parameter: nn.Parameter) -> Iterator[dict[str, Tensor]]:
+        """Yields new Adam state for `parameter` [any shape] on the device, for the caller to fill before any step.
+
+        An optimizer that offloads moves it to the host on exit. The rates and betas stay those of the settings.
+        """
+        state = {name: torch.zeros_like(parameter) for name in MOMENTS}
+        state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        yield state
+        self.adamw.state[parameter] = state
+        moments = self._offload_of[id(parameter)]
+        self._watch([parameter], moments)
+        moments.park()
 
     def _step_in_pieces(self, learning_rate: float) -> None:
         group = self.adamw.param_groups[0]

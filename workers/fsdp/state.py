@@ -1,78 +1,81 @@
 """A trained model's part of a checkpoint: its trained weights and Adam's state, by `torch.distributed.checkpoint`."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.tensor import DTensor
 
-from rlcore.checkpoint import StoredFile, describe_file
-from rlcore.errors import UserError, first_line
+from rlcore.errors import UserError
 from workers.fsdp.model import ShardedModel
-from workers.fsdp.optimizer import MOMENTS, ShardedOptimizer
+from workers.fsdp.optimizer import ShardedOptimizer
+from workers.fsdp.shard_files import ShardReader
 
-State = dict[str, Tensor]  # on the CPU: shards, and whole buffers and step counts
-WEIGHTS, OPTIMIZER = "weights/", "optimizer/"
-
-
-def copy_state(sharded: ShardedModel, optimizer: ShardedOptimizer) -> State:
-    """It changes nothing: a parameter that has had no step has no state here either."""
-    state = {WEIGHTS + name: sharded.shard_on_cpu(tensor) for name, tensor in _stored(sharded).items()}
-    for name, parameter in _trained(sharded).items():
-        state |= {f"{OPTIMIZER}{name}/{key}": value for key, value in optimizer.copy_state(parameter).items()}
-    return state
+WEIGHTS = "weights/"
+OPTIMIZER = "optimizer/"
 
 
-def write_state(state: State, folder: Path, group: dist.ProcessGroup) -> dict[str, StoredFile]:
-    """Every rank calls this, on any thread. Returns the files of its shards, by their paths in the checkpoint."""
-    with _as_user_error(""):
-        dcp.save(state, storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0), process_group=group)
-        own = folder.glob(f"__{dist.get_rank()}_*")
-        return {f"{folder.name}/{path.name}": describe_file(path) for path in own}
+class TrainedState:
+    """The tensors that a checkpoint stores for one model, by their names in it. Use it on the device's thread.
+
+    Building it copies and changes nothing. A parameter that has had no step has no optimizer state here either.
+    """
+
+    def __init__(self, sharded: ShardedModel, optimizer: ShardedOptimizer) -> None:
+        self.tensors: dict[str, Tensor] = {}  # for their shapes and sharding only, since they may be offloaded
+        self._copiers: dict[str, Callable[[], Tensor]] = {}
+        for name, tensor in _stored(sharded).items():
+            self.tensors[WEIGHTS + name] = tensor.detach()
+            self._copiers[WEIGHTS + name] = partial(sharded.shard_on_cpu, tensor)
+        for name, parameter in _trained(sharded).items():
+            for key, tensor in optimizer.adamw.state.get(parameter, {}).items():
+                self.tensors[f"{OPTIMIZER}{name}/{key}"] = tensor.detach()
+                self._copiers[f"{OPTIMIZER}{name}/{key}"] = partial(optimizer.state_on_cpu, parameter, key)
+
+    @torch.no_grad()
+    def copy_shard(self, name: str) -> Tensor:
+        """Copies this rank's part of a tensor to the CPU. An offloaded tensor is on the device during the copy only."""
+        copy = self._copiers[name]()
+        return copy.to_local() if isinstance(copy, DTensor) else copy
 
 
-@torch.no_grad()
-def load_state(sharded: ShardedModel, optimizer: ShardedOptimizer, folder: Path, group: dist.ProcessGroup) -> None:
-    """Each rank reads the parts of its own shards, however they were cut when they were saved."""
-    shapes, stored = _shapes(folder), _stored(sharded)
-    theirs = {name.removeprefix(WEIGHTS): shape for name, shape in shapes.items() if name.startswith(WEIGHTS)}
-    if odd := theirs.items() ^ {(name, tensor.shape) for name, tensor in stored.items()}:
+def load_state(sharded: ShardedModel, optimizer: ShardedOptimizer, folder: Path) -> None:
+    """Reads this rank's shards straight into the model and the optimizer, one tensor at a time."""
+    reader = ShardReader(folder)
+    stored = _stored(sharded)
+    saved_shapes = {name: reader.entries[WEIGHTS + name].size for name in _weight_names(reader)}
+    if odd := saved_shapes.items() ^ {(name, tensor.shape) for name, tensor in stored.items()}:
         name, shape = min(odd)
         raise UserError(
             f"{folder} is of another model, or other adapters: only one of them has {name} of shape {list(shape)}.\n"
             "Give the settings that it was saved with, or start afresh with trainer.resume_mode=disable."
         )
-    state = {WEIGHTS + name: sharded.shard_on_cpu(tensor) for name, tensor in stored.items()}
-    stepped = {name: p for name, p in _trained(sharded).items() if f"{OPTIMIZER}{name}/step" in shapes}
-    for name in stepped:
-        state |= {f"{OPTIMIZER}{name}/{moment}": state[WEIGHTS + name].clone() for moment in MOMENTS}
-        state[f"{OPTIMIZER}{name}/step"] = torch.zeros(())
-    with _as_user_error(f"Cannot read {folder}: "):
-        dcp.load(state, checkpoint_id=folder, process_group=group)
     sharded.offload.fetch()
     for name, tensor in stored.items():
-        tensor.copy_(state.pop(WEIGHTS + name).to(sharded.device))
-    optimizer.load_state({p: {k: state[f"{OPTIMIZER}{n}/{k}"] for k in (*MOMENTS, "step")} for n, p in stepped.items()})
+        reader.read_into(WEIGHTS + name, tensor)
     sharded.offload.park()
+    for name, parameter in _trained(sharded).items():
+        if f"{OPTIMIZER}{name}/step" in reader.entries:
+            with optimizer.loading_state(parameter) as state:
+                for key, tensor in state.items():
+                    reader.read_into(f"{OPTIMIZER}{name}/{key}", tensor)
 
 
-def read_weights(folder: Path) -> State:
-    """Whole, in one process, with no process group."""
-    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    state = {
-        name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for name, entry in entries.items()
-        if name.startswith(WEIGHTS) and isinstance(entry, TensorStorageMetadata)
-    }
-    with _as_user_error(f"Cannot read {folder}: "), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(state, checkpoint_id=folder, no_dist=True)
-    return {name.removeprefix(WEIGHTS): tensor for name, tensor in state.items()}
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """Reads the full weights to the CPU, in one process and with no process group."""
+    reader = ShardReader(folder)
+    weights = {}
+    for name in _weight_names(reader):
+        entry = reader.entries[WEIGHTS + name]
+        weights[name] = torch.empty(entry.size, dtype=entry.properties.dtype)
+        reader.read_into(WEIGHTS + name, weights[name])
+    return weights
+
+
+def _weight_names(reader: ShardReader) -> list[str]:
+    return [name.removeprefix(WEIGHTS) for name in reader.entries if name.startswith(WEIGHTS)]
 
 
 def _trained(sharded: ShardedModel) -> dict[str, torch.nn.Parameter]:
@@ -83,20 +86,3 @@ def _stored(sharded: ShardedModel) -> dict[str, Tensor]:
     """Under LoRA, the rest stays in the model's own files."""
     persistent = {} if sharded.adapters else sharded.model.state_dict(keep_vars=True)
     return _trained(sharded) | {name: buffer for name, buffer in sharded.model.named_buffers() if name in persistent}
-
-
-def _shapes(folder: Path) -> dict[str, torch.Size]:
-    entries = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    return {name: entry.size for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
-
-
-@contextmanager
-def _as_user_error(preface: str) -> Iterator[None]:
-    """torch gives every rank each rank's error, inside a BaseException."""
-    try:
-        yield
-    except dcp.CheckpointException as error:
-        cause = next(iter(error.failures.values()))[0]
-        raise UserError(preface + first_line(cause.__context__ or cause)) from None
-    except OSError as error:
-        raise UserError(preface + first_line(error)) from error
