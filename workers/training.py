@@ -67,7 +67,7 @@ class TrainingWorker(Worker):
             self._place(model, role)
         self.trained = {role: self._prepare(role, settings) for role, settings in learners.items()}
         self._checkpointing = Checkpointing(
-            {role: (self._models[role], t.optimizer) for role, t in self.trained.items()}
+            {role: (self._models[role], t.optimizer) for role, t in self.trained.items()}, context.device_thread
         )
 
     @dispatch(split=by_tokens, join=concatenate)
