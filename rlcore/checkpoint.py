@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +17,8 @@ MANIFEST = "checkpoint.json"
 SHARD_SUFFIX = ".distcp"  # of the files that hold the tensors, one for each role and rank
 MODEL_FILES = "model"  # the actor's config and tokenizer
 ADAPTER_CONFIG = "lora/adapter_config.json"  # in there. Beside the config, transformers would take it for the model
+_HASHING_THREADS = 8
+_HASHING_BLOCK_BYTES = 2**20
 
 
 class _Record(BaseModel):
@@ -68,10 +71,16 @@ class DamagedCheckpoint(UserError):
 class Checkpoint:
     path: Path
     manifest: Manifest
+    unverified: tuple[str, ...] = ()  # the shard files that must still be hashed before anything is read from them
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Reads every file, to see that it is as it was written."""
+        """Checks every file against the manifest, in this process."""
+        return cls.open_lazily(path).verified()
+
+    @classmethod
+    def open_lazily(cls, path: Path) -> Self:
+        """Checks every file's size, and hashes all but the shard files. Those are left to whoever loads them."""
         if not is_ours(path):
             if (path / "actor").is_dir():
                 raise UserError(not_ours(path))
@@ -84,15 +93,18 @@ class Checkpoint:
                 )
             if content.pop("sha256") != _digest(content):
                 raise ValueError("its checksum differs")
-            checkpoint = cls(path, Manifest.model_validate(content))
+            manifest = Manifest.model_validate(content)
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{path / MANIFEST} is damaged: {first_line(error)}.") from error
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path / MANIFEST} is missing.") from None
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint: {error}") from error
-        with ThreadPoolExecutor(8) as threads:
-            list(threads.map(checkpoint._verify, checkpoint.manifest.files))
+        shard_files = tuple(name for name in manifest.files if name.endswith(SHARD_SUFFIX))
+        checkpoint = cls(path, manifest, unverified=shard_files)
+        for name in manifest.files:
+            checkpoint._check_size(name)
+        checkpoint.verify(name for name in manifest.files if name not in shard_files)
         return checkpoint
 
     @property
@@ -103,22 +115,46 @@ class Checkpoint:
     def has_adapters(self) -> bool:
         return f"{MODEL_FILES}/{ADAPTER_CONFIG}" in self.manifest.files
 
-    def _verify(self, name: str) -> None:
-        path, written = self.path / name, self.manifest.files[name]
+    def verified(self) -> Self:
+        """Hashes the remaining files in this process, and returns the checkpoint with none left to verify."""
+        self.verify(self.unverified)
+        return replace(self, unverified=())
+
+    def verify(self, names: Iterable[str], on_progress: Callable[[], None] = lambda: None) -> None:
+        """Hashes the named files in parallel, and raises `DamagedCheckpoint` if one differs from the manifest."""
+
+        def verify_file(name: str) -> None:
+            try:
+                found = describe_file(self.path / name, on_progress)
+            except OSError as error:  # the file was there at `open_lazily`, so this node may just be unable to see it
+                raise UserError(f"Cannot read the checkpoint: {error}") from error
+            if found != self.manifest.files[name]:
+                raise DamagedCheckpoint(f"{self.path / name} is damaged: its checksum differs.")
+
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            list(threads.map(verify_file, names))
+
+    def _check_size(self, name: str) -> None:
+        path = self.path / name
+        written = self.manifest.files[name].size
         try:
-            if (size := path.stat().st_size) != written.size:
-                raise DamagedCheckpoint(f"{path} is damaged: it has {size:,} bytes, and had {written.size:,}.")
-            if describe_file(path) != written:
-                raise DamagedCheckpoint(f"{path} is damaged: its checksum differs.")
+            size = path.stat().st_size
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path} is missing.") from None
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint: {error}") from error
+        if size != written:
+            raise DamagedCheckpoint(f"{path} is damaged: it has {size:,} bytes, and had {written:,}.")
 
 
-def describe_file(path: Path) -> StoredFile:
+def describe_file(path: Path, on_progress: Callable[[], None] = lambda: None) -> StoredFile:
+    """Reads the whole file, and calls `on_progress` after each block."""
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return StoredFile(size=path.stat().st_size, sha256=hashlib.file_digest(file, "sha256").hexdigest())
+        while block := file.read(_HASHING_BLOCK_BYTES):
+            digest.update(block)
+            on_progress()
+        return StoredFile(size=file.tell(), sha256=digest.hexdigest())
 
 
 def is_ours(path: Path) -> bool:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from rlcore.checkpoint import Checkpoint
+from rlcore.checkpoint import Checkpoint, DamagedCheckpoint
 from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
@@ -104,6 +104,9 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]
     while True:
         try:
             return work(checkpoint)
+        except DamagedCheckpoint as damage:  # no worker has failed, so this does not count as a restart
+            assert checkpoint is not None
+            checkpoint = session.folder.fall_back(checkpoint, damage)
         except RollBack as rollback:
             checkpoint = session.folder.roll_back(rollback.step)
             if session.signals.received:

@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from rlcore.checkpoint import Checkpoint, Progress
-from rlcore.errors import UserError, writing_files
+from rlcore.checkpoint import Checkpoint, DamagedCheckpoint, Progress
+from rlcore.errors import UserError, first_line, writing_files
 from rlcore.paths import absolute, flush_to_disk
 from rlcore.settings.schema import Settings
 from rlcore.types import History
@@ -39,6 +39,8 @@ class RunFolder:
         self.log_path, self.checkpoints = self.path / "log.txt", CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self._samples, self._damaged = sample_folders(trainer.model_dump()), list[Path]()
+        self._check = check
+        self._rejected: dict[Path, str] = {}  # the damage that workers have found, by the checkpoint's resolved path
         self.sound_steps: set[int] = set()  # from the health monitor
         self._set_aside = SetAside(self.path, self._samples, warn)
         if len(set(self._samples.values())) < len(self._samples):
@@ -48,7 +50,7 @@ class RunFolder:
                 folder.mkdir(parents=True, exist_ok=True)
             self._lock = self._take_lock()
             try:
-                self._open(check)
+                self._open()
             except UserError:
                 os.close(self._lock)
                 raise
@@ -64,14 +66,27 @@ class RunFolder:
         """For a restart."""
         if not self._has_begun:
             return self.start
-        checkpoint, self._damaged = self.checkpoints.newest(self._warn)
-        return checkpoint or self.start
+        checkpoint, self._damaged = self.checkpoints.newest(self._warn, self._open_checkpoint)
+        if checkpoint is None and self.start:
+            return self._open_checkpoint(self.start.path)
+        return checkpoint
+
+    def fall_back(self, checkpoint: Checkpoint, damage: DamagedCheckpoint) -> Checkpoint | None:
+        """Chooses again, after the workers have found `checkpoint` damaged. Raises if no other may take its place.
+
+        Nothing in the folder changes here. `rewind` renames the damaged checkpoint once another has loaded.
+        """
+        self._rejected[checkpoint.path.resolve()] = str(damage)
+        if self._has_begun:
+            return self.last_checkpoint()
+        self._choose_start()
+        return self.start
 
     def roll_back(self, sound_step: int) -> Checkpoint | None:
         """Sets aside what came after the last checkpoint up to `sound_step`, and returns that. best/ stays."""
         kept = max((step for step in self.checkpoints.steps() if step <= sound_step), default=0)
         # Nothing is known of the run before a checkpoint that the launch names, so that is as far back as it goes.
-        self.start = next((Checkpoint.open(path) for path in self._named if not kept), None)
+        self.start = next((self._open_checkpoint(path) for path in self._named if not kept), None)
         with writing_files(self.path):
             self._set_aside.undone_steps(self.start.step if self.start else kept)
         return self.last_checkpoint()
@@ -92,6 +107,7 @@ class RunFolder:
         with writing_files(self.path):
             self.checkpoints.tidy(self._damaged, self._warn)
             self._damaged, self._has_begun = [], True
+            self._rejected.clear()  # new checkpoints will have the same paths
             if not (best := self.path / "best").exists() and (replaced := self.path / "best.replaced").exists():
                 replaced.rename(best)  # a crash came between two renames
             self._set_aside.what_follows(progress.step, keep_best)
@@ -145,17 +161,14 @@ class RunFolder:
             ) from None
         return lock
 
-    def _open(self, check: Callable[[Checkpoint], None]) -> None:
-        trainer, self.start, self._has_begun = self._settings.trainer, None, False
+    def _open(self) -> None:
+        trainer = self._settings.trainer
+        self._has_begun = False
+        self._named: set[Path] = set()
         if trainer.resume_mode == "resume_path":
-            named = absolute(trainer.resume_from_path or "").resolve()
-            self.start = self._own_since(trainer.resume_from_path) or Checkpoint.open(named)
-        elif trainer.resume_mode == "auto":  # a validation alone reads the training run's
-            self.start, self._damaged = CheckpointStore(absolute(trainer.default_local_dir)).newest(self._warn)
-        if self.start:
-            check(self.start)
+            self._named.add(absolute(trainer.resume_from_path or "").resolve())
+        self._choose_start()
         own = self.start if self.start and self.start.path.parent.samefile(self.path) else None
-        self._named = {named} if trainer.resume_mode == "resume_path" else set()
         self._continues = bool(own) and not trainer.val_only
         # wandb cannot take steps back, so going back behind the last checkpoint is a new run there.
         same_run = (
@@ -167,15 +180,39 @@ class RunFolder:
             for kind in SAMPLE_KEYS:
                 self._set_aside.samples_of(kind, stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
         else:
+            if self.start and (stored_trainer_settings(self.path) or self.checkpoints.steps()):
+                # The run in this folder moves before any worker starts, and must not move for a damaged checkpoint.
+                self.start = self.start.verified()
             self.earlier_run = self._set_aside.whole_run(self._settings)
             write_config(self.path, self._settings)
 
+    def _choose_start(self) -> None:
+        trainer = self._settings.trainer
+        self.start = None
+        if trainer.resume_mode == "resume_path":
+            (named,) = self._named
+            self.start = self._own_since(trainer.resume_from_path) or self._open_checkpoint(named)
+        elif trainer.resume_mode == "auto":  # a validation alone reads the training run's
+            store = CheckpointStore(absolute(trainer.default_local_dir))
+            self.start, self._damaged = store.newest(self._warn, self._open_checkpoint)
+        if self.start:
+            self._check(self.start)
+
+    def _open_checkpoint(self, path: Path) -> Checkpoint:
+        """Leaves the shard files for the workers to hash, except under val_only, where each reads all of them."""
+        if path.resolve() in self._rejected:
+            raise DamagedCheckpoint(self._rejected[path.resolve()])
+        return Checkpoint.open(path) if self._settings.trainer.val_only else Checkpoint.open_lazily(path)
+
     def _own_since(self, named: str | None) -> Checkpoint | None:
         """The folder's last checkpoint, if it came of resuming from `named`, as after a requeue."""
-        with suppress(UserError):
-            last, damaged = self.checkpoints.newest(self._warn)
-            stored = last.manifest.settings["trainer"] if last else {}
-            if (stored.get("resume_mode"), stored.get("resume_from_path")) == ("resume_path", named):
-                self._damaged = damaged
-                return last
+        try:
+            last, damaged = self.checkpoints.newest(self._warn, self._open_checkpoint)
+        except UserError as error:
+            self._warn(first_line(error))
+            return None
+        stored = last.manifest.settings["trainer"] if last else {}
+        if (stored.get("resume_mode"), stored.get("resume_from_path")) == ("resume_path", named):
+            self._damaged = damaged
+            return last
         return None

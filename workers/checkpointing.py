@@ -1,6 +1,7 @@
 """A worker's share of saving and loading checkpoints."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
 from functools import partial
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rlcore.checkpoint import MODEL_FILES, Checkpoint, StoredFile
+from rlcore.errors import UserError
+from workers.cluster import heartbeat
 from workers.fsdp.export import save_configs
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
@@ -62,9 +65,37 @@ class Checkpointing:
         return files
 
     def load(self, checkpoint: Checkpoint, roles: list[str]) -> None:
+        """If a file is damaged, every rank raises `DamagedCheckpoint` before any has loaded anything."""
+        self._verify(checkpoint)
         for role in roles:
             load_state(*self._trained[role], checkpoint.path / role)
+
+    def _verify(self, checkpoint: Checkpoint) -> None:
+        """Each rank hashes its share of the files, and then learns what the others found."""
+        own_error = None
+        try:
+            checkpoint.verify(_files_of_this_rank(checkpoint.unverified), heartbeat.beat)
+        except UserError as error:
+            own_error = error
+        errors: list[UserError | None] = [None] * dist.get_world_size()
+        dist.all_gather_object(errors, own_error, group=self._group)
+        first_error = next(filter(None, errors), None)
+        if first_error:
+            raise first_error
 
     def _copy_on_device_thread(self, state: TrainedState, name: str) -> Tensor:
         """The engine may be generating. On its thread, the copy runs between two of its steps and on its stream."""
         return self._device_thread.submit(state.copy_shard, name).result()
+
+
+def _files_of_this_rank(shard_files: Iterable[str]) -> list[str]:
+    """Gives each file to one rank. Without replicas that rank reads it next, and may find it in the page cache."""
+    by_role = defaultdict(list)
+    for name in sorted(shard_files, key=lambda name: (len(name), name)):  # so that __10_0 comes after __9_0
+        by_role[Path(name).parent].append(name)
+    return [
+        name
+        for names in by_role.values()
+        for saving_rank, name in enumerate(names)
+        if saving_rank * dist.get_world_size() // len(names) == dist.get_rank()
+    ]

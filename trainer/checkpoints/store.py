@@ -33,17 +33,19 @@ class CheckpointStore:
             if _NAME.fullmatch(path.name) and not is_ours(path):
                 raise UserError(not_ours(path))
 
-    def newest(self, warn: Callable[[str], None]) -> tuple[Checkpoint | None, list[Path]]:
-        """The last that is whole, and the damaged ones after it. That all are damaged is an error."""
+    def newest(
+        self, warn: Callable[[str], None], open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint.open
+    ) -> tuple[Checkpoint | None, list[Path]]:
+        """Returns the last checkpoint that opens, and the damaged ones after it. It is an error if all are damaged."""
         faults: dict[Path, str] = {}
         for step in reversed(self.steps()):
             try:
-                checkpoint = Checkpoint.open(self.path(step))
+                checkpoint = open_checkpoint(self.path(step))
             except DamagedCheckpoint as fault:
                 faults[self.path(step)] = str(fault)
                 continue
             for fault_text in faults.values():
-                warn(f"{fault_text} The last whole checkpoint is that of step {step}.")
+                warn(f"{fault_text} Falling back to the checkpoint of step {step}.")
             return checkpoint, list(faults)
         if faults:
             remedy = "No checkpoint is whole. Restore one, or start afresh with trainer.resume_mode=disable."

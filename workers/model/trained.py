@@ -19,7 +19,9 @@ from workers.model.lora import Adapters, stored_name
 
 def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: Path) -> PreTrainedModel:
     """In float32. Under LoRA it needs the `base` model, and writes the adapter alone to `adapter_folder`."""
-    files, weights = checkpoint.path / MODEL_FILES, read_weights(checkpoint.path / "actor")
+    checkpoint = checkpoint.verified()
+    files = checkpoint.path / MODEL_FILES
+    weights = read_weights(checkpoint.path / "actor")
     if not checkpoint.has_adapters:
         config = open_config(WeightsSettings(path=str(files), trust_remote_code=base.trust_remote_code))
         with torch.device("meta"):
