@@ -2,10 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import sys
+import threading
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,18 +17,19 @@ from peft import PeftModel
 from safetensors.torch import load_file
 
 from rlcore.checkpoint import Checkpoint
-from rlcore.errors import UserError
+from rlcore.errors import RunFailed, UserError, WorkersLost
+from tests.support.checkpoints import FIXTURE, flip_a_byte, save_in_pieces
 from tests.support.models import make_model, open_plain, save_model
 from tests.support.settings import sums, write_rows
-from tests.support.workers import ReusableWorker, read_lines, samples
+from tests.support.workers import Borrowed, ReusableWorker, read_lines, samples
 from trainer import export
 from trainer.checkpoints import saver
 from trainer.experience import SynchronousExperience
 from trainer.learner import Learner
 from trainer.validation import Validator
 from workers import checkpointing
+from workers.hybrid import HybridWorker
 
-FIXTURE = Path(__file__).parents[1] / "fixtures/format_1"
 LEARNING = ["actor.optim.lr=0.003", "actor.optim.lr_scheduler_type=cosine", "actor.ppo_mini_batch_size=2"]
 ADAPTIVE_KL = ["algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl={type: adaptive, kl_coef: 0.1, horizon: 20}"]
 OFFLOAD = ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"]
@@ -159,6 +164,124 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(run, capsy
         run(*steps(2))
 
 
+@pytest.mark.parametrize("file", ["actor/.metadata", "model/config.json"])
+def test_the_driver_hashes_the_small_files_and_leaves_the_shards(file, tmp_path):
+    folder = Path(shutil.copytree(FIXTURE / "lora/global_step_2", tmp_path / "copy"))
+    flip_a_byte(folder / "actor/__0_0.distcp")
+    assert Checkpoint.open_lazily(folder).unverified == ("actor/__0_0.distcp", "actor/__1_0.distcp")
+    flip_a_byte(folder / file)
+    with pytest.raises(UserError, match=f"{file} is damaged"):
+        Checkpoint.open_lazily(folder)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "log.txt"}
+
+
+def test_damage_that_a_worker_finds_costs_no_restart_and_changes_nothing_until_a_load(run, capsys):
+    settings = [*steps(2), "trainer.max_restarts=0"]
+    folder = run(*settings)
+    want = weights(folder)
+    shutil.rmtree(folder / "final")
+    for step in (1, 2):
+        flip_a_byte(folder / f"global_step_{step}/actor/__0_0.distcp")
+    before = contents(folder)
+    with pytest.raises(UserError, match=r"(?s)step_2.*checksum differs.*step_1.*checksum differs.*No checkpoint is"):
+        run(*settings)
+    assert contents(folder) == before
+
+    flip_a_byte(folder / "global_step_1/actor/__0_0.distcp")  # which repairs it
+    capsys.readouterr()
+    run(*settings)
+    assert "its checksum differs. Falling back to the checkpoint of step 1." in capsys.readouterr().out
+    assert saved(folder) == ["1", "2", "2.damaged-1"]
+    torch.testing.assert_close(weights(folder), want, atol=0, rtol=0)
+
+
+def test_a_restart_passes_over_a_damaged_checkpoint_and_later_trusts_its_replacement(
+    run, group_of, tmp_path, monkeypatch, capsys
+):
+    real_learn = Learner.learn
+    losses = []
+
+    def learn(learner, step, samples):
+        if step == 3 and len(losses) < 2:
+            if not losses:
+                flip_a_byte(tmp_path / "run/global_step_2/actor/__0_0.distcp")
+            losses.append(step)
+            raise WorkersLost("a worker died.")
+        return real_learn(learner, step, samples)
+
+    monkeypatch.setattr(Learner, "learn", learn)
+    with saving_in_pieces(group_of(1)):  # so that step 2 is on the disk when step 3 begins
+        folder = run(*steps(3), "trainer.max_restarts=2")
+    assert re.findall(r"Resuming from step (\d)", capsys.readouterr().out) == ["1", "2"]
+    assert saved(folder) == ["1", "2", "2.damaged-1", "3"]
+
+
+def test_a_damaged_checkpoint_is_refused_by_path_by_validation_and_by_export(run, tmp_path, monkeypatch, capsys):
+    folder = Path(shutil.copytree(FIXTURE / "lora", tmp_path / "run"))
+    other = Path(shutil.copytree(FIXTURE / "lora", tmp_path / "other"))
+    flip_a_byte(folder / "global_step_2/actor/__1_0.distcp")
+    settings = fixture_settings("lora")
+    by_path = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder}/global_step_2"]
+    for name, overrides in [("new", by_path), ("other", by_path), ("run", ["trainer.val_only=true"])]:
+        with pytest.raises(UserError, match=r"__1_0\.distcp is damaged"):
+            run(*settings, f"data.val_files={FIXTURE}/data.jsonl", *overrides, name=name)
+    assert saved(other) == ["2"] and not (other / "earlier").exists()
+    with pytest.raises(SystemExit, match="2"):
+        run_export(monkeypatch, folder, tmp_path / "out", "--base_model", FIXTURE / "model")
+    assert "__1_0.distcp is damaged" in capsys.readouterr().err
+
+
+@contextmanager
+def saving_in_pieces(group):
+    call = group.call
+
+    def call_in_pieces(method, *arguments):
+        if method is HybridWorker.stage_checkpoint:
+            call(ReusableWorker.run, save_in_pieces)
+        return call(method, *arguments)
+
+    with mock.patch.object(group, "call", call_in_pieces):
+        yield
+
+
+def test_training_waits_for_a_save_in_pieces_which_follows_the_steps_metrics(run, group_of, tmp_path, monkeypatch):
+    group = group_of(1)
+    folder = tmp_path / "run"
+    real_call_aside = group.call_aside
+    real_take = SynchronousExperience.take
+    events = []
+
+    def call_aside(*arguments):
+        events.append(("write", figures(folder)[-1]["step"]))
+        return real_call_aside(*arguments)
+
+    def take(experience):
+        events.append(("generate", saved(folder)))
+        return real_take(experience)
+
+    monkeypatch.setattr(group, "call_aside", call_aside)
+    monkeypatch.setattr(SynchronousExperience, "take", take)
+    with saving_in_pieces(group):
+        run(*steps(2))
+    assert events == [("generate", []), ("write", 1), ("generate", ["1"]), ("write", 2)]
+
+
+def test_a_save_in_pieces_that_hangs_counts_as_lost_workers(run, group_of, monkeypatch):
+    released = threading.Event()
+
+    def hang(*_):
+        released.wait()
+        raise WorkersLost("the group was closed.")
+
+    monkeypatch.setattr(group_of(1), "call_aside", hang)
+    monkeypatch.setattr(Borrowed, "close", lambda _: released.set())
+    with saving_in_pieces(group_of(1)), pytest.raises(RunFailed, match="files have not grown for 1 s"):
+        run(*steps(2), "actor_rollout_ref.nccl_timeout=1", "trainer.max_restarts=0")
+
+
 def fill_the_disk(_, full):
     """/dev/full takes the place of the rank's file, and refuses every write as a full disk does."""
     real = checkpointing.__dict__.setdefault("real_write", checkpointing.write_shards)
@@ -172,13 +295,15 @@ def fill_the_disk(_, full):
     checkpointing.write_shards = write if full else real
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_and_rotation_goes_on_afterwards(run, group_of, capsys):
+@pytest.mark.parametrize("in_pieces", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_full_disk_leaves_the_last_checkpoint_and_rotation_goes_on_afterwards(run, group_of, capsys, in_pieces):
     keep = "trainer.max_actor_ckpt_to_keep=1"
     folder = run(*steps(2), keep, workers=2)
     assert saved(folder) == ["2"]
     group_of(2).call(ReusableWorker.run, fill_the_disk, True)
     try:
-        run(*steps(3), keep, workers=2)
+        with saving_in_pieces(group_of(2)) if in_pieces else nullcontext():
+            run(*steps(3), keep, workers=2)
     finally:
         group_of(2).call(ReusableWorker.run, fill_the_disk, False)
     output = capsys.readouterr().out
@@ -196,7 +321,7 @@ def test_a_disk_with_no_room_for_a_checkpoint_is_refused_before_training(run, mo
 
 def test_data_and_models_are_known_by_their_content(run, tmp_path, model_path, capsys):
     folder = run(*steps(1))
-    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "log.txt"}
+    before = contents(folder)
     for overrides, rows, words in [
         ([], sums(7), "other data"),
         ([f"model.path={save_model(tmp_path / 'other', make_model(seed=1))}"], None, "another model"),

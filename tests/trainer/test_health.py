@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from rlcore.errors import RunStopped
+from tests.support.checkpoints import flip_a_byte
 from tests.support.settings import sums, write_rows
 from tests.support.workers import read_lines
 from trainer.health import monitor
@@ -82,6 +83,18 @@ def test_a_rollback_goes_on_from_before_the_trouble_at_a_lower_rate(run, loops_f
     (folder / "findings.jsonl").unlink()  # the checkpoint has the rollback too
     run(*STEPS, *held_out, "health.action=rollback", "trainer.total_training_steps=10")
     assert read_lines(folder / "metrics.jsonl")[-1]["actor/lr"] == 0.00025
+
+
+@pytest.mark.slow
+def test_a_rollback_passes_over_a_damaged_checkpoint(run, loops_from_step_6, tmp_path, capsys):
+    with pytest.raises(RunStopped):
+        run(*STEPS, "health.action=stop", name="stopped")
+    (damaged,) = tmp_path.glob("stopped/global_step_4/actor/*.distcp")
+    flip_a_byte(damaged)
+    folder = run(*STEPS, "health.action=rollback", "trainer.max_restarts=0", name="stopped")
+    output = capsys.readouterr().out
+    assert "Falling back to the checkpoint of step 2" in output and "Resuming from step 2" in output
+    assert (folder / "global_step_4.damaged-1").exists() and (folder / "final").exists()
 
 
 def test_rollbacks_are_bounded_and_go_to_the_start_with_no_checkpoint(run, loops_from_step_6, tmp_path, capsys):
