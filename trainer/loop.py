@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Container
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlcore.checkpoint import Progress
@@ -20,6 +20,7 @@ from trainer.signals import Signals
 from trainer.speed import Speedometer
 from trainer.stopwatch import Stopwatch
 from trainer.validation import BestModel, Validator
+from workers.rollout.worker import OUT_OF_MEMORY_METRIC
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Loop:
     speed: Speedometer
     profiled: Profiler
     progress: Progress  # as of the last update, and so what a signal saves
+    _generation_errors: float = field(default=0, init=False)
 
     def train(self) -> None:
         try:
@@ -67,12 +69,21 @@ class Loop:
             metrics |= sample_metrics(samples) | self.learner.learn(step, samples)
             with self.timed("update_weights"):
                 metrics |= self.experience.publish_weights(step)
+        self._warn_if_generation_shrank(metrics)
         with self.timed("write_samples"):
             self.recorder.record_samples(step, samples.trained)
         metrics |= self.timed.take() | {"perf/driver_cpu_s": time.process_time() - cpu_seconds}
         metrics |= self.speed.measure(samples, metrics) | {"training/global_step": step}
         state: dict[str, Any] = {"kl_coefficient": self.learner.kl_coefficient, "rollbacks": self.monitor.rollbacks}
         self.progress = Progress(step=step, **self.experience.place() | state, unvalidated=metrics)
+
+    def _warn_if_generation_shrank(self, metrics: Metrics) -> None:
+        if (errors := metrics.get(OUT_OF_MEMORY_METRIC, 0)) > self._generation_errors:
+            self._generation_errors = errors
+            self.recorder.console.warn(
+                "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
+                "changed. log.txt has the new limits."
+            )
 
     def _close_step(self, time_left: Callable[[], str] = str) -> None:
         """Validates, logs, looks for trouble and saves."""

@@ -67,7 +67,9 @@ class TrainingWorker(Worker):
             self._place(model, role)
         self.trained = {role: self._prepare(role, settings) for role, settings in learners.items()}
         self._checkpointing = Checkpointing(
-            {role: (self._models[role], t.optimizer) for role, t in self.trained.items()}, context.device_thread
+            {role: (self._models[role], t.optimizer) for role, t in self.trained.items()},
+            context.device_thread,
+            in_pieces=self.plan.host.saves_in_pieces,
         )
 
     @dispatch(split=by_tokens, join=concatenate)

@@ -1,11 +1,11 @@
-"""An update that runs out of memory on one rank is tried again on all, in smaller pieces."""
+"""An update or a generation step that runs out of memory is tried again, in smaller pieces."""
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from rlcore.errors import UserError
-from tests.support.workers import ReusableWorker
+from tests.support.workers import ReusableWorker, read_lines, samples
 from workers.hybrid import HybridWorker
 
 STEPS = ["actor.optim.lr=0.003", "trainer.total_training_steps=2", "actor.ppo_max_token_len_per_gpu=128"]
@@ -28,12 +28,12 @@ def limit_memory(worker, most_tokens, when):
         worker.actor.model.model.layers[1 if when != "backward" else 0].mlp.register_forward_hook(check)
 
 
-def limited(monkeypatch, group, *limit):
+def limited(monkeypatch, group, *limit, change=limit_memory):
     call = group.call
 
     def limiting(method, *arguments):
         if method is HybridWorker.describe:
-            call(ReusableWorker.run, limit_memory, *limit)
+            call(ReusableWorker.run, change, *limit)
         return call(method, *arguments)
 
     monkeypatch.setattr(group, "call", limiting)
@@ -64,3 +64,22 @@ def test_a_sequence_that_cannot_fit_ends_the_run_with_the_remedy(run, group_of, 
     limited(monkeypatch, group_of(2), 3, "forward")
     with pytest.raises(UserError, match=r"on one sequence of \d+ tokens, even with recomputation"):
         run(*STEPS, workers=2)
+
+
+def fail_one_prefill(worker):
+    runner = worker.engine.core.runner
+
+    def fail_once(_):
+        del runner.prefill
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    runner.prefill = fail_once
+
+
+def test_generation_that_runs_out_warns_once_and_draws_the_same_samples(run, group_of, monkeypatch, capsys):
+    roomy = run(*STEPS, name="roomy")
+    limited(monkeypatch, group_of(1), change=fail_one_prefill)
+    tight = run(*STEPS)
+    assert capsys.readouterr().out.count("Warning: generation ran out of memory") == 1
+    assert [line["perf/generation_out_of_memory"] for line in read_lines(tight / "metrics.jsonl")] == [1, 1]
+    assert [s["response_ids"] for s in samples(tight, 2)] == [s["response_ids"] for s in samples(roomy, 2)]

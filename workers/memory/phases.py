@@ -81,7 +81,7 @@ class Phases:
             offloaded=int(hardware.workers_per_node * offloaded * (1 + MOST_ROUNDING)),
             export=actor.memory.activations.width * needs.policy.parameters.total if actor else 0,
             checkpoint_copy=hardware.workers_per_node * sum(memory.gradient + memory.optimizer for memory in trained),
-            checkpoint_piece=hardware.workers_per_node * 3 * max((m.largest_shard for m in trained), default=0),
+            checkpoint_piece=hardware.workers_per_node * max((m.largest_shard for m in trained), default=0),
             available=hardware.host,
         )
 

@@ -31,6 +31,10 @@ class RolloutEngine(Protocol):
     footprint: Footprint
     notes: list[str]  # for the user, at start-up
 
+    @property
+    def out_of_memory_errors(self) -> int:
+        """How often it has run out of memory and gone on with less."""
+
     def start(self, cache_bytes: int) -> None:
         """Called once, on the device's thread, when the trainer's models are in place. It ends asleep."""
 

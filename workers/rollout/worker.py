@@ -16,6 +16,8 @@ from workers.rollout.build import build_engine
 from workers.weights import in_buckets
 from workers.worker import Worker
 
+OUT_OF_MEMORY_METRIC = "perf/generation_out_of_memory"
+
 
 class RolloutWorker(Worker, ABC):
     """A subclass says where the weights come from. Its constructor ends with `_start_engine`."""
@@ -32,7 +34,8 @@ class RolloutWorker(Worker, ABC):
         self._weight_version, self._engine_is_current = weight_version, False
         self._seed(weight_version)
         await self.wake()
-        return self._peaks.take()
+        errors = self.engine.out_of_memory_errors
+        return self._peaks.take() | ({OUT_OF_MEMORY_METRIC: errors} if errors else {})
 
     @dispatch()
     async def wake(self) -> None:

@@ -104,6 +104,7 @@ def _replace_cuda(gpu):
         **dict.fromkeys(["is_initialized", "is_bf16_supported"], lambda **_: True),
         "current_device": lambda: 0,
         "device_count": lambda: 1,
+        "get_device_capability": lambda *_: (9, 0),
         "get_rng_state": lambda *_: torch.zeros(16, dtype=torch.uint8),
         "set_rng_state": _Idle,
         "mem_get_info": lambda *_: (gpu.total - gpu.outside - gpu.allocated, gpu.total),

@@ -157,6 +157,7 @@ def learn(worker, settings, thoroughly):
         worker.backward(prepared(Batch.from_rows([[5]], [[6]], [0]), objectives[role]), objectives[role], role)
         worker.step(1e-6, role)
         for batch in fullest_batches(settings, plan.updates[role].token_budget, 2) if thoroughly else ():
+            worker.trained[role].optimizer.adamw.zero_grad()  # as the last mini-batch's step would have
             worker.backward(prepared(batch, objectives[role]), objectives[role], role)
         if thoroughly:
             worker.step(1e-6, role)

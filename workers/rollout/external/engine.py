@@ -43,6 +43,8 @@ _SECOND_HAND = re.compile(
 class ExternalEngine:
     """A `RolloutEngine`. Each member of the team sends its own requests, and its own card's copy of the weights."""
 
+    out_of_memory_errors = 0  # vLLM and SGLang end instead
+
     def __init__(
         self,
         model: PreTrainedModel,

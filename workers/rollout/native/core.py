@@ -40,6 +40,7 @@ class EngineCore:
         self.limits = scheduler.limits
         self.weights = EngineWeights(model)
         self.blocked = BlockedWeights(model)
+        self.out_of_memory_errors = 0
         self._transform = transform
         self._sizer = sizer
         self._device = model.device
@@ -148,6 +149,7 @@ class EngineCore:
 
     def _shrink(self, error: Exception) -> None:
         """Lowers one limit, and throws away all that the failed work may have left half written."""
+        self.out_of_memory_errors += 1
         stage, size = self._stage
         change = self.limits.shrink(
             stage,

@@ -24,6 +24,10 @@ class NativeEngine:
         self._stepping: asyncio.Task[None] | None = None
         self._awake, self._paused = False, False
 
+    @property
+    def out_of_memory_errors(self) -> int:
+        return self.core.out_of_memory_errors
+
     def start(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
 
