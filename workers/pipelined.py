@@ -46,6 +46,7 @@ class SendingWorker(TrainingWorker):
                 try:
                     self._link_to(number, address).send(messages)
                 except RuntimeError as error:
+                    self._links.pop(number, None)  # a link that fails has closed itself
                     faults[mine.pop(number).name] = first_line(error)
         self._peaks.enter(None)
         return self._peaks.take(), faults
