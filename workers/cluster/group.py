@@ -19,6 +19,7 @@ from workers.cluster.causes import first_cause, is_second_hand
 from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
+from workers.cluster.ray_defaults import ray_variables
 from workers.cluster.watch import Watch
 
 # Far above any real load, so that a control call never queues behind requests.
@@ -43,7 +44,8 @@ class WorkerGroup:
     ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
         self._pool, self.devices, self._streams = pool, pool.devices, count()
-        host: Any = ray.remote(runtime_env={"env_vars": allocator_variables(pool.devices.kind)})(Host)
+        variables = allocator_variables(pool.devices.kind) | ray_variables()
+        host: Any = ray.remote(runtime_env={"env_vars": variables})(Host)
         self._hosts = [
             host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
             for rank in range(pool.devices.workers)

@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from workers.cluster.group import CALLS_AT_ONCE
 from workers.cluster.host import WorkerContext
+from workers.cluster.ray_defaults import ray_variables
 from workers.rollout.external.environment import engine_environment
 from workers.rollout.external.server import EngineServer
 
@@ -40,7 +41,7 @@ class Team:
 def start_server(cards: list[str], ranks: range, name: str | None = None) -> Any:
     """On this node. It reserves nothing, since the team holds the devices already."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    actor: Any = ray.remote(EngineServer)
+    actor: Any = ray.remote(runtime_env={"env_vars": ray_variables()})(EngineServer)
     options = actor.options(name=name, num_cpus=0, max_concurrency=CALLS_AT_ONCE, scheduling_strategy=here)
     return options.remote(len(ranks), engine_environment(cards, ranks, torch.get_num_threads()))
 
