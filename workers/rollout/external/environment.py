@@ -2,6 +2,7 @@
 
 import os
 import re
+import sysconfig
 from collections.abc import MutableMapping
 
 import torch
@@ -16,6 +17,7 @@ def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str
     """`cards` are entries of CUDA_VISIBLE_DEVICES. On a CPU, each of the node's `ranks` gets `threads`."""
     environment = {
         "CUDA_VISIBLE_DEVICES": ",".join(cards) or "-1",  # vLLM reads an empty one as cards yet to come
+        "PATH": _path_with_scripts(),
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # where the cause of a failed start is looked for
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # the run has checked the lengths itself
@@ -35,6 +37,18 @@ def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": _core_lists(ranks, threads),
     }
+
+
+def _path_with_scripts() -> str:
+    """PATH with the Python environment's `bin` on it, even if the environment has not been activated.
+
+    The engines compile kernels with tools that pip installs there, such as `ninja`, and run them by name.
+    """
+    scripts = sysconfig.get_path("scripts")
+    folders = os.get_exec_path()
+    if scripts not in folders:
+        folders.insert(0, scripts)
+    return os.pathsep.join(folders)
 
 
 def _core_lists(ranks: range, threads: int) -> str:
