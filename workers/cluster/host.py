@@ -76,6 +76,8 @@ class Host:
             device = open_device(devices.kind)
             cores = int(next(n for n in ray.nodes() if n["NodeID"] == node_id)["Resources"]["CPU"])
             torch.set_num_threads(max(cores // devices.on_node, 1))
+            # cuDNN attention builds a new plan for every sequence length, and lengths here rarely repeat.
+            torch.backends.cuda.enable_cudnn_sdp(False)
             self._join_ranks(rank, devices.workers, device, meeting_point, timeout)
             return worker_class(WorkerContext(rank, devices, device, self._device_thread), *arguments)
 
