@@ -37,16 +37,21 @@ class Wandb:
         import wandb
 
         self._wandb, self._rows = wandb, list[list[Any]]()
-        self._run = wandb.init(
-            id=os.environ.get("WANDB_RUN_ID") or run_id,
-            resume="allow",
-            allow_val_change=True,
-            project=settings.trainer.project_name,
-            name=settings.trainer.experiment_name,
-            config=settings.model_dump(mode="json"),
-            dir=os.environ.get("WANDB_DIR") or folder,
-            settings=wandb.Settings(console="off", finish_timeout=UPLOAD_SECONDS),
-        )
+        try:
+            self._run = wandb.init(
+                id=os.environ.get("WANDB_RUN_ID") or run_id,
+                resume="allow",
+                allow_val_change=True,
+                project=settings.trainer.project_name,
+                name=settings.trainer.experiment_name,
+                config=settings.model_dump(mode="json"),
+                dir=os.environ.get("WANDB_DIR") or folder,
+                settings=wandb.Settings(console="off", finish_timeout=UPLOAD_SECONDS),
+            )
+        except Exception:
+            # wandb's service process keeps the id of a run that failed to start, and would refuse it as in use.
+            wandb.teardown(exit_code=1)
+            raise
         self.place = f"{Path(self._run.dir).parent}, for `wandb sync`" if self._run.offline else str(self._run.url)
         self._next_step = None if self._run.offline else self._run.step  # only the server knows where it has got to
 
