@@ -21,10 +21,12 @@ INSTALLED := $(VENV)/.installed$(addprefix -,$(EXTERNAL))
 install: $(INSTALLED)
 
 # torch goes first, so that the Triton that its CUDA builds pin is the one installed.
+# Its build is chosen to suit the NVIDIA driver, unless TORCH_BUILD names one.
 $(INSTALLED): pyproject.toml $(CONSTRAINTS) constraints/common.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlcore needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c $(CONSTRAINTS) torch
+	torch=$$($(PYTHON) scripts/choose_torch.py $(CONSTRAINTS) --engine=$(EXTERNAL) --build=$(TORCH_BUILD)) && \
+		$(BIN)/pip install -c $(CONSTRAINTS) $$torch
 	$(BIN)/pip install -c $(CONSTRAINTS) -e '.[$(EXTRAS)]'
 	echo $(EXTERNAL) > $(VENV)/.engine
 	touch $@
