@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from rlcore.errors import RunFailed, UserError, WorkersLost, first_line
 
 _TRANSPORT = re.compile(r"gloo/transport|NCCL|ProcessGroupGloo")
-_NO_MEMORY = re.compile("can't allocate memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED")
+_NO_MEMORY = re.compile(r"can't allocate memory|CUDA( error:|\]:)? out of memory|CUBLAS_STATUS_ALLOC_FAILED")
 _COLOURS = re.compile(r"\x1b\[\d+m")
 
 
