@@ -74,6 +74,7 @@ def test_a_launch_is_refused_only_for_a_forks_keys(launcher, name, refused):
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", [pytest.param(None, id="native"), on("vllm")])
 def test_the_launch_with_every_key_trains(launcher, model_path, tmp_path, monkeypatch, engine):
+    pytest.importorskip("wandb")
     source = ["--local_dataset_path", str(shared_data("gsm8k")), "--local_dir", str(tmp_path / "data/gsm8k")]
     monkeypatch.setattr(sys, "argv", ["gsm8k", *source])
     gsm8k.main()

@@ -48,7 +48,7 @@ def test_the_verdict_gives_the_course_and_the_first_collapse(tmp_path):
 @pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 @pytest.mark.parametrize("runs", [1, 2])
 def test_the_page_is_quiet_and_readable_and_markup_stays_text(tmp_path, runs):
-    from playwright.sync_api import sync_playwright
+    sync_playwright = pytest.importorskip("playwright.sync_api").sync_playwright
 
     folders = [make_run(tmp_path / "<b>sick", True), make_run(tmp_path / "other", False, 45, "actor.optim.lr=0.1")]
     command = [sys.executable, "-m", "trainer.report", *folders[:runs]]

@@ -9,7 +9,6 @@ import sys
 import threading
 
 import pytest
-from wandb.proto.wandb_internal_pb2 import Record
 
 from rlcore.data.records import make_row
 from tests.support.settings import settings_of, write_rows
@@ -18,6 +17,8 @@ from trainer import tracking
 from trainer.console import Console
 from trainer.trackers import SAMPLE_COLUMNS, TRACKERS
 from trainer.tracking import Tracking
+
+Record = pytest.importorskip("wandb.proto.wandb_internal_pb2", reason="needs wandb").Record
 
 
 @pytest.fixture(autouse=True)
