@@ -20,6 +20,14 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
+def write_json(path: Path, content: Any) -> None:
+    """Replaces the file in one step, so that a killed process never leaves half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    partial.replace(path)
+
+
 def train(folder: Path, settings: dict[str, Any], *flags: str, module: str = "trainer.main") -> list[dict[str, float]]:
     """Returns the lines of metrics.jsonl."""
     subprocess.run([*command(folder, settings, module), *flags], check=True)
