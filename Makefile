@@ -61,8 +61,8 @@ $(VENV)/.benchmarks: $(INSTALLED)
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks.step $(ARGS)
 
-check-gpu: $(VENV)/.benchmarks
-	$(BIN)/python -m benchmarks.check_gpu
+check-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.check_gpu $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m rlcore.settings.reference > docs/settings.md

@@ -7,6 +7,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+SPECIAL_TOKENS = ("<pad>", "<eos>", "<unk>")
 QWEN3_1_7B = {
     "model_type": "qwen3",
     "hidden_size": 2048,
@@ -37,7 +38,7 @@ SMALL = {
 
 def word_tokenizer(words: list[str]) -> Any:
     """Each word, between spaces, is one token."""
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<eos>", "<unk>", *words])}
+    vocabulary = {word: index for index, word in enumerate([*SPECIAL_TOKENS, *words])}
     backend = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", unk_token="<unk>")

@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from benchmarks import long_tail, noise_reward
 from benchmarks.launch import train
-from benchmarks.random_models import QWEN3_1_7B, QWEN25_1_5B, SMALL, random_model, word_tokenizer
+from benchmarks.random_models import QWEN3_1_7B, QWEN25_1_5B, SMALL, SPECIAL_TOKENS, random_model, word_tokenizer
 from rlcore.data.arithmetic import make_splits
 from rlcore.data.files import write_splits
 from rlcore.data.records import make_row
@@ -23,6 +24,7 @@ SHAPES = {
     "small": (SMALL, 1024),
     "small-qwen2": (SMALL | {"model_type": "qwen2"}, 1024),
 }
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 Rows = list[dict[str, Any]]
 
 
@@ -52,7 +54,7 @@ class Workload:
         """With no `shape`, the quickstart's."""
         if shape is None:
             return make_splits()["train"][: self.prompts * steps]
-        words, rng = _words(shape), random.Random(0)
+        words, rng = made_up_words(shape), random.Random(0)
         texts = (" ".join(rng.choices(words, k=self.prompt_tokens)) for _ in range(self.prompts * steps))
         return [make_row("noise", text, "", chat=False) for text in texts]
 
@@ -82,11 +84,17 @@ class Workload:
         return train(folder / "run", settings | more, module=long_tail.__name__ if self.median else "trainer.main")
 
 
-def write_model(shape: str | None, folder: Path, device: str) -> str:
-    """Returns its path. With no `shape`, that of the quickstart's model."""
+def write_model(shape: str | None, folder: Path, device: str, known_words: Sequence[str] = ()) -> str:
+    """Returns its path. With no `shape`, that of the quickstart's model.
+
+    The vocabulary has as many of `known_words` as fit, and made-up words for the rest.
+    """
     if shape is None:
         return PRETRAINED
-    tokenizer = word_tokenizer(_words(shape))
+    made_up = made_up_words(shape)
+    words = [word for word in dict.fromkeys([*known_words, *made_up]) if word not in SPECIAL_TOKENS]
+    tokenizer = word_tokenizer(words[: len(made_up)])
+    tokenizer.chat_template = _CHAT_TEMPLATE
     torch.manual_seed(0)
     random_model(SHAPES[shape][0], tokenizer, device, torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(tokenizer_path(str(folder)))
@@ -98,8 +106,8 @@ def tokenizer_path(model: str) -> str:
     return model if model == PRETRAINED else f"{model}/tokenizer"
 
 
-def _words(shape: str) -> list[str]:
-    return [f"w{index}" for index in range(SHAPES[shape][1] - 3)]
+def made_up_words(shape: str) -> list[str]:
+    return [f"w{index}" for index in range(SHAPES[shape][1] - len(SPECIAL_TOKENS))]
 
 
 WORKLOADS = {

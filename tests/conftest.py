@@ -11,6 +11,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from benchmarks.check_gpu.machine import Requirements, visible_gpus
+from tests.support.groups import SharedGroups
 from tests.support.models import make_model, save_model
 from tests.support.workers import ReusableWorker
 from workers.cluster.connection import connect
@@ -22,8 +24,10 @@ torch.set_num_threads(1)  # the models are tiny, and workers need the other core
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    for marker in item.iter_markers("gpu"):
+        reason = Requirements(**marker.kwargs).skip_reason(visible_gpus())
+        if reason:
+            pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")
@@ -35,16 +39,13 @@ def cluster():
 @pytest.fixture(scope="session")
 def group_of(cluster):
     """`group_of(workers, kind)`: one group of each size for the whole session. A `number` gives another."""
-    groups = []
 
-    @cache
-    def start(workers, kind, number):
-        groups.append(WorkerGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120))
-        return groups[-1]
+    def start(workers, kind):
+        return WorkerGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120)
 
-    yield lambda workers, kind="cpu", number=0: start(workers, kind, number)
-    for group in groups:
-        group.close()
+    groups = SharedGroups(start, torch.cuda.device_count())
+    yield groups.get
+    groups.close()
 
 
 @pytest.fixture(scope="session")

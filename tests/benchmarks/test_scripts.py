@@ -1,5 +1,6 @@
 """The scripts that `make check-gpu` runs, here on the CPU."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 
 from benchmarks.random_models import SMALL
 from benchmarks.workloads import SHAPES, WORKLOADS, write_model
+from rlcore.data.records import make_row
+from tests.support.settings import write_rows
 
 pytestmark = pytest.mark.slow
 
@@ -23,6 +26,20 @@ def output_of(*command):
 
 def test_a_model_trained_from_scratch_learns_by_grpo():
     assert "a gain of 0.5: met" in output_of("benchmarks.from_scratch", "--device", "cpu")
+
+
+@pytest.mark.parametrize("has_data", [False, True])
+def test_the_check_trains_the_recipe_and_summarizes_it(tmp_path, has_data):
+    rows = [make_row("openai/gsm8k", f"What is {number} plus one?", str(number + 1)) for number in range(12)]
+    data = ["--data", write_rows(tmp_path, rows)] if has_data else []
+    output_of("benchmarks.check_gpu", "recipe", "--device", "cpu", "--summary", str(tmp_path / "summary.json"), *data)
+    result = json.loads((tmp_path / "summary.json").read_text())["parts"]["recipe"]
+    assert result["status"] == "passed"
+    report = result["metrics"]
+    assert report["prompts_per_step"] == 4
+    assert [step["prompt_length/mean"] == 5 for step in report["steps"]] == [has_data] * 3
+    assert min(step["seconds"]["step"]["roofline"] for step in report["steps"]) > 0
+    assert set(report["peak_memory_gib"]) >= {"gen", "old_log_prob", "ref", "update_actor", "update_weights"}
 
 
 def test_the_step_benchmark_runs_both_trainers_on_the_same_lengths():

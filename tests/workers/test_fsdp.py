@@ -245,7 +245,9 @@ def test_small_updates_add_up_from_a_bfloat16_checkpoint(group_of, tmp_path):
     assert (1 - weight).tolist() == pytest.approx([1e-4] * 32, rel=0.05)
 
 
-@pytest.mark.parametrize(("workers", "kind"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("workers", "kind"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu(bfloat16=True))]
+)
 def test_bfloat16_stays_near_float32_and_is_exported_as_bfloat16(group_of, model_path, tmp_path, workers, kind):
     path = model_path("qwen3", head_dim=16)
     group = load_computing_in_bfloat16(group_of(workers, kind), path, "actor.use_kl_loss=true")
@@ -342,7 +344,9 @@ def test_a_float32_output_layer_is_not_rounded_in_the_engine_or_the_trainer(grou
     assert max(errors(True)) < 1e-5 and min(errors(False)) > 1e-3
 
 
-@pytest.mark.parametrize(("workers", "kind"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("workers", "kind"), [(2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu(bfloat16=True))]
+)
 def test_lora_in_bfloat16_keeps_float32_adapters_on_a_frozen_16_bit_model(group_of, model_path, workers, kind):
     path, overrides = model_path("qwen3", head_dim=16), ["model.lora_rank=4", "actor.use_kl_loss=true"]
     group = load_computing_in_bfloat16(group_of(workers, kind), path, *overrides)

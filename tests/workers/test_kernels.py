@@ -50,7 +50,7 @@ def problem(device, dtype, heads=4, kv_heads=2, key_dim=16, value_dim=16, sinks=
         pytest.param("cpu", torch.float32, 1e-5, marks=INTERPRETED),
         pytest.param("cpu", torch.float16, 5e-3, marks=INTERPRETED),  # the interpreter has no bfloat16
         pytest.param("cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
-        pytest.param("cuda", torch.bfloat16, 4e-2, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, 4e-2, marks=pytest.mark.gpu(bfloat16=True)),
     ],
 )
 @pytest.mark.parametrize("splits", [1, 2])

@@ -143,7 +143,7 @@ def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch)
     assert graphs[0] == graphs[1] > 0
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(bfloat16=True)
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("kernels", ["torch", "flash_attn"])
 @pytest.mark.parametrize("batch", [BATCH, OPENED_BATCH], ids=["prompts", "opening"])

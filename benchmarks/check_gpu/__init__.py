@@ -1,0 +1,1 @@
+"""`make check-gpu`: the checks of the GPU path, in parts that each take a few minutes."""
