@@ -4,6 +4,8 @@ from functools import cache
 # Set before anything reads them, and inherited by every process that a test starts.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
+# Several worker groups share the cores, and the idle ones' threads would spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch

@@ -37,7 +37,7 @@ class Phases:
         if actor:
             working += actor.memory.gathering_one_tensor(width, self.layout.offloads("actor", "weights"))
         if not (actor and needs.engine and needs.engine.can_keep_weights):
-            working += bucket  # it goes to another process as one buffer
+            working += 2 * bucket  # it goes to another process as one buffer, while the previous one may still be held
         phase = self._at_rest(None, engine_is_awake=True)
         if not needs.engine:
             working = max(working, self._exporting())

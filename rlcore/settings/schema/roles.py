@@ -119,7 +119,7 @@ class ActorSettings(Section):
     shuffle: bool = False
     """Deal the prompts into mini-batches anew on each pass."""
     ppo_max_token_len_per_gpu: Count | None = None
-    """Tokens a micro-batch. It changes speed and memory, not the result. Unset: what fits."""
+    """The most tokens a micro-batch. It changes speed and memory, not the result. Unset: what fits."""
     clip_ratio: NonNegative = 0.2
     """Both bounds of the clipped ratio."""
     clip_ratio_low: NonNegative | None = None
@@ -288,7 +288,7 @@ class CriticSettings(Section):
     loss_scale_factor: Positive | None = None
     """The divisor of `seq-mean-token-sum-norm`. Unset: the actor's."""
     ppo_max_token_len_per_gpu: Count | None = None
-    """Tokens a micro-batch. It changes speed and memory, not the result. Unset: what fits."""
+    """The most tokens a micro-batch. It changes speed and memory, not the result. Unset: what fits."""
     forward_max_token_len_per_gpu: Count | None = None
     """The same, when the critic only scores. Unset: as in its update."""
     cliprange_value: NonNegative = 0.5
