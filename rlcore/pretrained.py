@@ -61,9 +61,13 @@ def _open(auto_class: Any, path: str, trust_remote_code: bool, key: str) -> Any:
         return auto_class.from_pretrained(path, trust_remote_code=trust_remote_code)
     except Exception as error:  # the hub's client and the tokenizers raise many kinds, some of them bare
         where = "" if absolute(path).exists() else ", which is no folder here, from the hub"
+        cause = first_line(error)
+        if cause.endswith(":") and error.__cause__:  # as for a config entry of the wrong type
+            cause += f" {first_line(error.__cause__)}"
+        needed = "a config.json" if auto_class is AutoConfig else "a model and its tokenizer"
         raise UserError(
-            f"Cannot open the model {path}{where}: {first_line(error)}\n"
-            f"{key} must be a folder with a model and its tokenizer, or a name that the Hugging Face hub "
+            f"Cannot open the model {path}{where}: {cause}\n"
+            f"{key} must be a folder with {needed}, or a name that the Hugging Face hub "
             f"serves to you. A model with code of its own needs {key.rpartition('.')[0]}.trust_remote_code=true."
         ) from error
 

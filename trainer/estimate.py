@@ -31,7 +31,7 @@ def main() -> None:
         "The exit status is 0 if the run fits, and 2 if not.",
         allow_abbrev=False,
     )
-    parser.add_argument("--gpu", required=True, metavar="NAME_OR_GIB", help="such as H100, A100-40GB, 4090 or 24")
+    parser.add_argument("--gpu", required=True, metavar="NAME_OR_GIB", help="such as H100, A100-40GB, 4090 or 23.5")
     parser.add_argument("--json", action="store_true", help="print one JSON object, whether or not the run fits")
     options, sys.argv[1:] = parser.parse_known_args()
     verdicts: list[bool] = []

@@ -63,7 +63,9 @@ def check_engine_span(rollout: RolloutSettings, workers: int) -> None:
 
 def check_heads(rollout: RolloutSettings, per_node: int, config: Any) -> None:
     """`config` is the model's. With more devices than key-value heads, the engines copy those."""
-    span, heads = rollout.engine_devices(per_node), getattr(config, "num_attention_heads", None) or 0
+    if (span := rollout.engine_devices(per_node)) == 1:
+        return
+    heads = getattr(config, "num_attention_heads", None) or 0
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     if heads % span or (kv_heads % span and span % kv_heads):
         raise UserError(

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rlcore.floor import ModelCost, Rates
-from workers.model.loading import decoder_layers
+from workers.model.loading import config_size, decoder_layers
 
 _SIDE = {"cuda": 8192, "cpu": 1024}
 _COPIED_BYTES = {"cuda": 2**29, "cpu": 2**26}  # beyond the caches
@@ -29,8 +29,9 @@ def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
 
 def model_cost(model: PreTrainedModel, cache_width: int, dtype: torch.dtype) -> ModelCost:
     config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    kv_heads, chosen = getattr(config, "num_key_value_heads", None) or heads, getattr(config, "num_experts_per_tok", 0)
+    heads = config_size(config, "num_attention_heads") or 1
+    kv_heads = config_size(config, "num_key_value_heads") or heads
+    chosen = config_size(config, "num_experts_per_tok")
     # Experts are stacked along a first dimension, and a token takes only the chosen ones.
     body = sum(
         p.numel() * chosen // len(p) if chosen and p.ndim == 3 else p.numel()

@@ -50,21 +50,22 @@ class TrainingWorker(Worker):
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
         self._settings = roles.policy
-        chunk = chunk_logits(self._needs.hardware)
-        self.actor = build_policy(roles, self._architecture, self._device, chunk, trainable=True)
-        self._models = {"actor": self.actor}
-        learners: dict[TrainedRole, ActorSettings | CriticSettings] = {"actor": roles.policy.actor}
-        if "reference" in self._needs.models:
-            self._models["reference"] = build_policy(roles, self._architecture, self._device, chunk, trainable=False)
-        if roles.critic:
-            self._models["critic"] = build_critic(roles, roles.critic, self._device)
-            learners["critic"] = roles.critic
+        actor_type = compute_type(roles.policy.actor.fsdp_config.dtype, self._device)
+        self._rates = measure_rates(self._device, actor_type)  # before the trained models take their room
 
-        self._rates = measure_rates(self._device, self.actor.compute_type)  # before the trained models take their room
+        # Each model leaves host memory before the next is opened.
+        self._models: dict[str, ShardedModel] = {}
+        for role in ("actor", "reference", "critic"):
+            if role in self._needs.models:
+                self._models[role] = self._build(role)
+                self._place(self._models[role], role)
+        self.actor = self._models["actor"]
+
+        learners: dict[TrainedRole, ActorSettings | CriticSettings] = {"actor": roles.policy.actor}
+        if roles.critic:
+            learners["critic"] = roles.critic
         width = self._architecture.cache_width
-        self._costs = {role: model_cost(self._models[role].model, width, self.actor.compute_type) for role in learners}
-        for role, model in self._models.items():
-            self._place(model, role)
+        self._costs = {role: model_cost(self._models[role].model, width, actor_type) for role in learners}
         self.trained = {role: self._prepare(role, settings) for role, settings in learners.items()}
         self._checkpointing = Checkpointing(
             {role: (self._models[role], t.optimizer) for role, t in self.trained.items()},
@@ -151,6 +152,13 @@ class TrainingWorker(Worker):
     def export(self, folder: Path) -> None:
         export(self.actor, folder)
 
+    def _build(self, role: str) -> ShardedModel:
+        if role == "critic":
+            assert self._roles.critic
+            return build_critic(self._roles, self._roles.critic, self._device)
+        chunk = chunk_logits(self._needs.hardware)
+        return build_policy(self._roles, self._architecture, self._device, chunk, trainable=role == "actor")
+
     def _score(self, phase: str, batch: Batch) -> Tensor:
         """A budget that the user left unset shrinks with the update's."""
         scoring, budget = self._needs.scoring[phase], self.plan.scoring_budgets[phase]
@@ -162,7 +170,8 @@ class TrainingWorker(Worker):
     def _grow_budget(self, role: TrainedRole) -> None:
         """Call it with the gradient in place. The plan is for eager layers, and compiled ones leave room."""
         trained, phase = self.trained[role], f"update_{role}"
-        if not trained.optimizer.adamw.state:  # the first step allocates it
+        # The first step allocates the optimizer's state.
+        if not (trained.optimizer.adamw.state and self._models[role].survives_out_of_memory):
             return
         resident, peak = gpu_usage(self._device)
         planned = self.plan.phases[phase]

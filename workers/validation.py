@@ -23,6 +23,7 @@ class ValidationWorker(RolloutWorker):
     def __init__(
         self, context: WorkerContext, roles: Roles, checkpoint: Checkpoint | None = None, required: bool = False
     ) -> None:
+        self.validates_checkpoint = checkpoint is not None
         super().__init__(context, roles)
         model, self._checkpoint = roles.policy.model, checkpoint
         if checkpoint and checkpoint.manifest.identity.models["actor"] != fingerprint(open_model(model)):

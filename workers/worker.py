@@ -1,5 +1,7 @@
 """What every worker has: a device's memory, what is known of the model, and any reward model."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from rlcore.batch import Batch
@@ -25,6 +27,7 @@ class Worker:
 
     trains = False
     generates = False
+    validates_checkpoint = False
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         self._roles, self._device, self._rank = roles, context.device, context.rank
@@ -32,8 +35,17 @@ class Worker:
         self._bucket_bytes = roles.policy.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
 
         hardware = Hardware.measure(self._memory, context.devices.per_node)
-        shapes = Shapes.read(roles, self.trains)
-        self._needs = Needs.of(roles, shapes, hardware, trains=self.trains, generates=self.generates)
+        if context.devices.others_on_node and not self.trains:
+            # The trainer's plan counts this engine's processes, and one that restarts finds that memory in use.
+            hardware = replace(hardware, host=None)
+        self._needs = Needs.of(
+            roles,
+            Shapes.read(roles, self.trains),
+            hardware,
+            trains=self.trains,
+            generates=self.generates,
+            validates_checkpoint=self.validates_checkpoint,
+        )
         self.plan = plan_memory(self._needs)
         if self.plan.refusal:
             raise UserError(self.plan.refusal)

@@ -14,6 +14,12 @@ from trainer.estimation.gpus import GPUS, find_gpu
 from trainer.estimation.report import to_json, to_text
 
 LENGTHS = ["data.max_prompt_length=1024", "data.max_response_length=2048", "rollout.n=8"]
+# A response limit below the buffer would be refused.
+LONG_WITH_A_BUFFER = [
+    "data.max_response_length=30000",
+    "reward.overlong_buffer.enable=true",
+    "reward.overlong_buffer.len=20000",
+]
 
 
 @pytest.fixture
@@ -61,12 +67,14 @@ def test_common_runs_fit_with_no_memory_setting(arguments, name, gpus, gpu, over
         ("qwen2.5-7b", "24", [], "trainer.n_gpus_per_node=4"),
         ("qwen2.5-72b", "80", [], "tensor_model_parallel_size"),
         ("qwen2.5-7b", "80", ["actor.fsdp_config.optimizer_offload=false"], "optimizer_offload=null"),
+        ("qwen2.5-7b", "4090", ["trainer.n_gpus_per_node=8", "rollout.gpu_memory_utilization=0.6"], "utilization=null"),
+        ("qwen2.5-7b", "4090", ["trainer.n_gpus_per_node=4", *LONG_WITH_A_BUFFER], "--gpu"),
     ],
 )
 def test_every_change_that_is_offered_fits(arguments, name, gpu, overrides, first):
     given = arguments(name, *overrides)
     result = as_json(gpu, given)
-    assert not result["fits"] and result["peak_gib"] > result["gpu_gib"]
+    assert not result["fits"] and result["reason"].startswith("The run does not fit") and result["cache_gib"] > 0
     assert any(first in argument for argument in result["changes_that_fit"][0])
     for change in result["changes_that_fit"]:
         other_gpu = change[-1] if "--gpu" in change else gpu
@@ -93,7 +101,11 @@ def test_a_pipeline_has_a_plan_for_each_side_and_a_validation_has_no_update(argu
     assert "gen" not in trainer.phases and set(engine.phases) == {"gen", "update_weights"}
     assert "GiB on an engine's GPU" in to_text(pipelined)
     alone = as_json("24", arguments("qwen2.5-7b", "trainer.val_only=true", "data.val_files=x"))
-    assert alone["fits"] and alone["micro_batch_tokens"] is None
+    assert alone["fits"] and alone["micro_batch_tokens"] is None and alone["host_gib"] < 10
+    resumed = ["trainer.resume_mode=resume_path", "trainer.resume_from_path=x"]
+    assert (
+        as_json("24", arguments("qwen2.5-7b", "trainer.val_only=true", "data.val_files=x", *resumed))["host_gib"] > 28
+    )
 
 
 def test_more_gpus_and_faster_ones_shorten_the_step(arguments):

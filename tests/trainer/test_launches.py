@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 from data_prep import gsm8k
+from rlcore.settings.overrides import RECIPES
 from rlcore.settings.parse import parse_launch
 from tests.support.engines import SIZES, on
 from tests.support.settings import launch_of
 from tests.support.shared import shared_data
 from tests.support.workers import read_lines
-from trainer.main import RECIPES
 
 EVERY_KEY = "launches/qwen3_1.7b_gsm8k_every_key.args"
 

@@ -3,9 +3,13 @@
 import random
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from rlcore.settings.schema.roles import WeightsSettings
 from tests.support.settings import settings_of
 from tests.support.shapes import save_config
 from workers.memory.budget import MeasuredPass, TokenBudget
@@ -14,8 +18,11 @@ from workers.memory.hardware import Hardware
 from workers.memory.host import cgroup_limits
 from workers.memory.needs import Needs, Shapes
 from workers.memory.planner import plan_memory
+from workers.memory.shapes import ModelShape
 from workers.memory.sizes import UpdateSize, size_update
 from workers.memory.wording import overruled_settings
+from workers.model.empty import empty_policy
+from workers.model.loading import open_model
 from workers.roles import Roles
 
 REFERENCE = "actor.use_kl_loss=true"
@@ -25,13 +32,13 @@ NO_OFFLOAD = ["actor.fsdp_config.param_offload=false", "actor.fsdp_config.optimi
 @pytest.fixture(scope="module")
 def needs_of(tmp_path_factory):
     @cache
-    def open_model(name, lora_rank):
+    def read_shapes(name, lora_rank):
         path = save_config(tmp_path_factory.mktemp("config"), name)
         given = [f"model.path={path}", f"critic.model.path={path}", f"model.lora_rank={lora_rank}"]
         return path, Shapes.read(Roles.of(settings_of(*given), 1), trains=True)
 
     def needs_of(name, gpus, gib, *overrides, lora_rank=0, longest=3072, host_gib=None):
-        path, shapes = open_model(name, lora_rank)
+        path, shapes = read_shapes(name, lora_rank)
         given = [f"model.path={path}", f"model.lora_rank={lora_rank}", "rollout.n=8", *overrides]
         roles = Roles.of(settings_of(*(text.replace("PATH", path) for text in given)), longest)
         total, host = int(gib * GIB), host_gib and host_gib * GIB
@@ -203,3 +210,29 @@ def test_a_containers_or_a_jobs_memory_limit_is_found(tmp_path, membership, file
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text if name == "membership" else f"{text}\n")
     assert list(cgroup_limits(tmp_path / "membership", tmp_path)) == [4096]
+
+
+@pytest.mark.parametrize(("architecture", "any_copied"), [("qwen3", False), ("qwen3_moe", True), ("gpt_oss", False)])
+def test_the_weights_that_loading_copies_are_known_from_the_config(tmp_path, architecture, any_copied):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64, "head_dim": 8}
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = AutoConfig.for_model(architecture, **sizes, **experts, num_attention_heads=8, num_key_value_heads=8)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    settings = WeightsSettings(path=str(tmp_path))
+    model = open_model(settings)
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(tmp_path) in line]
+    mapped = [range(*(int(end, 16) for end in line.split()[0].split("-"))) for line in lines]
+    copied = sum(p.nbytes for p in model.parameters() if not any(p.data_ptr() in part for part in mapped))
+    assert ModelShape.of(empty_policy(settings)).converted_bytes == copied and bool(copied) == any_copied
+
+
+def test_a_host_that_cannot_hold_every_workers_copy_of_the_experts_refuses_the_run(needs_of):
+    experts = 2 * 48 * 128 * 3 * 2048 * 768
+    roomy, small = (plan_memory(needs_of("qwen3-30b-a3b", 8, 140, host_gib=gib)) for gib in (1024, 256))
+    assert not roomy.refusal and roomy.host.loading >= 8 * experts
+    assert "to load the model" in small.refusal
+
+
+def test_a_size_that_differs_between_layers_counts_at_its_largest(tmp_path):
+    AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
+    assert ModelShape.of(empty_policy(WeightsSettings(path=str(tmp_path)))).key_dim == 512

@@ -48,8 +48,13 @@ class Fit:
         return [self.training, self.generating]
 
     @property
+    def reasons(self) -> list[str]:
+        """Why the run does not fit, without the remedies that a launch would add."""
+        return [group.plan.refusal.partition("\n")[0] for group in self.groups if group.plan.refusal]
+
+    @property
     def fits(self) -> bool:
-        return not any(group.plan.refusal for group in self.groups)
+        return not self.reasons
 
     @property
     def peak(self) -> int:
@@ -92,7 +97,12 @@ class Fitter:
 
         if not settings.pipelined:
             all_gpus = hardware(nodes * per_node, per_node)
-            group = Group.of(Needs.of(roles, shapes, all_gpus, trains=self._trains, generates=True))
+            from_checkpoint = not self._trains and settings.trainer.resume_mode == "resume_path"
+            group = Group.of(
+                Needs.of(
+                    roles, shapes, all_gpus, trains=self._trains, generates=True, validates_checkpoint=from_checkpoint
+                )
+            )
             return Fit(settings, gpu, group if self._trains else None, group)
         split = choose_split(settings, nodes, per_node)
         trainers = Needs.of(

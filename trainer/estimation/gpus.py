@@ -37,6 +37,7 @@ GPUS = (
     Gpu("H100-NVL", 93.0, 835, 3900, 64, 64),
     Gpu("H800-80GB", 79.1, 989, 3350, 200, 64),
     Gpu("H200", 139.7, 989, 4800, 450, 64),
+    Gpu("H200-NVL", 139.7, 835, 4800, 64, 64),
     Gpu("H20", 95.0, 148, 4000, 450, 64),
     Gpu("B200", 178.3, 2250, 8000, 900, 64),
     Gpu("A100-80GB", 79.1, 312, 2039, 300, 32),
@@ -78,8 +79,9 @@ def find_gpu(name_or_gib: str) -> Gpu:
         gib = float(re.sub(r"\s*gi?b$", "", name_or_gib.strip().lower()))
     except ValueError:
         names = [gpu.name for gpu in GPUS]
+        nearest_name = suggest(name_or_gib.upper(), names, likeness=0.75)
         raise UserError(
-            f"--gpu {name_or_gib} is not a GPU that is known here.{suggest(name_or_gib.upper(), names)}\n"
+            f"--gpu {name_or_gib} is not a GPU that is known here.{nearest_name}\n"
             f"Give its memory in GiB, or one of {', '.join(names)}. trainer.n_gpus_per_node sets how many."
         ) from None
     if not CONTEXT_BYTES / GIB < gib <= _LARGEST_GIB:

@@ -6,6 +6,7 @@ from itertools import combinations, product
 from typing import Any
 
 from rlcore.errors import UserError
+from rlcore.settings.contradictions import contradictions
 from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
 from trainer.estimation.fit import Fit, Fitter, changed, gpus_per_node
 from trainer.estimation.gpus import TYPICAL, Gpu, find_gpu
@@ -15,7 +16,8 @@ _MOST_REMEDIES = 6
 _GPUS_IN_A_NODE = 8
 _MOST_NODES = 32
 _LORA_RANK = 32
-_SHORTEST_RESPONSE = 256
+_LENGTH_STEP = 256
+_LENGTH_SHARES = (3 / 4, 1 / 2, 3 / 8, 1 / 4, 1 / 8, 1 / 16)
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,9 @@ def find_remedies(fitter: Fitter, fit: Fit) -> list[Change]:
     kinds = [steps for steps in _kinds_of_change(fit) if steps]
 
     def helps(change: Change) -> bool:
+        settings = changed(fit.settings, change.values)
         try:
-            return fitter.fit(changed(fit.settings, change.values), change.gpu or fit.gpu).fits
+            return not any(contradictions(settings)) and fitter.fit(settings, change.gpu or fit.gpu).fits
         except UserError:  # such as a tensor-parallel size that does not divide the GPUs
             return False
 
@@ -68,6 +71,7 @@ def _kinds_of_change(fit: Fit) -> list[list[Change]]:
         [Change(gpu=gpu) for gpu in map(find_gpu, TYPICAL) if gpu.gib > fit.gpu.gib + 1],
         list(_lora(fit)),
         list(_shorter_responses(fit)),
+        [Change({"data.max_prompt_length": length}) for length in _shorter(fit.settings.data.max_prompt_length)],
     ]
 
 
@@ -124,9 +128,14 @@ def _lora(fit: Fit) -> Iterator[Change]:
 
 def _shorter_responses(fit: Fit) -> Iterator[Change]:
     settings = fit.settings
-    length = settings.longest_response
-    while (length := length // 2) >= _SHORTEST_RESPONSE:
+    for length in _shorter(settings.longest_response):
         values = {"data.max_response_length": length} if settings.data.max_response_length > length else {}
         if (settings.actor_rollout_ref.rollout.val_kwargs.max_tokens or 0) > length:
             values[f"{ROLLOUT}.val_kwargs.max_tokens"] = length
         yield Change(values)
+
+
+def _shorter(length: int) -> list[int]:
+    """Round lengths, longest first."""
+    lengths = (int(length * share) // _LENGTH_STEP * _LENGTH_STEP for share in _LENGTH_SHARES)
+    return [length for length in dict.fromkeys(lengths) if length]

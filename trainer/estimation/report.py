@@ -33,6 +33,7 @@ def to_json(estimate: Estimate) -> str:
     return json.dumps(
         {
             "fits": fit.fits,
+            "reason": " ".join(fit.reasons) or None,
             "peak_gib": _in_gib(fit.peak),
             "host_gib": _in_gib(main_plan.host.least),
             "micro_batch_tokens": update.token_budget if update else None,
@@ -68,14 +69,14 @@ def to_text(estimate: Estimate) -> str:
             *(f"  {' '.join(remedy.arguments())}" for remedy in estimate.remedies),
         ]
     else:
-        lines += ["", "No change of up to three settings would fit. Choose a smaller model, or shorter prompts."]
+        lines += ["", "No change of up to three settings would fit. Choose a smaller model."]
     return "\n".join(lines)
 
 
 def _verdict(fit: Fit) -> str:
     if fit.fits:
         return f"The run fits, with a peak of {gib(fit.peak)} of each GPU's {fit.gpu.gib:g} GiB."
-    return "\n".join(group.plan.refusal.partition("\n")[0] for group in fit.groups if group.plan.refusal)
+    return "\n".join(fit.reasons)
 
 
 def _rows(estimate: Estimate) -> Iterator[tuple[str, str]]:
@@ -91,6 +92,8 @@ def _rows(estimate: Estimate) -> Iterator[tuple[str, str]]:
     gpus = f"{settings.trainer.nnodes * gpus_per_node(settings)} x {fit.gpu.name}"
     if settings.trainer.n_gpus_per_node is None:
         gpus += ", since trainer.n_gpus_per_node is not set"
+    if settings.trainer.device == "cpu":
+        gpus += "; trainer.device=cpu is left out of this estimate"
     if not fit.gpu.native_bfloat16:
         gpus += "; it has no native bfloat16, so the run computes in float32"
     yield "GPUs", gpus

@@ -51,6 +51,11 @@ class ShardedModel:
         # In tokens, the largest micro-batch of the last gradient that began with an earlier one's gradient in memory.
         self.largest_later_pass = 0
 
+    @property
+    def survives_out_of_memory(self) -> bool:
+        """In a backward pass. It takes an FSDP that can forget a failed pass, which torch 2.11's cannot."""
+        return hasattr(self._root, "reset_iter_state")
+
     def place(self, reshards: bool, offloads: bool) -> None:
         """Shards the model. If it `offloads`, a pass needs `offload.fetch` first."""
         shards = self.settings.shard_count(dist.get_world_size())
@@ -87,7 +92,7 @@ class ShardedModel:
                 with counting_collectives() as collectives:
                     metrics = self._pass(batch.select(rows), objective, backward)
             except Exception as error:
-                if not (backward and is_out_of_memory(error) and hasattr(self._root, "reset_iter_state")):
+                if not (backward and is_out_of_memory(error) and self.survives_out_of_memory):
                     raise
                 break  # the pass's memory is free only outside this block
             totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}

@@ -77,8 +77,9 @@ class EngineNeeds:
         if self.asked_cache is None or self.asked_cache >= self.least_cache:
             return None
         return (
-            f"The engine needs {(self.weights + self.least_cache) / GIB:.3g} GiB for its weights and one sequence of "
-            f"{longest_sequence} tokens, and is given {(self.weights + self.asked_cache) / GIB:.3g} GiB.\n"
+            f"The run does not fit: the engine needs {(self.weights + self.least_cache) / GIB:.3g} GiB for its weights "
+            f"and one sequence of {longest_sequence} tokens, and gpu_memory_utilization gives it "
+            f"{(self.weights + self.asked_cache) / GIB:.3g} GiB.\n"
             f"Raise or unset {ROLLOUT}.gpu_memory_utilization, or lower data.max_response_length."
         )
 

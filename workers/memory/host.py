@@ -22,6 +22,7 @@ class HostPlan:
 
     processes: int
     offloaded: int  # pinned, for the whole run
+    loading: int  # the most at start-up, before the optimizer has any state
     export: int  # one rank has the whole model while it writes best/ or final/
     checkpoint_copy: int  # with which training goes on during a save
     checkpoint_piece: int  # what a save or a resume holds at once otherwise
@@ -30,11 +31,11 @@ class HostPlan:
     @property
     def least(self) -> int:
         """Without a copy of the checkpoint, a save and an export never overlap."""
-        return self.processes + self.offloaded + max(self.export, self.checkpoint_piece)
+        return self.processes + max(self.loading, self.offloaded + max(self.export, self.checkpoint_piece))
 
     @property
     def with_background_saves(self) -> int:
-        return self.processes + self.offloaded + self.export + self.checkpoint_copy
+        return self.processes + max(self.loading, self.offloaded + self.export + self.checkpoint_copy)
 
     @property
     def fits(self) -> bool:

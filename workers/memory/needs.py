@@ -63,9 +63,19 @@ class Needs:
     scoring: Mapping[str, ScoringPass]  # by phase
     engine: EngineNeeds | None
     policy: ModelShape
+    validates_checkpoint: bool  # each worker then reads all of its weights, in float32
 
     @classmethod
-    def of(cls, roles: Roles, shapes: Shapes, hardware: Hardware, *, trains: bool, generates: bool) -> Self:
+    def of(
+        cls,
+        roles: Roles,
+        shapes: Shapes,
+        hardware: Hardware,
+        *,
+        trains: bool,
+        generates: bool,
+        validates_checkpoint: bool = False,
+    ) -> Self:
         policy, critic = roles.policy, roles.critic
         models: dict[str, HostedModel] = {}
         scoring: dict[str, ScoringPass] = {}
@@ -105,7 +115,7 @@ class Needs:
                 "reward_model", roles.reward_model.forward_max_token_len_per_gpu, None
             )
         engine = EngineNeeds.of(shapes.policy, policy.rollout, roles.longest_sequence, hardware) if generates else None
-        return cls(roles, hardware, models, scoring, engine, shapes.policy)
+        return cls(roles, hardware, models, scoring, engine, shapes.policy, validates_checkpoint)
 
     @property
     def trained_roles(self) -> list[str]:

@@ -1,11 +1,9 @@
-"""Adds up what is on a device, and in its host's memory, in each phase of a step under a given layout."""
+"""Adds up what is on a device in each phase of a step under a given layout."""
 
 from dataclasses import dataclass, replace
 
 from workers.fsdp.optimizer import PIECE_BYTES
-from workers.memory.host import DRIVER_BYTES, EXTERNAL_ENGINE_BYTES, WORKER_BYTES, HostPlan
 from workers.memory.needs import Needs
-from workers.memory.offload import MOST_ROUNDING
 from workers.memory.plan import Layout, Phase
 
 # cuBLAS's workspaces, rotary tables, the padding of shards and the allocator's rounding.
@@ -63,27 +61,6 @@ class Phases:
             working = max(working, 2 * max(PIECE_BYTES // memory.shards, memory.largest_shard))
         phase = self._at_rest(role)
         return replace(phase, optimizer=phase.optimizer + memory.gradient, working=phase.working + working)
-
-    def host(self) -> HostPlan:
-        needs, hardware = self.needs, self.needs.hardware
-        trained = [needs.models[role].memory for role in needs.trained_roles]
-        on_node = hardware.workers_per_node + hardware.others_on_node
-        processes = DRIVER_BYTES + on_node * WORKER_BYTES
-        if needs.roles.policy.rollout.name != "native":
-            engine_devices = hardware.workers_per_node if needs.engine else hardware.others_on_node
-            processes += engine_devices * EXTERNAL_ENGINE_BYTES
-        if hardware.kind == "cpu":  # there, the device's memory is the host's
-            processes += on_node * sum(memory.weights + memory.gradient + memory.optimizer for memory in trained)
-        actor = needs.models.get("actor")
-        offloaded = sum(part.size for part in self.layout.offloaded)
-        return HostPlan(
-            processes=processes,
-            offloaded=int(hardware.workers_per_node * offloaded * (1 + MOST_ROUNDING)),
-            export=actor.memory.activations.width * needs.policy.parameters.total if actor else 0,
-            checkpoint_copy=hardware.workers_per_node * sum(memory.gradient + memory.optimizer for memory in trained),
-            checkpoint_piece=hardware.workers_per_node * max((m.largest_shard for m in trained), default=0),
-            available=hardware.host,
-        )
 
     def _exporting(self) -> int:
         """Gathering one tensor for best/ or final/, or bringing back an offloaded one for a checkpoint."""

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import combinations
 
 from workers.memory.device import safety_margin
+from workers.memory.host_needs import plan_host
 from workers.memory.needs import Needs
 from workers.memory.phases import Phases
 from workers.memory.plan import Layout, MemoryPlan, Part, Phase
@@ -78,7 +79,7 @@ class _Search:
         wants_cache_kept = bool(engine) and not self._needs.roles.policy.rollout.free_cache_engine
         caches = [0]
         if engine:
-            asked = engine.asked_cache
+            asked = engine.asked_cache and max(engine.asked_cache, engine.least_cache)
             caches = [engine.useful_cache] if asked is None else [asked, min(asked, engine.useful_cache)]
         for keeps_cache in dict.fromkeys([wants_cache_kept, False]):
             for cache in caches:
@@ -111,7 +112,7 @@ class _Search:
 
     def _fits(self, layout: Layout, comfortably: bool) -> bool:
         phases = Phases(self._needs, layout)
-        return phases.host().fits and self._least_peak(phases, comfortably) <= self.limit
+        return plan_host(self._needs, layout).fits and self._least_peak(phases, comfortably) <= self.limit
 
     def _least_peak(self, phases: Phases, comfortably: bool) -> int:
         return max(
@@ -160,7 +161,7 @@ class _Search:
             left = min(left, self.limit - phases.weight_sync().total)
         if layout.keeps_cache:  # it shares what is left over with the update
             left = (self.limit - self._least_peak(phases, comfortably=True)) // 2
-        largest = engine.full_cache if engine.asked_cache is None else engine.asked_cache
+        largest = engine.full_cache if engine.asked_cache is None else max(engine.asked_cache, engine.least_cache)
         return replace(layout, cache=min(layout.cache + max(left, 0), largest))
 
     def _sized(self, layout: Layout) -> MemoryPlan:
@@ -232,4 +233,5 @@ def _assemble(phases: Phases, updates: dict[str, UpdateSize], scoring_budgets: d
         by_name[name] = phases.scoring(scoring.role, scoring_budgets[name])
     for role, size in updates.items():
         by_name[f"update_{role}"] = phases.update(role, size.token_budget, size.recomputed_layers)
-    return MemoryPlan(phases.layout, updates, scoring_budgets, by_name, phases.host(), refusal=None)
+    host = plan_host(phases.needs, phases.layout)
+    return MemoryPlan(phases.layout, updates, scoring_budgets, by_name, host, refusal=None)

@@ -1,5 +1,6 @@
 """The sizes of a model that its memory depends on."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,8 +8,11 @@ from typing import Any, Self
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter
 
 from rlcore.floor import ModelCost
+from workers.model.loading import config_size
 from workers.model.lora import plain_name
 from workers.model.units import Units
 from workers.rates import model_cost
@@ -39,6 +43,7 @@ class ModelShape:
     root: Count
     largest_tensor: Count  # of all parameters, and of the trained ones
     largest_layer_tensor: int
+    converted_bytes: int  # of weights that transformers rearranges as it loads them, such as experts that it stacks
 
     layers: int
     hidden: int
@@ -80,8 +85,7 @@ class ModelShape:
         config = model.config.get_text_config(decoder=True)
 
         def size(*names: str, default: int = 0) -> int:
-            values = (getattr(config, name, None) for name in names)
-            return next((value for value in values if isinstance(value, int) and value > 0), default)
+            return config_size(config, *names) or default
 
         units = Units.of(model)
         largest_layer = max(units.layers, key=lambda layer: Count.of(layer.parameters()).total)
@@ -115,6 +119,7 @@ class ModelShape:
                 trained=max((parameter.numel() for parameter in parameters if parameter.requires_grad), default=0),
             ),
             largest_layer_tensor=max(parameter.numel() for parameter in largest_layer.parameters()),
+            converted_bytes=_converted_bytes(model),
             layers=len(units.layers),
             hidden=hidden,
             vocabulary=getattr(model.get_output_embeddings(), "out_features", 1),
@@ -130,3 +135,11 @@ class ModelShape:
             cost=model_cost(model, len(units.layers) * kv_heads * (key_dim + value_dim), torch.bfloat16),
             transforms_logits=any(getattr(config, name, None) not in (None, 1) for name in logit_settings),
         )
+
+
+def _converted_bytes(model: PreTrainedModel) -> int:
+    """Each process has its own copy of those, in the stored type. All other weights stay mapped from their files."""
+    conversions = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
+    targets = [pattern for conversion in conversions for pattern in conversion.target_patterns]
+    converted = (p for name, p in model.named_parameters() if any(re.search(target, name) for target in targets))
+    return sum(parameter.nbytes for parameter in converted)

@@ -38,11 +38,12 @@ def size_update(
     do not change the result, so on a GPU they give way where they would run out of memory.
     """
     on_gpu = device_type == "cuda"
-    if recompute or (recompute is False and not on_gpu):
-        recomputed = layers if recompute else 0
+    if recompute:
+        recomputed = layers
+    elif recompute is False and (not on_gpu or fits(longest_sequence, 0)):
+        recomputed = 0
     else:
-        wanted = 0 if recompute is False else budget or USEFUL_BUDGET[device_type]
-        tokens = max(longest_sequence, wanted)
+        tokens = max(longest_sequence, budget or USEFUL_BUDGET[device_type])
         recomputed = next((count for count in range(layers) if fits(tokens, count)), layers)
     if budget is None or on_gpu:
         budget = largest_budget(lambda tokens: fits(tokens, recomputed), budget or LARGEST_BUDGET[device_type])

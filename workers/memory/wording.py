@@ -57,12 +57,14 @@ def describe_layout(plan: MemoryPlan, needs: Needs) -> str:
 
 def describe_host(host: HostPlan) -> str:
     text = f"{gib(host.least)} a node, of which {gib(host.offloaded)} is offloaded"
+    if host.least == host.processes + host.loading and host.loading > host.offloaded:
+        text = f"{gib(host.least)} a node while the model loads, and later {gib(host.offloaded)} is offloaded"
     background = f"saving a checkpoint while training goes on takes {gib(host.with_background_saves)}"
     if host.available is None:
         return f"{text}; {background}, and with less a save pauses training"
     if host.saves_in_pieces:
         return f"{text}; {background} and there is {gib(host.available)}, so a save goes in pieces and pauses training"
-    return f"{text}; {background}, of {gib(host.available)}"
+    return f"{text}; {background}, and there is {gib(host.available)}"
 
 
 def overruled_settings(plan: MemoryPlan, needs: Needs) -> Iterator[str]:
@@ -91,7 +93,7 @@ def device_refusal(plan: MemoryPlan, needs: Needs, limit: int) -> str:
     held = [part.key for part in needs.parts() if part.offload is False]
     remedies = [f"Unset {', '.join(held)}, so that the run may offload."] if held else []
     remedies.append("`python -m trainer.estimate --gpu GIB` with the same arguments lists the changes that would fit.")
-    in_use = f", of which {gib(plan.phases[name].outside)} was in use before any model was loaded"
+    in_use = f", with {gib(plan.phases[name].outside)} for CUDA, NCCL and any other program"
     return (
         f"The run does not fit: {PHASE_NAMES[name]} needs at least {gib(plan.peak)} of each GPU{in_use}. "
         f"A plan may use {gib(limit)} of its {gib(needs.hardware.total)}.\n{' '.join(remedies)}"
@@ -103,6 +105,12 @@ def host_refusal(host: HostPlan, layout: Layout) -> str:
     remedy = "Free some, raise the job's memory limit, train LoRA adapters, or use GPUs that need less offload."
     if chosen := [part.key for part in layout.offloaded if part.offload]:
         remedy = f"Unset {', '.join(chosen)}, so that the run offloads only what it must. {remedy}"
+    if host.least == host.processes + host.loading:
+        return (
+            f"The run needs {gib(host.least)} of host memory on a node, and has {gib(host.available)}: "
+            f"{gib(host.loading)} to load the model, of which each worker holds a copy for a while.\n"
+            "Free some, raise the job's memory limit, or use fewer workers on each node."
+        )
     return (
         f"The run needs {gib(host.least)} of host memory on a node, and has {gib(host.available)}: "
         f"{gib(host.offloaded)} for offloaded tensors, {gib(host.processes)} for its processes, and "

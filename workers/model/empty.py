@@ -39,8 +39,12 @@ def _build(auto_class: Any, settings: WeightsSettings, key: str) -> PreTrainedMo
     config = open_config(settings, key)
     try:
         with torch.device("meta"):
-            return auto_class.from_config(config, trust_remote_code=settings.trust_remote_code)
-    except (OSError, ValueError, RuntimeError, ImportError, ArithmeticError, AssertionError) as error:
+            dtype = config.dtype or torch.bfloat16  # as the weights are stored
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
+    except Exception as error:  # model code can object to a config in any way
         raise UserError(
             f"Cannot build a model from the config of {settings.path}: {first_line(error)}\nCheck {key}."
         ) from error
+    if not any(isinstance(module, nn.ModuleList) and len(module) for module in model.modules()):
+        raise UserError(f"The config of {settings.path} describes a model with no list of layers. Check {key}.")
+    return model

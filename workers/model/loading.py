@@ -140,6 +140,16 @@ def convert(parameters: Iterable[nn.Parameter], device: torch.device, dtype: tor
         parameter.data = parameter.data.to(device, dtype)
 
 
+def config_size(config: Any, *names: str) -> int:
+    """The first of these entries that a text config has, or 0. If it differs between layers, the largest."""
+    per_layer = getattr(config, "per_layer_attributes", None) or ()
+    for name in names:
+        values = (getattr(each, name, None) for each in (config.per_layer_config if name in per_layer else [config]))
+        if size := max((value for value in values if isinstance(value, int) and value > 0), default=0):
+            return size
+    return 0
+
+
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     """The members of the model's largest module list."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]

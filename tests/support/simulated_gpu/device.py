@@ -124,8 +124,11 @@ class SimulatedGpu(TorchDispatchMode):
         is_upload = func is aten._to_copy.default and not args[0].is_cuda
         if is_upload:
             self._synchronise()
+        detaches_freed = func is aten.detach.default and not args[0].untyped_storage().nbytes()
         with self._fake_mode:
             result = func(*args, **kwargs)
+        if detaches_freed:  # a fake tensor's storage grows to fit a new view, and a real one's does not
+            result.untyped_storage().resize_(0)
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.is_cuda:
                 self.track(tensor.untyped_storage(), tensor.untyped_storage().nbytes())

@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.simulated_gpu.device import SimulatedGpu
 from workers.rollout.native import kernels
+
+_H100 = SimpleNamespace(major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120)
 
 
 def install(total, outside, workers):
@@ -105,6 +108,7 @@ def _replace_cuda(gpu):
         "current_device": lambda: 0,
         "device_count": lambda: 1,
         "get_device_capability": lambda *_: (9, 0),
+        "get_device_properties": lambda *_: _H100,
         "get_rng_state": lambda *_: torch.zeros(16, dtype=torch.uint8),
         "set_rng_state": _Idle,
         "mem_get_info": lambda *_: (gpu.total - gpu.outside - gpu.allocated, gpu.total),
