@@ -42,7 +42,8 @@ def test_a_loss_learns(launcher, name):
     learn(launcher, f"actor.policy_loss.loss_mode={name}")
 
 
-@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_ppo_learns_and_its_critic_explains_more_and_more(launcher, workers):
     """Half of the prompts pay a bonus whatever the answer, which the critic has to find out."""
     (launcher.folder / "home/reward.py").write_text(WITH_A_BONUS)
@@ -51,7 +52,8 @@ def test_ppo_learns_and_its_critic_explains_more_and_more(launcher, workers):
     assert explained[0] < 0.01 and fmean(explained[-5:]) > 0.5, explained
 
 
-@pytest.mark.parametrize("workers", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [1, 2])
 def test_lora_learns(launcher, workers):
     learn(launcher, *LORA, f"trainer.n_gpus_per_node={workers}")
     assert (launcher.folder / "run/final/lora_adapter/adapter_model.safetensors").exists()

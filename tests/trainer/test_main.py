@@ -69,6 +69,7 @@ def test_a_users_fault_exits_2_in_a_few_lines(launcher, tmp_path, override, word
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_two_runs_started_together_both_finish_alike(launcher, tmp_path):
     runs = [launcher.start(f"trainer.default_local_dir={name}", "actor.optim.lr=0.01") for name in "ab"]
     for process in runs:

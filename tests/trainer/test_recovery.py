@@ -60,7 +60,8 @@ def wait_for_step(launcher, driver, step, since):
     assert wait_until(written, 300)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 def test_a_run_killed_at_four_random_moments_ends_as_if_unbroken(launcher, unbroken, seed):
     rng = random.Random(seed)
     kills = [(victim, while_saving) for victim in ("driver", "worker") for while_saving in (False, True)]
