@@ -42,8 +42,9 @@ def shard(
     for layer in units.layers:
         shard_unit(layer, reshards)
     if units.embedding is not None:
-        # An embedding's gradient does not depend on its weights.
-        shard_unit(units.embedding, reshard_after_forward=True).set_unshard_in_backward(False)
+        # A plain lookup's gradient does not depend on its weights. That of a subclass may, as with a norm inside it.
+        needs_weights = type(units.embedding) is not nn.Embedding
+        shard_unit(units.embedding, reshard_after_forward=True).set_unshard_in_backward(needs_weights)
     if units.output_layer is not None:
         # The model calls this layer once, on no tokens, which gathers it. The head then uses the weights directly,
         # a chunk at a time, and FSDP frees them when the gradient reaches the layer's input.
