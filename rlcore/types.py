@@ -18,6 +18,8 @@ class Prompt:
     extra_info: dict[str, Any]
     question: str = ""  # the last message, or the plain string, for showing to the user
     messages: list[dict[str, Any]] = field(default_factory=list)  # for a reward model, which has its own template
+    index: int = 0  # the row's number among all rows of the data files, from 0, before any are dropped
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's own columns, with its prompt under "prompt"
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Response:
     ground_truth: Any
     extra_info: dict[str, Any] = field(default_factory=dict)
     cut_off: bool = False
+    columns: dict[str, Any] = field(default_factory=dict)  # as in `Prompt`
+    starts_in_thinking: bool = False  # the prompt ends inside a `<think>` block, which the response continues
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Grade:
     parts: dict[str, float] = field(default_factory=dict)
     error: str | None = None
     answer: str | None = None  # as the reward read it, for a majority vote
+    texts: dict[str, str] = field(default_factory=dict)  # the strings in a reward's result, such as a judge's reason
 
     @property
     def accuracy(self) -> float:

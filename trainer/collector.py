@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, TypeVar
 
+from rlcore.data.responses import ResponseReader
 from rlcore.data.tokenize import Codec
 from rlcore.rewards.grades import settle_failures
 from rlcore.seeds import derive_seed
@@ -43,7 +44,8 @@ class Collector:
         warn: Callable[[str], None],
         reward_model: RewardModel | None = None,
     ) -> None:
-        self._engines, self._rewards, self._codec, self._reward_model = engines, rewards, codec, reward_model
+        self._engines, self._rewards, self._reward_model = engines, rewards, reward_model
+        self._reader = ResponseReader(codec)
         self._events, self._seed, self._warn = events, seed, warn
         self._request_ids, self._in_flight = count(), set[int]()
         self._streams: set[asyncio.Future[None]] = set()
@@ -99,7 +101,7 @@ class Collector:
             async def as_they_finish() -> AsyncIterator[tuple[int, Response]]:
                 for arrival in asyncio.as_completed([arrivals[number] for number in owners]):
                     number = (completion := await arrival).request_id
-                    responses[number] = self._response(prompts[owners[number]], completion)
+                    responses[number] = self._reader.read(prompts[owners[number]], completion)
                     yield number, responses[number]
 
             grades = await self._rewards.grade(as_they_finish())
@@ -163,8 +165,3 @@ class Collector:
         self._streams.add(stream := asyncio.ensure_future(deliver()))
         stream.add_done_callback(self._streams.discard)
         return arrivals
-
-    def _response(self, prompt: Prompt, completion: Completion) -> Response:
-        stopped = completion.finish_reason == "stop"
-        text = self._codec.decode(completion.token_ids[:-1] if stopped else completion.token_ids)
-        return Response(text, prompt.data_source, prompt.ground_truth, prompt.extra_info, not stopped)

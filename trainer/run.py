@@ -44,8 +44,16 @@ def run(launch: Launch, console: Console) -> None:
     inputs = open_inputs(settings)
     steps = total_steps(settings, len(inputs.training))
     with ExitStack() as stack:
-        custom, graders = settings.custom_reward_function, inputs.graders.values()
-        rewards = stack.enter_context(RewardPool(custom, settings.reward, graders, console.log.write, trainer.plugins))
+        rewards = RewardPool(
+            settings.custom_reward_function,
+            settings.reward,
+            graders=inputs.graders.values(),
+            log=console.log.write,
+            plugins=trainer.plugins,
+            columns=inputs.training.column_names | inputs.validation.column_names,
+            say=console.say,
+        )
+        stack.enter_context(rewards)
         rewards.check()
         stack.enter_context(connect())
         stack.enter_context(signals.handled())  # after Ray has set a handler of its own

@@ -7,6 +7,7 @@ from pathlib import Path
 from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
 from rlcore.errors import WorkersLost, writing_files
 from rlcore.settings.schema import Settings
+from rlcore.settings.secrets import redacted_settings
 from trainer.background import background_loop
 from trainer.checkpoints.resume import changes_the_measure, check_models, describe_resume, progress_of
 from trainer.checkpoints.saver import Saver
@@ -77,7 +78,7 @@ class Session:
                 run_id=self.folder.run_id,
                 progress=self._restore(group, checkpoint, identity),
                 identity=identity,
-                settings=settings.model_dump(mode="json"),
+                settings=redacted_settings(settings),
             )
             start, tokenizer = manifest.progress, inputs.codec.tokenizer
             saver = Saver(group, self.folder, manifest, tokenizer, settings, steps, self.console, timed)

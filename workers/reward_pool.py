@@ -16,9 +16,9 @@ from typing import Any, Self
 from pebble import ProcessExpired, ProcessPool
 
 from rlcore.errors import UserError
+from rlcore.rewards.built_in import score_of_failure
 from rlcore.rewards.graders import GRADERS, grader_name, slow_modules
 from rlcore.rewards.grades import failed
-from rlcore.rewards.scorer import score_of_failure
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from workers import reward_process
@@ -37,6 +37,8 @@ class RewardPool:
         graders: Collection[str],
         log: Callable[[str], Any],
         plugins: Sequence[str] = (),
+        columns: Collection[str] = (),
+        say: Callable[[str], Any] = print,
     ) -> None:
         """`graders` names the built-in rewards in use. `log` gets what the reward prints, and its tracebacks."""
         self._settings, self._path = settings, custom.path

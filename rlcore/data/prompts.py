@@ -37,6 +37,7 @@ class PromptSet:
         """`check` sees every row. `seed` picks the `max_samples` before any is dropped; None takes the first."""
         self.files, self._codec, self._settings = files, codec, settings
         self.data_sources: Counter[str] = Counter()
+        self.column_names = {"prompt"}  # those that `Prompt.columns` has for at least one row
         self.plain_strings = self.own_system_prompts = 0
         bound, bounds, content = LengthBound(codec, settings.max_prompt_length), array("q"), hashlib.sha256()
 
@@ -70,7 +71,16 @@ class PromptSet:
             side = self._settings.truncation
             ids = self._codec.truncate(ids, limit, "left" if side == "error" else side)
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        return Prompt(ids, row.data_source, row.ground_truth, row.extra_info, row.question, messages)
+        return Prompt(
+            token_ids=ids,
+            data_source=row.data_source,
+            ground_truth=row.ground_truth,
+            extra_info=row.extra_info,
+            question=row.question,
+            messages=messages,
+            index=int(self._kept[index]),
+            columns={"prompt": row.prompt},
+        )
 
     def _count(self, row: Row) -> None:
         self.data_sources[row.data_source] += 1

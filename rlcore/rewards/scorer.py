@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rlcore.errors import UserError, suggest
+from rlcore.rewards.built_in import built_in_grade, layout_parts, score_of_failure
 from rlcore.rewards.custom import CustomReward
-from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.graders import grader_name
 from rlcore.rewards.grades import failed, grade_from
 from rlcore.rewards.layout import LAYOUT_PARTS
 from rlcore.rewards.registered import REWARDS, load_plugins
-from rlcore.rewards.verdict import Outcome
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from rlcore.user_code import describe
@@ -46,19 +46,16 @@ class Scorer:
         if name in self._registered:
             return _ask(self._registered[name], [response])[0]
         try:
-            verdict = GRADERS[name].judge(response.text, response.ground_truth)
+            return built_in_grade(name, response, self._settings)
         except BaseException as error:
             return replace(_failure(error), score=score_of_failure(self._settings, response.cut_off))
-        parts = {"acc": verdict.outcome == "correct", "wrong_format": verdict.outcome in ("no_answer", "unparsable")}
-        score = outcome_score(self._settings, verdict.outcome, response.cut_off)
-        return Grade(score, {part: float(value) for part, value in parts.items()}, answer=verdict.answer)
 
     def _weigh(self, response: Response, grade: Grade) -> Grade:
         weights = self._settings.function_weights
         if not weights or grade.error:
             return grade
         parts = {"accuracy": grade.score, "acc": grade.accuracy}
-        parts |= {name: score(response.text) for name, score in LAYOUT_PARTS.items() if name in weights}
+        parts |= layout_parts(response, weights)
         for name in weights.keys() & self._registered.keys():
             (own,) = _ask(self._registered[name], [response])
             if own.error:
@@ -80,14 +77,3 @@ def _ask(reward: CustomReward, responses: Sequence[Response]) -> list[Grade]:
 def _failure(error: BaseException, file: str | None = None) -> Grade:
     traceback.print_exception(error)
     return failed(f"it raised {describe(error, file)}")
-
-
-def outcome_score(settings: RewardSettings, outcome: Outcome, cut_off: bool) -> float:
-    own: float | None = getattr(settings.outcomes.cut_off, outcome) if cut_off else None
-    return getattr(settings.outcomes.finished, outcome) if own is None else own
-
-
-def score_of_failure(settings: RewardSettings, cut_off: bool) -> float:
-    """What a built-in reward's failed grade counts for. The answer caused it, so it is an unparsable one."""
-    weight = settings.weights.get("accuracy", 0.0) if settings.weights else 1.0
-    return weight * outcome_score(settings, "unparsable", cut_off)

@@ -9,10 +9,11 @@ import pytest
 from rlcore import rewards
 from rlcore.errors import UserError
 from rlcore.rewards import countdown, countdown_score, default_compute_score, gsm8k_score, last_boxed
+from rlcore.rewards.built_in import score_of_failure
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.grades import failed, grade_from, settle_failures
 from rlcore.rewards.layout import format_score, tag_score
-from rlcore.rewards.scorer import Scorer, score_of_failure
+from rlcore.rewards.scorer import Scorer
 from rlcore.rewards.verdict import BadGroundTruth
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Completion, Grade, Prompt, Response, Trajectory

@@ -7,6 +7,7 @@ from rlcore.checkpoint import Checkpoint, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
+from rlcore.settings.secrets import is_same_setting, redacted_settings, redacted_value
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from trainer.wording import listing
 
@@ -85,7 +86,7 @@ def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
 
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
-    return dict(_leaves(settings.model_dump(mode="json")))
+    return dict(_leaves(redacted_settings(settings)))
 
 
 def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any, Any]]:
@@ -93,7 +94,9 @@ def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any,
     old = flat_settings(Settings()) | dict(_leaves(checkpoint.manifest.settings))
     new = flat_settings(settings)
     return {
-        key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key) and key not in _UNLISTED
+        key: (redacted_value(key, old.get(key)), new.get(key))
+        for key in old | new
+        if key not in _UNLISTED and not is_same_setting(key, old.get(key), new.get(key))
     }
 
 

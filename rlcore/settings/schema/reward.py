@@ -85,6 +85,10 @@ class RewardSettings(Section):
     """Processes that grade. Unset: one a core, at most 8."""
     timeout_seconds: Positive = 60
     """The deadline for one grade. A `batch` call has this for each of its samples."""
+    failure_score: float | None = None
+    """The score of a failed grade. Unset: the lower of 0 and the step's lowest score for that data source."""
+    max_concurrency: Count = 256
+    """Calls of an `async` reward that are in flight at once, over all processes."""
     memory_limit_mb: Count = 4096
     """What a grading process may allocate once its reward file has loaded."""
     reward_manager: RewardManagerSettings = RewardManagerSettings()

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from rlcore.settings.kinds import Count, CountOrZero, Paths, Positive, Section, one_or_more, spelled
+from rlcore.settings.kinds import Count, CountOrZero, NonNegative, Paths, Positive, Section, one_or_more, spelled
 
 OtherLogger = Literal["mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb", "rl_insight"]
 Logger = Annotated[Literal["console", "wandb", "tensorboard", "file", OtherLogger], spelled(tracking="wandb")]
@@ -38,7 +38,9 @@ class TrainerSettings(Section):
     save_best: bool = True
     """With `test_freq` set, keep the model of the best validation in `best/`."""
     save_freq: int = -1
-    """Steps between [checkpoints](checkpoints.md). The last step gets one too. Below 1: only on a signal."""
+    """Steps between [checkpoints](checkpoints.md). The last step gets one too. Below 1: none by step."""
+    autosave_minutes: NonNegative | None = None
+    """Minutes between recovery checkpoints. Unset: 15, or more where a save is slow. 0 turns them off."""
     max_actor_ckpt_to_keep: CountOrZero | None = None
     """Older checkpoints are deleted once a new one is whole. Unset or 0: all are kept."""
     remove_previous_ckpt_in_save: bool = False
