@@ -48,6 +48,7 @@ class Identity(_Record):
     training_data: str
     validation_data: str
     models: dict[str, str]  # by role, of the weights that the run started from
+    inputs: dict[str, str] = {}  # by name, of the reward file, the tokenizer and the like. Early releases have none
 
 
 class Manifest(_Record):
@@ -56,6 +57,7 @@ class Manifest(_Record):
     progress: Progress
     identity: Identity
     settings: dict[str, Any]
+    recovery: bool = False  # a recovery checkpoint is deleted once a newer checkpoint is whole
     files: dict[str, StoredFile] = {}
 
     def to_json(self) -> str:

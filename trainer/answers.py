@@ -19,6 +19,7 @@ class Answer(BaseModel):
     text: str
     score: float
     cut_off: bool
+    grade_failed: bool = False
 
 
 class Followed(BaseModel):
@@ -53,7 +54,13 @@ class Answers:
                     question=question, expected=excerpt(str(t.prompt.ground_truth), 200)
                 )
             if entry := self._followed.get(question):
-                answer = Answer(step=step, text=excerpt(t.text, _CHARACTERS), score=t.grade.score, cut_off=t.cut_off)
+                answer = Answer(
+                    step=step,
+                    text=excerpt(t.text, _CHARACTERS),
+                    score=t.grade.score,
+                    cut_off=t.cut_off,
+                    grade_failed=bool(t.grade.error),
+                )
                 entry.answers = [*(first for first in entry.answers[:1] if first.step < step), answer]
 
     def write(self) -> None:

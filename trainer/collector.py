@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from rlcore.data.responses import ResponseReader
 from rlcore.data.tokenize import Codec
-from rlcore.rewards.grades import settle_failures
+from rlcore.rewards.failures import settle_failures
 from rlcore.seeds import derive_seed
+from rlcore.settings.schema import Settings
 from rlcore.types import Completion, Prompt, Request, Response, Sampling, Trajectory
 from trainer.engines import Engines
 from trainer.reward_model import RewardModel
@@ -40,13 +41,15 @@ class Collector:
         events: asyncio.AbstractEventLoop,
         rewards: RewardPool,
         codec: Codec,
-        seed: int,
+        settings: Settings,
         warn: Callable[[str], None],
         reward_model: RewardModel | None = None,
     ) -> None:
         self._engines, self._rewards, self._reward_model = engines, rewards, reward_model
         self._reader = ResponseReader(codec)
-        self._events, self._seed, self._warn = events, seed, warn
+        self._events, self._seed, self._warn = events, settings.trainer.seed, warn
+        self._failure_score = settings.reward.failure_score
+        self._max_model_len = settings.actor_rollout_ref.rollout.max_model_len
         self._request_ids, self._in_flight = count(), set[int]()
         self._streams: set[asyncio.Future[None]] = set()
 
@@ -77,7 +80,7 @@ class Collector:
     async def sample(self, prompts: Mapping[int, Prompt], sampling: Sampling, purpose: str) -> list[Completion]:
         """One response to each prompt, with no grade."""
         groups = [
-            [Request(next(self._request_ids), prompt.token_ids, sampling, derive_seed(self._seed, purpose, group))]
+            [self._request(prompt, sampling, derive_seed(self._seed, purpose, group))]
             for group, prompt in prompts.items()
         ]
         return await asyncio.gather(*self._generate(groups).values())
@@ -87,7 +90,7 @@ class Collector:
         greedy = replace(draw.sampling, temperature=0, top_p=1.0, top_k=-1)
         requests = {
             group: [
-                Request(next(self._request_ids), prompt.token_ids, how, derive_seed(self._seed, draw.purpose, group, i))
+                self._request(prompt, how, derive_seed(self._seed, draw.purpose, group, i))
                 for i, how in enumerate([draw.sampling] * draw.samples + [greedy] * draw.greedy)
             ]
             for group, prompt in prompts.items()
@@ -138,13 +141,20 @@ class Collector:
         """Adds the reward model's scores, and gives each failed grade one."""
         if self._reward_model:
             trajectories = self._reward_model.add_scores(trajectories)
-        settled = settle_failures(trajectories)
+        settled = settle_failures(trajectories, self._failure_score)
         if failures := [t.grade for t in settled if t.grade.error]:
             self._warn(
                 f"the reward failed on {len(failures)} of {len(settled)} samples. "
                 f"The first was given the score {failures[0].score:g}, since {failures[0].error}"
             )
         return settled
+
+    def _request(self, prompt: Prompt, sampling: Sampling, seed: int) -> Request:
+        """As in verl, `max_model_len` shortens the response of a long prompt."""
+        if self._max_model_len:
+            room = self._max_model_len - len(prompt.token_ids)
+            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
+        return Request(next(self._request_ids), prompt.token_ids, sampling, seed)
 
     def _generate(self, groups: list[list[Request]]) -> dict[int, asyncio.Future[Completion]]:
         arrivals = {request.id: self._events.create_future() for group in groups for request in group}

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 from rlcore.algorithms.advantages import ESTIMATORS
 from rlcore.algorithms.selection import shape_reward
 from rlcore.batch import Batch
+from rlcore.rewards.failures import ungraded_sources
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Sampling, Trajectory
 from trainer.agreement import PROBE_PROMPTS, draw_probe
@@ -24,11 +25,25 @@ class Samples:
     greedy: list[Trajectory] = field(default_factory=list)  # one for each of those groups, or none
     metrics: Metrics = field(default_factory=dict)  # of how they were chosen
     probe: Batch | None = None  # stands in for them where the sampler's log-probs are compared with the trainer's
+    ungraded: list[Trajectory] = field(default_factory=list)  # of data sources whose every grade failed
 
     @classmethod
     def of(cls, graded: Sequence[Trajectory], settings: Settings, metrics: Metrics, probe: Batch | None) -> Self:
         shaped = [shape_reward(trajectory, settings) for trajectory in graded]
-        return cls([t for t in shaped if not t.greedy], [t for t in shaped if t.greedy], metrics, probe)
+        failed_sources = ungraded_sources(graded)
+        usable = [t for t in shaped if t.prompt.data_source not in failed_sources]
+        return cls(
+            trained=[t for t in usable if not t.greedy],
+            greedy=[t for t in usable if t.greedy],
+            metrics=metrics,
+            probe=probe,
+            ungraded=[t for t in shaped if t.prompt.data_source in failed_sources and not t.greedy],
+        )
+
+    @property
+    def reported(self) -> list[Trajectory]:
+        """The samples that the step's metrics and its file describe, whether or not they are trained on."""
+        return [*self.trained, *self.ungraded]
 
 
 class Experience(Protocol):

@@ -6,10 +6,12 @@ from statistics import fmean
 
 from rlcore.algorithms.selection import ties
 from rlcore.errors import UserError
-from rlcore.rewards.grades import settle_failures
+from rlcore.rewards.failures import failure_share, require_a_grade, settle_failures
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.collector import Collector, Draw, Group
+from trainer.health.curves import FAILURE_SHARE
+from trainer.health.failed_grades import beside_reward
 from trainer.prompt_source import PromptSource
 
 _BARREN_ROUNDS = 20  # of nothing but ties, after which a step with no limit gives up
@@ -23,6 +25,7 @@ class Tally:
         self.wanted, self._warn = settings.data.train_batch_size, warn
         self.at_once = settings.data.gen_batch_size or self.wanted
         self.most = max(settings.algorithm.filter_groups.max_num_gen_batches, 0) * self.at_once  # 0: no limit
+        self._failure_score = settings.reward.failure_score
         self.kept: list[Trajectory] = []
         self._dropped: list[Trajectory] = []
         self.drawn = self.accepted = 0
@@ -34,26 +37,32 @@ class Tally:
     def require_hope(self) -> None:
         if self.accepted:
             return
-        if self.drawn == self.wanted:
-            settle_failures(self._dropped)  # raises if the reward has failed on all of them
+        if self.drawn >= self.wanted:
+            require_a_grade(self._dropped)
         if not self.most and self.drawn >= max(_BARREN_ROUNDS * self.at_once, _BARREN_PROMPTS):
             scores = [t.grade.score for t in self._dropped if not t.grade.error]
             raise UserError(
                 f"algorithm.filter_groups dropped {self.drawn:,} groups in a row, whose scores were from "
-                f"{min(scores):g} to {max(scores):g}. The prompts are all too hard or too easy, or the reward does not "
-                "find the answers. Check the rollouts, or set algorithm.filter_groups.max_num_gen_batches to go on."
+                f"{min(scores):g} to {max(scores):g}{beside_reward(failure_share(self._dropped))}. The prompts are all "
+                "too hard or too easy, or the reward does not find the answers. Check the rollouts, or set "
+                "algorithm.filter_groups.max_num_gen_batches to go on."
             )
 
     def report(self) -> Metrics:
+        """Raises `NoGrades` if the reward failed on every sample that was drawn."""
+        drawn = [t for t in settle_failures([*self.kept, *self._dropped], self._failure_score) if not t.greedy]
         if self.accepted < self.wanted and self.most > self.at_once:
             self._warn(
                 f"only {self.accepted:,} of {self.drawn:,} groups did not tie, so this step has fewer than "
                 f"{self.wanted:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the draws."
             )
-        metrics = {"filter_groups/drawn": self.drawn, "filter_groups/dropped_share": 1 - self.accepted / self.drawn}
-        # Among the kept groups the mean score stays near the middle, however good the model gets.
-        graded = [t.grade.score for t in [*self.kept, *self._dropped] if not (t.greedy or t.grade.error)]
-        return metrics | ({"filter_groups/score_mean": fmean(graded)} if graded else {})
+        return {
+            "filter_groups/drawn": self.drawn,
+            "filter_groups/dropped_share": 1 - self.accepted / self.drawn,
+            # Among the kept groups the mean score stays near the middle, however good the model gets.
+            "filter_groups/score_mean": fmean(t.grade.score for t in drawn),
+            FAILURE_SHARE: failure_share(drawn),
+        }
 
 
 class GroupFilter:

@@ -49,6 +49,11 @@ class Learner:
             self._kl_penalty.coefficient = kl_coefficient
 
     @property
+    def optimizer_steps(self) -> int:
+        """The optimizer steps that this learner has started, of the actor and the critic."""
+        return self._actor.optimizer_steps + self._critic.optimizer_steps
+
+    @property
     def kl_coefficient(self) -> float | None:
         """None unless it adapts, and so is part of a checkpoint."""
         adapts = self._algorithm.use_kl_in_reward and self._algorithm.kl_ctrl.type == "adaptive"

@@ -2,16 +2,15 @@
 
 import time
 from collections.abc import Callable, Container
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 from rlcore.checkpoint import Progress
-from rlcore.errors import EnginesLost
+from rlcore.errors import EnginesLost, WorkersLost
 from rlcore.types import Metrics
 from trainer.checkpoints.saver import Saver
 from trainer.experience import Experience
-from trainer.health.monitor import Collapsed, Monitor
+from trainer.health.monitor import Collapsed, Monitor, RollBack
+from trainer.health.stall import Stalled
 from trainer.learner import Learner
 from trainer.metrics import sample_metrics
 from trainer.profiler import Profiler
@@ -38,26 +37,39 @@ class Loop:
     validation_steps: Container[int]
     speed: Speedometer
     profiled: Profiler
-    progress: Progress  # as of the last update, and so what a signal saves
+    write_final_model: Callable[[], None]
+    progress: Progress  # as of the last completed update, and so what a signal or an error saves
+    _completed_optimizer_steps: int = field(default=0, init=False)  # the learner's count at that moment
     _generation_errors: float = field(default=0, init=False)
 
     def train(self) -> None:
+        """Trains to the last step and writes the model. Any other ending saves the last completed step if it can."""
         try:
-            self.experience.publish_weights(self.progress.step)
-            with self.recorder.console.progress(self.total_steps, self.progress.step) as bar:
-                if self.progress.unvalidated is not None:
-                    self._close_step()
-                while self.progress.step < self.total_steps:
-                    self._step(self.progress.step + 1)
-                    self._close_step(bar.advance)
+            self._train()
         except KeyboardInterrupt:
             if self.signals.received and not self.signals.urgent:
                 self.saver.save_before_exit(self.progress)
             raise
-        except (Collapsed, EnginesLost):
+        except (Collapsed, Stalled, EnginesLost):
             self.saver.save_before_exit(self.progress)
             raise
+        except (RollBack, WorkersLost):  # new workers go on from an earlier checkpoint
+            raise
+        except Exception:
+            is_mid_update = self.learner.optimizer_steps > self._completed_optimizer_steps
+            self.saver.save_after_error(self.progress, is_mid_update)
+            raise
+
+    def _train(self) -> None:
+        self.experience.publish_weights(self.progress.step)
+        with self.recorder.console.progress(self.total_steps, self.progress.step) as bar:
+            if self.progress.unvalidated is not None:
+                self._close_step()
+            while self.progress.step < self.total_steps:
+                self._step(self.progress.step + 1)
+                self._close_step(bar.advance)
         self.saver.wait()
+        self.write_final_model()
 
     def _step(self, step: int) -> None:
         cpu_seconds = time.process_time()
@@ -66,16 +78,26 @@ class Loop:
                 samples = self.experience.take()
             with self.timed("health"):
                 metrics = self.monitor.measure(samples)
-            metrics |= sample_metrics(samples) | self.learner.learn(step, samples)
+            metrics |= sample_metrics(samples) | self.learner.learn(step, samples) | {"training/global_step": step}
+            self._complete_update(step, metrics)  # an error from here on does not cost this step
             with self.timed("update_weights"):
                 metrics |= self.experience.publish_weights(step)
         self._warn_if_generation_shrank(metrics)
         with self.timed("write_samples"):
-            self.recorder.record_samples(step, samples.trained)
+            self.recorder.record_samples(step, samples.reported)
         metrics |= self.timed.take() | {"perf/driver_cpu_s": time.process_time() - cpu_seconds}
-        metrics |= self.speed.measure(samples, metrics) | {"training/global_step": step}
-        state: dict[str, Any] = {"kl_coefficient": self.learner.kl_coefficient, "rollbacks": self.monitor.rollbacks}
-        self.progress = Progress(step=step, **self.experience.place() | state, unvalidated=metrics)
+        metrics |= self.speed.measure(samples, metrics)
+        self._complete_update(step, metrics)
+
+    def _complete_update(self, step: int, metrics: Metrics) -> None:
+        self.progress = Progress(
+            step=step,
+            kl_coefficient=self.learner.kl_coefficient,
+            rollbacks=self.monitor.rollbacks,
+            unvalidated=metrics,
+            **self.experience.place(),
+        )
+        self._completed_optimizer_steps = self.learner.optimizer_steps
 
     def _warn_if_generation_shrank(self, metrics: Metrics) -> None:
         if (errors := metrics.get(OUT_OF_MEMORY_METRIC, 0)) > self._generation_errors:
@@ -93,15 +115,15 @@ class Loop:
                 held_out = self.validator.validate(step)
             self.best.offer(step, held_out)
             metrics |= held_out
-        self.progress = self.progress.model_copy(update={"unvalidated": None})
-        self.saver.poll()
+        closed = self.progress.model_copy(update={"unvalidated": None})
         ending = None
-        with self.saver.saving(self.progress) if self.saver.is_due(step) else nullcontext():
+        with self.saver.saving_if_due(closed, is_last=step == self.total_steps):
             for phase, seconds in self.timed.take().items():
                 metrics[phase] = metrics.get(phase, 0) + seconds
             if metrics:
                 self.recorder.record_metrics(step, metrics, time_left())
                 ending = self.monitor.watch(step, metrics)
+            self.progress = closed
         if ending:
             raise ending
         if step in self.validation_steps:

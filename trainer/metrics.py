@@ -9,15 +9,16 @@ from torch import Tensor
 
 from rlcore.batch import Batch
 from rlcore.repetition import loops
+from rlcore.rewards.failures import failure_share
 from rlcore.settings.names import GROUP_ESTIMATORS
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.experience import Samples
-from trainer.health.curves import REPEATING, TIED
+from trainer.health.curves import FAILURE_SHARE, REPEATING, TIED
 
 
 def sample_metrics(samples: Samples) -> Metrics:
-    if not (trajectories := samples.trained):
+    if not (trajectories := samples.reported):
         return samples.metrics
     series: dict[str, Sequence[float]] = {
         "critic/score": [t.grade.score for t in trajectories],
@@ -25,13 +26,14 @@ def sample_metrics(samples: Samples) -> Metrics:
         "prompt_length": [len(t.prompt.token_ids) for t in trajectories],
         "response_length": [len(t.completion.token_ids) for t in trajectories],
     }
-    metrics = dict(samples.metrics)
+    metrics = {FAILURE_SHARE: failure_share(trajectories)} | samples.metrics  # a group filter counts all that it drew
     for name, values in series.items():
         metrics |= spread(name, torch.tensor(values, dtype=torch.float64))
     metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(trajectories).items()}
     return metrics | {
         "response_length/clip_ratio": cut_off_share(trajectories),
         "reward/errors": grader_errors([*trajectories, *samples.greedy]),
+        "reward/ungraded_samples": len(samples.ungraded),
         "perf/total_num_tokens": sum(series["prompt_length"]) + sum(series["response_length"]),
     }
 

@@ -204,14 +204,20 @@ def _validation(settings: Settings, found: Facts | None) -> str:
 
 def _saving(settings: Settings) -> str:
     trainer = settings.trainer
-    when = f"every {count(trainer.save_freq, 'step')}, at the end, and" if trainer.save_freq > 0 else "only"
-    kept = f", keeping the last {trainer.checkpoints_kept}" if trainer.checkpoints_kept else ""
+    kinds = []
+    if trainer.save_freq > 0:
+        kept = f", keeping the last {trainer.checkpoints_kept}" if trainer.checkpoints_kept else ""
+        kinds.append(f"a checkpoint every {count(trainer.save_freq, 'step')} and at the end{kept}")
+    if trainer.autosave_minutes:
+        kinds.append(f"a recovery checkpoint every {trainer.autosave_minutes:g} min, on an error and on a signal")
+    else:
+        kinds.append("a checkpoint on SIGTERM or Ctrl-C, and no recovery checkpoints")
     resumes = {
         "auto": "resumes from the folder's last, if it has one",
         "disable": "starts afresh",
         "resume_path": f"resumes from {trainer.resume_from_path}",
     }
-    return f"a checkpoint {when} on SIGTERM or Ctrl-C{kept}; {resumes[trainer.resume_mode]}"
+    return "; ".join([*kinds, resumes[trainer.resume_mode]])
 
 
 def _health(settings: Settings) -> str:
@@ -250,10 +256,11 @@ def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
     if trainer.val_only:
         return
     steps = total_steps(settings, found.training_prompts) if found else trainer.total_training_steps
-    if _is_long(settings, steps) and not 0 < trainer.save_freq < (steps or math.inf):
+    saves_on_its_way = trainer.autosave_minutes or 0 < trainer.save_freq < (steps or math.inf)
+    if _is_long(settings, steps) and not saves_on_its_way:
         yield (
             "this long run saves no checkpoint on its way, so a crash or a dead worker sends it back to the start. "
-            "Set trainer.save_freq."
+            "Set trainer.autosave_minutes or trainer.save_freq."
         )
     if steps and (late := [str(step) for step in trainer.profile_steps if step > steps]):
         yield f"trainer.profile_steps has {listing(late)}, but the last step is {steps}. No later one is traced."

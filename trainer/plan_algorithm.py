@@ -37,9 +37,6 @@ def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[str]:
         yield f"the KL divergence counts twice, by {ACTOR}.use_kl_loss and by algorithm.use_kl_in_reward."
     if actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
         yield "gspo clips a whole response's ratio, which stays near 1. Its paper's bounds are 0.0003 and 0.0004."
-    negative = settings.reward.reward_model.enable or min(settings.reward.outcomes.finished.model_dump().values()) < 0
-    if algorithm.cut_off.zero_reward and negative:
-        yield "rewards can be negative, so with algorithm.cut_off.zero_reward it can pay to run into the limit."
     if settings.uses_critic and steps and settings.trainer.critic_warmup > steps:
         yield f"trainer.critic_warmup={settings.trainer.critic_warmup} outlasts the run, so the actor never learns."
     if settings.actor_rollout_ref.model.uses_lora and 0 < actor.optim.lr <= 1e-6:

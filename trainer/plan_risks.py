@@ -47,7 +47,8 @@ def risk_warnings(settings: Settings, parameters: float | None) -> Iterator[str]
             f"validation allows {settings.validation_tokens:,} tokens and training {limit:,}, so the two cut off "
             f"different answers, and their rewards do not compare. Unset {ROLLOUT}.val_kwargs.max_tokens."
         )
-    if settings.health.action == "rollback" and settings.trainer.save_freq < 1:
+    saves = settings.trainer.save_freq > 0 or settings.trainer.autosave_minutes
+    if settings.health.action == "rollback" and not saves:
         yield "with no checkpoints, health.action=rollback can only go back to the start. Set trainer.save_freq."
 
 

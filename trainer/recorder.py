@@ -9,11 +9,13 @@ from typing import Any
 
 from rlcore.data.tokenize import Codec
 from rlcore.errors import first_line
+from rlcore.rewards.failures import failure_share
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.answers import Answers
 from trainer.console import Console
-from trainer.health.curves import mean_rewards
+from trainer.health.curves import FAILURE_SHARE, mean_rewards
+from trainer.health.failed_grades import beside_reward, percent
 from trainer.report.page import REPORT, write_report
 from trainer.report.record import read_run
 from trainer.run_folder import RunFolder
@@ -22,7 +24,6 @@ from trainer.tracking import Tracking
 from trainer.wording import shorten
 
 _STEP_LINE = {
-    "critic/score/mean": "reward {:.3f}",
     "response_length/mean": "length {:.1f}",
     "response_length/clip_ratio": "cut off {:.0%}",
     "filter_groups/dropped_share": "groups dropped {:.0%}",
@@ -86,6 +87,10 @@ class Recorder:
                 self.console.say(line)
             for answer in shown:
                 self._show({step: answer})
+        if ungraded := metrics.get("reward/ungraded_samples"):
+            self.console.warn(
+                f"step {step} did not train on {ungraded} samples, since every grade of their data source failed."
+            )
         if metrics.get("training/masked_share") == 1:
             self.console.warn(
                 f"every sample of step {step} was cut off and masked, so nothing was learned. "
@@ -116,12 +121,20 @@ class Recorder:
         firsts = {step: _first_samples(answers) for step, answers in self._validations.items()}
         for versions in list(zip(*firsts.values(), strict=True))[: self._settings.show_answers]:
             self._show(dict(zip(firsts, versions, strict=True)))
-        means = (f"{fmean(t.grade.score for t in ts):.3f} at step {step}" for step, ts in self._validations.items())
+        means = [
+            f"{fmean(t.grade.score for t in samples):.3f}{beside_reward(failure_share(samples))} at step {step}"
+            for step, samples in self._validations.items()
+        ]
         self.console.say(f"\nHeld-out reward: {', '.join(means)}.")
 
     def _lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
         label = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps} | " if self._total_steps else ""
-        if figures := [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]:
+        figures = [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]
+        if share := metrics.get(FAILURE_SHARE):
+            figures.insert(0, f"failed grades {percent(share)}")
+        if "critic/score/mean" in metrics:
+            figures.insert(0, f"reward {metrics['critic/score/mean']:.3f}")
+        if figures:
             yield label + " | ".join(filter(None, [*figures, time_left]))
         for source, n in mean_rewards(metrics):
             forms = {name.format(source=source, n=n): form for name, form in _VALIDATION_LINE.items()}
@@ -131,7 +144,7 @@ class Recorder:
                 forms = {name: form for name, form in forms.items() if name != f"{core}/acc/mean@{n}"}
             figures = [form.format(metrics[name], n=n) for name, form in forms.items() if name in metrics]
             if errors := metrics[f"{aux}/reward/errors"]:
-                figures.append(f" | failed grades {errors}")
+                figures.append(f" | failed grades {errors} ({percent(metrics[f'{aux}/reward/error_share'])})")
             yield f"{label}held-out {source}: {''.join(figures)}"
 
     def _choose(self, validation: Sequence[Trajectory]) -> list[Trajectory]:
@@ -144,7 +157,8 @@ class Recorder:
         self.console.say(f"\n{shorten(prompt.question)}  (expected: {shorten(str(prompt.ground_truth))})")
         for step, answer in versions.items():
             cut = " [cut off]" if answer.cut_off else ""
-            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{cut}")
+            failed = " [grade failed]" if answer.grade.error else ""
+            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{cut}{failed}")
 
     def _table(self, step: int, answers: Sequence[Trajectory]) -> list[Sample]:
         return [
@@ -154,7 +168,7 @@ class Recorder:
     def _records(self, step: int, trajectories: Sequence[Trajectory]) -> Iterator[dict[str, Any]]:
         decode = cache(self._codec.decode)
         for t in trajectories:
-            yield t.grade.parts | {
+            record = {
                 "input": decode(tuple(t.prompt.token_ids)),
                 "output": t.text,
                 "gts": t.prompt.ground_truth,
@@ -162,6 +176,7 @@ class Recorder:
                 "step": step,
                 "data_source": t.prompt.data_source,
                 "group": t.group,
+                "index": t.prompt.index,
                 "prompt_ids": t.prompt.token_ids,
                 "response_ids": t.completion.token_ids,
                 "logprobs": t.completion.logprobs,
@@ -170,6 +185,8 @@ class Recorder:
                 **({} if t.grade.answer is None else {"pred": t.grade.answer}),
                 **({"grader_error": t.grade.error} if t.grade.error else {}),
             }
+            own = t.grade.parts | t.grade.texts
+            yield {f"reward_{name}" if name in record else name: value for name, value in own.items()} | record
 
 
 def _first_samples(trajectories: Sequence[Trajectory]) -> list[Trajectory]:

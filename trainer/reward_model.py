@@ -73,5 +73,6 @@ class RewardModel:
             return failed(f"the reward model gave {score}")
         parts = grade.parts | {"reward_model": score, "reward_model_truncated": float(truncated)}
         if self._alone:  # what a function says is only logged, so its failure costs nothing
-            return Grade(self._weight * score, parts, answer=grade.answer)
+            wrong = {"acc": 0.0} if grade.error else {}
+            return replace(grade, score=self._weight * score, parts=parts | wrong, error=None)
         return replace(grade, score=grade.score + self._weight * score, parts=parts)

@@ -10,9 +10,11 @@ from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from trainer.agreement import Disagreement
+from trainer.checkpoints.input_digests import identify_inputs, model_fingerprints
 from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.console import Console
 from trainer.crew import CrewStarter
+from trainer.health.failed_grades import beside_reward
 from trainer.health.finding import Finding
 from trainer.health.monitor import Monitor, RollBack
 from trainer.plan import check_sharding, describe_plan, total_steps
@@ -55,6 +57,7 @@ def run(launch: Launch, console: Console) -> None:
         )
         stack.enter_context(rewards)
         rewards.check()
+        identity = identify_inputs(settings, inputs, rewards.used_columns)
         stack.enter_context(connect())
         stack.enter_context(signals.handled())  # after Ray has set a handler of its own
         devices = choose_devices(trainer)
@@ -64,11 +67,12 @@ def run(launch: Launch, console: Console) -> None:
 
         def check(checkpoint: Checkpoint) -> None:
             if not trainer.val_only:
-                check_launch(checkpoint, settings, inputs.training.digest, steps)
+                check_launch(checkpoint, settings, identity, steps)
 
         folder = stack.enter_context(RunFolder(settings, console.warn, check))
         if folder.start and folder.has_finished(steps):
-            check_finished(folder.start, settings)
+            models = model_fingerprints(inputs.roles)
+            check_finished(folder.start, settings, identity.model_copy(update={"models": models}))
             console.say(f"\nThis run has finished its {steps:,} steps. The trained model is in {folder.path / 'final'}")
             return
         console.log.attach(folder.log_path)
@@ -80,7 +84,7 @@ def run(launch: Launch, console: Console) -> None:
         starter = CrewStarter(settings, inputs.roles, devices, folder.path, Restarts(trainer.max_restarts), console)
         monitor = Monitor(settings, folder, tracking, console)
         session = Session(
-            settings, inputs, starter, steps, rewards, folder, tracking, recorder, monitor, console, signals
+            settings, inputs, identity, starter, steps, rewards, folder, tracking, recorder, monitor, console, signals
         )
         with _reporting(session):
             best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
@@ -140,7 +144,8 @@ def _closing_words(settings: Settings, folder: Path, best: BestModel | None) -> 
     if settings.actor_rollout_ref.model.uses_lora:
         lines.append(f"Its adapter alone is in {folder / 'final/lora_adapter'}")
     if best.step is not None:
-        lines.append(f"The best on held-out data, with {best.reward:.3f} at step {best.step}, is in {folder / 'best'}")
+        reward = f"{best.reward:.3f}{beside_reward(best.failure_share)}"
+        lines.append(f"The best on held-out data, with {reward} at step {best.step}, is in {folder / 'best'}")
     if settings.trainer.closing_note:
         lines.append(f"\n{settings.trainer.closing_note.rstrip()}")
     return "\n".join(lines)

@@ -1,7 +1,9 @@
 """The run folder: everything that a run leaves behind."""
 
+import errno
 import fcntl
 import json
+import math
 import os
 import shutil
 import uuid
@@ -42,6 +44,7 @@ class RunFolder:
         self._check = check
         self._rejected: dict[Path, str] = {}  # the damage that workers have found, by the checkpoint's resolved path
         self.sound_steps: set[int] = set()  # from the health monitor
+        self.spare_bytes: Callable[[], float] = lambda: math.inf  # the room that the run's result leaves for samples
         self._set_aside = SetAside(self.path, self._samples, warn)
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
@@ -117,16 +120,19 @@ class RunFolder:
     def write_samples(
         self, kind: Literal["rollouts", "validation"], step: int, records: Iterable[dict[str, Any]]
     ) -> None:
-        """Samples are not worth a run, so a failure is only told."""
-        if kind in self._samples:
-            path = self._samples[kind] / f"{step}.jsonl"
-            try:
-                with path.open("w", encoding="utf-8") as file:
-                    file.writelines(json.dumps(record, default=str) + "\n" for record in records)
-            except OSError as error:
-                self._warn(f"{path} was not written: {error.strerror}.")
-                with suppress(OSError):
-                    path.unlink()
+        """Samples are not worth a run, so a failure is only a warning, and they never take the result's room."""
+        if kind not in self._samples:
+            return
+        path = self._samples[kind] / f"{step}.jsonl"
+        try:
+            with path.open("w", encoding="utf-8") as file:
+                file.writelines(json.dumps(record, default=str) + "\n" for record in records)
+            if path.stat().st_dev == self.path.stat().st_dev and self.spare_bytes() < 0:
+                raise OSError(errno.ENOSPC, "the rest of the disk is reserved for the model and its checkpoints")
+        except OSError as error:
+            self._warn(f"{path} was not written: {error.strerror}.")
+            with suppress(OSError):
+                path.unlink()
 
     @contextmanager
     def writing_model(self, name: Literal["final", "best"]) -> Iterator[Path]:
@@ -134,10 +140,14 @@ class RunFolder:
         target, partial, replaced = (self.path / f"{name}{ending}" for ending in ("", ".partial", ".replaced"))
         for leftover in (partial, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
-        with writing_files(target):
-            yield partial
-            for path in partial.rglob("*"):
-                flush_to_disk(path)
+        try:
+            with writing_files(target):
+                yield partial
+                for path in partial.rglob("*"):
+                    flush_to_disk(path)
+        except Exception:
+            shutil.rmtree(partial, ignore_errors=True)  # a checkpoint may need the room
+            raise
         if target.exists():
             target.rename(replaced)
         partial.rename(target)

@@ -6,11 +6,15 @@ from pathlib import Path
 
 from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
 from rlcore.errors import WorkersLost, writing_files
+from rlcore.origin import Origin
 from rlcore.settings.schema import Settings
 from rlcore.settings.secrets import redacted_settings
 from trainer.background import background_loop
+from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.resume import changes_the_measure, check_models, describe_resume, progress_of
 from trainer.checkpoints.saver import Saver
+from trainer.checkpoints.schedule import SaveSchedule
+from trainer.checkpoints.trained_weights import weights_to_validate
 from trainer.collector import Collector
 from trainer.console import Console
 from trainer.crew import Crew, CrewStarter
@@ -43,6 +47,7 @@ class Session:
 
     settings: Settings
     inputs: Inputs
+    identity: Identity  # without the models' fingerprints
     starter: CrewStarter
     total_steps: int
     rewards: RewardPool
@@ -55,12 +60,15 @@ class Session:
 
     def validate_alone(self, checkpoint: Checkpoint | None) -> None:
         required, timed = self.settings.trainer.resume_mode == "resume_path", Stopwatch()
-        with self.starter.shared(ValidationWorker, checkpoint, required) as crew, background_loop() as events:
+        trained = weights_to_validate(self.settings, checkpoint)
+        with self.starter.shared(ValidationWorker, trained, required) as crew, background_loop() as events:
             step = crew.workers.call(ValidationWorker.step_of_weights)
             crew.engines.publish_weights(step)
             self.tracking.start(step, [])
             _, validator = self._sampling_parts(crew.engines, events, timed)
-            self.recorder.record_metrics(step, validator.validate(step) | timed.take())
+            metrics = validator.validate(step, required=True) | timed.take()
+            self.recorder.record_metrics(step, metrics)
+            self.monitor.watch(step, metrics)
 
     def train(self, checkpoint: Checkpoint | None) -> BestModel:
         """From `checkpoint`, or from the start. Nothing in the folder changes until the checkpoint has loaded."""
@@ -69,11 +77,7 @@ class Session:
         starting = self.starter.pipelined(validations) if settings.pipelined else self.starter.shared()
         with starting as crew, background_loop() as events:
             group = crew.workers
-            identity = Identity(
-                training_data=inputs.training.digest,
-                validation_data=inputs.validation.digest,
-                models=group.call(TrainingWorker.fingerprints),
-            )
+            identity = self.identity.model_copy(update={"models": group.call(TrainingWorker.fingerprints)})
             manifest = Manifest(
                 run_id=self.folder.run_id,
                 progress=self._restore(group, checkpoint, identity),
@@ -81,19 +85,34 @@ class Session:
                 settings=redacted_settings(settings),
             )
             start, tokenizer = manifest.progress, inputs.codec.tokenizer
-            saver = Saver(group, self.folder, manifest, tokenizer, settings, steps, self.console, timed)
-            same_validation = not checkpoint or checkpoint.manifest.identity.validation_data == identity.validation_data
-            history = self.folder.rewind(start, keep_best=same_validation)
-            saver.check_room(start.step)
+            disk = DiskBudget(self.folder.checkpoints, settings, *group.call(TrainingWorker.bytes_on_disk))
+            disk.check(start.step, steps, self.console.warn)
+            self.folder.spare_bytes = disk.spare_bytes
+            other_measure = bool(checkpoint and changes_the_measure(checkpoint, settings, identity))
+            history = self.folder.rewind(start, keep_best=not other_measure)
             self.tracking.start(start.step + (start.unvalidated is None), history)
-            self.monitor.start(
-                start, history, bool(checkpoint and (not same_validation or changes_the_measure(checkpoint, settings)))
+            self.monitor.start(start, history, other_measure)
+            saver = Saver(
+                workers=group,
+                folder=self.folder,
+                manifest=manifest,
+                tokenizer=tokenizer,
+                settings=settings,
+                schedule=SaveSchedule(settings.trainer, steps),
+                disk=disk,
+                console=self.console,
+                timed=timed,
             )
 
             def save_model(target: Path) -> None:
                 group.call(TrainingWorker.export, target)
                 with writing_files(target):
                     tokenizer.save_pretrained(target)
+
+            def write_final_model() -> None:
+                with self.folder.writing_model("final") as target:
+                    save_model(target)
+                    Origin(step=steps, starting_model=identity.models["actor"]).write(target)
 
             collector, validator = self._sampling_parts(crew.engines, events, timed)
             rates, costs = group.call(TrainingWorker.costs)
@@ -111,13 +130,12 @@ class Session:
                 validations,
                 Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
                 Profiler(settings.trainer, self.folder.path / "profile", timed.spans, crew.groups, self.console.say),
+                write_final_model,
                 start,
             )
             try:
                 with self.signals.deferred():
                     loop.train()
-                    with self.folder.writing_model("final") as target:
-                        save_model(target)
             except WorkersLost:
                 group.close()  # so that a save that waits for the dead worker ends
                 saver.settle()
@@ -131,7 +149,7 @@ class Session:
         if checkpoint is None:
             return Progress()
         group.call(TrainingWorker.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))
-        self.console.say(describe_resume(checkpoint, self.settings, identity.validation_data))
+        self.console.say(describe_resume(checkpoint, self.settings, identity))
         return progress_of(checkpoint, self.settings)
 
     def _experience(self, crew: Crew, collector: Collector, start: Progress) -> Experience:
@@ -146,7 +164,6 @@ class Session:
     ) -> tuple[Collector, Validator]:
         settings, inputs = self.settings, self.inputs
         judge = RewardModel(engines, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
-        seed, warn = settings.trainer.seed, self.console.warn
-        collector = Collector(engines, events, self.rewards, inputs.codec, seed, warn, judge)
+        collector = Collector(engines, events, self.rewards, inputs.codec, settings, self.console.warn, judge)
         draw = validation_draw(settings, training_draw(settings, inputs.stop_ids).sampling.stop_ids)
         return collector, Validator(collector, inputs.validation, draw, self.recorder, timed)

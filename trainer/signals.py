@@ -1,4 +1,4 @@
-"""Turns SIGTERM and the first SIGINT into a stop at the nearest point where the run can be saved."""
+"""Turns the signals that would end a run into a stop at the nearest point where the run can be saved."""
 
 import signal
 import threading
@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ALWAYS_HANDLED = (signal.SIGINT, signal.SIGTERM)
+# A closed terminal, a scheduler's notice and a CPU time limit. They are left alone where they would not end the
+# process, as under nohup.
+_HANDLED_IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
 
 
 class Signals:
@@ -20,14 +23,15 @@ class Signals:
     @contextmanager
     def handled(self) -> Iterator[None]:
         """Exits with the signal's usual status, if one ends the block."""
-        earlier = [signal.signal(number, self._handle) for number in _SIGNALS]
+        fatal = [number for number in _HANDLED_IF_FATAL if signal.getsignal(number) == signal.SIG_DFL]
+        earlier = {number: signal.signal(number, self._handle) for number in (*_ALWAYS_HANDLED, *fatal)}
         try:
             yield
         except KeyboardInterrupt:
             self._say("Interrupted.")
             raise SystemExit(128 + (self.received or signal.SIGINT)) from None
         finally:
-            for number, handler in zip(_SIGNALS, earlier, strict=True):
+            for number, handler in earlier.items():
                 signal.signal(number, handler)
 
     @contextmanager

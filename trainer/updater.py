@@ -38,6 +38,7 @@ class Updater:
             settings.trainer.seed,
             lr_scale,
         )
+        self.optimizer_steps = 0  # that have started, so a failed one counts
 
     def deal(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
         """Each update's rows. They go a group's worth at a time, and are sorted so that a group shares its prompt."""
@@ -65,6 +66,7 @@ class Updater:
             metrics = self._accumulate(mini_batch, objective)
             if check_first and number == 0:
                 check_first(metrics)
+            self.optimizer_steps += 1
             norm = self._workers.call(TrainingWorker.step, rate, self._role)
             updates.append(metrics | {f"{self._role}/grad_norm": norm})
         applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]

@@ -9,17 +9,18 @@ from pathlib import Path
 from statistics import fmean
 
 from rlcore.data.prompts import PromptSet
+from rlcore.rewards.failures import ungraded_sources
 from rlcore.rewards.grades import NoGrades
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Metrics, Sampling
 from trainer.collector import Collector, Draw
-from trainer.health.curves import held_out_reward, mean_rewards
+from trainer.health.curves import held_out_failure_share, held_out_reward, mean_rewards
 from trainer.metrics_file import metrics_line
 from trainer.recorder import Recorder
 from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
-from trainer.validation_metrics import ungraded_sources, validation_metrics
+from trainer.validation_metrics import validation_metrics
 
 
 def validation_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
@@ -44,16 +45,17 @@ class Validator:
         self._collector, self._prompts, self._draw = collector, prompts, draw
         self._recorder, self._timed = recorder, timed
 
-    def validate(self, step: int) -> Metrics:
+    def validate(self, step: int, required: bool = False) -> Metrics:
+        """If every grade fails, that is an error before training or if `required`, and otherwise a warning."""
         prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
         try:
             with self._timed("testing"):
                 trajectories = self._collector.collect(prompts, self._draw)
         except NoGrades as error:
-            if step == 0:
+            if required or step == 0:
                 raise
             self._recorder.console.warn(f"step {step} has no validation. {error}")  # not worth the training so far
-            return {}
+            return {f"val-aux/{source}/reward/error_share": 1.0 for source in {p.data_source for p in prompts.values()}}
         for source, cause in ungraded_sources(trajectories).items():
             self._recorder.console.warn(f"held-out {source} has no figures: every grade failed, one since {cause}")
         self._recorder.record_validation(step, trajectories)
@@ -71,7 +73,7 @@ def validation_steps(settings: Settings, last_step: int) -> set[int]:
 class BestModel:
     """Goes by the mean over data sources of the held-out reward. Of equals, the earliest stays.
 
-    A validation that lacks the figure of a source does not count.
+    A validation with too many failed grades does not count.
     """
 
     def __init__(self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings) -> None:
@@ -80,9 +82,11 @@ class BestModel:
         self._wanted = settings.save_best and settings.test_freq > 0
         self.step: int | None = None
         self.reward = -math.inf
+        self.failure_share = 0.0
         with suppress(FileNotFoundError, ValueError):
             figures = json.loads((folder.path / "best/validation.json").read_bytes())
             self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
+            self.failure_share = held_out_failure_share(figures) or 0.0
 
     def offer(self, step: int, metrics: Metrics) -> None:
         if self._wanted and (held_out := held_out_reward(metrics)) and held_out[0] > self.reward:
@@ -90,3 +94,4 @@ class BestModel:
                 self._save(target)
                 (target / "validation.json").write_text(metrics_line(step, metrics), encoding="utf-8")
             self.step, self.reward = step, held_out[0]
+            self.failure_share = held_out_failure_share(metrics) or 0.0

@@ -7,7 +7,8 @@ from operator import attrgetter
 from statistics import fmean, pstdev
 
 from rlcore.estimates import best_of, majority, standard_error, worst_of
-from rlcore.types import Metrics, Trajectory
+from rlcore.rewards.failures import failure_share
+from rlcore.types import Grade, Metrics, Trajectory
 from trainer.metrics import cut_off_share, grader_errors, part_means
 
 
@@ -23,15 +24,15 @@ def validation_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
     }
 
 
-def ungraded_sources(trajectories: Sequence[Trajectory]) -> dict[str, str]:
-    """Those whose every grade failed, each with one cause."""
-    graded = {t.prompt.data_source for t in trajectories if not t.grade.error}
-    return {t.prompt.data_source: str(t.grade.error) for t in trajectories if t.prompt.data_source not in graded}
+def _accuracy_among_others(grade: Grade) -> float:
+    """Where other results have an `acc` and this one has none, its score counts only between 0 and 1."""
+    return grade.accuracy if "acc" in grade.parts else min(max(grade.accuracy, 0.0), 1.0)
 
 
 def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
     """Each one's name and value, and whether it is among the few that verl calls core."""
     yield "reward/errors", grader_errors(members), False
+    yield "reward/error_share", failure_share(members), False
     if grader_errors(members) == len(members):  # their scores are all stand-ins
         return
     groups = [[t.grade for t in group] for _, group in groupby(members, attrgetter("group"))]
@@ -41,7 +42,7 @@ def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
 
     series = {"reward": [[grade.score for grade in group] for group in groups]}
     if "acc" in parts:
-        series["acc"] = [[grade.accuracy for grade in group] for group in groups]
+        series["acc"] = [[_accuracy_among_others(grade) for grade in group] for group in groups]
     headline = "acc" if "acc" in series else "reward"
     for name, values in series.items():
         means = list(map(fmean, values))

@@ -45,6 +45,7 @@ class Checkpointing:
         """Returns whether training may go on while the checkpoint is written."""
         self._staged = {}
         for role, (sharded, optimizer) in self._trained.items():
+            sharded.abandon_failed_pass()
             state = TrainedState(sharded, optimizer)
             if self.in_pieces:
                 self._staged[role] = (state.tensors, partial(self._copy_on_device_thread, state))

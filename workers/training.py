@@ -128,11 +128,11 @@ class TrainingWorker(Worker):
         return {role: self._models[role].origin for role in self.trained}
 
     @dispatch()
-    def checkpoint_bytes(self) -> int:
-        """Float32 weights and two moments."""
-        return 12 * sum(
-            p.numel() for role in self.trained for p in self._models[role].model.parameters() if p.requires_grad
-        )
+    def bytes_on_disk(self) -> tuple[int, int]:
+        """The sizes of a checkpoint, which has float32 weights and two moments, and of an exported model."""
+        trained = [p for role in self.trained for p in self._models[role].model.parameters() if p.requires_grad]
+        exported = sum(p.numel() for p in self.actor.model.parameters())
+        return 12 * sum(p.numel() for p in trained), self.actor.compute_type.itemsize * exported
 
     @dispatch()
     def stage_checkpoint(self) -> bool:

@@ -15,12 +15,15 @@ _TRAINED_REWARD = ("reward", "seq_reward", "seq_final_reward")
 
 
 def shape_reward(trajectory: Trajectory, settings: Settings) -> Trajectory:
-    """The overlong penalty comes last, or being cut off would pay more than stopping just in time."""
+    """Length never raises a reward, so the discount and `zero_reward` leave a negative one as it is.
+
+    The overlong penalty comes last, or being cut off would pay more than stopping just in time.
+    """
     algorithm, overlong, grade = settings.algorithm, settings.reward.overlong_buffer, trajectory.grade
     length, parts = len(trajectory.completion.token_ids), grade.parts
-    score = grade.score * algorithm.reward_discount**length
+    score = min(grade.score, grade.score * algorithm.reward_discount**length)
     if algorithm.cut_off.zero_reward and trajectory.cut_off:
-        score = 0.0
+        score = min(score, 0.0)
     if overlong.enable:
         start = (overlong.max_resp_len or settings.data.max_response_length) - overlong.len
         parts = parts | {"overlong_reward": min(0.0, (start - length) / overlong.len * overlong.penalty_factor)}

@@ -2,12 +2,11 @@
 
 import math
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 from rlcore.errors import UserError
-from rlcore.types import Grade, Trajectory
+from rlcore.types import Grade
 
 # Advantages are trained in float32, which a larger reward could overflow.
 LARGEST_REWARD = 1e30
@@ -31,28 +30,6 @@ def grade_from(result: Any) -> Grade:
     numbers.pop("pred", None)
     answer = None if entries.get("pred") is None else str(entries["pred"])
     return Grade(numbers.pop("score"), numbers, answer=answer)
-
-
-def settle_failures(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """Gives a grade with no score the lowest of its group, or else of its data source, or else of all."""
-    lowest: dict[int | str | None, float] = {}
-    for trajectory in trajectories:
-        for circle in _circles(trajectory) if trajectory.grade.error is None else ():
-            lowest[circle] = min(trajectory.grade.score, lowest.get(circle, math.inf))
-    if not lowest:
-        raise NoGrades(
-            f"The reward function failed on all {len(trajectories)} samples. "
-            f"On the first, {trajectories[0].grade.error}"
-        )
-
-    def settled(t: Trajectory) -> Trajectory:
-        return replace(t, grade=replace(t.grade, score=next(lowest[c] for c in _circles(t) if c in lowest)))
-
-    return [settled(t) if math.isnan(t.grade.score) else t for t in trajectories]
-
-
-def _circles(trajectory: Trajectory) -> tuple[int, str, None]:
-    return trajectory.group, trajectory.prompt.data_source, None
 
 
 def _is_number(value: Any) -> bool:

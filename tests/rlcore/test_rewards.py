@@ -10,8 +10,9 @@ from rlcore import rewards
 from rlcore.errors import UserError
 from rlcore.rewards import countdown, countdown_score, default_compute_score, gsm8k_score, last_boxed
 from rlcore.rewards.built_in import score_of_failure
+from rlcore.rewards.failures import settle_failures
 from rlcore.rewards.graders import GRADERS, grader_name
-from rlcore.rewards.grades import failed, grade_from, settle_failures
+from rlcore.rewards.grades import grade_from
 from rlcore.rewards.layout import format_score, tag_score
 from rlcore.rewards.scorer import Scorer
 from rlcore.rewards.verdict import BadGroundTruth
@@ -274,25 +275,6 @@ def test_results_that_are_grades():
 @pytest.mark.parametrize("result", [None, float("nan"), float("inf"), 1e300, "1", [1, 2], {"acc": 1}, {"score": None}])
 def test_results_that_are_not(result):
     assert "it returned" in grade_from(result).error
-
-
-def graded(*pairs, source="x"):
-    return [Trajectory(group, Prompt([1], source, "1", {}), None, "", grade) for group, grade in pairs]
-
-
-def test_a_failed_grade_gets_its_groups_lowest_score():
-    trajectories = graded((0, Grade(3)), (0, failed("x")), (0, Grade(2)), (1, Grade(-1)), (2, failed("x")))
-    assert [t.grade.score for t in settle_failures(trajectories)] == [3, 2, 2, -1, -1]
-
-
-def test_failing_on_every_sample_stops_the_run():
-    with pytest.raises(UserError, match=r"all 2 samples.*it raised KeyError"):
-        settle_failures(graded((0, failed("it raised KeyError")), (1, failed("other"))))
-
-
-def test_a_group_that_failed_takes_its_score_from_its_own_source():
-    trajectories = graded((0, Grade(0))) + graded((1, Grade(2)), (2, failed("x")), source="other")
-    assert [t.grade.score for t in settle_failures(trajectories)] == [0, 2, 2]
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,11 @@ from safetensors.torch import load_file
 
 from rlcore.checkpoint import Checkpoint
 from rlcore.errors import RunFailed, UserError, WorkersLost
-from tests.support.checkpoints import FIXTURE, flip_a_byte, save_in_pieces
+from tests.support.checkpoints import FIXTURE, assert_same_run, figures, flip_a_byte, save_in_pieces, saved, weights
 from tests.support.models import make_model, open_plain, save_model
 from tests.support.settings import sums, write_rows
-from tests.support.workers import Borrowed, ReusableWorker, read_lines, samples
+from tests.support.workers import Borrowed, ReusableWorker, samples
 from trainer import export
-from trainer.checkpoints import saver
 from trainer.experience import SynchronousExperience
 from trainer.learner import Learner
 from trainer.validation import Validator
@@ -39,19 +38,6 @@ def steps(count, save_every=1):
     return [f"trainer.total_training_steps={count}", f"trainer.save_freq={save_every}", *LEARNING]
 
 
-def saved(folder):
-    return sorted(path.name.removeprefix("global_step_") for path in folder.glob("global_step_*"))
-
-
-def weights(folder):
-    return load_file(folder / "final/model.safetensors")
-
-
-def figures(folder):
-    lines = read_lines(folder / "metrics.jsonl")
-    return [{name: v for name, v in line.items() if not name.startswith(("timing", "perf"))} for line in lines]
-
-
 def as_if_killed_after(folder, step, name):
     """A copy that has the later steps' metrics and samples, and not their checkpoints."""
     copy = Path(shutil.copytree(folder, folder.parent / name, ignore=shutil.ignore_patterns("final")))
@@ -60,11 +46,6 @@ def as_if_killed_after(folder, step, name):
     with (copy / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "actor/')
     return name
-
-
-def assert_same_run(resumed, unbroken):
-    torch.testing.assert_close(weights(resumed), weights(unbroken), atol=0, rtol=0)
-    assert figures(resumed) == figures(unbroken)
 
 
 def test_a_resume_at_or_beside_an_epochs_end_is_the_unbroken_run(run, tmp_path, capsys):
@@ -313,12 +294,6 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_rotation_goes_on_afterwards(
     assert "Resuming from step 2" in capsys.readouterr().out and saved(folder) == ["3"]
 
 
-def test_a_disk_with_no_room_for_a_checkpoint_is_refused_before_training(run, monkeypatch):
-    monkeypatch.setattr(saver.shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(10**9, 10**9, 10**5))
-    with pytest.raises(UserError, match=r"A checkpoint takes 0\.000\d+ GiB"):
-        run(*steps(2))
-
-
 def test_data_and_models_are_known_by_their_content(run, tmp_path, model_path, capsys):
     folder = run(*steps(1))
     before = contents(folder)
@@ -386,7 +361,7 @@ def test_a_signal_saves_at_the_nearest_safe_point(run, tmp_path, monkeypatch, ow
         run(*settings)
     assert saved(tmp_path / "run") == ["2"] and [line["step"] for line in figures(tmp_path / "run")] == logged
     assert_same_run(run(*settings), unbroken)
-    assert saved(tmp_path / "run") == ["2", "3"]
+    assert saved(tmp_path / "run") == ["3"]  # the signal's was a recovery checkpoint
 
 
 def test_a_second_sigint_exits_at_once(run, tmp_path, monkeypatch):

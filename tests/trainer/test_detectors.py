@@ -140,7 +140,10 @@ def test_loops_of_any_period_are_seen_and_varied_text_is_not():
         ("algorithm.cut_off.mask=true algorithm.reward_discount=0.999", None),
         ("actor.ppo_mini_batch_size=32", "used for 32 updates"),
         ("data.val_files=v rollout.val_kwargs.max_tokens=4096", "validation allows 4,096"),
-        ("health.action=rollback trainer.save_freq=-1 trainer.total_epochs=1", "only go back to the start"),
+        (
+            "health.action=rollback trainer.save_freq=-1 trainer.autosave_minutes=0 trainer.total_epochs=1",
+            "only go back to the start",
+        ),
     ],
 )
 def test_the_plan_warns_of_settings_that_go_wrong(overrides, words):

@@ -80,7 +80,14 @@ def test_two_runs_started_together_both_finish_alike(launcher, tmp_path):
 
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [slow("SIGKILL", -9), ("SIGINT", 130), slow("a dead worker", 1), slow("SIGTERM", 143), slow("a failing reward", 2)],
+    [
+        slow("SIGKILL", -9),
+        ("SIGINT", 130),
+        slow("a dead worker", 1),
+        slow("SIGTERM", 143),
+        slow("SIGHUP", 129),
+        slow("a failing reward", 2),
+    ],
 )
 def test_no_process_outlives_the_driver(launcher, tmp_path, ending, status):
     (tmp_path / "home/reward.py").write_text(
@@ -104,7 +111,7 @@ def test_no_process_outlives_the_driver(launcher, tmp_path, ending, status):
     if status in (1, 2):
         assert "Traceback" in (tmp_path / "run/log.txt").read_text()
     assert "Traceback" not in output and ("worker 0 died" in output) == (status == 1)
-    assert bool(list(tmp_path.glob("run/global_step_*/checkpoint.json"))) == (status in (130, 143))
+    assert bool(list(tmp_path.glob("run/global_step_*/checkpoint.json"))) == (status in (2, 129, 130, 143))
 
 
 @contextmanager

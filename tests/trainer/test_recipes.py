@@ -42,7 +42,7 @@ def test_a_recipe_has_no_idle_key_and_its_plan_says_what_it_does(name):
         ("rollout.n=4 actor.policy_loss.loss_mode=gspo", "0.0003"),
         ("rollout.n=4 actor.use_kl_loss=true algorithm.use_kl_in_reward=true", "counts twice"),
         ("critic.model.path=m trainer.critic_warmup=9 trainer.total_training_steps=5", "the actor never learns"),
-        ("rollout.n=4 algorithm.cut_off.zero_reward=true reward.outcomes.finished.wrong=-1", "can pay"),
+        ("rollout.n=4 algorithm.cut_off.zero_reward=true reward.outcomes.finished.wrong=-1", None),
         ("rollout.n=4 model.lora_rank=8", "ten times"),
     ],
 )

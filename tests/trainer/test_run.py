@@ -123,7 +123,7 @@ def test_no_pass_is_made_whose_result_is_unused(run, overrides):
     assert run.calls == [
         "describe",
         "fingerprints",
-        "checkpoint_bytes",
+        "bytes_on_disk",
         "costs",
         "start_generating",
         "sleep",
@@ -195,13 +195,13 @@ def test_the_trainer_gets_the_engines_ids_and_not_their_text(run, tmp_path):
 
 
 def test_grading_goes_on_during_generation(run, tmp_path, monkeypatch):
-    from trainer.collector import Collector
+    from rlcore.data.responses import ResponseReader
     from workers.reward_pool import RewardPool
 
     events, grade = [], RewardPool._grade
     monkeypatch.setattr(RewardPool, "_grade", lambda *arguments: events.append("grade") or grade(*arguments))
-    response = Collector._response
-    monkeypatch.setattr(Collector, "_response", lambda *arguments: events.append("arrival") or response(*arguments))
+    read = ResponseReader.read
+    monkeypatch.setattr(ResponseReader, "read", lambda *arguments: events.append("arrival") or read(*arguments))
     run("data.max_response_length=200")
     assert "arrival" in events[events.index("grade") :]
 
@@ -213,7 +213,7 @@ def test_missing_rewards_are_counted_and_spoil_nothing(run, capsys):
     )
     folder = run("rollout.n=16", "actor.optim.lr=1e-3", reward=reward)
     (metrics,), failures = read_lines(folder / "metrics.jsonl"), [s for s in samples(folder) if "grader_error" in s]
-    assert metrics["reward/errors"] == len(failures) > 0 and {s["score"] for s in failures} == {2.0}
+    assert metrics["reward/errors"] == len(failures) > 0 and {s["score"] for s in failures} == {0.0}
     assert all(map(math.isfinite, metrics.values())) and metrics["reward/part/mean"] == 1
     assert all(parameter.isfinite().all() for parameter in open_plain(folder / "final").parameters())
     assert f"failed on {len(failures)} of 48 samples" in capsys.readouterr().out
@@ -254,7 +254,7 @@ def test_the_run_folder(run, model_path):
     sample = samples(folder, 2)[0]
     assert set(sample) == {
         *("input", "output", "gts", "score", "step", "data_source", "acc"),
-        *("group", "prompt_ids", "response_ids", "logprobs", "finish_reason"),
+        *("group", "index", "prompt_ids", "response_ids", "logprobs", "finish_reason"),
     }
     assert [(m["training/global_step"], m["training/epoch"]) for m in metrics] == [(1, 0), (2, 1), (3, 2)]
     assert sample["input"].startswith("u:") and sample["step"] == 2

@@ -178,6 +178,7 @@ def test_a_source_whose_grades_all_fail_gets_no_figure_and_no_best_model(run, tm
     settings = [f"data.val_files={write_rows(tmp_path, rows, 'test')}", "trainer.test_freq=1"]
     folder = run(*settings, reward="def compute_score(ground_truth, **_): return float(ground_truth)")
     metrics = read_lines(folder / "metrics.jsonl")[0]
-    assert {name: value for name, value in metrics.items() if "broken" in name} == {"val-aux/broken/reward/errors": 1}
+    broken = {name: value for name, value in metrics.items() if "broken" in name}
+    assert broken == {"val-aux/broken/reward/errors": 1, "val-aux/broken/reward/error_share": 1}
     assert metrics["val-core/sound/acc/mean@1"] == 1 and not (folder / "best").exists()
     assert "held-out broken has no figures" in capsys.readouterr().out

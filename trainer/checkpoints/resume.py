@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlcore.checkpoint import Checkpoint, Progress
+from rlcore.checkpoint import Checkpoint, Identity, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
@@ -11,20 +11,48 @@ from rlcore.settings.secrets import is_same_setting, redacted_settings, redacted
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from trainer.wording import listing
 
+# These name digests in checkpoints, and appear in messages.
+ADAPTER = "the starting adapter"
+REWARD_FILE = "the reward file"
+PLUGINS = "the plugins"
+
 _AFRESH = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
 _UNLISTED = {f"trainer.{name}" for name in ("resume_mode", "resume_from_path", "default_local_dir", "rollout_data_dir")}
+_REWARD_PATH = "custom_reward_function.path"
+# The starts of the keys that change what a held-out reward means.
 _OF_THE_MEASURE = (
-    *("custom_reward_function.", "reward.weights", "reward.outcomes", "reward.default", "reward.gsm8k_method"),
-    *("reward.reward_model.", "data.max_response_length", "data.system_prompt", f"{ROLLOUT}.val_kwargs."),
+    "custom_reward_function.",
+    "reward.default",
+    "reward.failure_score",
+    "reward.gsm8k_method",
+    "reward.outcomes",
+    "reward.reward_kwargs",
+    "reward.reward_manager",
+    "reward.reward_model.enable",
+    "reward.reward_model.max_length",
+    "reward.reward_model.model_path",
+    "reward.weights",
+    "data.apply_chat_template_kwargs",
+    "data.max_prompt_length",
+    "data.max_response_length",
+    "data.system_prompt",
+    f"{ROLLOUT}.max_model_len",
+    f"{ROLLOUT}.val_kwargs.",
 )
+_VALIDATION_DATA = "the validation data"
 
 
-def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str, total_steps: int) -> None:
+def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity, total_steps: int) -> None:
     """What can be refused before a model loads."""
-    if checkpoint.manifest.identity.training_data != training_data:
+    if checkpoint.manifest.identity.training_data != identity.training_data:
         raise UserError(
             f"{checkpoint.path} was trained on other data: the rows differ, or which of them are kept, as by "
             f"data.max_prompt_length or data.train_max_samples.\n{_AFRESH} python -m trainer.export gives its weights."
+        )
+    if ADAPTER in _changed_inputs(checkpoint, identity):
+        raise UserError(
+            f"{checkpoint.path} was trained from another adapter than the one that is now at "
+            f"{MODEL}.lora_adapter_path.\n{_AFRESH}"
         )
     if checkpoint.step > total_steps:
         raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Lengthen the run.\n{_AFRESH}")
@@ -41,9 +69,10 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, training_data: str,
                 raise UserError(f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_AFRESH}")
 
 
-def check_finished(checkpoint: Checkpoint, settings: Settings) -> None:
-    """A changed setting would have no step to act on."""
-    if changed := list(_changes(checkpoint, settings)):
+def check_finished(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> None:
+    """Refuses to present a finished run as the result of other settings, other files or another model."""
+    check_models(checkpoint, identity.models)
+    if changed := [*_changes(checkpoint, settings), *_changed_inputs(checkpoint, identity)]:
         raise UserError(
             f"The run in {checkpoint.path.parent} has finished, so the change to {listing(changed)} would do nothing.\n"
             f"{_AFRESH} To go on with this one, raise trainer.total_training_steps."
@@ -64,19 +93,25 @@ def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]
     return [role for role in models if role in stored]
 
 
-def describe_resume(checkpoint: Checkpoint, settings: Settings, validation_data: str) -> str:
+def describe_resume(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> str:
     changes = [f"  {key}: {old} -> {new}" for key, (old, new) in _changes(checkpoint, settings).items()]
-    if checkpoint.manifest.identity.validation_data != validation_data:
-        changes.append("  The validation data is other, so best/ starts afresh.")
+    changes += [f"  The content of {name}." for name in _changed_inputs(checkpoint, identity)]
+    if changes_the_measure(checkpoint, settings, identity):
+        changes.append("  Held-out rewards will not compare with the earlier ones, so best/ starts afresh.")
     if settings.uses_critic and "critic" not in checkpoint.manifest.identity.models:
         changes.append("  The critic is new, and starts from critic.model.path.")
     text = f"Resuming from step {checkpoint.step}, in {checkpoint.path}."
     return "\n".join([f"{text} These have changed since, and apply from here on:", *changes]) if changes else text
 
 
-def changes_the_measure(checkpoint: Checkpoint, settings: Settings) -> bool:
+def changes_the_measure(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> bool:
     """Whether rewards and lengths from here on would not compare with the checkpoint's."""
-    return any(key.startswith(_OF_THE_MEASURE) for key in _changes(checkpoint, settings))
+    if set(_changed_inputs(checkpoint, identity)) - {PLUGINS}:
+        return True
+    keys = set(_changes(checkpoint, settings))
+    if REWARD_FILE in checkpoint.manifest.identity.inputs and REWARD_FILE in identity.inputs:
+        keys.discard(_REWARD_PATH)  # the file has only moved
+    return any(key.startswith(_OF_THE_MEASURE) for key in keys)
 
 
 def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
@@ -87,6 +122,15 @@ def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
     return dict(_leaves(redacted_settings(settings)))
+
+
+def _changed_inputs(checkpoint: Checkpoint, identity: Identity) -> list[str]:
+    """Names the inputs whose content differs. A digest that the checkpoint lacks is no change."""
+    stored = checkpoint.manifest.identity
+    changed = [name for name, digest in identity.inputs.items() if stored.inputs.get(name, digest) != digest]
+    if stored.validation_data != identity.validation_data:
+        changed.append(_VALIDATION_DATA)
+    return changed
 
 
 def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any, Any]]:

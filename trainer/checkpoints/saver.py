@@ -1,6 +1,7 @@
 """Saves checkpoints, while training goes on if the workers have room for a copy of their state."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from rlcore.checkpoint import MODEL_FILES, Manifest, Progress
 from rlcore.errors import UserError, WorkersLost, first_line, writing_files
 from rlcore.settings.schema import Settings
 from trainer.background import in_background
+from trainer.checkpoints.disk_budget import DiskBudget
+from trainer.checkpoints.schedule import SaveSchedule
 from trainer.console import Console
 from trainer.run_folder import RunFolder
 from trainer.stopwatch import Stopwatch
@@ -19,7 +22,7 @@ from workers.training import TrainingWorker
 
 
 class Saver:
-    """One save is under way at a time. One that the disk refuses is told of, and the run goes on."""
+    """One save is under way at a time. If the disk refuses one, the run warns and continues."""
 
     def __init__(
         self,
@@ -28,64 +31,106 @@ class Saver:
         manifest: Manifest,
         tokenizer: Any,
         settings: Settings,
-        total_steps: int,
+        schedule: SaveSchedule,
+        disk: DiskBudget,
         console: Console,
         timed: Stopwatch,
     ) -> None:
         """Each checkpoint gets `manifest`, with its own progress and files."""
-        self._workers, self._folder, self._store, self._manifest = workers, folder, folder.checkpoints, manifest
-        self._tokenizer, self._settings, self._total_steps = tokenizer, settings.trainer, total_steps
-        self._console, self._timed, self._patience = console, timed, settings.actor_rollout_ref.nccl_timeout
+        self._workers = workers
+        self._folder = folder
+        self._store = folder.checkpoints
+        self._manifest = manifest
+        self._tokenizer = tokenizer
+        self._settings = settings.trainer
+        self._patience = settings.actor_rollout_ref.nccl_timeout
+        self._schedule = schedule
+        self._disk = disk
+        self._console = console
+        self._timed = timed
         self._writing: Future[str | None] | None = None
 
-    def check_room(self, start: int) -> None:
-        size, free = self._workers.call(TrainingWorker.checkpoint_bytes), shutil.disk_usage(self._store.folder).free
-        every, keep = self._settings.save_freq, self._settings.checkpoints_kept
-        if every <= 0 or start >= self._total_steps:
-            return
-        have = f"A checkpoint takes {size / GIB:.3g} GiB, and {self._store.folder} has {free / GIB:.3g} GiB free"
-        if free < size:
-            raise UserError(f"{have}.\nFree some, or change trainer.default_local_dir.")
-        saves = -(-self._total_steps // every) - start // every
-        most = min(saves, keep + 1 - min(len(self._store.steps()), keep)) if keep else saves
-        if free < most * size:
-            self._console.warn(f"{have}, which is too little for {most} more. Lower trainer.max_actor_ckpt_to_keep.")
-
-    def is_due(self, step: int) -> bool:
-        """A run that has any checkpoint gets one at its end, so that the same command does not redo its last steps."""
-        every, last = self._settings.save_freq, step == self._total_steps
-        return step > 0 and ((every > 0 and (step % every == 0 or last)) or (last and bool(self._store.steps())))
-
     @contextmanager
-    def saving(self, progress: Progress) -> Iterator[None]:
-        """The state is staged on entry and written from the exit on, so a step's metrics precede its checkpoint.
-
-        If the workers save in pieces, they read the live state, and the exit waits until the files are written.
-        """
-        with self._timed("save_checkpoint"):
-            self.wait()
-            needed = progress.step not in self._store.steps()
-            if needed:
-                may_go_on = self._workers.call(TrainingWorker.stage_checkpoint)
-        yield
-        if needed:
-            self._writing = in_background(self._write, progress)
-            if not may_go_on:
-                with self._timed("save_checkpoint"):
-                    self.wait()
+    def saving_if_due(self, progress: Progress, is_last: bool) -> Iterator[None]:
+        """Surrounds the logging of a finished step, so that a step's metrics reach the disk before its checkpoint."""
+        if self._writing and self._writing.done():
+            self.wait()  # which reports a save that has failed
+        has_checkpoint = bool(self._writing or self._store.steps())
+        if self._schedule.end_step(progress.step, has_checkpoint):
+            with self._saving(progress, is_last):
+                yield
+        else:
+            yield
 
     def save_before_exit(self, progress: Progress) -> None:
+        """For a run that was told to stop. Raises if the step could not be saved."""
         if progress.step == 0:
             return
-        self._console.say(f"Saving step {progress.step}.")
-        with self.saving(progress):
-            pass
         self.wait()
         if progress.step not in self._store.steps():
-            raise UserError(f"The run was told to stop, and could not save step {progress.step}.")
+            self._console.say(f"Saving step {progress.step}.")
+            with self._saving(progress, is_last=True):
+                pass
+            self.wait()
+        if progress.step not in self._store.steps():
+            raise UserError(f"The run could not save step {progress.step} before it stopped.")
         self._console.say(
             f"Saved in {self._store.path(progress.step)}. {self._settings.resuming_command} goes on from there."
         )
+
+    def save_after_error(self, progress: Progress, is_mid_update: bool) -> None:
+        """Saves the last completed step if it can. It never raises, so that the run ends with its first error."""
+        if not self._schedule.autosaves or progress.step == 0:
+            return
+        if is_mid_update:
+            obstacle = f"the error came in the middle of the update of step {progress.step + 1}"
+        elif not self._workers.is_idle():
+            obstacle = "some workers are still waiting for the one that failed"
+        else:
+            try:
+                self.save_before_exit(progress)
+                return
+            except Exception as error:
+                obstacle = first_line(error).rstrip(".")
+        self.settle()
+        steps = self._store.steps()
+        last = f"The last checkpoint is of step {steps[-1]}." if steps else "There is no checkpoint."
+        self._console.warn(f"no new checkpoint was written: {obstacle}. {last}")
+
+    @contextmanager
+    def _saving(self, progress: Progress, is_last: bool) -> Iterator[None]:
+        """Stages the state on entry, and starts to write it on exit.
+
+        If the workers save in pieces, they read the live state, so the exit waits until the files are written.
+        """
+        start = time.monotonic()
+        with self._timed("save_checkpoint"):
+            self.wait()
+            manifest = self._manifest_to_write(progress, is_last)
+            may_go_on = manifest is None or self._workers.call(TrainingWorker.stage_checkpoint)
+        yield
+        if manifest is None:
+            return
+        self._writing = in_background(self._write, manifest)
+        if not may_go_on:
+            with self._timed("save_checkpoint"):
+                self.wait()
+        self._schedule.note_save(seconds_waited=time.monotonic() - start)
+
+    def _manifest_to_write(self, progress: Progress, is_last: bool) -> Manifest | None:
+        """Chooses the kind of checkpoint. Returns None if the step has one already, or if there is no room for it."""
+        step = progress.step
+        if step in self._store.steps():
+            return None
+        recovery = self._schedule.autosaves and not self._schedule.is_regular(step)
+        if not (recovery or is_last or self._disk.has_room_for_regular_checkpoint()):
+            shortage = f"{self._store.folder} is nearly full, and the rest is reserved for the run's result."
+            if not self._schedule.autosaves:
+                self._console.warn(f"{shortage} Step {step} gets no checkpoint.")
+                return None
+            self._console.warn(f"{shortage} Step {step} gets a recovery checkpoint, which the next one replaces.")
+            recovery = True
+        return self._manifest.model_copy(update={"progress": progress, "recovery": recovery})
 
     def wait(self) -> None:
         if self._writing:
@@ -96,11 +141,6 @@ class Saver:
             fault, self._writing = self._writing.result(), None
             if fault:
                 self._console.warn(fault)
-
-    def poll(self) -> None:
-        """Tells of a save that has failed, without waiting for one."""
-        if self._writing and self._writing.done():
-            self.wait()
 
     def settle(self) -> None:
         """Waits, whatever comes of it, so that nothing touches the folder after this."""
@@ -117,8 +157,9 @@ class Saver:
             self._console.say(f"Waiting for a checkpoint, of which {written / GIB:.3g} GiB is written.")
         return True
 
-    def _write(self, progress: Progress) -> str | None:
+    def _write(self, manifest: Manifest) -> str | None:
         """Returns what kept the checkpoint from being written."""
+        progress = manifest.progress
         free = None
         try:
             with self._store.writing(progress.step) as unfinished:
@@ -127,9 +168,7 @@ class Saver:
                     with writing_files(unfinished):
                         self._tokenizer.save_pretrained(unfinished / MODEL_FILES)
                     self._folder.metrics.flush()
-                    self._store.commit(
-                        unfinished, self._manifest.model_copy(update={"progress": progress, "files": files})
-                    )
+                    self._store.commit(unfinished, manifest.model_copy(update={"files": files}))
                 finally:
                     free = shutil.disk_usage(self._store.folder).free  # before the unfinished files go
             self._store.rotate(self._settings.checkpoints_kept, self._folder.protected())

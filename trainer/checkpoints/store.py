@@ -91,10 +91,29 @@ class CheckpointStore:
         flush_to_disk(self.folder)
         self._point_to_latest()
 
+    def recovery_steps(self) -> list[int]:
+        """The steps of the recovery checkpoints, in rising order."""
+        return [step for step in self.steps() if self._is_recovery(step)]
+
+    def regular_steps(self) -> list[int]:
+        """The steps of the other checkpoints, in rising order."""
+        return [step for step in self.steps() if not self._is_recovery(step)]
+
     def rotate(self, keep: int | None, protected: Collection[Path]) -> None:
-        for step in self.steps()[:-keep] if keep else ():
-            if (path := self.path(step)).resolve() not in protected:
+        """Deletes each recovery checkpoint that has a newer checkpoint, and all but the last `keep` regular ones."""
+        newest = max(self.steps(), default=0)
+        outdated = [step for step in self.recovery_steps() if step < newest]
+        if keep:
+            outdated += self.regular_steps()[:-keep]
+        for path in map(self.path, outdated):
+            if path.resolve() not in protected:
                 shutil.rmtree(path.rename(path.with_name(path.name + _UNFINISHED)), ignore_errors=True)
+
+    def _is_recovery(self, step: int) -> bool:
+        try:
+            return Manifest.model_validate_json((self.path(step) / MANIFEST).read_bytes()).recovery
+        except (OSError, ValueError):  # a checkpoint of unknown kind must not be deleted early
+            return False
 
     def _point_to_latest(self) -> None:
         """For the user's scripts. The folders' names are what a resume goes by."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rlcore.settings.schema.trainer import TrainerSettings
 from trainer.estimation.fit import Fit
 
 _SAMPLE_BYTES_A_TOKEN = 30
@@ -27,19 +28,27 @@ def disk_needs(fit: Fit) -> Disk:
     assert fit.training
     needs, settings, trainer = fit.training.needs, fit.settings, fit.settings.trainer
     steps = trainer.total_training_steps
-    counts = [1] if trainer.save_freq < 1 else []  # a signal saves one in any case
-    if trainer.save_freq > 0 and steps:
-        counts.append(-(-steps // trainer.save_freq))
-    if trainer.checkpoints_kept:
-        counts.append(trainer.checkpoints_kept + 1)  # an old one goes only once the new one is whole
-    keeps_best = bool(trainer.save_best and trainer.test_freq > 0 and settings.data.val_files)
     samples = settings.data.train_batch_size * settings.actor_rollout_ref.rollout.n
     tokens = samples * (settings.data.max_prompt_length + settings.data.max_response_length)
     return Disk(
         checkpoint=12 * sum(needs.models[role].memory.shape.parameters.trained for role in needs.trained_roles),
-        checkpoints=min(counts, default=None),
+        checkpoints=_most_checkpoints(trainer),
         model=needs.models["actor"].memory.activations.width * needs.policy.parameters.total,
-        models=2 if keeps_best else 1,
+        models=2 if settings.keeps_best else 1,
         samples_a_step=_SAMPLE_BYTES_A_TOKEN * tokens if trainer.rollout_data_dir else 0,
         steps=steps,
     )
+
+
+def _most_checkpoints(trainer: TrainerSettings) -> int | None:
+    """An old checkpoint goes only once the new one is whole, so the one that is being written counts too."""
+    if trainer.save_freq < 1:
+        return 2 if trainer.autosave_minutes else 1  # a signal saves one in any case
+    regular = []
+    if trainer.total_training_steps:
+        regular.append(-(-trainer.total_training_steps // trainer.save_freq))
+    if trainer.checkpoints_kept:
+        regular.append(trainer.checkpoints_kept + 1)
+    if not regular:
+        return None
+    return min(regular) + (1 if trainer.autosave_minutes else 0)

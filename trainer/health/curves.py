@@ -12,6 +12,8 @@ HELD_OUT, HELD_OUT_ERROR = "held-out reward", "held-out reward's standard error"
 CHANGED = "training/conditions_changed"  # at a step whose figures do not compare with the earlier ones
 SCORE, LENGTH, CUT_OFF = "training reward", "response_length/mean", "response_length/clip_ratio"
 REPEATING, TIED = "health/repetition_share", "health/tied_share"
+FAILURE_SHARE, HELD_OUT_FAILURE_SHARE = "reward/error_share", "held-out share of failed grades"
+MOST_FAILURES = 0.05  # above this share of failed grades, a reward says little about the model
 _UNKNOWN = 1e30  # a standard error that makes every difference noise
 _MEAN_REWARD = re.compile(r"val-core/(.+)/reward/mean@(\d+)", re.DOTALL)
 _PART = re.compile(r"reward/(.+)/mean", re.DOTALL)
@@ -23,8 +25,19 @@ def mean_rewards(metrics: Metrics) -> dict[tuple[str, int], float]:
     return {(match[1], int(match[2])): metrics[match[0]] for match in matches if match}
 
 
+def held_out_failure_share(metrics: Metrics) -> float | None:
+    """The share of failed grades in the data source that has the most. None if there was no validation."""
+    names = (name for name in metrics if name.startswith("val-aux/") and name.endswith("/reward/error_share"))
+    return max((metrics[name] for name in names), default=None)
+
+
 def held_out_reward(metrics: Metrics) -> tuple[float, float] | None:
-    """The mean over data sources, and its standard error. None if there was no validation, or it lacks a source."""
+    """The mean over data sources, and its standard error.
+
+    None if there was no validation, or if too many grades of a source failed for it to be compared with others.
+    """
+    if (held_out_failure_share(metrics) or 0) > MOST_FAILURES:
+        return None
     rewards = mean_rewards(metrics)
     if not rewards or len(rewards) < sum(name.endswith("/reward/errors") for name in metrics):
         return None
@@ -85,6 +98,8 @@ class Curves:
         self.step, self.latest = step, dict(metrics)
         if (held_out := held_out_reward(metrics)) and math.isfinite(held_out[0]):
             self.latest[HELD_OUT], self.latest[HELD_OUT_ERROR] = held_out
+        if (share := held_out_failure_share(metrics)) is not None:
+            self.latest[HELD_OUT_FAILURE_SHARE] = share
         # The groups that a filter keeps stay near the middle, however good the model gets.
         self.latest[SCORE] = metrics.get("filter_groups/score_mean", metrics.get("critic/score/mean", math.nan))
         for name, value in self.latest.items():

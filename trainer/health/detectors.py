@@ -10,6 +10,7 @@ from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 from rlcore.types import History
 from trainer.health.collapse import repetition, reward_has_risen, reward_range, truncation, validation_drop
 from trainer.health.curves import CHANGED, CUT_OFF, HELD_OUT, LENGTH, SCORE, TIED, Curve, Curves, comparable
+from trainer.health.failed_grades import failed_grades
 from trainer.health.finding import Finding
 
 _DEAD_STEPS, _TIED_STEPS, _NEARLY_ALL = 20, 10, 0.95
@@ -126,7 +127,7 @@ def engine_mismatch(curves: Curves, settings: Settings) -> Iterator[Finding]:
 
 
 DETECTORS: tuple[Callable[[Curves, Settings], Iterator[Finding]], ...] = (
-    *(dead_reward, no_signal, entropy, kl_spike, grad_spike, engine_mismatch),
+    *(failed_grades, dead_reward, no_signal, entropy, kl_spike, grad_spike, engine_mismatch),
     *(repetition, truncation, validation_drop),
 )
 

@@ -13,6 +13,7 @@ from trainer.health.collapse import sound_steps
 from trainer.health.curves import CHANGED, Curves, comparable
 from trainer.health.detectors import detect
 from trainer.health.finding import Finding, read_findings, write_findings
+from trainer.health.stall import StallGuard
 from trainer.metrics import health_metrics
 from trainer.run_folder import RunFolder
 from trainer.tracking import Tracking
@@ -21,6 +22,7 @@ from trainer.wording import count, shorten
 _SHOWN_BY = {
     "repetition": lambda t: loops(t.completion.token_ids),
     "truncation": lambda t: t.cut_off,
+    "failed_grades": lambda t: t.grade.error is not None,
     **dict.fromkeys(["dead_reward", "no_signal", "entropy"], lambda _: True),
 }
 
@@ -40,6 +42,7 @@ class Monitor:
         self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder.path), 0
         self._samples: Sequence[Trajectory] = []
         self._changed = False
+        self._stall_guard = StallGuard()
 
     @property
     def lr_scale(self) -> float:
@@ -60,14 +63,14 @@ class Monitor:
 
     def measure(self, samples: Samples) -> Metrics:
         """Comes before the step's `watch`."""
-        self._samples, changed, self._changed = samples.trained, self._changed, False
+        self._samples, changed, self._changed = samples.reported, self._changed, False
         return health_metrics(samples, self._settings) | ({CHANGED: 1} if changed else {})
 
     def watch(self, step: int, metrics: Metrics) -> Exception | None:
         """Returns what ends this stretch of the run, if anything does."""
         self._curves.add(step, metrics)
         self._protect_checkpoints()
-        return self._judge()
+        return self._judge() or self._stall_guard.check(step, metrics)
 
     def _judge(self) -> Exception | None:
         found, health = detect(self._curves, self._settings), self._settings.health

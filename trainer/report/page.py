@@ -9,7 +9,17 @@ import jinja2
 from rlcore.errors import writing_files
 from rlcore.paths import replace_text
 from trainer.checkpoints.resume import flat_settings
-from trainer.health.curves import CUT_OFF, HELD_OUT, LENGTH, REPEATING, SCORE, TIED, mean_rewards
+from trainer.health.curves import (
+    CUT_OFF,
+    FAILURE_SHARE,
+    HELD_OUT,
+    HELD_OUT_FAILURE_SHARE,
+    LENGTH,
+    REPEATING,
+    SCORE,
+    TIED,
+    mean_rewards,
+)
 from trainer.report.charts import Chart, chart
 from trainer.report.record import RunRecord
 from trainer.report.verdict import comparison, headline, verdict
@@ -50,8 +60,10 @@ def write_report(runs: Sequence[RunRecord], target: Path) -> None:
 def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
     """Each chart's title, by its metric."""
     sources = mean_rewards(dict.fromkeys((name for run in runs for name in run.curves.by_name), 0))
+    failures = {FAILURE_SHARE: "Failed grades in training", HELD_OUT_FAILURE_SHARE: "Failed grades in validation"}
     return {
         "Reward": {HELD_OUT: "Held-out reward", SCORE: "Training reward", TIED: "Groups that tie"}
+        | {name: title for name, title in failures.items() if any(_rises_above_zero(run, name) for run in runs)}
         | {f"val-core/{source}/reward/mean@{n}": f"Held out: {source}" for source, n in sources if len(sources) > 1},
         "Parts of the reward": {f"reward/{name}/mean": name for run in runs for name in run.curves.parts},
         "Lengths": {LENGTH: "Tokens an answer", CUT_OFF: "Cut off", REPEATING: "Ending in a loop"},
@@ -69,6 +81,10 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
             "timing_s/step": "Seconds a step",
         },
     }
+
+
+def _rises_above_zero(run: RunRecord, metric: str) -> bool:
+    return metric in run.curves.by_name and run.curves.by_name[metric].highest > 0
 
 
 def _charts(titles: dict[str, str], runs: Sequence[RunRecord]) -> tuple[list[Chart], int]:

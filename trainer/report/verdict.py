@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from trainer.health.curves import HELD_OUT, HELD_OUT_ERROR, SCORE
+from trainer.health.curves import FAILURE_SHARE, HELD_OUT, HELD_OUT_ERROR, HELD_OUT_FAILURE_SHARE, SCORE
+from trainer.health.failed_grades import percent
 from trainer.report.record import RunRecord
 from trainer.wording import count, listing
 
@@ -16,7 +17,7 @@ def headline(run: RunRecord) -> str:
 
 
 def verdict(run: RunRecord) -> str:
-    return " ".join(filter(None, [_progress(run), _trouble(run), run.ending]))
+    return " ".join(filter(None, [_progress(run), _failures(run), _trouble(run), run.ending]))
 
 
 def comparison(runs: Sequence[RunRecord]) -> str:
@@ -48,7 +49,20 @@ def _progress(run: RunRecord) -> str:
         start, end = fmean(score.opening), fmean(score.values[-len(score.opening) :])
         change = f"went from {start:.3f} to {end:.3f}" if len(score.values) > 2 else f"was {end:.3f}"
         return f"Over {steps} the training reward {change}. There are no two validations to compare."
-    return f"The held-out reward is {held_out.values[0]:.3f}." if held_out else "No step has been logged."
+    if held_out:
+        return f"The held-out reward is {held_out.values[0]:.3f}."
+    if HELD_OUT_FAILURE_SHARE in run.curves.by_name:
+        return "Too many grades failed for the held-out reward to count."
+    return "No step has been logged."
+
+
+def _failures(run: RunRecord) -> str:
+    shares = []
+    for metric, samples in {FAILURE_SHARE: "training", HELD_OUT_FAILURE_SHARE: "held-out"}.items():
+        curve = run.curves.by_name.get(metric)
+        if curve and curve.highest > 0:
+            shares.append(f"{percent(fmean(curve.values))} of the {samples} samples")
+    return f"The reward failed on {' and '.join(shares)}." if shares else ""
 
 
 def _trouble(run: RunRecord) -> str:

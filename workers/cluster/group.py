@@ -50,6 +50,7 @@ class WorkerGroup:
             host.options(max_concurrency=CALLS_AT_ONCE, **pool.actor_options(rank)).remote()
             for rank in range(pool.devices.workers)
         ]
+        self._unanswered: list[Any] = []  # the ranks' calls that were still running when another rank's failed
         self._watch = Watch(self._hosts, timeout_seconds, report)
         try:
             (self.meeting_point,) = self._gather("start", [self._hosts[0].listen.remote()], None)
@@ -104,6 +105,11 @@ class WorkerGroup:
             for arrival in waiting:
                 arrival.cancel()
 
+    def is_idle(self) -> bool:
+        """Whether every rank has left the last call that failed. One may wait in a collective for the failed rank."""
+        _, self._unanswered = ray.wait(self._unanswered, num_returns=len(self._unanswered), timeout=_CAUSE_SECONDS)
+        return not self._unanswered
+
     def start_trace(self, operators: Path | None) -> None:
         self._gather("start_trace", [host.start_trace.remote(operators) for host in self._hosts], self._watch)
 
@@ -146,6 +152,7 @@ class WorkerGroup:
                     errors[references.index(reference)] = error
                     deadline = min(deadline, time.monotonic() + _CAUSE_SECONDS * is_second_hand(error))
         if errors:
+            self._unanswered = pending
             raise first_cause(name, errors) from next(iter(errors.values()))
         if watch:
             watch.progress(name)

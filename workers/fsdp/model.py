@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batch import Batch
+from rlcore.errors import UserError
 from rlcore.partition import split_evenly
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
@@ -130,6 +131,16 @@ class ShardedModel:
         """A copy of this rank's part of a parameter or buffer [any shape]."""
         with self.offload.reading(tensor):
             return tensor.detach().to("cpu", copy=True)
+
+    def abandon_failed_pass(self) -> None:
+        """A pass that raised leaves gathered weights in the place of the shards. This puts the shards back."""
+        if all(isinstance(parameter, DTensor) for parameter in self.model.parameters()):
+            return
+        if not self.survives_out_of_memory:
+            raise UserError("this version of torch cannot restore a model's shards after a failed pass.")
+        assert isinstance(self._root, FSDPModule)
+        self._root.reset_iter_state()
+        self._reshard()
 
     def _prepare_pass(self, passes_left: int) -> None:
         """Replicas add up their gradients in the last pass alone, since theirs is usually the slowest link."""

@@ -35,6 +35,11 @@ class Settings(Section):
         return max(training, self.validation_tokens if self.data.val_files else 0)
 
     @property
+    def keeps_best(self) -> bool:
+        """Whether the run writes best/."""
+        return bool(self.trainer.save_best and self.trainer.test_freq > 0 and self.data.val_files)
+
+    @property
     def data_seed(self) -> int | None:
         """None if the data keeps its order."""
         if not self.data.shuffle:

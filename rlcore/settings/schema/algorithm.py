@@ -54,7 +54,7 @@ class CutOffSettings(Section):
     mask: bool = False
     """A response that was cut off at the limit is not trained on. Its reward still counts in its group."""
     zero_reward: bool = False
-    """Its reward in training is 0."""
+    """Its reward in training is 0, unless it is lower already."""
 
 
 class CorrectionSettings(Section):
@@ -86,7 +86,7 @@ class AlgorithmSettings(Section):
     use_pf_ppo: bool = False
     """With `gae`, train on a draw with replacement from the step's samples, weighted by `pf_ppo`."""
     reward_discount: Share = 1.0
-    """In training, a reward is multiplied by this once for each token of its response."""
+    """In training, a positive reward is multiplied by this once for each token of its response."""
     zero_negative_advantages: bool = False
     """Learn from the samples that did better than their baseline alone."""
     kl_ctrl: KLControlSettings = KLControlSettings()

@@ -9,6 +9,8 @@ from rlcore.settings.kinds import Count, CountOrZero, NonNegative, Paths, Positi
 OtherLogger = Literal["mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb", "rl_insight"]
 Logger = Annotated[Literal["console", "wandb", "tensorboard", "file", OtherLogger], spelled(tracking="wandb")]
 
+DEFAULT_AUTOSAVE_MINUTES = 15
+
 
 class TrainerSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -38,11 +40,11 @@ class TrainerSettings(Section):
     save_best: bool = True
     """With `test_freq` set, keep the model of the best validation in `best/`."""
     save_freq: int = -1
-    """Steps between [checkpoints](checkpoints.md). The last step gets one too. Below 1: none by step."""
-    autosave_minutes: NonNegative | None = None
-    """Minutes between recovery checkpoints. Unset: 15, or more where a save is slow. 0 turns them off."""
+    """Steps between [checkpoints](checkpoints.md). The last step gets one too. Below 1: no regular ones."""
+    autosave_minutes: NonNegative = DEFAULT_AUTOSAVE_MINUTES
+    """Minutes between recovery checkpoints. The default stretches where saving is slow. 0 turns them off."""
     max_actor_ckpt_to_keep: CountOrZero | None = None
-    """Older checkpoints are deleted once a new one is whole. Unset or 0: all are kept."""
+    """Regular checkpoints to keep. Older ones are deleted once a new one is whole. Unset or 0: all."""
     remove_previous_ckpt_in_save: bool = False
     """Early verl's way to keep one."""
     max_restarts: CountOrZero = 2

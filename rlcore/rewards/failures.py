@@ -1,0 +1,69 @@
+"""What a failed grade counts for, and which samples a failure keeps out of training."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from rlcore.rewards.grades import NoGrades
+from rlcore.types import Grade, Trajectory
+
+# The parts of a reward that say whether an answer was right. Left out for a failure, their means would be too high.
+_ACCURACY_PARTS = ("acc", "accuracy")
+
+
+def require_a_grade(trajectories: Sequence[Trajectory]) -> None:
+    """Raises `NoGrades` if the reward failed on every sample. A greedy baseline is not a sample."""
+    samples = [trajectory for trajectory in trajectories if not trajectory.greedy]
+    if samples and all(sample.grade.error for sample in samples):
+        raise NoGrades(
+            f"The reward function failed on all {len(samples)} samples. On the first, {samples[0].grade.error}"
+        )
+
+
+def settle_failures(trajectories: Sequence[Trajectory], failure_score: float | None = None) -> list[Trajectory]:
+    """Gives each failed grade an accuracy of 0 and `failure_score`.
+
+    Without a `failure_score` it gets the lower of 0 and its data source's lowest score, so that a failure never
+    pays more than an answer that was graded.
+    """
+    require_a_grade(trajectories)
+    graded = defaultdict(list)
+    for trajectory in trajectories:
+        if not trajectory.grade.error:
+            graded[trajectory.prompt.data_source].append(trajectory.grade)
+    worst = {source: _worst_of(grades) for source, grades in graded.items()}
+
+    def settle(trajectory: Trajectory) -> Trajectory:
+        grade = trajectory.grade
+        stand_in = worst.get(trajectory.prompt.data_source, Grade(0.0))
+        if failure_score is not None:
+            score = failure_score
+        elif math.isnan(grade.score):
+            score = stand_in.score
+        else:  # a built-in reward has scored it as an unparsable answer
+            score = min(grade.score, stand_in.score)
+        return replace(trajectory, grade=replace(grade, score=score, parts=grade.parts | stand_in.parts))
+
+    return [settle(trajectory) if trajectory.grade.error else trajectory for trajectory in trajectories]
+
+
+def failure_share(trajectories: Sequence[Trajectory]) -> float:
+    return fmean(trajectory.grade.error is not None for trajectory in trajectories)
+
+
+def ungraded_sources(trajectories: Sequence[Trajectory]) -> dict[str, str]:
+    """The data sources whose every sample failed to be graded, each with one cause."""
+    samples = [trajectory for trajectory in trajectories if not trajectory.greedy]
+    graded = {sample.prompt.data_source for sample in samples if not sample.grade.error}
+    return {s.prompt.data_source: str(s.grade.error) for s in samples if s.prompt.data_source not in graded}
+
+
+def _worst_of(grades: Sequence[Grade]) -> Grade:
+    """A grade that is no better than any of `grades`, and no better than 0."""
+    parts = {}
+    for name in _ACCURACY_PARTS:
+        if values := [grade.parts[name] for grade in grades if name in grade.parts]:
+            parts[name] = 0.0 if name == "acc" else min(0.0, *values)
+    return Grade(min(0.0, *(grade.score for grade in grades)), parts)

@@ -1,0 +1,95 @@
+"""Digests of all that a run reads, so that a later launch notices a file whose content has changed."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+from rlcore.checkpoint import Identity
+from rlcore.rewards.registered import REWARDS
+from rlcore.settings.schema import Settings
+from rlcore.user_code import source_files
+from trainer.checkpoints.resume import ADAPTER, PLUGINS, REWARD_FILE
+from trainer.preflight import Inputs
+from workers.model.loading import fingerprint, open_critic, open_model
+from workers.roles import Roles
+
+_WEIGHT_FILES = (".safetensors", ".bin")
+_BLOCKS_A_FILE = 256
+_BLOCK_BYTES = 4096
+
+
+def identify_inputs(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> Identity:
+    """Leaves out the trained models, whose fingerprints the workers take as they load them.
+
+    `reward_columns` are the columns of the data that the reward takes as arguments.
+    """
+    return Identity(
+        training_data=inputs.training.digest,
+        validation_data=inputs.validation.digest,
+        models={},
+        inputs=_other_digests(settings, inputs, reward_columns),
+    )
+
+
+def model_fingerprints(roles: Roles) -> dict[str, str]:
+    """The fingerprints that workers would give, for a launch that starts none."""
+    fingerprints = {"actor": fingerprint(open_model(roles.policy.model))}
+    if roles.critic:
+        critic, value_layer = open_critic(roles.critic.model)
+        critic.set_output_embeddings(value_layer)
+        fingerprints["critic"] = fingerprint(critic)
+    return fingerprints
+
+
+def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> dict[str, str]:
+    tokenizer = inputs.codec.tokenizer
+    digests = {"the tokenizer or its chat template": _of_values([tokenizer.get_vocab(), tokenizer.chat_template])}
+    if path := settings.custom_reward_function.path:
+        digests[REWARD_FILE] = _of_code([path])
+    if settings.trainer.plugins:
+        digests["the plugins with rewards" if REWARDS else PLUGINS] = _of_code(settings.trainer.plugins)
+    if inputs.graders:
+        digests["the rewards that the data sources pick"] = _of_values(_rows_by_grader(inputs))
+    for column in reward_columns:
+        values = [prompts.column_digests.get(column) for prompts in (inputs.training, inputs.validation)]
+        digests[f"the reward's column {column!r}"] = _of_values(values)
+    reward_model = inputs.roles.reward_model
+    if reward_model and Path(str(reward_model.model_path)).is_absolute():  # else it is a name on the hub
+        digests["the reward model"] = _of_weight_files(Path(str(reward_model.model_path)))
+    if adapter := inputs.roles.policy.model.lora_adapter_path:
+        digests[ADAPTER] = _of_weight_files(Path(adapter))
+    return digests
+
+
+def _rows_by_grader(inputs: Inputs) -> Counter[str]:
+    """The names of the data sources are left out, since a file that is renamed may rename its source."""
+    rows = Counter[str]()
+    for source, grader in inputs.graders.items():
+        rows[grader] += inputs.training.data_sources[source] + inputs.validation.data_sources[source]
+    return rows
+
+
+def _of_values(values: Any) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _of_code(locations: Iterable[str]) -> str:
+    """Covers the user's modules that the files import. Neither their names nor their line endings count."""
+    files = [file for location in locations for file in source_files(location)]
+    contents = (file.read_bytes().replace(b"\r\n", b"\n") for file in files)
+    return _of_values(sorted(hashlib.sha256(content).hexdigest() for content in contents))
+
+
+def _of_weight_files(folder: Path) -> str:
+    """Reads evenly spaced blocks of each file, which is quick for a model of any size."""
+    digest = hashlib.sha256()
+    for path in sorted(path for path in folder.iterdir() if path.suffix in _WEIGHT_FILES):
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(size // _BLOCKS_A_FILE, _BLOCK_BYTES)):
+                digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
+    return digest.hexdigest()
