@@ -1,20 +1,63 @@
 """From an engine's token ids to the response that a reward is given."""
 
+import re
+
 from rlcore.data.tokenize import Codec
+from rlcore.tags import ANY_TAG, THINKING
 from rlcore.types import Completion, Prompt, Response
+
+# Tokenizers spell these in many ways: `<think>`, `[TOOL_CALLS]`, `<|tool_call|>`.
+_TAG_FOR_REWARDS = re.compile(r"(?<![a-z])(?:think|thinking|answer|tools?)(?![a-z])", re.IGNORECASE)
+_ASSISTANT_HEADER = re.compile(r"assistant(?:<\|\w+\|>|\W){0,8}\Z", re.IGNORECASE)
+_PROMPT_END_TOKENS = 512  # how far back in a prompt an open thinking block is looked for
 
 
 class ResponseReader:
+    """Decodes completions. Think, answer and tool tags stay in the text, and other special tokens are left out."""
+
     def __init__(self, codec: Codec) -> None:
-        self._codec = codec
+        self._tokenizer = codec.tokenizer
+        added = self._tokenizer.added_tokens_decoder
+        special_ids = {token_id for token_id, token in added.items() if token.special}
+        special_ids.update(self._tokenizer.all_special_ids)
+        special = {token_id: self._tokenizer.convert_ids_to_tokens(token_id) for token_id in special_ids}
+        hidden = {token_id: name for token_id, name in special.items() if not _TAG_FOR_REWARDS.search(name)}
+        self._hidden_tokens = list(hidden.values())
+        # A padded output layer can also sample ids that the tokenizer lacks.
+        self._shown_ids = frozenset(self._tokenizer.get_vocab().values()).difference(hidden)
+        self._tag_ids = {token_id for token_id, token in added.items() if ANY_TAG.fullmatch(token.content)}
 
     def read(self, prompt: Prompt, completion: Completion) -> Response:
+        """The response to grade. Its stop token is left out, unless that is a tag such as `</answer>`."""
         stopped = completion.finish_reason == "stop"
+        token_ids = completion.token_ids
+        if stopped and self._tag_ids.isdisjoint(token_ids[-1:]):
+            token_ids = token_ids[:-1]
         return Response(
-            text=self._codec.decode(completion.token_ids[:-1] if stopped else completion.token_ids),
+            text=self._decode([token_id for token_id in token_ids if token_id in self._shown_ids]),
             data_source=prompt.data_source,
             ground_truth=prompt.ground_truth,
             extra_info=prompt.extra_info,
             cut_off=not stopped,
             columns=prompt.columns,
+            starts_in_thinking=self._ends_in_thinking(prompt),
         )
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def _ends_in_thinking(self, prompt: Prompt) -> bool:
+        """Whether the prompt opens a thinking block for the model to continue.
+
+        The opening tag must end the prompt, or start an unfinished assistant turn. Anywhere else, the instructions
+        only mention it.
+        """
+        text = self._decode(prompt.token_ids[-_PROMPT_END_TOKENS:])
+        tags = list(ANY_TAG.finditer(text))
+        if not tags or tags[-1][0] not in THINKING:
+            return False
+        before = text[: tags[-1].start()]
+        after = text[tags[-1].end() :]
+        if not after.strip():
+            return True
+        return bool(_ASSISTANT_HEADER.search(before)) and not any(token in after for token in self._hidden_tokens)
