@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from rlcore.rewards.answers import last_boxed
+from rlcore.rewards import answers
+from rlcore.rewards.final_answer import final_answer
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.settings.schema.reward import RewardSettings
 
@@ -36,6 +37,11 @@ def math_score(solution_str: str, ground_truth: Any) -> float:
 
 def countdown_score(solution_str: str, ground_truth: Any) -> float:
     return _score("countdown", solution_str, ground_truth)
+
+
+def last_boxed(text: str) -> str | None:
+    """What the last `\\boxed{...}` in the final answer of a response holds. A box in the thinking does not count."""
+    return answers.last_boxed(final_answer(text).text)
 
 
 def _score(grader: str, solution: str, ground_truth: Any) -> float:

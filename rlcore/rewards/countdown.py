@@ -9,10 +9,13 @@ from fractions import Fraction
 from itertools import permutations
 from typing import Any
 
-from rlcore.rewards.answers import last_boxed, last_tagged
+from rlcore.rewards.answers import boxed_or_tagged
+from rlcore.rewards.final_answer import FinalAnswer
+from rlcore.rewards.markup import without_markdown, without_maths_delimiters
 from rlcore.rewards.verdict import NO_ANSWER, UNPARSABLE, BadGroundTruth, Verdict, judged
 
-_EXPRESSION = re.compile(r"[0-9+\-*/() ]{1,200}")
+_MAX_CHARACTERS = 200
+_EXPRESSION = re.compile(rf"[0-9+\-*/() ]{{1,{_MAX_CHARACTERS}}}")
 _OPERATORS: dict[type, tuple[str, Callable[[Fraction, Fraction], Fraction]]] = {
     ast.Add: ("+", operator.add),
     ast.Sub: ("-", operator.sub),
@@ -24,19 +27,30 @@ _AS_PYTHON |= {r"\left(": "(", r"\right)": ")"}
 
 
 def puzzle(ground_truth: Any) -> tuple[list[int], int]:
-    """The numbers and the target, from a record or its JSON."""
+    """The numbers and the target, from a record or its JSON. Raises BadGroundTruth if no expression could use them."""
     try:
         record = json.loads(ground_truth) if isinstance(ground_truth, str) else ground_truth
-        return sorted(map(int, record["numbers"] if "numbers" in record else record["nums"])), int(record["target"])
-    except (TypeError, KeyError, ValueError):
-        raise BadGroundTruth(ground_truth, "a record with 'numbers' and 'target'") from None
+        listed = record["numbers"] if "numbers" in record else record["nums"]
+        if isinstance(listed, str | dict):
+            raise TypeError("the numbers are not a list")
+        numbers = sorted(map(_whole_number, listed))
+        target = _whole_number(record["target"])
+    except (TypeError, KeyError, ValueError, OverflowError):
+        raise BadGroundTruth(ground_truth, "a record with a list of whole 'numbers' and a whole 'target'") from None
+    if not numbers or numbers[0] < 0:
+        raise BadGroundTruth(ground_truth, "a puzzle with at least one number, and none that is negative")
+    if len("+".join(map(str, numbers))) > _MAX_CHARACTERS:
+        raise BadGroundTruth(ground_truth, f"a puzzle whose numbers fit an expression of {_MAX_CHARACTERS} characters")
+    return numbers, target
 
 
-def judge(solution: str, ground_truth: Any) -> Verdict:
+def judge_final_answer(final: FinalAnswer, ground_truth: Any) -> Verdict:
     """The answer is an expression in `<answer>` tags or a box. It is walked, and never run as code."""
     numbers, target = puzzle(ground_truth)
-    if not (answer := last_tagged(solution) or last_boxed(solution)):
+    answer = boxed_or_tagged(final)
+    if not answer:
         return NO_ANSWER
+    answer = without_maths_delimiters(without_markdown(answer)).removesuffix(".")
     for written, sign in _AS_PYTHON.items():
         answer = answer.replace(written, sign)
     expression = re.sub(rf" ?= ?{target}$", "", " ".join(answer.split()))
@@ -68,6 +82,13 @@ def solve(ground_truth: Any) -> str | None:
         return None
 
     return search([(Fraction(number), str(number)) for number in numbers])
+
+
+def _whole_number(value: Any) -> int:
+    number = int(value)
+    if number != value and not isinstance(value, str):
+        raise ValueError(f"{value} is not a whole number")
+    return number
 
 
 def _evaluate(node: ast.expr) -> Fraction:

@@ -1,42 +1,60 @@
 """The built-in rewards, and which of them a data source gets."""
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from rlcore.rewards import answers, countdown, numeric
+from rlcore.rewards.final_answer import FinalAnswer, final_answer
+from rlcore.rewards.ground_truths import maths_answers
+from rlcore.rewards.markup import without_markdown
 from rlcore.rewards.registered import REWARDS
 from rlcore.rewards.verdict import NO_ANSWER, Verdict, accepted_answers, judged
 from rlcore.settings.schema.reward import RewardSettings
 
+_LATEX_TEXT = re.compile(r"\A\\text(?:bf)?\{([^{}]*)\}\Z")
+
 
 @dataclass(frozen=True)
 class Grader:
-    judge: Callable[[str, Any], Verdict]  # from a response and its ground truth
+    """A built-in reward."""
+
+    judge_final_answer: Callable[[FinalAnswer, Any], Verdict]
     check: Callable[[Any], object]  # raises BadGroundTruth; quick enough for every row
     form: str  # how a response gives the answer {}
 
+    def judge(self, text: str, ground_truth: Any) -> Verdict:
+        """Judges the text of a whole response by its final answer."""
+        return self.judge_final_answer(final_answer(text), ground_truth)
 
-def _maths(find_answer: Callable[[str], str | None], solution: str, ground_truth: Any) -> Verdict:
+
+def _maths(find_answer: Callable[[FinalAnswer], str | None], final: FinalAnswer, ground_truth: Any) -> Verdict:
     from rlcore.rewards import maths  # only runs that need sympy wait for it
 
-    return maths.judge(find_answer(solution), ground_truth)
+    return maths.judge(find_answer(final), ground_truth)
 
 
-def _exact(solution: str, ground_truth: Any) -> Verdict:
+def _exact(final: FinalAnswer, ground_truth: Any) -> Verdict:
+    """Compares text, apart from white space. The ground truth may itself hold tags or markup."""
     right = [" ".join(text.split()) for text in accepted_answers(ground_truth)]
-    marked = answers.boxed_or_tagged(solution) or solution.rpartition("####")[2]
-    whole, answer = (" ".join(text.split()) for text in (solution, marked))
-    return judged(True, whole) if whole in right else judged(answer in right, answer) if answer else NO_ANSWER
+    after_hashes = final.text.rpartition("####")[2]
+    marked = answers.boxed_or_tagged(final) or after_hashes
+    plain = _LATEX_TEXT.sub(r"\1", without_markdown(marked.rpartition("####")[2]))
+    readings = [" ".join(text.split()) for text in (final.turn, final.text, marked, plain)]
+    for reading in readings:
+        if reading in right:
+            return judged(True, reading)
+    return judged(False, readings[-1]) if readings[-1] else NO_ANSWER
 
 
 GRADERS = {
     "gsm8k": Grader(numeric.marked_number, numeric.right_numbers, "#### {}"),
     "last_number": Grader(numeric.last_number, numeric.right_numbers, "{}"),
-    "math": Grader(partial(_maths, answers.boxed_or_tagged), accepted_answers, "\\boxed{{{}}}"),
-    "math_dapo": Grader(partial(_maths, answers.labelled_or_boxed), accepted_answers, "Answer: {}"),
-    "countdown": Grader(countdown.judge, countdown.puzzle, "<answer>{}</answer>"),
+    "math": Grader(partial(_maths, answers.boxed_or_tagged), maths_answers, "\\boxed{{{}}}"),
+    "math_dapo": Grader(partial(_maths, answers.labelled_or_boxed), maths_answers, "Answer: {}"),
+    "countdown": Grader(countdown.judge_final_answer, countdown.puzzle, "<answer>{}</answer>"),
     "exact": Grader(_exact, accepted_answers, "{}"),
 }
 

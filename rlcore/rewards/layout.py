@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 
-_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+from rlcore.tags import ANSWER, END_ANSWER, END_THINK, THINK
+
+_TAGS = (THINK, END_THINK, ANSWER, END_ANSWER)
 
 
 def format_score(response: str) -> float:
     """1 if the response is one think block and then one answer block, with only white space around them."""
     text = response.strip()
-    follows = text.partition("</think>")[2].lstrip().startswith("<answer>")
-    return float(tag_score(text) == 1 and text.startswith("<think>") and follows and text.endswith("</answer>"))
+    follows = text.partition(END_THINK)[2].lstrip().startswith(ANSWER)
+    return float(tag_score(text) == 1 and text.startswith(THINK) and follows and text.endswith(END_ANSWER))
 
 
 def tag_score(response: str) -> float:

@@ -1,11 +1,11 @@
 """Judges answers that are mathematics, with math-verify. It takes a second to import."""
 
 import logging
-import re
 import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import sympy
@@ -14,25 +14,13 @@ from math_verify import LatexExtractionConfig, parse, verify
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
-from rlcore.rewards.verdict import NO_ANSWER, UNPARSABLE, Verdict, accepted_answers, judged
+from rlcore.rewards.ground_truths import MAX_ANSWER_CHARACTERS, maths_answers
+from rlcore.rewards.markup import without_markdown, without_maths_delimiters
+from rlcore.rewards.notation import as_standard_latex, ignored_details
+from rlcore.rewards.verdict import NO_ANSWER, UNPARSABLE, Verdict, judged
 
 SECONDS = 5
-MAX_ANSWER_CHARACTERS = 2000
 _RELATIVE_GAP = 1e-4
-_EXPONENT = re.compile(r"^([-+]?\d+(?:\.\d+)?)[eE]\+?(-?\d+)$")
-_DELIMITERS = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
-_SPACE = re.compile(r"(?:\s|\\[ ,;]|~)+")
-_SPACED_NUMBER = re.compile(rf"-?\d+(?:{_SPACE.pattern}\d+)+(?:\.\d+)?")
-_WORD = re.compile(r"[A-Za-z]{4,}")
-# math-verify's own rule for units also takes the `t` from `4t`. Here a unit is text, or a word after a number.
-_UNIT = re.compile(
-    r"(?<=[\d}i])(?:(?:\s|\\[ ,;]|~)*\\(?:text|mbox|mathrm(?!\{[ei]\})) ?\{[^{}\d]*\}(?:\^\{?\d\}?)?$"
-    r"|(?<=\d) (?:[a-z]{3,}|[cmk]m|kg|ft|in)(?: [a-z]+)*$)"
-)
-# Words that change the value. Later in a unit, as in `cm squared`, they do not.
-_NO_UNIT = re.compile(
-    r"(?:\\[a-z]+|\W)*\b(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|or)s?\b"
-)
 _WHOLE_BOX = LatexExtractionConfig(
     try_extract_without_anchor=False,
     boxed_match_priority=0,
@@ -47,7 +35,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its ow
 
 def judge(answer: str | None, ground_truth: Any) -> Verdict:
     """`answer` has been taken from the response already. Raises TimeoutError if it cannot be settled in time."""
-    golds = accepted_answers(ground_truth)
+    golds = maths_answers(ground_truth)
     if not answer:
         return NO_ANSWER
     if len(answer) > MAX_ANSWER_CHARACTERS:
@@ -65,28 +53,55 @@ def _judge(answer: str, golds: list[str]) -> Verdict:
     same_text = _squeeze(answer) in map(_squeeze, golds)
     if value is None:
         return judged(True, _squeeze(answer)) if same_text else UNPARSABLE
-    return judged(same_text or any(_equal(read(gold), value) for gold in golds), _spell(answer, value))
+    details = ignored_details(answer)
+    spelling = " ".join([_spell(answer, value), *details])
+    if same_text:
+        return judged(True, spelling)
+    if _has_false_equation(value):
+        return judged(False, spelling)
+    # An answer may leave out the base that the question names, but it may not state another.
+    comparable = [gold for gold in golds if not details or ignored_details(gold) in ([], details)]
+    return judged(any(_matches(read(gold), value) for gold in comparable), spelling)
 
 
 @lru_cache(maxsize=4096)
 def read(latex: str) -> Any:
     """A sympy value, or None. The box makes the parser take all of the text, and not the last number in it."""
-    text = " ".join(_DELIMITERS.sub("", latex).split())
-    text = text if text.endswith("\\right.") else text.removesuffix(".")
-    if unit := _UNIT.search(text):
-        if _NO_UNIT.match(unit[0]):
-            return None
-        text = text[: unit.start()]
-    if _SPACED_NUMBER.fullmatch(text):  # the parser would add its groups up
-        text = _SPACE.sub("", text)
-    elif _WORD.fullmatch(text):  # as a product of its letters, it would equal its anagrams
-        text = f"\\text{{{text}}}"
-    boxed = "\\boxed{" + _EXPONENT.sub(r"\1 \\times 10^{\2}", text) + "}"
+    text = as_standard_latex(latex)
+    if text is None:
+        return None
+    boxed = f"\\boxed{{{text}}}"
     try:
         values = parse(boxed, [_WHOLE_BOX], "no_fallback", "first_match", parsing_timeout=None, raise_on_error=True)
     except Exception:  # without raise_on_error it would swallow the time limit too
         return None
     return next(iter(values), None)
+
+
+def _matches(gold: Any, value: Any) -> bool:
+    """Whether the value equals the ground truth, or only lists ways to write it, as `1/2 or 0.5` does."""
+    if _equal(gold, value):
+        return True
+    is_list = isinstance(value, sympy.FiniteSet) and len(value.args) > 1
+    return is_list and all(_equal(gold, item) for item in value.args)
+
+
+def _has_false_equation(value: Any) -> bool:
+    """Whether the answer equates numbers that differ, as `4 = 5` does. math-verify reads only the last side."""
+    if isinstance(value, sympy.FiniteSet | sympy.Tuple):
+        return any(map(_has_false_equation, value.args))
+    links = value.args if isinstance(value, sympy.And) else [value]  # `a = b = c` is read as `a = b` and `b = c`
+    sides = [side for link in links if isinstance(link, sympy.Eq) for side in link.args]
+    numbers = [side for side in dict.fromkeys(sides) if _number_in(side) is not None]
+    return not all(_equal(a, b) or _is_rounded(a, b) or _is_rounded(b, a) for a, b in pairwise(numbers))
+
+
+def _is_rounded(exact: Any, decimal: Any) -> bool:
+    """Whether `decimal` is `exact` rounded to the places that it shows, as in `25/3 = 8.33`."""
+    with suppress(Exception):  # sympy raises many kinds on what is not a real number
+        places = len(f"{float(decimal):.15g}".partition(".")[2])
+        return bool(decimal.is_Float and places and round(float(exact), places) == float(decimal))
+    return False
 
 
 def _equal(gold: Any, value: Any) -> bool:
@@ -117,4 +132,4 @@ def _spell(answer: str, value: Any) -> str:
 
 
 def _squeeze(latex: str) -> str:
-    return "".join(_DELIMITERS.sub("", latex).split())
+    return "".join(without_maths_delimiters(without_markdown(latex)).split())

@@ -151,3 +151,61 @@ def test_each_math500_solution_earns_its_own_answer():
 @pytest.mark.parametrize(("answer", "score"), [("3 million", 0), (r"3 \text{ or more}", 0), ("3 cm squared", 1)])
 def test_a_word_that_changes_the_value_is_no_unit(answer, score):
     assert math_score(boxed(answer), "3") == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "misreading"),
+    [
+        ("5 1/2", "5.5", "3"),
+        (r"-5\ 1/2", "-5.5", "-3"),
+        ("5\u00bd", r"\frac{11}{2}", "5"),
+        (r"4\sqrt(2)", r"4\sqrt{2}", "8"),
+        (r"\sqrt(1 + \sqrt\left(9\right))", "2", "4"),
+        (r"\sqrt[3](8)", "2", "8"),
+        ("4\u221a2", r"\sqrt{32}", "8"),
+        (r"\sqrt12", r"2\sqrt3", "2"),
+        ("2(3)", "6", "5"),
+        (r"4\left(\frac12\right)", "2", "4.5"),
+        ("2^-1", "0.5", "1"),
+        ("2**10", "1024", "20"),
+        ("5\u00b2", "25", "5"),
+        ("2 pi", r"2\pi", "2"),
+        (r"0.1\overline{6}", r"\frac16", "0.16"),
+        (r"4 \quad 5", "4, 5", "9"),
+        ("52_9", "52_{9}", "52_8"),
+        ("52\u2089", "52_9", "52_8"),
+        (r"52_{\text{nine}}", "52_9", "52_{8}"),
+        (r"4:30 \text{ a.m.}", r"4:30\text{ AM}", r"4:30 \text{ p.m.}"),
+    ],
+)
+def test_notation_is_read_as_it_was_meant(answer, gold, misreading):
+    assert [math_score(boxed(answer), truth) for truth in (gold, misreading)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"),
+    [
+        ("x = 2 + 3 = 5", "5"),
+        (r"\sqrt{25} = 5", "5"),
+        ("f(2) = 5", "5"),
+        ("x + y = 5", "5"),
+        (r"\frac{25}{3} = 8.33", "8.33"),
+        ("**5**", "5"),
+        (r"\text{5 apples}", "5"),
+        ("5 Dollars", "5"),
+        ("5 cm\u00b2", "5"),
+        ("52", "52_8"),
+        (r"\log_2(8)", "3"),
+        ("2*3*4", "24"),
+    ],
+)
+def test_true_equations_markup_and_units_change_no_value(answer, gold):
+    assert math_score(boxed(answer), gold) == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    ["4=5", "3+4=5", "x=4=5", "4=x=5", "4.6=5", r"5 \text{ is wrong}", r"5\text{ and a half}", "5 apples or six"],
+)
+def test_an_answer_that_only_contains_the_value_is_not_right(answer):
+    assert [math_score(boxed(answer), gold) for gold in ("5", "x = 5")] == [0, 0]

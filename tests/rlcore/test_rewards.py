@@ -106,7 +106,7 @@ def test_last_boxed(text, inside):
 )
 @pytest.mark.parametrize("form", ["<answer>1</answer> no, <answer>{}</answer>", "\\boxed{{{}}}"], ids=["tags", "box"])
 def test_countdown(form, answer, outcome):
-    assert countdown.judge(form.format(answer), PUZZLE).outcome == outcome
+    assert GRADERS["countdown"].judge(form.format(answer), PUZZLE).outcome == outcome
 
 
 def test_countdown_never_runs_an_answer(tmp_path):
