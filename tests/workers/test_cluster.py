@@ -6,6 +6,7 @@ import resource
 import socket
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -155,6 +156,12 @@ def test_a_local_ray_listens_on_loopback_alone_and_starts_no_api_server(toys):
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+
+
+def test_other_users_cannot_read_the_logs_of_a_local_ray(toys):
+    logs = Path(ray._private.worker.global_worker.node.get_logs_dir_path())
+    assert list(logs.glob("worker-*"))
+    assert any(not folder.stat().st_mode & 0o077 for folder in logs.parents)
 
 
 def test_the_first_cause_is_told_and_not_the_failed_collective(toys):

@@ -2,9 +2,11 @@
 
 import asyncio
 import random
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
+import psutil
 import pytest
 import torch
 from transformers import GenerationConfig
@@ -257,3 +259,12 @@ def test_sleep_frees_the_cards_memory_at_every_step(engine):
         asleep.append(free_after(engine.sleep()))
         assert asleep[-1] > awake
     assert max(asleep[1:]) - min(asleep[1:]) < 2**25
+
+
+def test_an_engine_listens_on_loopback_alone(engine):
+    answers(engine, requests_of(Sampling(2), count=1))
+    listening = set()
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            listening |= {c.laddr.ip for c in process.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}

@@ -6,13 +6,16 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
+from ray._common.utils import get_default_system_temp_dir
 from ray._private import services
 from ray._private.node import Node
 
@@ -46,7 +49,7 @@ def connect() -> Iterator[None]:
 
 
 def _start() -> subprocess.Popen[bytes]:
-    """Returns a process that ends what is left of Ray once its input closes, as it does however the driver ends."""
+    """Returns a process that removes what is left of Ray once its input closes, as it does however the driver ends."""
     groups, popen = list[int](), services.ConsolePopen
 
     def in_own_session(*arguments: Any, **options: Any) -> Any:
@@ -56,12 +59,17 @@ def _start() -> subprocess.Popen[bytes]:
         return process
 
     try:
+        # Ray lets every user read its own folder, which has the workers' logs, so that goes inside a private one.
+        root = Path(get_default_system_temp_dir()).absolute()
+        root.mkdir(parents=True, exist_ok=True)
+        private_folder = tempfile.mkdtemp(prefix="ray", dir=root)
         # The API server asks cloud metadata addresses where it is, even with usage reports off.
         with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):
             ray.init(
                 address="local",
                 include_dashboard=False,
                 logging_level=logging.WARNING,
+                _temp_dir=f"{private_folder}/r",  # short, since the paths of sockets are limited to 107 bytes
                 _system_config=_NO_SPARE_PROCESSES,
             )
     except OSError as error:
@@ -71,7 +79,8 @@ def _start() -> subprocess.Popen[bytes]:
         ) from error
     # After a SIGKILL of the driver, Ray's agents would spin for a minute, trying to tell a server that has gone.
     script = "read _; " + "; ".join(f"kill -9 -{group} 2>/dev/null" for group in groups)
-    return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, start_new_session=True)
+    command = ["/bin/sh", "-c", f'{script}; rm -rf -- "$0"', private_folder]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _join(address: str) -> None:

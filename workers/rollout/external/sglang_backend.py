@@ -1,8 +1,11 @@
 """SGLang, through its tokenizer manager, since `Engine`'s own methods block. Only its own processes import this."""
 
 import ctypes
+import os
 import pickle
 import signal
+import tempfile
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +67,17 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
     return launch.with_own_options(arguments, ServerArgs.__struct_fields__)
 
 
+def _private_rendezvous() -> dict[str, str]:
+    """Has SGLang's ranks meet through a file. Its own TCP store would listen on every interface, with no password."""
+    store = Path(tempfile.gettempdir()) / f"rlcore-sglang-{uuid.uuid4().hex}"
+    return {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{store}",
+        # Nothing listens here. On a CPU, SGLang names its shared memory by these, and no two engines may share it.
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(os.getpid()),
+    }
+
+
 class SglangBackend:
     """A `Backend`."""
 
@@ -71,6 +85,7 @@ class SglangBackend:
         # SGLang ends this process by SIGQUIT when a rank dies, and a shell's background job ignores that signal.
         # Python's own `signal` works on the main thread alone.
         ctypes.CDLL(None).signal(signal.SIGQUIT, None)
+        os.environ.update(_private_rendezvous())
         self._engine = Engine(**engine_arguments(launch))
         self._manager = self._engine.tokenizer_manager
         self._manager.auto_create_handle_loop()
