@@ -135,7 +135,7 @@ _KEYS_BY_REASON = {
     ),
     "weights are mapped from their files": _keys(_MODELS, "use_shm"),
     "prompts are text alone": [
-        *_keys("data", "image_key video_key audio_key image_patch_size mm_processor_kwargs.*"),
+        *_keys("data", "image_patch_size mm_processor_kwargs.*"),
         "data.return_multi_modal_inputs",
         f"{ROLLOUT}.limit_images",
         f"{ACTOR}.freeze_vision_tower",

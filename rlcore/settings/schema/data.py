@@ -18,6 +18,12 @@ class DataSettings(Section):
     """The column that holds the prompt: a list of messages, or a plain string."""
     reward_fn_key: str = "data_source"
     """The column that picks the reward. Where it is empty, the file's name does."""
+    image_key: str | None = "images"
+    """A column of images. A prompt can be text alone, so a row that has any is refused."""
+    video_key: str | None = "videos"
+    """A column of videos, which are refused too."""
+    audio_key: str | None = "audios"
+    """A column of audio, which is refused too."""
     system_prompt: str | None = None
     """A system message for each prompt that has none. A plain string becomes the user message after it."""
     apply_chat_template_kwargs: dict[str, Any] = {}
