@@ -1,14 +1,14 @@
 """Writes a year's 30 problems of the American Invitational Mathematics Examination as test.parquet."""
 
 from data_prep.command import Record, run
-from data_prep.math import boxed_problem
+from data_prep.math import COLUMNS, boxed_problem
 from data_prep.problems import Problem, Unusable, prepare, text_in
 from data_prep.sources import Source, source_parser
-from data_prep.terminal import brief
+from rlcore.data.errors import brief
 
 SOURCES = {
-    2024: Source("HuggingFaceH4/aime_2024", "data/train-00000-of-00001.parquet", ("test",)),
-    2025: Source("math-ai/aime25", "test.jsonl", ("test",)),
+    2024: Source("HuggingFaceH4/aime_2024", "data/train-00000-of-00001.parquet", ("test",), COLUMNS),
+    2025: Source("math-ai/aime25", "test.jsonl", ("test",), COLUMNS),
 }
 
 

@@ -1,7 +1,15 @@
 """Writes sums and differences as training data. With no options, it is the quickstart's."""
 
-from data_prep.command import new_parser, run
+import argparse
+
+from data_prep.command import Splits, new_parser, run
+from data_prep.outputs import Split
 from rlcore.data.arithmetic import make_splits
+
+
+def _splits(options: argparse.Namespace) -> Splits:
+    splits = make_splits(options.largest, options.test_size, options.seed)
+    return {name: Split(rows, inputs=[f"builtin:arithmetic/{name}"]) for name, rows in splits.items()}
 
 
 def main() -> None:
@@ -9,7 +17,7 @@ def main() -> None:
     parser.add_argument("--largest", type=int, default=49, help="the largest number (default: %(default)s)")
     parser.add_argument("--test_size", type=int, default=128, help="held-out rows (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="picks the held-out rows (default: %(default)s)")
-    run(parser, lambda options: make_splits(options.largest, options.test_size, options.seed))
+    run(parser, _splits)
 
 
 if __name__ == "__main__":

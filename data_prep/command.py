@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from data_prep.terminal import counted, reporting_errors, say
-from rlcore.data.files import write_splits
+from data_prep.outputs import Split, write_outputs
+from data_prep.terminal import ArgumentParser, counted, reporting_errors, say
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 
 Record = dict[str, Any]
-Splits = dict[str, list[Record]]
+Splits = dict[str, Split]
 
 
 def new_parser(name: str, description: str | None, folder: str | None = None) -> argparse.ArgumentParser:
     """`folder` is the default one under ~/data, if not `name`. `{flag}` in it stands for a flag's value."""
-    parser = argparse.ArgumentParser(prog=f"python -m data_prep.{name}", description=description)
+    parser = ArgumentParser(prog=f"python -m data_prep.{name}", description=description)
     parser.set_defaults(default_folder=f"~/data/{folder or name}")
     parser.add_argument(
         "--local_save_dir",
@@ -24,6 +24,7 @@ def new_parser(name: str, description: str | None, folder: str | None = None) ->
         metavar="FOLDER",
         help=f"where the parquet files go (default: {parser.get_default('default_folder')})",
     )
+    parser.add_argument("--overwrite", action="store_true", help="replace files there that were made from other data")
     parser.add_argument("--hdfs_dir", help=argparse.SUPPRESS)
     return parser
 
@@ -36,11 +37,13 @@ def run(parser: argparse.ArgumentParser, make_splits: Callable[[argparse.Namespa
         if options.local_save_dir == "" or "://" in (options.local_save_dir or ""):
             raise UserError(f"--local_save_dir must be a folder on this machine, and is {options.local_save_dir!r}.")
         splits = make_splits(options)
-        for path, rows in write_splits(str(_folder(options)), splits).items():
-            say(f"{path}: {counted(rows, 'row')}")
-    for split in {"train", "test"} - splits.keys():
-        if output_path(options, split).exists():
-            say(f"{output_path(options, split)} was there already, and is unchanged.")
+        outputs = {output_path(options, name): split for name, split in splits.items()}
+        write_outputs(outputs, overwrite=options.overwrite)
+        for path, split in outputs.items():
+            say(f"{path}: {counted(len(split.rows), 'row')}")
+    for name in {"train", "test"} - splits.keys():
+        if output_path(options, name).exists():
+            say(f"{output_path(options, name)} was there already, and is unchanged.")
     return splits
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from data_prep.command import Record, Splits, new_parser, protect, run
 from data_prep.fingerprints import fingerprint
+from data_prep.outputs import Split
 from data_prep.tables import EXTRACTORS, Entry, read_entries
-from data_prep.terminal import brief, counted, say
+from data_prep.terminal import counted, say
+from rlcore.data.errors import brief
 from rlcore.data.files import find_files
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
@@ -26,7 +28,7 @@ _DOUBTS = {
 
 
 def make_splits(options: argparse.Namespace) -> Splits:
-    if options.question_key == options.answer_key:
+    if options.question_key == options.answer_key and not options.no_answers:
         raise UserError("--question_key and --answer_key name the same column. Correct one.")
     files = find_files(options.files)
     protect(files, options, ["train", "test"] if options.test_size else [options.split])
@@ -42,9 +44,11 @@ def make_splits(options: argparse.Namespace) -> Splits:
         if odd := [entry for entry in entries if re.search(pattern, str(entry.answer))]:
             say(f"Warning: {counted(len(odd), 'answer')}, as in {odd[0].place}, {doubt}")
     parts = hold_out(entries, options.test_size, options.seed) if options.test_size else {options.split: entries}
-    return {
-        split: [_row(entry, split, index, options) for index, entry in enumerate(part)] for split, part in parts.items()
-    }
+    splits = {}
+    for name, part in parts.items():
+        rows = [_row(entry, name, index, options) for index, entry in enumerate(part)]
+        splits[name] = Split(rows, inputs=files)
+    return splits
 
 
 def hold_out(entries: Sequence[Entry], size: float, seed: int) -> dict[str, list[Entry]]:
@@ -110,7 +114,11 @@ def main() -> None:
     add("files", nargs="+", metavar="FILE", help="parquet, JSONL, JSON, CSV or TSV; a folder or a glob of them")
     add("--question_key", default="question", metavar="COLUMN", help="(default: %(default)s)")
     add("--answer_key", default="answer", metavar="COLUMN", help="(default: %(default)s)")
-    add("--extract", choices=EXTRACTORS, help="the answer follows the column's last ####, or is in its last \\boxed{}")
+    answers = parser.add_mutually_exclusive_group()
+    answers.add_argument(
+        "--extract", choices=EXTRACTORS, help="the answer follows the column's last ####, or is in its last \\boxed{}"
+    )
+    answers.add_argument("--no_answers", action="store_true", help="the table has none, and the reward needs none")
     add(
         "--data_source",
         default="",
@@ -124,7 +132,7 @@ def main() -> None:
     splitting.add_argument("--split", choices=["train", "test"], default="train", help="the one file to write")
     add("--seed", type=int, default=0, help="picks the held-out questions (default: %(default)s)")
     splits = run(parser, make_splits)
-    rows = [row for split in splits.values() for row in split]
+    rows = [row for split in splits.values() for row in split.rows]
     for source in list(dict.fromkeys(row["data_source"] for row in rows))[:_DESCRIBED_SOURCES]:
         say(describe_reward([row for row in rows if row["data_source"] == source]))
 

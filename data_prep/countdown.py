@@ -4,12 +4,17 @@ import argparse
 import re
 
 from data_prep.command import Record, Splits, protect, run, whole_number
+from data_prep.outputs import Split
 from data_prep.problems import Problem, Unusable, as_rows, read_problems, text_in
 from data_prep.sources import Source, source_parser
-from data_prep.terminal import brief, counted
+from data_prep.terminal import counted
+from rlcore.data.columns import Columns
+from rlcore.data.errors import brief
 from rlcore.errors import UserError
 
-SOURCE = Source("Jiayi-Pan/Countdown-Tasks-3to4", "data/train-00000-of-00001.parquet", ("train",))
+SOURCE = Source(
+    "Jiayi-Pan/Countdown-Tasks-3to4", "data/train-00000-of-00001.parquet", ("train",), Columns("target", "nums")
+)
 PROMPT = (
     "Make {target} from the numbers {numbers}. Use each of them exactly once, with +, -, *, / and brackets. "
     "Reason inside <think> </think> tags. Then give the expression alone inside <answer> </answer> tags, "
@@ -32,14 +37,14 @@ def make_splits(options: argparse.Namespace) -> Splits:
         raise UserError("--train_size and --test_size are both 0. Raise one.")
     files = SOURCE.find(options)["train"]
     protect(files, options, ["test"])
-    problems = read_problems(files, "countdown", to_problem)
+    problems = read_problems(files, SOURCE.columns, "countdown", to_problem)
     if len(problems) < end:
         raise UserError(
             f"--train_size {train} and --test_size {options.test_size} need {counted(end, 'puzzle')}, "
             f"and the data has {len(problems):,}. Lower them."
         )
     parts = {"train": problems[:train], "test": problems[train:end]}
-    return {split: as_rows("countdown", split, part) for split, part in parts.items() if part}
+    return {split: Split(as_rows("countdown", split, part), inputs=files) for split, part in parts.items() if part}
 
 
 def main() -> None:

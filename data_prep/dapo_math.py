@@ -3,15 +3,17 @@
 import argparse
 
 from data_prep.command import Splits, run
+from data_prep.outputs import Split
 from data_prep.sources import Source, source_parser
 from data_prep.terminal import counted, say
+from rlcore.data.columns import Columns
 from rlcore.data.records import make_row
 from rlcore.data.rows import Row, read_rows
 from rlcore.errors import UserError
 from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.data import DataSettings
 
-SOURCE = Source("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", ("train",))
+SOURCE = Source("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", ("train",), Columns("prompt"))
 
 
 def answer_of(row: Row) -> str | None:
@@ -43,7 +45,7 @@ def make_splits(options: argparse.Namespace) -> Splits:
     if left_out:
         say(f"Left out {counted(len(left_out), 'problem')} with no answer, or with copies whose answers differ:")
         say("\n".join(left_out[:5]))
-    return {"train": rows}
+    return {"train": Split(rows, inputs=files)}
 
 
 def main() -> None:

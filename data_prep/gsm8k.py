@@ -1,21 +1,26 @@
 """Writes GSM8K (Cobbe et al. 2021) as train.parquet and test.parquet."""
 
+import re
 from argparse import Namespace
 
 from data_prep.command import Record, Splits, run
 from data_prep.math import INSTRUCTION as BOXED_INSTRUCTION
 from data_prep.problems import Problem, Unusable, prepare, text_in
 from data_prep.sources import Source, source_parser
+from rlcore.data.columns import Columns
 
-SOURCE = Source("openai/gsm8k", "main/{split}-00000-of-00001.parquet", ("train", "test"))
+SOURCE = Source("openai/gsm8k", "main/{split}-00000-of-00001.parquet", ("train", "test"), Columns("question", "answer"))
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'  # verl's, so results compare
+_WITH_THOUSANDS = re.compile(r"[^\d,]*[1-9]\d{0,2}(,\d\d)*(,\d{3})+(\.\d+)?[^\d,]*")
 
 
 def final_number(solution: str) -> str:
     _, marker, final = solution.rpartition("####")
     if not marker or not final.strip():
         raise Unusable("the answer must end with '#### NUMBER'")
-    return final.strip().replace(",", "")
+    answer = final.strip()
+    # Other commas belong to the answer, as in the list "2,5".
+    return answer.replace(",", "") if _WITH_THOUSANDS.fullmatch(answer) else answer
 
 
 def to_problem(record: Record, instruction: str = INSTRUCTION) -> Problem:

@@ -12,7 +12,7 @@ from data_prep.fingerprints import fingerprint
 from data_prep.launch import is_setting, read_settings
 from data_prep.own_answers import OwnAnswers
 from data_prep.survey import Survey
-from data_prep.terminal import reporting_errors, say
+from data_prep.terminal import ArgumentParser, reporting_errors, say
 from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows
 from rlcore.data.tokenize import Codec
@@ -63,7 +63,7 @@ def _show_progress(rows: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m data_prep.inspect", description=__doc__)
+    parser = ArgumentParser(prog="python -m data_prep.inspect", description=__doc__)
     add = parser.add_argument
     add("inputs", nargs="*", metavar="FILE|KEY=VALUE", help="data files, folders or globs, and the trainer's settings")
     add("--config-name", default="ppo_trainer", metavar="RECIPE", help="start from a built-in recipe's settings")

@@ -3,11 +3,11 @@
 from functools import partial
 
 from data_prep.command import Record, run
-from data_prep.math import boxed_problem
+from data_prep.math import COLUMNS, boxed_problem
 from data_prep.problems import Problem, prepare, text_in
 from data_prep.sources import Source, source_parser
 
-SOURCE = Source("HuggingFaceH4/MATH-500", "test.jsonl", ("test",))
+SOURCE = Source("HuggingFaceH4/MATH-500", "test.jsonl", ("test",), COLUMNS)
 
 
 def to_problem(record: Record) -> Problem:

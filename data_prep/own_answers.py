@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, Literal, NoReturn
 
-from data_prep.terminal import brief
-from rlcore.data.rows import Row
+from rlcore.data.errors import brief
+from rlcore.data.rows import Row, require_ground_truth_column
 from rlcore.errors import UserError
 from rlcore.rewards import countdown
 from rlcore.rewards.graders import GRADERS, Grader, grader_name
@@ -40,7 +40,11 @@ class OwnAnswers:
 
     def bad_ground_truth(self, row: Row) -> str | None:
         """Why a built-in reward cannot use the row. It is quick enough for every row."""
+        model_scores_alone = self._reward.reward_model.enable and not self._reward.function_weights
+        if row.ground_truth is None and model_scores_alone:
+            return None
         if grader := self._built_in(row):
+            require_ground_truth_column(row, str(self.reward_of(row.data_source)))
             try:
                 grader.check(row.ground_truth)
             except BadGroundTruth as fault:
@@ -87,8 +91,9 @@ class OwnAnswers:
 
     def _grade(self, row: Row, text: str) -> Grade:
         seconds = self._reward.timeout_seconds
+        response = Response(text, row.data_source, row.ground_truth, row.extra_info, columns=row.columns)
         with _quiet(), _deadline(seconds):
-            (grade,) = self._scorer.grade([Response(text, row.data_source, row.ground_truth, row.extra_info)])
+            (grade,) = self._scorer.grade([response])
         if _Overdue.__name__ in (grade.error or ""):  # every further row could take as long
             raise UserError(
                 f"{row.place}: the reward ran past reward.timeout_seconds={seconds:g} on {brief(text)}.\n"

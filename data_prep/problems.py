@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from data_prep.command import Record, Splits
+from data_prep.outputs import Split
 from data_prep.sources import Source
-from data_prep.terminal import brief, counted, say
+from data_prep.terminal import counted, say
+from rlcore.data.columns import Columns
+from rlcore.data.errors import brief
 from rlcore.data.readers import read_records
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
@@ -40,17 +43,20 @@ def text_in(record: Record, column: str) -> str:
 def prepare(
     source: Source, data_source: str, to_problem: Callable[[Record], Problem], options: argparse.Namespace
 ) -> Splits:
-    return {
-        split: as_rows(data_source, split, read_problems(files, data_source, to_problem))
-        for split, files in source.find(options).items()
-    }
+    splits = {}
+    for name, files in source.find(options).items():
+        problems = read_problems(files, source.columns, data_source, to_problem)
+        splits[name] = Split(as_rows(data_source, name, problems), inputs=files)
+    return splits
 
 
-def read_problems(files: Sequence[str], data_source: str, to_problem: Callable[[Record], Problem]) -> list[Problem]:
+def read_problems(
+    files: Sequence[str], columns: Columns, data_source: str, to_problem: Callable[[Record], Problem]
+) -> list[Problem]:
     grader = GRADERS[str(grader_name(data_source, RewardSettings()))]
     problems, faults = [], []
     for file in files:
-        for place, record in read_records(file):
+        for place, record in read_records(file, columns):
             try:
                 grader.check((problem := to_problem(record)).ground_truth)
                 problems.append(problem)

@@ -7,7 +7,8 @@ import numpy as np
 
 from data_prep.own_answers import OwnAnswers
 from data_prep.survey import Survey, Tally
-from data_prep.terminal import brief, counted
+from data_prep.terminal import counted
+from rlcore.data.errors import brief
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import Codec
 from rlcore.settings.schema.data import DataSettings
@@ -75,6 +76,7 @@ def prompts(survey: Survey, has_held_out: bool) -> Iterator[str]:
 
 def own_answers(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
     yield from _warn(survey.bad_truths, "with a ground truth that the reward cannot use.")
+    yield from _warn(survey.no_truths, "with no ground truth, so a reward function gets None for it.")
     if not survey.sample:
         yield "Own answers: not checked."
         return

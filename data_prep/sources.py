@@ -8,6 +8,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from data_prep.command import new_parser, output_path, protect
+from rlcore.data.columns import Columns
 from rlcore.data.files import data_files_among, find_files
 from rlcore.errors import UserError, first_line
 from rlcore.paths import absolute
@@ -30,6 +31,7 @@ class Source:
     repository: str
     hub_file: str  # it may hold {split}
     splits: tuple[str, ...]
+    columns: Columns
 
     def find(self, options: argparse.Namespace) -> dict[str, list[str]]:
         """Each split's files."""

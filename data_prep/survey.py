@@ -10,8 +10,9 @@ from itertools import islice
 
 from data_prep.fingerprints import fingerprint
 from data_prep.own_answers import OwnAnswers
-from data_prep.terminal import brief
+from rlcore.data.errors import brief
 from rlcore.data.rows import Row
+from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import Codec
 from rlcore.settings.schema.data import DataSettings
 
@@ -40,6 +41,8 @@ class Survey:
         self.lengths = array("q")
         self.overlong, self.templated, self.bad_truths = Tally(), Tally(), Tally()
         self.repeats, self.conflicts, self.overlap = Tally(), Tally(), Tally()
+        self.no_truths = Tally()
+        self._check_template = TemplateCheck(codec) if codec else None
         self.sample: list[Row] = []  # drawn evenly from the rows that the reward can take
         self.gradable = 0
         self._answer_of: dict[bytes, int] = {}
@@ -49,6 +52,8 @@ class Survey:
         """`held_out` has the fingerprints of the validation questions."""
         while batch := list(islice(rows, ROWS_AT_ONCE)):
             for row in batch:
+                if self._check_template:
+                    self._check_template(row)
                 self.sources[row.data_source] += 1
                 self._note_copies(row, held_out)
                 self._note_template(row)
@@ -76,6 +81,8 @@ class Survey:
     def _note_answer(self, row: Row) -> None:
         if fault := self._answers.bad_ground_truth(row):
             self.bad_truths.add(row, fault)
+        elif row.ground_truth is None:
+            self.no_truths.add(row, f"its columns are {brief(list(row.columns))}")
         elif self._answers.reward_of(row.data_source):
             self.gradable += 1
             if len(self.sample) < self._sample_size:

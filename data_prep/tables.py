@@ -13,25 +13,31 @@ from data_prep.command import Record
 from data_prep.gsm8k import final_number
 from data_prep.math import boxed_answer
 from data_prep.problems import Unusable, text_in
-from data_prep.terminal import brief, say
-from rlcore.data.readers import Place, read_records
-from rlcore.data.rows import Messages, lacks
+from data_prep.terminal import say
+from rlcore.data.columns import Columns, missing_column
+from rlcore.data.errors import Place, brief
+from rlcore.data.messages import Messages
+from rlcore.data.prompt_columns import PromptColumns
+from rlcore.data.readers import read_records
 from rlcore.errors import UserError
 from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
+from rlcore.settings.schema.data import DataSettings
 
 EXTRACTORS = {"hashes": final_number, "box": boxed_answer}
+_PROMPT_COLUMNS = PromptColumns(DataSettings())
 
 
 class Entry(NamedTuple):
     place: Place
     messages: Messages
-    answer: Any
+    answer: Any  # None under --no_answers
     others: Record
 
 
 def read_entries(files: Sequence[str], options: argparse.Namespace) -> list[Entry]:
     """Their values fit parquet, where a column has one type."""
-    entries = [_entry(place, record, options) for file in files for place, record in read_records(file)]
+    columns = Columns(prompt=options.question_key, answer=options.answer_key, others=_PROMPT_COLUMNS.names)
+    entries = [_entry(place, record, options) for file in files for place, record in read_records(file, columns)]
     if not entries:
         raise UserError(f"{', '.join(files)} has no rows.")
     if any(isinstance(entry.answer, list) for entry in entries):
@@ -52,30 +58,53 @@ def read_entries(files: Sequence[str], options: argparse.Namespace) -> list[Entr
 
 
 def _entry(place: Place, record: Record, options: argparse.Namespace) -> Entry:
-    keys = {"question": options.question_key, "answer": options.answer_key}
-    for role, key in keys.items():
-        if key not in record:
-            raise lacks(place, record, key, f"Set --{role}_key to the column that holds the {role}s.")
+    question_key = options.question_key
+    answer_key = None if options.no_answers else options.answer_key
+    if question_key not in record:
+        raise missing_column(place, record, question_key, "Set --question_key to the column that holds the questions.")
+    if answer_key is not None and answer_key not in record:
+        remedy = "Set --answer_key to the column that holds the answers, or give --no_answers if the reward needs none."
+        raise missing_column(place, record, answer_key, remedy)
+    others = {name: value for name, value in record.items() if name not in (question_key, answer_key)}
     try:
-        messages, answer = _messages(record, options.question_key), _answer(record, options.answer_key, options.extract)
+        messages = _messages(place, others | {question_key: record[question_key]}, question_key)
+        answer = None if answer_key is None else _answer(record, answer_key, options.extract)
+        others = _with_extra_info_merged(others)
         json.dumps(record, ensure_ascii=False, default=str).encode()
     except Unusable as fault:
         raise UserError(f"{place}: {fault}. Correct the row or remove it.") from None
     except UnicodeEncodeError as error:
         raise UserError(f"{place} holds {error.object[error.start]!a}, which is half of a character.") from None
-    others = {name: value for name, value in record.items() if name not in keys.values()}
-    if isinstance(others.get("extra_info"), dict):
-        others = others.pop("extra_info") | others
     return Entry(place, messages, answer, others)
 
 
-def _messages(record: Record, key: str) -> Messages:
-    if not (isinstance(question := record[key], list) and question and all(isinstance(m, dict) for m in question)):
-        return [{"role": "user", "content": text_in(record, key).strip()}]
-    messages = [{"role": text_in(m, "role"), "content": text_in(m, "content")} for m in question]
-    if messages[-1]["role"] != "user":
+def _messages(place: Place, record: Record, key: str) -> Messages:
+    """Reads the question as the trainer reads a prompt, so that both use and refuse the same columns."""
+    if not (isinstance(record[key], list) and record[key]):
+        record = record | {key: text_in(record, key).strip()}
+    prompt = _PROMPT_COLUMNS.read_prompt(place, record, key)
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if prompt[-1]["role"] != "user":
         raise Unusable(f"the last message of {key!r} must be the user's")
-    return messages
+    text_in(prompt[-1], "content")
+    return prompt
+
+
+def _with_extra_info_merged(columns: Record) -> Record:
+    """The table's own `extra_info` record and its other columns end up side by side."""
+    fields = columns.get("extra_info")
+    if not isinstance(fields, dict):
+        return columns
+    merged = dict(fields)
+    for name, value in columns.items():
+        if name == "extra_info":
+            continue
+        if merged.get(name) is None:
+            merged[name] = value
+        elif value is not None and value != merged[name]:
+            raise Unusable(f"the column {brief(name)} and the field of that name in extra_info differ")
+    return merged
 
 
 def _answer(record: Record, key: str, extract: str | None) -> Any:
@@ -89,8 +118,11 @@ def _answer(record: Record, key: str, extract: str | None) -> Any:
 
 
 def _fit(values: list[Any]) -> bool:
+    """Says whether the values can be written as a field of a record, and read again."""
+    stream = pa.BufferOutputStream()
     try:
-        pq.write_table(pa.table({"values": values}), pa.MockOutputStream())
-    except (pa.ArrowException, OverflowError):
+        pq.write_table(pa.table({"record": [{"field": value} for value in values]}), stream)
+        pq.read_schema(pa.BufferReader(stream.getvalue()))  # the reader has a limit on nesting, and the writer none
+    except (pa.ArrowException, OverflowError, OSError):
         return False
     return True

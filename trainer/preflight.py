@@ -12,9 +12,10 @@ from typing import Any
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import cached_file
 
+from rlcore.data.errors import DataError
 from rlcore.data.files import find_files
 from rlcore.data.prompts import PromptSet
-from rlcore.data.rows import Row
+from rlcore.data.rows import Row, require_ground_truth_column
 from rlcore.data.tokenize import Codec
 from rlcore.errors import UserError
 from rlcore.pretrained import locate, open_config, open_tokenizer
@@ -138,18 +139,24 @@ def _reward_check(settings: Settings) -> Callable[[Row], None]:
     if settings.custom_reward_function.path:
         return lambda _: None
     name_of = cache(partial(grader_name, settings=settings.reward))
+    model_scores_alone = settings.reward.reward_model.enable and not settings.reward.function_weights
 
     def check(row: Row) -> None:
-        if not (name := name_of(row.data_source)) and settings.reward.needs_accuracy:
-            raise UserError(
+        name = name_of(row.data_source)
+        if not name and settings.reward.needs_accuracy:
+            raise DataError(
                 f"{row.place}: the data source {row.data_source[:200]!r} has no reward of its own.\n"
                 "Set reward.default to math, gsm8k, countdown or exact, or set custom_reward_function.path."
             )
+        if name not in GRADERS:
+            return
+        if row.ground_truth is None and model_scores_alone:
+            return
+        require_ground_truth_column(row, name)
         try:
-            if name in GRADERS:
-                GRADERS[name].check(row.ground_truth)
+            GRADERS[name].check(row.ground_truth)
         except BadGroundTruth as error:
-            raise UserError(
+            raise DataError(
                 f"{row.place}: {error}, as the {name} reward of the data source {row.data_source[:200]!r} needs.\n"
                 "Correct the row, or give it another data source or reward."
             ) from None

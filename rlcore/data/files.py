@@ -2,15 +2,17 @@
 
 import glob
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rlcore.data.errors import DataError
 from rlcore.data.readers import BUILT_IN, READERS
-from rlcore.errors import UserError, first_line, suggest
-from rlcore.paths import absolute
+from rlcore.errors import first_line, suggest
+from rlcore.paths import absolute, flush_to_disk
 
 
 def find_files(names: Iterable[str]) -> list[str]:
@@ -27,9 +29,9 @@ def _expand(name: str) -> list[str]:
     if name in BUILT_IN:
         return [name]
     if name.startswith("builtin:"):
-        raise UserError(f"There is no {name}. The built-in data is {' and '.join(BUILT_IN)}.")
+        raise DataError(f"There is no {name}. The built-in data is {' and '.join(BUILT_IN)}.")
     if "://" in name:
-        raise UserError(f"{name} is not on this machine. Copy it here, and give its path.")
+        raise DataError(f"{name} is not on this machine. Copy it here, and give its path.")
     path = absolute(name)
     if path.is_file():
         return [str(path)]
@@ -42,20 +44,43 @@ def _expand(name: str) -> list[str]:
         neighbours = map(str, data_files_among(path.parent.glob("*")))
         found, fault = [], f"There is no data file at {path}.{suggest(str(path), neighbours)}"
     if not found:
-        raise UserError(fault)
+        raise DataError(fault)
     return [str(file) for file in found]
 
 
 def write_splits(folder: str, splits: Mapping[str, Sequence[dict[str, Any]]]) -> dict[Path, int]:
-    """Writes each split as NAME.parquet, which appears only when it is whole. Returns the row counts."""
-    try:
-        tables = {absolute(folder) / f"{split}.parquet": pa.Table.from_pylist(rows) for split, rows in splits.items()}
-        for path, table in tables.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            pq.write_table(table, partial := path.with_name(f".{path.name}.partial"))
-            partial.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write to {absolute(folder)}: {error}. Choose another folder.") from error
-    except (pa.ArrowException, OverflowError, UnicodeError) as error:
-        raise UserError(f"The rows do not fit parquet, where a column has one type: {first_line(error)}") from error
+    """Writes each split as NAME.parquet. Returns the row counts."""
+    tables = {absolute(folder) / f"{split}.parquet": as_table(rows) for split, rows in splits.items()}
+    write_tables(tables)
     return {path: len(table) for path, table in tables.items()}
+
+
+def as_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
+    try:
+        return pa.Table.from_pylist(rows)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise _does_not_fit(error) from error
+
+
+def write_tables(tables: Mapping[Path, pa.Table]) -> None:
+    """Writes parquet files. No file is replaced until all of the new ones are whole and on the disk."""
+    drafts = {path: path.with_name(f".{path.name}.partial") for path in tables}
+    try:
+        for path, draft in drafts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            pq.write_table(tables[path], draft)
+            flush_to_disk(draft)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise DataError(f"Cannot write to {path.parent}: {error}. Choose another folder.") from error
+    except pa.ArrowException as error:
+        raise _does_not_fit(error) from error
+    finally:
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()
+
+
+def _does_not_fit(error: Exception) -> DataError:
+    return DataError(f"The rows do not fit parquet, where a column has one type: {first_line(error)}")

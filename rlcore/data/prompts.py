@@ -1,25 +1,24 @@
 """Loads data files as prompts, and finds the faults in them before a model loads."""
 
-import hashlib
-import json
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from rlcore.data.digests import Digests
+from rlcore.data.errors import DataError
 from rlcore.data.lengths import LengthBound
 from rlcore.data.rows import Row, read_rows
 from rlcore.data.store import RowStore
+from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import Codec
-from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema.data import DataSettings
 from rlcore.types import Prompt
 
 ROWS_AT_ONCE = 256
 ALWAYS_TOKENISED = 8192
-_CANONICAL = json.JSONEncoder(sort_keys=True, default=str)
 
 
 class PromptSet:
@@ -35,17 +34,25 @@ class PromptSet:
         seed: int | None = None,
     ) -> None:
         """`check` sees every row. `seed` picks the `max_samples` before any is dropped; None takes the first."""
-        self.files, self._codec, self._settings = files, codec, settings
+        self.files = files
+        self._codec = codec
+        self._settings = settings
         self.data_sources: Counter[str] = Counter()
         self.column_names = {"prompt"}  # those that `Prompt.columns` has for at least one row
-        self.plain_strings = self.own_system_prompts = 0
-        bound, bounds, content = LengthBound(codec, settings.max_prompt_length), array("q"), hashlib.sha256()
+        self.plain_strings = 0
+        self.own_system_prompts = 0
+        self.rows_without_ground_truth = 0
+        check_template = TemplateCheck(codec)
+        bound = LengthBound(codec, settings.max_prompt_length)
+        bounds = array("q")
+        digests = Digests(settings)
 
         def noted(row: Row) -> Row:
             check(row)
+            check_template(row)
             self._count(row)
             bounds.append(bound(row))
-            content.update(_CANONICAL.encode([row.prompt, row.ground_truth, row.extra_info]).encode())
+            digests.add(row)
             return row
 
         self._rows = RowStore(map(noted, read_rows(files, settings)))
@@ -58,8 +65,8 @@ class PromptSet:
         overlong = self._find_overlong(chosen, np.asarray(bounds))
         self.dropped, self.truncated = (len(overlong), 0) if settings.filter_overlong_prompts else (0, len(overlong))
         self._kept = chosen[~np.isin(chosen, overlong)] if self.dropped else chosen
-        content.update(self._kept.astype("<i8").tobytes())
-        self.digest = content.hexdigest()  # checkpoints store it. It leaves out data_source, which may be a file's name
+        self.digest = digests.of_prompts(self._kept)
+        self.column_digests = digests.of_other_columns()
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -79,11 +86,14 @@ class PromptSet:
             question=row.question,
             messages=messages,
             index=int(self._kept[index]),
-            columns={"prompt": row.prompt},
+            columns=row.columns,
         )
 
     def _count(self, row: Row) -> None:
         self.data_sources[row.data_source] += 1
+        self.column_names.update(row.columns)
+        if row.ground_truth is None:
+            self.rows_without_ground_truth += 1
         if isinstance(row.prompt, str):
             self.plain_strings += 1
         elif row.prompt[0]["role"] == "system":
@@ -104,7 +114,7 @@ class PromptSet:
             rows = {index: self._rows[index] for index in indices[start : start + ROWS_AT_ONCE].tolist()}
             for (index, row), ids in zip(rows.items(), self._tokenise([*rows.values()]), strict=True):
                 if refuses and len(ids) > settings.max_prompt_length:
-                    raise UserError(
+                    raise DataError(
                         f"{row.place}: the prompt has {len(ids)} tokens, and data.max_prompt_length is "
                         f"{settings.max_prompt_length}.\nRaise the limit, drop such rows with "
                         "data.filter_overlong_prompts=true, or cut them with data.truncation=left, right or middle."
@@ -114,5 +124,5 @@ class PromptSet:
     def _tokenise(self, rows: Sequence[Row]) -> list[list[int]]:
         encoded = self._codec.encode(rows)
         if not all(encoded):
-            raise UserError(f"{rows[encoded.index([])].place}: the prompt has no tokens. Remove the row or fill it in.")
+            raise DataError(f"{rows[encoded.index([])].place}: the prompt has no tokens. Remove the row or fill it in.")
         return encoded

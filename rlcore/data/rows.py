@@ -4,21 +4,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlcore.data.readers import SAVED_MESSAGES, Place, read_records
-from rlcore.errors import UserError, suggest
+from rlcore.data.columns import Columns, missing_column
+from rlcore.data.errors import DataError, Place, brief
+from rlcore.data.messages import Messages
+from rlcore.data.prompt_columns import PromptColumns
+from rlcore.data.readers import read_records
 from rlcore.settings.schema.data import DataSettings
 
-MAX_PROMPT_CHARACTERS = 10_000_000
-
-Messages = list[dict[str, Any]]
+_EXAMPLE = "such as {'ground_truth': '42'}"
 
 
 class Row(NamedTuple):
     place: Place
     prompt: str | Messages
     data_source: str
-    ground_truth: Any
+    ground_truth: Any  # None if the row has none
     extra_info: Any
+    columns: dict[str, Any]  # all that the file has for the row, with the normalised prompt under "prompt"
 
     @property
     def texts(self) -> list[str]:
@@ -33,70 +35,54 @@ class Row(NamedTuple):
 
 
 def read_rows(files: Iterable[str], settings: DataSettings) -> Iterator[Row]:
-    """A bad row is named by file and row."""
+    """Yields the rows of each file in turn. A bad row is named by file and row."""
+    prompt_key = settings.prompt_key
+    source_key = settings.reward_fn_key
+    prompt_columns = PromptColumns(settings)
+    columns = Columns(prompt=prompt_key, others=(source_key, *prompt_columns.names))
     for file in files:
-        stem, place = Path(file).stem, None
-        for place, record in read_records(file):
-            prompt, source = _prompt(place, record, settings.prompt_key), record.get(settings.reward_fn_key)
-            if settings.reward_fn_key not in record and settings.reward_fn_key != "data_source":
-                raise lacks(place, record, settings.reward_fn_key, "Set data.reward_fn_key to the column of the task.")
-            if record.get("images") or record.get("videos") or record.get("audios"):
-                raise UserError(f"{place} has images, videos or audio, and a prompt can be text alone.")
-            name = "" if source is None else str(source).strip()
-            yield Row(place, prompt, name or stem, _ground_truth(place, record), record.get("extra_info") or {})
+        stem = Path(file).stem
+        place = None
+        for place, record in read_records(file, columns):
+            if prompt_key not in record:
+                remedy = "Set data.prompt_key to the column that holds the prompts, or use python -m data_prep.convert."
+                raise missing_column(place, record, prompt_key, remedy)
+            if source_key not in record and source_key != "data_source":
+                raise missing_column(place, record, source_key, "Set data.reward_fn_key to the column of the task.")
+            prompt = prompt_columns.read_prompt(place, record, prompt_key)
+            source = record.get(source_key)
+            source_name = "" if source is None else str(source).strip()
+            yield Row(
+                place=place,
+                prompt=prompt,
+                data_source=source_name or stem,
+                ground_truth=_ground_truth(place, record),
+                extra_info=record.get("extra_info") or {},
+                columns=record | {"prompt": prompt},
+            )
         if place is None and Path(file).suffix.lower() != ".parquet":  # Spark leaves empty shards
-            raise UserError(f"{file} has no rows. Export it again, or leave it out.")
+            raise DataError(f"{file} has no rows. Export it again, or leave it out.")
 
 
-def lacks(place: Place, record: dict[str, Any], column: str, remedy: str) -> UserError:
-    same_letters = next((name for name in record if name.lower() == column.lower()), column)
-    origin = ", from its first line," if place.file.lower().endswith((".csv", ".tsv")) else ""
-    return UserError(
-        f"{place} has no column {column!r}.{suggest(same_letters, record)} "
-        f"Its columns{origin} are: {', '.join(record)[:300]}.\n{remedy}"
-    )
-
-
-def _prompt(place: Place, record: dict[str, Any], key: str) -> str | Messages:
-    if key not in record:
-        remedy = "Set data.prompt_key to the column that holds the prompts, or use python -m data_prep.convert."
-        raise lacks(place, record, key, remedy)
-    prompt = record[key]
-    try:
-        if isinstance(prompt, list):
-            text = "".join([message["content"] for message in prompt])
-            "".join([message["role"] for message in prompt])  # as the line above, it takes strings alone
-            if sum(map(len, prompt)) > 2 * len(prompt):
-                # Parquet gives every message all the fields that any has, and templates take a null for a value.
-                prompt = [{name: value for name, value in m.items() if value is not None} for m in prompt]
-        elif SAVED_MESSAGES.match(text := "" if prompt is None else prompt):
-            raise _bad(place, "is a list of messages saved as text. Store it as a list, or in a CSV cell as JSON.")
-        text.encode()
-    except (TypeError, KeyError):
-        raise _bad(place, "must be a string, or a list of messages whose role and content are strings.") from None
-    except UnicodeEncodeError as error:
-        raise _bad(place, f"holds {text[error.start]!a}, which is half of a character. Remove it.") from None
-    if not text or text.isspace():
-        raise _bad(place, "is empty. Remove the row or fill it in.")
-    if len(text) > MAX_PROMPT_CHARACTERS:
-        raise _bad(place, f"has over {MAX_PROMPT_CHARACTERS:,} characters. Remove the row.")
-    return prompt
-
-
-def _bad(place: Place, fault: str) -> UserError:
-    return UserError(f"{place}: the prompt {fault}")
+def require_ground_truth_column(row: Row, reward: str) -> None:
+    """Refuses a row that has no place for a ground truth. `reward` names the built-in reward that needs one."""
+    if row.ground_truth is not None or "ground_truth" in row.columns:
+        return
+    need = f"The {reward} reward of the data source {brief(row.data_source)} needs a ground truth."
+    if "reward_model" not in row.columns:
+        remedy = f"Add it, with records {_EXAMPLE}, or a column 'ground_truth'. python -m data_prep.convert does that."
+        raise missing_column(row.place, row.columns, "reward_model", f"{need} {remedy}")
+    record = row.columns["reward_model"]
+    if record is not None and "ground_truth" not in record:
+        raise DataError(f"{row.place}: 'reward_model' must hold records {_EXAMPLE}, and holds {brief(record)}.\n{need}")
 
 
 def _ground_truth(place: Place, record: dict[str, Any]) -> Any:
-    answer = record.get("reward_model")
-    if isinstance(answer, dict) and "ground_truth" in answer:
-        return answer["ground_truth"]
-    if "ground_truth" in record:
-        return record["ground_truth"]
-    example = "such as {'ground_truth': '42'}"
-    if "reward_model" not in record:
-        remedy = f"Add it, with records {example}, or a column 'ground_truth'. python -m data_prep.convert does that."
-        raise lacks(place, record, "reward_model", remedy)
-    if answer is not None:
-        raise UserError(f"{place}: 'reward_model' must hold records {example}, and holds {str(answer)[:80]}.")
-    return None
+    reward_model = record.get("reward_model")
+    if isinstance(reward_model, dict):
+        ground_truth = reward_model.get("ground_truth")
+        if ground_truth is not None:
+            return ground_truth
+    elif reward_model is not None and "ground_truth" not in record:
+        raise DataError(f"{place}: 'reward_model' must hold records {_EXAMPLE}, and holds {brief(reward_model)}.")
+    return record.get("ground_truth")

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from rlcore.data.readers import Place
+from rlcore.data.errors import Place
 from rlcore.data.rows import Row
 from rlcore.errors import UserError
 

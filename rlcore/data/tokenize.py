@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rlcore.data.errors import DataError
+from rlcore.data.messages import Messages
 from rlcore.data.rows import Row
-from rlcore.errors import UserError, first_line
+from rlcore.errors import first_line
 from rlcore.settings.schema.data import DataSettings
 
 
@@ -13,35 +15,53 @@ class Codec:
 
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self.tokenizer = tokenizer
-        self._system = settings.system_prompt
-        self._template_options = {"add_generation_prompt": True, **settings.apply_chat_template_kwargs}
+        self.system_message = {"role": "system", "content": settings.system_prompt} if settings.system_prompt else None
+        self._template_options = settings.apply_chat_template_kwargs
         self._has_template = bool(tokenizer.chat_template or self._template_options.get("chat_template"))
         self._vocabulary = frozenset(tokenizer.get_vocab().values())
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos: list[int] = [tokenizer.bos_token_id] if adds_bos else []
 
-    def render(self, row: Row) -> str:
-        """The text that the model continues. A plain string is taken as it is, unless there is a system prompt."""
+    @property
+    def template(self) -> str:
+        """The source of the chat template, which is empty if there is none."""
+        if not self._has_template:
+            return ""
+        options = self._template_options
+        return str(self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools")))
+
+    def messages_for_template(self, row: Row) -> Messages | None:
+        """Returns the row's messages after `data.system_prompt`, or None for a plain string that gets no template."""
         messages = row.prompt
         if isinstance(messages, str):
-            if not (self._system and self._has_template):
-                return f"{self._system}\n\n{messages}" if self._system else messages
+            if not (self.system_message and self._has_template):
+                return None
             messages = [{"role": "user", "content": messages}]
         if not self._has_template:
-            raise UserError(
+            raise DataError(
                 f"{row.place}: the prompt is a list of messages, but the model's tokenizer has no chat template.\n"
                 "Use the model's instruct version, store the prompts as plain strings, "
                 "or set actor_rollout_ref.model.custom_chat_template."
             )
-        for role in (message["role"] for message in messages):
-            if role != (meant := role.lower().strip(" .:")) and meant in ("system", "user", "assistant"):
-                raise UserError(f"{row.place}: a template would take the role {role!r} as it is. Write {meant!r}.")
-        if self._system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system}, *messages]
+        if self.system_message and messages[0]["role"] != "system":
+            return [self.system_message, *messages]
+        return messages
+
+    def render(self, row: Row) -> str:
+        """The text that the model continues. A plain string is taken as it is, unless there is a system prompt."""
+        messages = self.messages_for_template(row)
+        if messages is None:
+            return f"{self.system_message['content']}\n\n{row.prompt}" if self.system_message else str(row.prompt)
+        options = self._template_options | {"tokenize": False}
+        if "add_generation_prompt" not in options:
+            # A file may mix prompts that end in the start of an answer with prompts that end in a question.
+            if messages[-1]["role"] != "assistant":
+                options.pop("continue_final_message", None)
+            options["add_generation_prompt"] = not options.get("continue_final_message")
         try:
-            return str(self.tokenizer.apply_chat_template(messages, **self._template_options | {"tokenize": False}))
+            return str(self.tokenizer.apply_chat_template(messages, **options))
         except Exception as error:  # a template is a program, and can raise anything
-            raise UserError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
+            raise DataError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
         """Each starts with one BOS if the tokenizer adds one, whether or not a template wrote it."""
@@ -63,6 +83,5 @@ class Codec:
         """Those that neither the chat template nor transformers has a use for."""
         if not self._has_template:
             return [name for name in self._template_options if name != "add_generation_prompt"]
-        template = self.tokenizer.get_chat_template(self._template_options.get("chat_template"))
         general = ("add_generation_prompt", "continue_final_message", "chat_template")
-        return [name for name in self._template_options if name not in general and name not in template]
+        return [name for name in self._template_options if name not in general and name not in self.template]

@@ -137,3 +137,51 @@ def test_a_tables_own_data_sources_are_kept(run, tmp_path):
     records = [{"question": "q", "answer": "1", "data_source": source} for source in ("openai/gsm8k", None)]
     rows = run(convert, save(tmp_path / "quiz.jsonl", records))["train"]
     assert [row["data_source"] for row in rows] == ["openai/gsm8k", "quiz"]
+
+
+def test_a_spreadsheet_with_a_title_capitals_and_lists_of_answers(run, tmp_path):
+    file = tmp_path / "quiz.csv"
+    file.write_text("sep=;\nWeek 3;;\nQuestion;Answer;System\nWhy?;['1' '2'];Be brief.\n")
+    (row,) = run(convert, file)["train"]
+    assert row["prompt"] == [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    assert truths([row]) == [["1", "2"]]
+
+
+def test_messages_are_read_as_the_trainer_reads_them(run, table):
+    question = [{"role": "human", "content": [{"type": "text", "text": "Why?"}], "name": "ann"}]
+    assert run(convert, table(question, 1))["train"][0]["prompt"] == [
+        {"role": "user", "content": "Why?", "name": "ann"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("columns", "words"),
+    [
+        ({"image": "a.png"}, "column 'image'"),
+        ({"tools": [{"name": "add"}]}, "column 'tools'"),
+        ({"level": 1, "extra_info": {"level": 2}}, "column 'level'"),
+        ({"question": '[{"role": "user", "content": "q"}]'}, "saved as text"),
+    ],
+)
+def test_what_converting_would_lose_is_refused(refusal, tmp_path, columns, words):
+    assert words in refusal(convert, save(tmp_path / "quiz.jsonl", [{"question": "q", "answer": 1} | columns]))
+
+
+def test_only_thousands_separators_leave_an_extracted_answer(run, table):
+    file = table("q", "#### 2,5", "r", "#### -1,250,000.5", "s", "#### (1,2)")
+    assert truths(run(convert, file, "--extract", "hashes")["train"]) == ["2,5", "-1250000.5", "(1,2)"]
+
+
+@pytest.mark.parametrize("depth", [30, 49, 100])
+def test_a_deeply_nested_column_gives_a_file_that_the_trainer_reads(run, tmp_path, depth):
+    value = json.loads("[" * depth + "1" + "]" * depth)
+    run(convert, save(tmp_path / "quiz.jsonl", [{"question": "q", "answer": 1, "tree": value}]))
+    (row,) = read_rows([str(tmp_path / "out/train.parquet")], DataSettings())
+    assert row.extra_info["tree"] in (value, json.dumps(value))
+
+
+def test_a_table_may_have_no_answers_if_its_reward_needs_none(run, refusal, tmp_path):
+    file = save(tmp_path / "poems.jsonl", [{"question": "q"}])
+    assert "--no_answers" in refusal(convert, file)
+    assert "openai/gsm8k" in refusal(convert, file, "--no_answers", "--data_source", "openai/gsm8k")
+    assert truths(run(convert, file, "--no_answers")["train"]) == [None]

@@ -149,3 +149,19 @@ def test_real_files_as_verl_users_saved_them(report):
     said = report(None, shared_data("parquet"), "reward.default=math", "--check", 200)
     assert "2,856 rows" in said and "accepts 200 of 200" in said
     assert "127 rows with the same prompt" in said and "1,024 rows with what looks like a chat template" in said
+
+
+def test_rows_with_no_ground_truth_are_treated_as_in_a_run(report, reward, capsys):
+    rows = [{"prompt": "q", "answer": "1", "data_source": "openai/gsm8k"}]
+    said = report(rows, reward("return 1"))
+    assert "1 row with no ground truth" in said and "'answer'" in said
+    with pytest.raises(SystemExit, match="2"):
+        report(rows)
+    assert "needs a ground truth" in capsys.readouterr().err
+
+
+def test_a_message_that_the_template_drops_is_refused_as_in_a_run(report, tmp_path, capsys):
+    make_tokenizer(chat_template="{{ messages[-1].content }}").save_pretrained(tmp_path / "model")
+    with pytest.raises(SystemExit, match="2"):
+        report([row("q")], "--model", tmp_path / "model", "data.system_prompt=brief")
+    assert "leaves out the system message" in capsys.readouterr().err

@@ -76,7 +76,7 @@ def test_a_system_prompt_goes_to_each_prompt_that_has_none(load):
 
 
 def test_the_question_is_the_last_user_message(load):
-    chat = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant"] * 2)]
+    chat = [{"role": role, "content": str(n)} for n, role in enumerate(["user", "assistant", "user", "tool"])]
     assert (load(plain(chat))[0].question, load(plain("hi"))[0].question) == ("2", "hi")
 
 
@@ -230,7 +230,6 @@ def test_the_check_sees_every_row_chosen_or_not(tmp_path):
     ("rows", "words"),
     [
         ([{"prompts": "a", "data_source": "x"}], "no column 'prompt'. Did you mean prompts"),
-        ([{"prompt": "a", "data_source": "x"}], "no column 'reward_model'"),
         ([{"prompt": "a", "data_source": "x", "reward_model": "1"}], "must hold records"),
         (plain("a", None), "row 1 .* is empty"),
         (plain("a", "!"), "row 1 .* has no tokens"),

@@ -24,7 +24,7 @@ CHATS = [[{"role": "system", "content": "Be brief."}, {"role": "user", "content"
 
 def read(path, **settings):
     """Each row's prompt, source, ground truth and extra information."""
-    return [row[1:] for row in read_rows([str(path)], DataSettings(**settings))]
+    return [row[1:5] for row in read_rows([str(path)], DataSettings(**settings))]
 
 
 def save(folder, name, content):
@@ -179,7 +179,7 @@ GOOD = '{"prompt": "x", "ground_truth": "1"}\n'
         ("a.jsonl", GOOD + "\n" + GOOD[:20], "a.jsonl, line 3 is not JSON"),
         ("a.jsonl", GOOD + "\n[1]", "a.jsonl, row 1 (counting from 0; line 3) must be a record"),
         ("a.jsonl", GOOD.replace("x", "\\ud83d"), "half of a character"),
-        ("a.jsonl", GOOD.replace("{", '{"images": ["a.png"], '), "has images"),
+        ("a.jsonl", GOOD.replace("{", '{"images": ["a.png"], '), "in the column 'images'"),
         ("a.jsonl", "", "a.jsonl has no rows"),
         ("a.json", "", "a.json has no rows"),
         ("a.json", f"[{GOOD},]", "a.json is not JSON"),
@@ -189,9 +189,9 @@ GOOD = '{"prompt": "x", "ground_truth": "1"}\n'
         ("a.csv", "prompt,ground_truth\nx,1\nx,1,250\n", "a.csv, line 3 has 3 cells, and the header has 2"),
         ("a.csv", 'prompt,ground_truth\n"x,1\ny,2\n', "a.csv, line 2 is not CSV"),
         ("a.csv", "prompt,prompt\nx,y\n", "two columns named 'prompt'"),
-        ("a.csv", "PROMPT,ground_truth\nx,1\n", "no column 'prompt'. Did you mean PROMPT?"),
-        ("a.csv", "My sums,\nprompt,ground_truth\nx,1\n", "Its columns, from its first line, are: My sums."),
-        ("a.csv", "prompt,ground_truth\n[{'role': user}],1\n", "saved as text"),
+        ("a.csv", "Prompts,ground_truth\nx,1\n", "no column 'prompt'. Did you mean Prompts?"),
+        ("a.csv", "sep=;\ntext;ground_truth\nx;1\n", "Its columns, from its header, are: text, ground_truth."),
+        ("a.csv", "prompt,ground_truth\n[{'role': user}],1\n", "line 2, column 'prompt'"),
         ("a.parquet", GOOD, "a.parquet cannot be read as parquet"),
         ("a.txt", GOOD, "name must end in its format"),
     ],

@@ -7,7 +7,7 @@ from transformers import T5Config
 
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
-from tests.support.models import make_model
+from tests.support.models import make_model, make_tokenizer
 from tests.support.settings import launch_of, settings_of, sums, write_rows
 from trainer.console import Console
 from trainer.plan import Facts, check_sharding, describe_plan
@@ -74,6 +74,42 @@ def test_a_row_that_no_reward_can_score_is_named(check, tmp_path):
         check(poems, "reward.default=gsm8k")
     assert "last_number for arithmetic; exact for poems" in check(poems, "reward.default=exact")
     assert "compute_score in mine.py" in check(poems, "custom_reward_function.path=mine.py")
+
+
+def test_only_a_built_in_reward_needs_a_ground_truth(check, tmp_path):
+    rows = [{"prompt": "1+1", "answer": "2", "data_source": "arithmetic"}] * 3
+    files = f"data.train_files={write_rows(tmp_path, rows, 'open')}"
+    with pytest.raises(UserError, match=r"(?s)row 0 .* no column 'reward_model'.*answer.*last_number reward"):
+        check(files)
+    assert "3 prompts from" in check(files, "custom_reward_function.path=mine.py")
+
+    rows = [{"prompt": "1+1", "reward_model": {"answer": "2"}, "data_source": "arithmetic"}] * 3
+    with pytest.raises(UserError, match="'reward_model' must hold records"):
+        check(f"data.train_files={write_rows(tmp_path, rows, 'misnamed')}")
+
+
+def test_a_reward_model_alone_needs_no_ground_truth(tmp_path, model_path):
+    config = make_model("llama").config
+    config.architectures = ["LlamaForSequenceClassification"]
+    config.save_pretrained(tmp_path / "judge")
+    make_tokenizer().save_pretrained(tmp_path / "judge")
+    rows = [{"prompt": "1+1", "data_source": source} for source in ("arithmetic", "poems")]
+    overrides = [
+        f"model.path={model_path()}",
+        f"data.train_files={write_rows(tmp_path, rows)}",
+        *("data.train_batch_size=2", "data.max_prompt_length=16", "data.max_response_length=8"),
+        *("reward.reward_model.enable=true", f"reward.reward_model.model_path={tmp_path}/judge"),
+    ]
+    assert open_inputs(settings_of(*overrides)).training.rows_without_ground_truth == 2
+    with pytest.raises(UserError, match="needs a ground truth"):
+        open_inputs(settings_of(*overrides, "reward.weights={reward_model: 1, accuracy: 1}"))
+
+
+def test_terminal_escapes_in_a_files_name_are_shown_as_text(check, tmp_path):
+    write_rows(tmp_path / "odd", [make_row("poems\x1b[2J", "a", "roses", chat=False)], "a\x1b[31m")
+    with pytest.raises(UserError, match=r"a\\x1b\[31m.parquet") as refusal:
+        check(f"data.train_files={tmp_path}/odd")
+    assert "\x1b" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,71 @@
+"""Columns beside the prompt that say what the model should get. Each is used or refused, and never ignored."""
+
+from typing import Any
+
+from rlcore.data.columns import is_empty
+from rlcore.data.errors import DataError, Place, brief
+from rlcore.data.messages import MEDIA_NAMES, Messages, normalise_prompt
+from rlcore.settings.schema.data import DataSettings
+
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+_SINGLE_TURN_AGENTS = ("single_turn_agent", "single_turn")
+_AGENT_FIELDS = ("tools_kwargs", "interaction_kwargs", "tool_selection")  # verl keeps these in extra_info
+_NO_MEDIA = "a prompt can be text alone, with no images, videos or audio"
+_NO_AGENTS = "a sample is one turn, with no tools or agents"
+_SENTENCE_ENDS = (".", "!", "?", ":", "\u3002", "\uff01")
+_RENAME = "If the model does not need it, remove or rename it."
+
+
+class PromptColumns:
+    """Reads a row's prompt together with the columns that bear on it."""
+
+    def __init__(self, settings: DataSettings) -> None:
+        media = (*MEDIA_NAMES, settings.image_key, settings.video_key, settings.audio_key)
+        self._reasons = dict.fromkeys(filter(None, media), _NO_MEDIA)
+        self._reasons |= dict.fromkeys(("agent_name", *_AGENT_FIELDS), _NO_AGENTS)
+        self._reasons["tools"] = f"{_NO_AGENTS}. To show tools to the model, describe them in a system message"
+        self._reasons["chat_template_kwargs"] = "only data.apply_chat_template_kwargs reaches the chat template"
+        self.names = (*self._reasons, *SYSTEM_COLUMNS)
+        self._name_set = frozenset(self.names)
+
+    def read_prompt(self, place: Place, record: dict[str, Any], prompt_column: str) -> str | Messages:
+        """Returns the normalised prompt, after the row's system message if a column has one."""
+        prompt = normalise_prompt(place, record[prompt_column])
+        extra_info = record.get("extra_info")
+        if isinstance(extra_info, dict):
+            for name in _AGENT_FIELDS:
+                if name in extra_info and not is_empty(extra_info[name]):
+                    raise DataError(f"{place} has extra_info.{name}, but {_NO_AGENTS}.\n{_RENAME}")
+        if self._name_set.isdisjoint(record):
+            return prompt
+        for name, value in record.items():
+            if name not in self._name_set or name == prompt_column or is_empty(value):
+                continue
+            if name in SYSTEM_COLUMNS:
+                prompt = _with_system_message(place, prompt, name, value)
+            elif name != "agent_name" or value not in _SINGLE_TURN_AGENTS:
+                raise DataError(
+                    f"{place} has {brief(value)} in the column {brief(name)}, but {self._reasons[name]}.\n{_RENAME}"
+                )
+        return prompt
+
+
+def _with_system_message(place: Place, prompt: str | Messages, column: str, text: Any) -> str | Messages:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if isinstance(text, str) and any(text.strip() in message["content"] for message in messages):
+        return prompt  # the prompt was built from this column already
+    # A column named `system` may also be a label, such as "Linux" or "nervous system".
+    if not isinstance(text, str) or (column == "system" and not _is_sentence(text)):
+        raise DataError(
+            f"{place} has {brief(text)} in the column {column!r}, which may or may not be a system message.\n"
+            f"If it is one, store it as text in a column 'system_prompt'. {_RENAME}"
+        )
+    if messages[0]["role"] == "system":
+        raise DataError(
+            f"{place} has one system message in its prompt and another in the column {column!r}. Remove one of them."
+        )
+    return normalise_prompt(place, [{"role": "system", "content": text}, *messages])
+
+
+def _is_sentence(text: str) -> bool:
+    return len(text.split()) > 3 or text.rstrip().endswith(_SENTENCE_ENDS)
