@@ -14,7 +14,6 @@ _STRING = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'"""
 # A string or a closing bracket, and the gap after it if another item follows with no comma, as numpy prints arrays.
 _ITEM_END = re.compile(rf"""(?P<end>{_STRING}|[\]}}])(?P<gap>\s*(?=["'\[{{]))?""", re.DOTALL)
 _ESCAPED_SLASH = re.compile(r"(\\\\)|\\(/)")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _WORDS = {"true": True, "false": False, "null": None, "NaN": math.nan, "nan": math.nan, "Infinity": math.inf}
 
 
@@ -50,23 +49,22 @@ def _as_python(match: re.Match[str]) -> str:
 
 def _value_of(node: ast.expr | None) -> Any:
     """Takes plain values alone. Nothing is run."""
-    match node:
-        case ast.Constant(value=str(text)):
-            if not text.isascii() and _SURROGATE.search(text):  # JSON writes an emoji as two halves
-                return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-            return text
-        case ast.Constant(value=int() | float() | None):
-            return node.value
-        case ast.Name(id=word) if word in _WORDS:
-            return _WORDS[word]
-        case ast.UnaryOp(op=ast.USub(), operand=number):
-            return -_value_of(number)
-        case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_value_of(item) for item in items]
-        case ast.Call(func=ast.Name(id="array"), args=[ast.List() as array]):
-            return _value_of(array)
-        case ast.Dict(keys=keys, values=values):
-            record = dict(zip(map(_value_of, keys), map(_value_of, values), strict=True))
-            if len(record) == len(keys) and len(set(map(type, record))) <= 1:
-                return record
+    if isinstance(node, ast.Constant):
+        value = node.value
+        if isinstance(value, str) and not value.isascii():  # JSON writes an emoji as two halves, which this joins
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        if value is None or isinstance(value, (str, int, float)):
+            return value
+    elif isinstance(node, ast.Dict):
+        record = dict(zip(map(_value_of, node.keys), map(_value_of, node.values), strict=True))
+        if len(record) == len(node.keys) and len(set(map(type, record))) <= 1:
+            return record
+    elif isinstance(node, ast.List | ast.Tuple):
+        return [_value_of(item) for item in node.elts]
+    elif isinstance(node, ast.Name) and node.id in _WORDS:
+        return _WORDS[node.id]
+    elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_value_of(node.operand)
+    elif isinstance(node, ast.Call) and ast.unparse(node.func) == "array" and len(node.args) == 1:
+        return _value_of(node.args[0])
     raise ValueError("not a plain value")
