@@ -10,7 +10,8 @@ from rlcore.data import latex
 from rlcore.data.errors import DataError, brief
 from rlcore.data.nesting import MAX_DEPTH, too_deep, value_is_too_deep
 
-_STRING = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'"""
+# The closing quote is optional so that a string left open is scanned once, and not again from each quote in it.
+_STRING = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"?|'[^'\\]*+(?:\\.[^'\\]*+)*+'?"""
 # A string or a closing bracket, and the gap after it if another item follows with no comma, as numpy prints arrays.
 _ITEM_END = re.compile(rf"""(?P<end>{_STRING}|[\]}}])(?P<gap>\s*(?=["'\[{{]))?""", re.DOTALL)
 _ESCAPED_SLASH = re.compile(r"(\\\\)|\\(/)")
