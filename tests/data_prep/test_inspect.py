@@ -89,9 +89,9 @@ def test_own_answers_under_the_built_in_rewards(report):
         row("h", "1", "mine"),
     ]
     said = report(rows)
-    assert "accepts 3 of 5 checked" in said
-    assert re.search(r"2 rows whose own answer.*\n.*row 3 .*has no solution\n.*row 4 ", said)
-    assert re.search(r"1 row with a ground truth that.*\n.*row 5 .*not a number", said)
+    assert "accepts 3 of 4 checked" in said
+    assert re.search(r"1 row whose own answer.*\n.*row 3 .*has no solution", said)
+    assert re.search(r"2 rows with a ground truth that.*\n.*row 4 .*unbalanced braces.*\n.*row 5 .*not a number", said)
     assert re.search(r"1 row that could not be checked.*\n.*row 6 ", said)
     assert "no reward: ['mine']" in said
 

@@ -141,4 +141,4 @@ def test_a_file_that_imports_verl_is_told_our_equivalent(load, tmp_path, source)
 @pytest.mark.parametrize("caught", ["ImportError", "ModuleNotFoundError", "(OSError, ImportError)"])
 def test_a_file_with_a_way_round_verl_loads(load, caught):
     source = f"try: from verl import score\nexcept {caught}: from rlcore.rewards import gsm8k_score as score\n"
-    assert scores(load(source + DEFINE + "return score(solution_str, ground_truth, 'flexible')")) == [1, 0]
+    assert scores(load(source + DEFINE + "return score('#### 7', ground_truth)")) == [1, 0]
