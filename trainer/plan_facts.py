@@ -57,6 +57,9 @@ def _of_prompts(settings: Settings, inputs: Inputs) -> Iterator[str]:
 
 
 def _of_rewards(settings: Settings, inputs: Inputs) -> Iterator[str]:
+    without = inputs.training.rows_without_ground_truth + inputs.validation.rows_without_ground_truth
+    if without and settings.custom_reward_function.path:
+        yield f"there is no ground truth in {count(without, 'row')}, so the reward function gets None for it."
     if settings.reward.outcomes != OutcomeSettings():
         return
     if sources := [source for source, name in inputs.graders.items() if name == "math_dapo"]:

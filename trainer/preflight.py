@@ -15,13 +15,16 @@ from transformers.utils import cached_file
 from rlcore.data.errors import DataError
 from rlcore.data.files import find_files
 from rlcore.data.prompts import PromptSet
+from rlcore.data.readers import BUILT_IN
 from rlcore.data.rows import Row, require_ground_truth_column
 from rlcore.data.tokenize import Codec
 from rlcore.errors import UserError
+from rlcore.paths import absolute
 from rlcore.pretrained import locate, open_config, open_tokenizer
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.verdict import BadGroundTruth
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.roles import CriticSettings, ModelSettings, WeightsSettings
 from trainer.reward_model import RewardReader
 from workers.roles import Roles
@@ -48,6 +51,7 @@ def open_inputs(settings: Settings) -> Inputs:
     if not trains and not data.val_files:
         raise UserError("trainer.val_only is on, so set data.val_files to a data file.")
     training_files, validation_files = find_files(data.train_files if trains else []), find_files(data.val_files)
+    _check_held_out(data, training_files, validation_files)
 
     roles, config = locate_models(settings)
     model = roles.policy.model
@@ -73,6 +77,9 @@ def open_inputs(settings: Settings) -> Inputs:
             [[*p[0].messages, {"role": "assistant", "content": ""}] for p in (training, validation) if len(p)]
         )
     stop_ids = _stop_ids(model, config, codec.tokenizer)
+    uses_template = data.system_prompt or any(p.plain_strings < p.rows_in_files for p in (training, validation))
+    if uses_template and (end_of_turn := codec.end_of_turn_id()) is not None:
+        stop_ids |= {end_of_turn}  # a base model's own stop tokens often lack it
     return Inputs(roles, config.get_text_config(decoder=True), codec, stop_ids, training, validation, graders, reader)
 
 
@@ -109,6 +116,19 @@ def local_models(roles: Roles) -> dict[str, str]:
                 f"{section}.model.lora_adapter_path": model.lora_adapter_path,
             }
     return {key: path for key, path in paths.items() if path and Path(path).is_absolute()}
+
+
+def _check_held_out(data: DataSettings, training_files: list[str], validation_files: list[str]) -> None:
+    """A file that both settings name is the user's choice. One that a folder or a glob brings in is an accident."""
+    if data.train_files == data.val_files:
+        return
+    named = {str(absolute(name)) for name in data.train_files} & {str(absolute(name)) for name in data.val_files}
+    for file in validation_files:
+        if file in training_files and file not in named and file not in BUILT_IN:
+            raise UserError(
+                f"data.train_files and data.val_files both take in {file}, so the run would train on its held-out "
+                "data.\nName the files one by one, or narrow the folder or glob."
+            )
 
 
 def _check_vocabulary(critic: CriticSettings, tokenizer: Any) -> None:

@@ -1,5 +1,7 @@
 """Shows cheaply that a prompt is within the limit, since tokenising a million takes minutes."""
 
+import unicodedata
+
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import Codec
 
@@ -27,6 +29,8 @@ class LengthBound:
             blank = row._replace(prompt=[{"role": role, "content": "x"} for role in roles] or "x")
             self._template_tokens[roles] = len(self._codec.encode([blank])[0]) + _TOKENS_AT_A_SEAM * (len(roles) or 1)
         template, text = self._template_tokens[roles], " ".join(row.texts)
+        if not text.isascii() and len(unicodedata.normalize("NFKC", text)) > len(text):
+            return self._limit + 1  # a tokenizer may spell such a character out, in more tokens than it has bytes
         if (by_bytes := template + len(text.encode())) <= self._limit:
             return by_bytes
         return template + sum(map(self._word_tokens.__getitem__, text.split(" ")))

@@ -79,6 +79,21 @@ class Codec:
         known = [token for token in ids if token in self._vocabulary]
         return str(self.tokenizer.decode(known, skip_special_tokens=True))
 
+    def end_of_turn_id(self) -> int | None:
+        """The special token with which the chat template closes an assistant's turn, if it uses one."""
+        answer = "The-last-answer"
+        messages = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": answer}]
+        closed = {"tokenize": False, "add_generation_prompt": False, "continue_final_message": False}
+        try:
+            text = self.tokenizer.apply_chat_template(messages, **self._template_options | closed)
+        except Exception:  # there is no template, or it refuses an answer
+            return None
+        _, found, ending = text.partition(answer)
+        for token_id, token in self.tokenizer.added_tokens_decoder.items():
+            if found and token.special and ending.lstrip().startswith(token.content):
+                return int(token_id)
+        return None
+
     def unused_template_options(self) -> list[str]:
         """Those that neither the chat template nor transformers has a use for."""
         if not self._has_template:

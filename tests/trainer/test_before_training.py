@@ -200,3 +200,23 @@ def test_shards_must_divide_the_workers():
 def test_a_models_text_stays_text_on_the_console(capsys):
     Console().say("[bold]x[/nothing] :smile: \x1b[2J\r")
     assert capsys.readouterr().out == "[bold]x[/nothing] :smile: \\x1b[2J\\r\n"
+
+
+def test_a_folder_that_holds_the_validation_file_is_refused_as_training_data(check, tmp_path):
+    held_out = write_rows(tmp_path, sums(2), "test")
+    with pytest.raises(UserError, match=r"both take in .*test\.parquet, so the run would train on its held-out"):
+        check(f"data.train_files={tmp_path}", f"data.val_files={held_out}")
+
+
+@pytest.mark.parametrize("chat", [True, False])
+def test_the_token_that_closes_a_turn_stops_a_response_to_a_chat_prompt(tmp_path, model_path, chat):
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<pad>{% endfor %}a:"
+    settings = settings_of(
+        f"model.path={model_path()}",
+        f"data.train_files={write_rows(tmp_path, sums(3, chat=chat))}",
+        "data={train_batch_size: 3, max_prompt_length: 16, max_response_length: 8}",
+        f"model.custom_chat_template='{template}'",
+    )
+    tokenizer = make_tokenizer()
+    closing = {tokenizer.pad_token_id} if chat else set()
+    assert open_inputs(settings).stop_ids == {tokenizer.eos_token_id} | closing
