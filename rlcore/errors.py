@@ -2,8 +2,11 @@
 
 import difflib
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+from rlcore.redaction import printable
 
 
 class UserError(Exception):
@@ -39,17 +42,23 @@ def writing_files(place: object) -> Iterator[None]:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Ends the process with the message alone: status 2, 3 for a run that was stopped, or 1 for one that failed."""
+    """Ends the process with the message alone: status 2, 3 for a run that was stopped, or 1 for one that failed.
+
+    Any other error gets its traceback and status 1. What is printed has no secret and no terminal escape.
+    """
     try:
         yield
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     except RunStopped as error:
-        print(f"Stopped: {error}", file=sys.stderr)
+        print(printable(f"Stopped: {error}"), file=sys.stderr)
         sys.exit(3)
     except RunFailed as error:
-        print(f"Failed: {error}", file=sys.stderr)
+        print(printable(f"Failed: {error}"), file=sys.stderr)
+        sys.exit(1)
+    except Exception:  # Python would print it as it is, and Hydra would add the command line
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(1)
 
 

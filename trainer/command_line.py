@@ -4,6 +4,9 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
 
 import hydra
 from hydra._internal.utils import get_args_parser
@@ -13,13 +16,17 @@ from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlcore.errors import UserError, exit_on_user_error, first_line
 from rlcore.paths import absolute
-from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys, register_schema
+from rlcore.settings.limits import MOST_NESTING, check_tree_size
+from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys, redacted_argument, register_schema
 from rlcore.settings.parse import Launch, parse_launch
+from rlcore.settings.secrets import redacted_value, remember_secrets_in
 
+_TO_YAML = OmegaConf.to_yaml
 # The run folder is the record of a run, so Hydra keeps none of its own.
 _QUIET_HYDRA = [
     "hydra.run.dir=.",
@@ -41,10 +48,14 @@ def run_command(command: Callable[[Launch], None]) -> None:
 
     @hydra.main(str(RECIPES), "ppo_trainer", version_base="1.3")
     def compose(config: DictConfig) -> None:
-        given = OmegaConf.to_container(config)
-        assert isinstance(given, dict)
-        with exit_on_user_error():  # before Hydra sees the error and adds a line of its own
-            command(parse_launch(given, overridden_keys(HydraConfig.get().overrides.task)))
+        with exit_on_user_error():  # before Hydra sees the error, and prints every argument with it
+            # Reading the overrides one by one would resolve each ${...}, also where a placeholder is allowed.
+            overrides = _to_tree(HydraConfig.get().overrides)["task"]
+            launch = parse_launch(_to_tree(config), overridden_keys(overrides))
+            # Hydra has read the arguments by now, and wandb would upload them as they stand in sys.argv.
+            sys.argv[1:] = [*flags, *map(redacted_argument, given.overrides)]
+            with mock.patch.object(OmegaConf, "to_yaml", _TO_YAML):  # the user's own code gets the real one
+                command(launch)
 
     register_schema()
     Plugins.instance().register(_Recipes)
@@ -52,21 +63,49 @@ def run_command(command: Callable[[Launch], None]) -> None:
     warnings.filterwarnings("ignore", "provider=hydra.searchpath.*verl.*is not available")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit 1
     with exit_on_user_error():
-        given = get_args_parser().parse_intermixed_args()
-        flags = [argument for argument in sys.argv[1:] if argument not in given.overrides]
+        given, unknown = get_args_parser().parse_known_intermixed_args()
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            raise UserError(f"{flag} is not a flag. Write a setting as key=value. --hydra-help lists the flags.")
+        flags = [argument for argument in sys.argv[1:] if argument not in (*given.overrides, "--resolve")]
+        if given.resolve and not (given.cfg or given.help):
+            raise UserError("--resolve goes with --cfg job, which prints the settings.")
         if given.config_path:  # Hydra would read it from this file's folder. In a verl launch, `config` is verl's own
             flags.append(f"--config-path={RECIPES if given.config_path == 'config' else absolute(given.config_path)}")
         sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(given.overrides), *flags]
         try:
-            compose()
+            # Hydra has no option for this. Whatever config it prints or saves goes through this one function.
+            with mock.patch.object(OmegaConf, "to_yaml", partial(_redacted_yaml, resolve_all=given.resolve)):
+                compose()
         except MissingConfigException as error:
             recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
             raise UserError(
                 f"{first_line(error)}\nThe built-in recipes are {recipes}. For your own, add --config-dir FOLDER."
                 + " There is no Megatron trainer: training is by FSDP2." * ("megatron" in first_line(error))
             ) from error
-        except (HydraException, YAMLError) as error:
-            raise UserError(str(error).partition("\n\n")[0]) from error
+        except (HydraException, OmegaConfBaseException, YAMLError) as error:
+            raise UserError(str(error).partition("\n\n")[0][:2000]) from error
+        except RecursionError as error:
+            raise UserError(f"The settings are nested over {MOST_NESTING} levels deep, which is the limit.") from error
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
             sys.exit(130)
+
+
+def _to_tree(config: Any) -> dict[Any, Any]:
+    """Plain dicts and lists, with every `${...}` still in place."""
+    tree = OmegaConf.to_container(config)
+    assert isinstance(tree, dict)
+    return tree
+
+
+def _redacted_yaml(config: Any, *, resolve_all: bool, resolve: bool = False, sort_keys: bool = False) -> str:
+    """Takes the place of `OmegaConf.to_yaml` for `--cfg`, `--help`, `--info` and the multirun.yaml of a sweep.
+
+    `resolve_all` does the work of `--resolve`, so that it is still known which values come from the environment.
+    """
+    whole = _to_tree(config._get_root())  # under --package, `config` is only a part
+    check_tree_size(whole)
+    remember_secrets_in(whole)
+    tree = OmegaConf.to_container(config, resolve=resolve or resolve_all)
+    return _TO_YAML(redacted_value(config._get_full_key(None), tree), sort_keys=sort_keys)

@@ -17,11 +17,13 @@ from typing import TextIO
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from rlcore.redaction import printable
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Ray and other libraries colour what they print
 
 
 class Log(io.TextIOBase):
-    """Holds its text back until there is a run folder for it."""
+    """Holds its text back until there is a run folder for it. Like the screen, it gets no secret and no escape."""
 
     def __init__(self) -> None:
         self._target: TextIO = io.StringIO()
@@ -35,8 +37,9 @@ class Log(io.TextIOBase):
             self._target.write(earlier)
 
     def write(self, text: str) -> int:
+        safe_text = printable(_COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
         with self._lock, suppress(OSError):  # a full disk must not keep its own message from the screen
-            self._target.write(text)
+            self._target.write(safe_text)
         return len(text)
 
 
@@ -47,14 +50,17 @@ class _Screen(rich.console.Console):
 
 
 class Console:
-    """Text from data or a model stays text: it is never read as markup, and cannot steer the terminal."""
+    """Text from data or a model stays text: it is never read as markup, and cannot steer the terminal.
+
+    Secrets are removed from all that it shows.
+    """
 
     def __init__(self) -> None:
         self.log = Log()
         self._screen = _Screen(file=sys.stdout, markup=False, emoji=False, highlight=False)
 
     def say(self, text: str = "") -> None:
-        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+        text = printable(text)
         encoding = self._screen.encoding
         self._screen.print(text.encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
         self.log.write(f"{text}\n")

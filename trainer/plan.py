@@ -10,13 +10,14 @@ from pathlib import Path
 from rlcore.algorithms.lr_schedule import warmup_steps
 from rlcore.errors import UserError
 from rlcore.paths import absolute
+from rlcore.settings.limits import MOST_STEPS
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.verl_keys import ACTOR, REF
 from rlcore.split import choose_split
 from trainer.plan_algorithm import algorithm_warnings, describe_algorithm, describe_model
-from trainer.plan_engine import check_engine_span, describe_engine, engine_warnings
+from trainer.plan_engine import check_engine_span, describe_context, describe_engine, engine_warnings
 from trainer.plan_pipeline import describe_pipeline, engine_workers, pipeline_warnings
 from trainer.plan_risks import risk_warnings
 from trainer.wording import count, listing
@@ -45,7 +46,13 @@ def total_steps(settings: Settings, training_prompts: int) -> int:
     if settings.trainer.val_only:
         return 0
     steps_an_epoch = training_prompts // settings.data.train_batch_size
-    return settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
+    steps = settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
+    if steps > MOST_STEPS:
+        raise UserError(
+            f"trainer.total_epochs={settings.trainer.total_epochs} makes {steps:,} steps, which is over the limit of "
+            f"{MOST_STEPS:,}. Lower it, or set trainer.total_training_steps."
+        )
+    return steps
 
 
 def check_sharding(settings: Settings, per_node: int) -> None:
@@ -54,8 +61,12 @@ def check_sharding(settings: Settings, per_node: int) -> None:
         workers = choose_split(settings, settings.trainer.nnodes, per_node).training
     else:
         check_engine_span(roles.rollout, workers)
-    sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config, f"{REF}.fsdp_config": roles.ref.fsdp_config}
-    for section, fsdp in (sections | ({"critic.fsdp": settings.critic.fsdp} if settings.uses_critic else {})).items():
+    sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config}
+    if settings.uses_reference and not roles.model.uses_lora:
+        sections[f"{REF}.fsdp_config"] = roles.ref.fsdp_config
+    if settings.uses_critic:
+        sections["critic.fsdp"] = settings.critic.fsdp
+    for section, fsdp in sections.items():
         size = fsdp.fsdp_size
         if 0 < size < workers and workers % size:
             raise UserError(
@@ -86,6 +97,7 @@ def describe_plan(launch: Launch, found: Facts | None = None) -> str:
         "Validation": _validation(settings, found),
         "Devices": found.devices if found else _devices(settings),
         "Engine": describe_engine(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node)),
+        **describe_context(settings),
         **describe_pipeline(settings, per_node),
         **({} if found or settings.trainer.val_only else _left_to_the_devices(settings)),
         "Run folder": str((found and found.folder) or absolute(settings.trainer.default_local_dir)),

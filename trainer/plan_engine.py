@@ -1,6 +1,6 @@
 """The plan's words on the engine and on memory, and the checks that an engine can run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata, util
 from typing import Any
 
@@ -19,6 +19,35 @@ def describe_engine(rollout: RolloutSettings, per_node: int | None) -> str:
     span = rollout.engine_devices(per_node or asked)
     text = f"{rollout.name}, " + ("one on each worker" if span == 1 else f"each across {span} workers")
     return text + f", and not {asked}, since an engine stays on one node" * (rollout.name != "native" and span < asked)
+
+
+def describe_context(settings: Settings) -> dict[str, str]:
+    """The plan's row on `max_model_len`, if that can shorten a response."""
+    limit = settings.actor_rollout_ref.rollout.max_model_len
+    prompt = settings.data.max_prompt_length
+    if limit is None or limit >= prompt + settings.longest_response:
+        return {}
+    text = f"{ROLLOUT}.max_model_len cuts a response off where it has {limit:,} tokens together with its prompt"
+    if limit > prompt:
+        return {"Context": f"{text}, which leaves {limit - prompt:,} after a prompt of {prompt:,}"}
+    return {"Context": f"{text}, so every prompt must be shorter than that"}
+
+
+def check_room_to_respond(settings: Settings, prompt_lengths: Iterable[int]) -> None:
+    """Goes by the data, since a launch may set `data.max_prompt_length` far above its longest prompt.
+
+    `prompt_lengths` is read only if that setting leaves a doubt, so it may tokenise as it goes.
+    """
+    limit = settings.actor_rollout_ref.rollout.max_model_len
+    if limit is None or limit > settings.data.max_prompt_length:
+        return
+    longest_prompt = max(prompt_lengths, default=0)
+    if longest_prompt >= limit:
+        raise UserError(
+            f"{ROLLOUT}.max_model_len={limit} leaves no room for a response after the longest prompt, "
+            f"which has {longest_prompt:,} tokens.\nRaise it, or set data.max_prompt_length below it "
+            "with data.filter_overlong_prompts=true."
+        )
 
 
 def engine_warnings(settings: Settings) -> Iterator[str]:

@@ -7,8 +7,10 @@ import yaml
 
 from rlcore.errors import UserError, first_line
 from rlcore.paths import absolute, replace_text
+from rlcore.settings.limits import check_tree_size
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
+from rlcore.settings.secrets import redacted_settings
 from trainer.checkpoints.store import CheckpointStore
 
 _HEADER = "# rlcore run folder, format "
@@ -37,17 +39,19 @@ def check_run_path(trainer: TrainerSettings) -> None:
 
 
 def write_config(folder: Path, settings: Settings) -> None:
-    text = yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(redacted_settings(settings), sort_keys=False, allow_unicode=True)
     replace_text(folder / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
 
 
 def stored_settings(folder: Path) -> Settings:
-    """The defaults, if the folder has none."""
+    """The defaults, if the folder has none. Secrets are redacted, also those that an earlier release stored."""
     try:
-        return Settings.model_validate(yaml.safe_load((folder / "config.yaml").read_bytes()))
+        tree = yaml.safe_load((folder / "config.yaml").read_bytes())
+        check_tree_size(tree)
+        return Settings.model_validate(redacted_settings(Settings.model_validate(tree)))
     except FileNotFoundError:
         return Settings()
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, RecursionError, UserError, yaml.YAMLError) as error:
         raise UserError(
             f"{folder / 'config.yaml'} is not the settings of a run of this rlcore: {first_line(error)}"
         ) from error
@@ -58,7 +62,7 @@ def stored_trainer_settings(folder: Path) -> dict[str, Any] | None:
     try:
         text = (folder / "config.yaml").read_text(encoding="utf-8")
         return dict(yaml.safe_load(text)["trainer"]) if text.startswith(_HEADER) else None
-    except (OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
+    except (OSError, ValueError, TypeError, KeyError, RecursionError, yaml.YAMLError):
         return None
 
 

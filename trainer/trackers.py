@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rlcore.settings.schema import Settings
+from rlcore.settings.secrets import redacted_settings
 from rlcore.types import History, Metrics
 
 Sample = dict[str, Any]
@@ -44,7 +45,7 @@ class Wandb:
                 allow_val_change=True,
                 project=settings.trainer.project_name,
                 name=settings.trainer.experiment_name,
-                config=settings.model_dump(mode="json"),
+                config=redacted_settings(settings),
                 dir=os.environ.get("WANDB_DIR") or folder,
                 settings=wandb.Settings(console="off", finish_timeout=UPLOAD_SECONDS),
             )

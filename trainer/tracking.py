@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from rlcore.errors import first_line
+from rlcore.redaction import redact
 from rlcore.settings.schema import Settings
 from rlcore.types import History, Metrics
 from trainer.console import Console
@@ -46,7 +47,7 @@ class Tracking:
 
     def tell(self, step: int, kind: str, text: str) -> None:
         for feed in self._feeds:
-            feed.send(lambda tracker: tracker.tell(step, kind, text))
+            feed.send(lambda tracker: tracker.tell(step, kind, redact(text)))
 
     def abandon(self) -> None:
         """The exit then waits for no upload."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from rlcore.settings.engines import RESERVED_OPTIONS
+from rlcore.settings.limits import too_many_samples
 from rlcore.settings.names import unknown_names
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
@@ -16,18 +17,13 @@ def contradictions(settings: Settings) -> Iterator[str]:
     yield from _of_the_reward_model(settings)
     if not settings.trainer.val_only:
         yield from _of_the_algorithm(settings)
+        yield from too_many_samples(settings)
     if settings.streams:
         yield from _of_the_pipeline(settings)
 
 
 def _of_lengths(settings: Settings) -> Iterator[str]:
-    trainer, prompt = settings.trainer, settings.data.max_prompt_length
-    limit = settings.actor_rollout_ref.rollout.max_model_len
-    if limit and limit < prompt + settings.longest_response:
-        yield (
-            f"{ROLLOUT}.max_model_len={limit} is below the limits of {prompt} + {settings.longest_response} tokens, "
-            "and a response is never shortened to fit. Raise it, or lower the limits."
-        )
+    trainer = settings.trainer
     if not (trainer.total_epochs or trainer.total_training_steps or trainer.val_only):
         yield "trainer.total_epochs=0 trains nothing. To validate alone, set trainer.val_only=true."
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:

@@ -39,6 +39,39 @@ def idle_settings(settings: Settings, stated: Mapping[str, str]) -> dict[str, st
     }
 
 
+def unused_sections(settings: Settings) -> dict[str, str]:
+    """The keys and whole sections that this launch never reads, each with the reason. They may hold any value."""
+    return dict([*_also_unread(settings), *_switched_off(settings)])
+
+
+def _also_unread(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Launches often give these ordinary values in passing, so the plan lists them only if they hold a placeholder."""
+    actor = settings.actor_rollout_ref.actor
+    if not actor.use_kl_loss:
+        for name in ("kl_loss_coef", "kl_loss_type"):
+            yield f"{ACTOR}.{name}", f"{ACTOR}.use_kl_loss is off"
+    if not settings.uses_reference:
+        yield REF, "no KL term needs a reference model"
+    if not settings.reward.reward_model.enable:
+        yield "reward_model.model", "the reward model is off"
+    if not settings.data.val_files:
+        for key in (f"{ROLLOUT}.val_kwargs", "data.val_max_samples"):
+            yield key, "data.val_files is not set"
+    if not settings.custom_reward_function.path:
+        for name in ("name", "reward_kwargs"):
+            yield f"custom_reward_function.{name}", "custom_reward_function.path is not set"
+    if settings.trainer.resume_mode != "resume_path":
+        yield "trainer.resume_from_path", "trainer.resume_mode is not resume_path"
+    if settings.trainer.total_training_steps:
+        yield "trainer.total_epochs", "trainer.total_training_steps is set"
+    for section, optim in ((f"{ACTOR}.optim", actor.optim), ("critic.optim", settings.critic.optim)):
+        if optim.lr_scheduler_type != "cosine":
+            for name in ("min_lr_ratio", "num_cycles"):
+                yield f"{section}.{name}", "the learning rate follows no cosine"
+    if settings.health.action != "rollback":
+        yield "health.lr_factor", "health.action is not rollback"
+
+
 def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
     """Keys and whole sections."""
     algorithm, reward, roles = settings.algorithm, settings.reward, settings.actor_rollout_ref

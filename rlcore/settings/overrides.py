@@ -1,15 +1,22 @@
 """Sets Hydra up to take every override of a command line, so that the schema alone judges keys."""
 
+import math
 from collections.abc import Iterable
+from functools import cache
+from itertools import accumulate, islice
 from pathlib import Path
 
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString, Transformer
 from hydra.errors import HydraException
 
 from rlcore.errors import UserError, first_line
+from rlcore.redaction import redact
+from rlcore.secret_detection import REDACTED
+from rlcore.settings.limits import LONGEST_ARGUMENT, LONGEST_KEY, MOST_JOBS, MOST_NESTING
 from rlcore.settings.parse import defaults, schema_fields, takes_any_key
+from rlcore.settings.secrets import redacted_value, remember_secrets_in
 
 RECIPES = Path(__file__).resolve().parents[2] / "config"
 
@@ -25,18 +32,13 @@ def overridden_keys(overrides: Iterable[str]) -> list[str]:
 
 def force_overrides(overrides: list[str]) -> list[str]:
     """`key=`, `+key=` and `++key=` come to mean the same. Hydra's own keys and deletions stay as they are."""
-    parser, settings, forced = OverridesParser.create(), schema_fields(), []
-    for text in overrides:
-        try:
-            (override,) = parser.parse_overrides([text])
-        except HydraException as error:
-            try:
-                (override,) = parser.parse_overrides([_quoted(text)])
-            except HydraException:
-                raise UserError(
-                    f"Cannot read the argument {text!r}: {first_line(error)}\n"
-                    "Write key=value or key=[a,b], with no spaces around '='."
-                ) from error
+    settings = schema_fields()
+    parsed = [_parse(text) for text in overrides]
+    if math.prod(len(_values(override)) for override in parsed) > MOST_JOBS:
+        raise UserError(f"The arguments sweep over more than {MOST_JOBS:,} jobs, which is the limit. Sweep over fewer.")
+    forced = []
+    for override in parsed:
+        remember_secrets_in(_values(override), override.key_or_group)
         owner, _, index = override.key_or_group.rpartition(".")
         # Under a list, Hydra would fail with a bare ValueError.
         if owner in settings and not takes_any_key(owner) and not index.isdigit():
@@ -44,6 +46,63 @@ def force_overrides(overrides: list[str]) -> list[str]:
         line = str(override.input_line)
         forced.append(line if override.is_delete() or override.is_hydra_override() else "++" + line.lstrip("+"))
     return forced
+
+
+def redacted_argument(text: str) -> str:
+    """An override that is safe to show. If its value has a secret anywhere, the whole value is left out."""
+    override = _parse(text)
+    values = _values(override)
+    if redacted_value(override.key_or_group, values) == values:
+        return text
+    return f"{text.partition('=')[0]}={REDACTED}"
+
+
+@cache  # Hydra's parser takes seconds over a list of thousands of files
+def _parse(text: str) -> Override:
+    _check_size(text)
+    parser = OverridesParser.create()
+    try:
+        return parser.parse_overrides([text])[0]
+    except (HydraException, ValueError) as error:  # the second for an integer of thousands of digits
+        try:
+            return parser.parse_overrides([_quoted(text)])[0]
+        except HydraException:
+            key, equals, value = text.partition("=")
+            shown = f"{key}{equals}{redacted_value(key, value)}"
+            # The parser's own message quotes pieces of the value.
+            cause = f": {first_line(error)[:300]}" if shown == text else "."
+            raise UserError(
+                f"Cannot read the argument {redact(shown)[:300]!r}{cause}\n"
+                "Write key=value or key=[a,b], with no spaces around '='."
+            ) from None
+
+
+def _values(override: Override) -> list[object]:
+    """The override's value, or those of its sweep. A sweep over the limit is not listed to its end."""
+    if not override.is_sweep_override():
+        return [override.value()]
+    try:
+        return list(islice(override.sweep_iterator(Transformer.encode), MOST_JOBS + 1))
+    except (HydraException, ValueError) as error:
+        raise UserError(
+            f"Cannot sweep over {override.key_or_group}: {first_line(error)}\nWrite key=a,b or key=range(start,stop)."
+        ) from None
+
+
+def _check_size(text: str) -> None:
+    """Comes before Hydra's parser, which is slow on a long argument and runs out of stack on a deep one."""
+    key, _, value = text.partition("=")
+    if len(key) > LONGEST_KEY:
+        raise UserError(f"An argument's key has {len(key):,} characters, and the limit is {LONGEST_KEY:,}.")
+    if len(text) > LONGEST_ARGUMENT:
+        raise UserError(
+            f"The argument {key} has {len(text):,} characters, and the limit is {LONGEST_ARGUMENT:,}. "
+            "Put the value in a YAML file."
+        )
+    is_plain_text = value.startswith(("'", '"')) and "${" not in value
+    steps = [] if is_plain_text else [(character in "[{(") - (character in "]})") for character in value]
+    if key.count(".") + max(accumulate(steps), default=0) > MOST_NESTING:
+        raise UserError(f"{key[:200]} is nested over {MOST_NESTING} levels deep, which is the limit. Flatten it.")
 
 
 def _quoted(text: str) -> str:

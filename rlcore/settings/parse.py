@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Any, get_origin
 
 from omegaconf import OmegaConf
@@ -12,11 +12,15 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlcore.errors import UserError, first_line, suggest
+from rlcore.redaction import redact
+from rlcore.secret_detection import REDACTED
 from rlcore.settings.contradictions import contradictions
-from rlcore.settings.idle import idle_settings
+from rlcore.settings.idle import idle_settings, unused_sections
 from rlcore.settings.kinds import Section
+from rlcore.settings.limits import check_tree_size, exceeded_limit
 from rlcore.settings.meanings import changed_meanings
 from rlcore.settings.schema import Settings
+from rlcore.settings.secrets import holds_marker, redacted_value, remember_secrets_in
 from rlcore.settings.verl_keys import (
     NARROWER_CHOICES,
     NO_EFFECT,
@@ -28,6 +32,8 @@ from rlcore.settings.verl_keys import (
 KeyPath = tuple[str, ...]  # a name in a setting such as reward_kwargs may itself hold a dot
 _ESTIMATOR = ("algorithm", "adv_estimator")
 _NULL_IS_A_VALUE = "trainer.rollout_data_dir"
+_MOST_ERRORS = 50
+_LONGEST_SHOWN_VALUE = 200
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,15 @@ class Launch:
     settings: Settings
     no_effect: dict[str, str]  # keys that were given and do nothing, each with the reason
     warnings: list[str]  # where the launch may not mean what its author did
+
+
+@dataclass(frozen=True)
+class _BadValue:
+    """A known key with a value that cannot be used. It is an error only if the launch would read that key."""
+
+    key: str  # in the schema's spelling
+    spellings: list[str]  # by which the launch gave it
+    message: str
 
 
 @cache
@@ -66,16 +81,28 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> La
 
     `overridden` has the command line's keys in order. Of a setting's two spellings, the later one counts.
     """
+    check_tree_size(given)
+    remember_secrets_in(given)
     keys = _Keys(given, overridden)
-    try:
-        settings = Settings.model_validate(_nest(keys.acting))
-        keys.faults += contradictions(settings)
-    except ValidationError as error:
-        keys.faults += map(_describe, error.errors())
-    if keys.faults:
-        raise UserError("\n".join([*dict.fromkeys(keys.faults), "docs/settings.md lists every setting."]))
+    settings = keys.validate()
+
+    unused = unused_sections(settings)
+    placeholders: dict[str, str] = {}
+    value_errors = []
+    for bad in keys.bad_values:
+        reason = next((why for section, why in unused.items() if f"{bad.key}.".startswith(f"{section}.")), None)
+        if reason and not keys.is_switch(bad.key):
+            placeholders |= dict.fromkeys(bad.spellings, reason)
+        else:
+            value_errors.append(bad.message)
+    # A bad value has been replaced by its default, which could contradict the rest where the user's would not.
+    errors = list(dict.fromkeys([*keys.faults, *(value_errors or contradictions(settings))]))
+    if len(errors) > _MOST_ERRORS:
+        errors[_MOST_ERRORS:] = [f"There are {len(errors) - _MOST_ERRORS:,} more errors."]
+    if errors:
+        raise UserError(redact("\n".join([*errors, "docs/settings.md lists every setting."])))
     warnings = [*keys.conflicts, *changed_meanings(settings, keys.inert, keys.stated.values())]
-    return Launch(settings, keys.no_effect | idle_settings(settings, keys.stated), warnings)
+    return Launch(settings, keys.no_effect | placeholders | idle_settings(settings, keys.stated), warnings)
 
 
 class _Keys:
@@ -85,7 +112,8 @@ class _Keys:
         self.no_effect: dict[str, str] = {}
         self.inert: dict[str, Any] = {}  # the values of those
         self.stated: dict[str, str] = {}  # settings that the launch names or changes, by the spelling that it used
-        self.faults: list[str] = []
+        self.faults: list[str] = []  # of keys that do not exist
+        self.bad_values: list[_BadValue] = []
         self.conflicts: list[str] = []
         self._order = {key: place for place, key in enumerate(overridden)}
         self._defaults = dict(_leaves(defaults()))
@@ -93,12 +121,48 @@ class _Keys:
 
         leaves = {path: value for path, value in self._defaults.items() if value is not None}
         leaves |= {path: value for path, value in _leaves(given) if not _means_default(path, value)}
-        self._tree = OmegaConf.create(_nest(leaves))
+        try:
+            self._tree = OmegaConf.create(_nest(leaves))
+        except OmegaConfBaseException as error:  # such as an unclosed ${
+            raise UserError(redact(f"{error.full_key}: {first_line(error)}")) from None
         for path, value in leaves.items():
             self._sort(path, value)
         self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
         if _ESTIMATOR not in self.acting and ("critic", "model", "path") in self.acting:
             self.acting[_ESTIMATOR] = "gae"
+        remember_secrets_in(_nest(self.acting))  # now that every ${...} has its value
+
+    def validate(self) -> Settings:
+        """Adds to `bad_values`, and returns the settings with the default in the place of each."""
+        for path, value in list(self.acting.items()):
+            if holds_marker(value):
+                self._reject(path, _describe_marker(".".join(path)))
+        try:
+            Settings.model_validate(_nest(self.acting))
+        except ValidationError as error:
+            for fault in error.errors():
+                self._reject(tuple(map(str, fault["loc"])), _describe(fault))
+        typed = Settings.model_validate(_nest(self.acting))
+        for key in schema_fields():
+            value = reduce(getattr, key.split("."), typed)
+            if limit := exceeded_limit(key, value):
+                message = f"{key}={_shown(key, value)} is over the limit of {limit:,}. Lower it."
+                self._reject(tuple(key.split(".")), message)
+        return Settings.model_validate(_nest(self.acting))
+
+    def is_switch(self, key: str) -> bool:
+        """Whether `key` turns its own section on, so that a bad value there leaves it unknown what was meant."""
+        if key == "critic.model.path":
+            return _ESTIMATOR not in self._spellings
+        return key.endswith(".enable")
+
+    def _reject(self, place: KeyPath, message: str) -> None:
+        """Drops the values at `place`, which may be a dict of them or lie inside one, such as an item of a list."""
+        paths = [path for path in self._spellings if path[: len(place)] == place[: len(path)]]
+        for path in paths:
+            self.acting.pop(path, None)
+        spellings = [spelling for path in paths for spelling in self._spellings[path] if spelling in self.stated]
+        self.bad_values.append(_BadValue(".".join(place), spellings, message))
 
     def _sort(self, path: KeyPath, value: Any) -> None:
         given_key, meant = ".".join(path), _respell(path)
@@ -108,7 +172,8 @@ class _Keys:
         elif refusal := look_up(NOT_SUPPORTED, key):
             if (value := self._resolve(path, value)) not in (None, *refusal.accepted):
                 remedy = f", or set it to {refusal.accepted[0]}" if refusal.accepted else ""
-                self.faults.append(f"{given_key}={value} is not supported: {refusal.reason}. Leave it out{remedy}.")
+                message = f"{given_key}={_shown(key, value)} is not supported: {refusal.reason}. Leave it out{remedy}."
+                self.bad_values.append(_BadValue(key, [given_key], message))
         elif reason := look_up(NO_EFFECT, key):
             if value is not None:
                 self.no_effect[given_key], self.inert[key] = reason, self._resolve(path, value, quietly=True)
@@ -121,7 +186,8 @@ class _Keys:
         elif not _is_section(key):
             self.faults.append(f"{given_key} is not a setting.{_nearest(key)}")
         elif self._resolve(path, value) not in (None, {}):
-            self.faults.append(f"{given_key} is a section, so it takes keys and not the value {value!r}.")
+            message = f"{given_key} is a section, so it takes keys and not the value {_shown(key, value)}."
+            self.bad_values.append(_BadValue(key, [given_key], message))
 
     def _resolve(self, path: KeyPath, value: Any, quietly: bool = False) -> Any:
         if "${" not in str(value) and value != "???":
@@ -133,15 +199,18 @@ class _Keys:
             return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
         except OmegaConfBaseException as error:
             if not quietly:
-                self.faults.append(f"{'.'.join(path)}: {first_line(error)}")
+                given_key = ".".join(path)
+                cause = "??? stands for a value that is yet to be given." if value == "???" else first_line(error)
+                self.bad_values.append(_BadValue(".".join(_respell(path)), [given_key], f"{given_key}: {cause}"))
             return None
 
     def _choose(self, path: KeyPath, values: dict[str, Any]) -> Any:
         """The command line's last spelling, or else the one that a file has changed."""
         default = self._defaults.get(path)
         chosen = max(values, key=lambda key: (self._order.get(key, -1), values[key] != default))
+        shown = _shown(chosen, values[chosen]) if len(values) > 1 else ""
         self.conflicts += [
-            f"{key}={value} and {chosen}={values[chosen]} are one setting, and {values[chosen]} counts."
+            f"{key}={_shown(key, value)} and {chosen}={shown} are one setting, and {shown} counts."
             for key, value in values.items()
             if value != values[chosen] and (value != default or key in self._order)
         ]
@@ -207,7 +276,20 @@ def _describe(fault: Mapping[str, Any]) -> str:
     key = ".".join(map(str, fault["loc"]))
     demand = fault["msg"].replace("Input should", "it must").removeprefix("Value error, ")
     reason = f" {NARROWER_CHOICES[key]}." if key in NARROWER_CHOICES else ""
-    return f"{key}={fault['input']}: {demand}.{reason}"
+    return f"{key}={_shown(key, fault['input'])}: {demand}.{reason}"
+
+
+def _describe_marker(key: str) -> str:
+    return (
+        f"{key} holds {REDACTED}, which a run folder stores in the place of a secret. "
+        f"Give its value again, as in '{key}=${{oc.env:MY_KEY}}'."
+    )
+
+
+def _shown(key: str, value: Any) -> str:
+    """`value` for a message: short, and with no secret."""
+    text = str(redacted_value(key, value))
+    return text if len(text) <= _LONGEST_SHOWN_VALUE else f"{text[:_LONGEST_SHOWN_VALUE]}..."
 
 
 def _nearest(key: str) -> str:

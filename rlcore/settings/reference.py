@@ -8,6 +8,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from rlcore.settings import limits
 from rlcore.settings.parse import schema_fields
 from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
 
@@ -24,6 +25,27 @@ Paths are relative to where the command is run, and may start with `~`.
 
 Each key of verl 0.2 to 0.9 acts, is [another spelling](#other-spellings), has
 [no effect](#accepted-with-no-effect) or is [refused](#refused). Any other key is refused with the nearest match.
+A setting that the launch does not use, such as the critic's without `gae`, may hold any value, even `???`.
+The plan lists it as having no effect. [Secrets](secrets.md) among the values are never stored or shown.
+"""
+
+_LIMITS = f"""\
+## Limits
+
+A launch over a limit is refused before anything starts. A setting's own limit is in its row above.
+
+| What | At most |
+|---|---|
+| Prompts x samples of each: in a step, being generated, queued, or in a validation | {limits.MOST_SAMPLES:,} |
+| Steps, also where `trainer.total_epochs` gives them | {limits.MOST_STEPS:,} |
+| Any other whole number | 2^63 - 1 |
+| Levels of nested sections, lists and dicts | {limits.MOST_NESTING} |
+| Values in all settings together | {limits.MOST_VALUES:,} |
+| Characters of one argument | {limits.LONGEST_ARGUMENT:,} |
+| Characters of its key | {limits.LONGEST_KEY:,} |
+| Jobs of one `--multirun` | {limits.MOST_JOBS:,} |
+
+A number must be finite, except in keyword arguments for your own code.
 """
 
 
@@ -32,9 +54,10 @@ def reference() -> str:
     by_section = sorted(schema_fields().items(), key=lambda item: _section(item[0]))
     for section, fields in groupby(by_section, lambda item: _section(item[0])):
         lines += [f"## `{section}`", "", "| Key | Default | Meaning |", "|---|---|---|"]
-        lines += [_row(key.removeprefix(f"{section}."), field) for key, field in fields]
+        lines += [_row(key, section, field) for key, field in fields]
         lines.append("")
 
+    lines.append(_LIMITS)
     lines += ["## Other spellings", "", "Of a key or a section. If a launch gives both, the later one counts.", ""]
     lines += ["| Key | Means |", "|---|---|", *(f"| `{old}` | `{new}` |" for old, new in OTHER_SPELLINGS.items())]
 
@@ -68,13 +91,15 @@ def _list(keys: Iterable[str]) -> str:
     )
 
 
-def _row(key: str, field: FieldInfo) -> str:
+def _row(key: str, section: str, field: FieldInfo) -> str:
     default = "unset" if field.default in (None, [], {}) else f"`{_spell(field.default)}`"
     kinds = [field.annotation, *get_args(field.annotation)]
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     listing = ", ".join(f"`{_spell(choice)}`" for choice in choices)
     values = f" Values: {listing}." if len(choices) > 1 else " No other value is supported." if choices else ""
-    return f"| `{key}` | {default} | {field.description}{values} |"
+    limit = f" At most {limits.LIMITS[key]:,}." if key in limits.LIMITS else ""
+    name = key.removeprefix(f"{section}.")
+    return f"| `{name}` | {default} | {field.description}{values}{limit} |"
 
 
 def _spell(value: object) -> str:

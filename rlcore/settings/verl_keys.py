@@ -83,6 +83,7 @@ _KEYS_BY_REASON = {
         *_keys(_FSDP, f"{_FSDP_TUNING} strategy use_no_sync_for_gradient_accumulation"),
         f"{REF}.strategy",
     ],
+    "training is by FSDP2": _keys(f"{_TRAINED} critic reward_model", "megatron.* veomni.* torchtitan.*"),
     "master weights and gradient sums are always float32": _keys(
         _FSDP, "model_dtype mixed_precision.reduce_dtype mixed_precision.buffer_dtype"
     ),
@@ -142,7 +143,7 @@ _KEYS_BY_REASON = {
     ],
     "a sample is one turn, with no tools": [
         *_keys(ROLLOUT, "multi_turn.* agent.num_workers chat_scheduler"),
-        *_keys("data", "need_tools_kwargs continuous_token.*"),
+        *_keys("data", "need_tools_kwargs continuous_token.* tool_config_path function_tool_path"),
     ],
     "a checkpoint is always whole, with critic and optimizers, and `python -m trainer.export` makes a model of it": [
         *_keys(f"{ACTOR}.checkpoint critic.checkpoint", _CHECKPOINT),
@@ -219,7 +220,6 @@ def _refuse(keys: list[str], reason: str, *accepted: object) -> dict[str, Refusa
 NOT_SUPPORTED = {
     **_refuse(_keys(f"{ACTOR} critic", "strategy"), "training is by FSDP2", "fsdp", "fsdp2"),
     **_refuse(["model_engine"], "training is by FSDP2", "dp"),
-    **_refuse(_keys(f"{_TRAINED} critic reward_model", "megatron.* veomni.* torchtitan.*"), "training is by FSDP2"),
     **_refuse(_keys(_OPTIMS, "optimizer"), "the optimizer is AdamW", "AdamW"),
     **_refuse(_keys(_OPTIMS, "optimizer_impl"), "the optimizer is torch's AdamW", "torch.optim"),
     **_refuse(_keys(_OPTIMS, "override_optimizer_config.*"), "AdamW takes lr, betas and weight_decay alone"),
@@ -245,9 +245,9 @@ NOT_SUPPORTED = {
     ),
     **_refuse(
         [
-            *_keys(f"{ROLLOUT}.multi_turn", "enable tool_config_path function_tool_path interaction_config_path"),
+            f"{ROLLOUT}.multi_turn.enable",
             *_keys(f"{ROLLOUT}.agent", "agent_loop_config_path agent_loop_manager_class custom_async_server.*"),
-            *_keys("data", "tool_config_path function_tool_path continuous_token.enable"),
+            "data.continuous_token.enable",
         ],
         "a sample is one turn, with no tools",
         False,

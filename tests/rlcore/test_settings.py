@@ -3,11 +3,14 @@ from pathlib import Path
 import pytest
 
 from rlcore.errors import UserError
+from rlcore.settings import limits
 from rlcore.settings.overrides import force_overrides
 from rlcore.settings.parse import parse_launch, schema_fields
 from rlcore.settings.reference import reference
 from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS, look_up
 from tests.support.settings import launch_of, settings_of
+from trainer import plan_engine
+from trainer.plan import describe_plan, total_steps
 
 
 @pytest.mark.parametrize(
@@ -25,7 +28,6 @@ from tests.support.settings import launch_of, settings_of
         ("rollout.reward_weight_mode=x", "not a setting. If it is from a fork"),
         ("critic.optim.lrr=1", "Did you mean critic.optim.lr?"),
         ("trainer.of_a_fork=1", "from a fork of verl"),
-        ("rollout.max_model_len=600", "below the limits of 512 + 512"),
         ("trainer.default_local_dir=''", "at least 1 character"),
         ("data=3", "data is a section"),
         ("data.train_batch_size=0", "data.train_batch_size=0: it must be greater than 0"),
@@ -199,3 +201,142 @@ def test_the_critic_follows_the_actor_where_it_is_not_set():
 def test_verl_0_5s_name_for_importance_weights():
     correction = settings_of("actor.tis_imp_ratio_cap=5").correction
     assert (correction.rollout_is, correction.rollout_is_threshold) == ("token", 5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("rollout.n=1000000", "rollout.n=1000000 is over the limit of 16,384"),
+        ("rollout.n=4096 data.train_batch_size=4096", "4,096 x 4,096 samples"),
+        ("rollout.n=8 actor_rollout_ref.hybrid_engine=false pipeline.max_lag=9999", "pipeline.max_generating"),
+        ("rollout.n=8 algorithm.filter_groups.enable=true data.gen_batch_size=999999", "data.gen_batch_size x"),
+        ("data.val_files=a rollout.val_kwargs.n=1000000", "over the limit"),
+        ("data.train_batch_size=1e9", "over the limit"),
+        ("data.max_response_length=1000000000", "over the limit"),
+        ("trainer.total_training_steps=1000000000000", "over the limit"),
+        ("trainer.total_epochs=1000000000000", "over the limit"),
+        ("trainer.nnodes=1000000", "over the limit"),
+        ("trainer.n_gpus_per_node=1000", "over the limit"),
+        ("actor.ppo_epochs=1000000", "over the limit"),
+        ("model.lora_rank=1000000", "over the limit"),
+        ("reward.num_workers=100000", "over the limit"),
+        ("reward.max_concurrency=100000000", "over the limit"),
+        ("reward.timeout_seconds=1e300", "over the limit"),
+        pytest.param(f"actor.optim.lr_warmup_steps={10**400}", "over the limit", id="400 digits"),
+    ],
+)
+def test_a_size_that_would_hang_or_exhaust_memory_is_refused(overrides, words):
+    with pytest.raises(UserError, match=words):
+        launch_of(*overrides.split())
+
+
+def test_the_largest_real_launches_are_within_the_limits():
+    sizes = ["data.train_batch_size=8192", "rollout.n=64", "data.max_response_length=1048576", "trainer.nnodes=1024"]
+    never = ["trainer.save_freq=10000000000", "trainer.total_epochs=1000000000", "trainer.total_training_steps=100000"]
+    assert settings_of(*sizes, *never, "data.val_files=a", "rollout.val_kwargs.n=4096").trainer.nnodes == 1024
+
+
+def test_sizes_that_depend_on_the_data_have_limits_too():
+    with pytest.raises(UserError, match="1,000,000,000 steps"):
+        total_steps(settings_of("trainer.total_epochs=1000000", "data.train_batch_size=1"), training_prompts=1000)
+    with pytest.raises(UserError, match="5,000 prompts x 1,024 samples"):
+        limits.check_validation_size(settings_of("rollout.val_kwargs.n=1024"), prompts=5000)
+
+
+def test_the_reference_states_every_limit():
+    assert set(limits.LIMITS) <= set(schema_fields())
+    assert reference().count(" At most ") == len(limits.LIMITS) + 1  # the last is the heading of the table of limits
+
+
+@pytest.mark.parametrize(
+    "argument",
+    [
+        pytest.param("reward.reward_kwargs.a=" + "[" * 900 + "]" * 900, id="deep list"),
+        pytest.param("reward.reward_kwargs.a=" + "{a:" * 900 + "1" + "}" * 900, id="deep dict"),
+        pytest.param("reward.reward_kwargs" + ".a" * 400 + "=1", id="deep key"),
+        pytest.param("a" * 5000 + "=1", id="long key"),
+        pytest.param("data.system_prompt=" + "a" * 120_000, id="long value"),
+        pytest.param("trainer.seed=range(1000000000)", id="long sweep"),
+    ],
+)
+def test_an_argument_that_is_too_deep_or_too_long_is_refused_in_a_line(argument):
+    with pytest.raises(UserError, match="limit") as raised:
+        force_overrides([argument])
+    assert len(str(raised.value)) < 400
+
+
+def test_a_file_of_settings_that_is_too_deep_or_too_large_is_refused():
+    deep = large = "x"
+    for _ in range(900):
+        deep = {"a": deep}
+    for _ in range(6):
+        large = [large] * 7  # as YAML's aliases would
+    for value in (deep, large):
+        with pytest.raises(UserError, match="which is the limit"):
+            parse_launch({"reward": {"reward_kwargs": {"a": value}}})
+
+
+def test_max_model_len_may_be_under_the_two_length_limits_together():
+    launch = launch_of("rollout.max_model_len=600")
+    assert "has 600 tokens together with its prompt, which leaves 88 after a prompt of 512" in describe_plan(launch)
+    assert launch.settings.actor_rollout_ref.rollout.fit_sequence(1024) == 600
+    assert "max_model_len" not in describe_plan(launch_of("rollout.max_model_len=1024"))
+
+
+def test_max_model_len_is_refused_only_if_a_prompt_of_the_data_fills_it():
+    settings = settings_of("rollout.max_model_len=100")
+    plan_engine.check_room_to_respond(settings, [20, 99])
+    with pytest.raises(UserError, match="longest prompt, which has 100 tokens"):
+        plan_engine.check_room_to_respond(settings, [20, 100])
+
+
+@pytest.mark.parametrize(
+    ("placeholder", "switch"),
+    [
+        ("critic.optim.lr=???", "critic.model.path=m"),
+        ("critic.ppo_mini_batch_size=0", "critic.model.path=m"),
+        ("critic.ppo_epochs=1000000", "critic.model.path=m"),
+        ("critic.strategy=megatron", "critic.model.path=m"),
+        ("critic.optim=none", "critic.model.path=m"),
+        ("critic.optim.betas=[2,3]", "critic.model.path=m"),
+        ("critic.model.fsdp_config.dtype=float16", "critic.model.path=m"),
+        ("reward_model.model.path=${oc.env:NOT_SET_ANYWHERE}", "reward_model.enable=true"),
+        ("reward_model.model.path=''", "reward_model.enable=true"),
+        ("reward_model.max_length=-1", "reward_model.enable=true"),
+        ("reward_model.model.external_lib=my_lib", "reward_model.enable=true"),
+        ("reward_model.overlong_buffer.len=0", "reward.overlong_buffer.enable=true"),
+        ("algorithm.filter_groups.max_num_gen_batches=none", "algorithm.filter_groups.enable=true"),
+        ("data.gen_batch_size=-1", "algorithm.filter_groups.enable=true"),
+        ("algorithm.kl_ctrl.type=none", "algorithm.use_kl_in_reward=true"),
+        ("actor.kl_loss_type=none", "actor.use_kl_loss=true"),
+        ("ref.fsdp_config.fsdp_size=0", "actor.use_kl_loss=true"),
+        ("model.lora_alpha=0", "model.lora_rank=8"),
+        ("model.target_modules=false", "model.lora_rank=8"),
+        ("rollout.engine_kwargs.vllm.block_size=???", "rollout.name=vllm"),
+        ("rollout.val_kwargs.top_p=0", "data.val_files=a"),
+        ("trainer.resume_from_path=???", "trainer.resume_mode=resume_path"),
+    ],
+)
+def test_a_placeholder_is_refused_only_once_its_section_is_on(placeholder, switch):
+    key = placeholder.partition("=")[0]
+    launch = launch_of(placeholder)
+    assert [name.endswith(key) for name in launch.no_effect] == [True]
+    with pytest.raises(UserError, match=key.rpartition(".")[2]):
+        launch_of(placeholder, switch)
+
+
+@pytest.mark.parametrize(
+    "override", ["actor.megatron.tensor_model_parallel_size=2", "rollout.multi_turn.tool_config_path=/path/to/x"]
+)
+def test_the_keys_of_a_feature_that_is_never_on_have_no_effect(override):
+    assert list(launch_of(override).no_effect) == [f"actor_rollout_ref.{override.partition('=')[0]}"]
+
+
+@pytest.mark.parametrize("override", ["critic.optim.lrr=???", "reward_model.enable=???", "critic.model.path=???"])
+def test_a_misspelt_key_or_a_placeholder_for_the_switch_itself_is_refused(override):
+    with pytest.raises(UserError, match=override.partition("=")[0]):
+        launch_of(override)
+
+
+def test_a_critics_path_may_be_a_placeholder_under_another_estimator():
+    assert "critic.model.path" in launch_of("critic.model.path=???", "algorithm.adv_estimator=grpo").no_effect

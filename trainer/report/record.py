@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.errors import UserError
+from rlcore.redaction import redact
 from rlcore.settings.schema import Settings
 from trainer.answers import Followed, read_answers
 from trainer.health.curves import Curves
@@ -42,9 +43,17 @@ def read_run(folder: Path, name: str | None = None, ending: str = "") -> RunReco
         raise UserError(f"Cannot read the run: {error}") from error
     topics = {finding.topic for finding in told if not finding.rollback} | {(f.topic, f.step) for f in told}
     findings = [*told, *(f for f in again.findings if f.topic not in topics and (f.topic, f.step) not in topics)]
-    ending = ending or "It has finished." * (folder / "final").is_dir()
+    findings = [_redacted(finding) for finding in findings]
+    if not ending and (folder / "final").is_dir():
+        ending = "It has finished."
     findings.sort(key=lambda finding: finding.step)
-    return RunRecord(name or folder.name, settings, again.curves, findings, again.standing, answers, ending)
+    return RunRecord(name or folder.name, settings, again.curves, findings, again.standing, answers, redact(ending))
+
+
+def _redacted(finding: Finding) -> Finding:
+    """A finding may quote a reward's error, and earlier releases stored that as it was."""
+    sample = finding.sample and redact(finding.sample)
+    return finding.model_copy(update={"message": redact(finding.message), "sample": sample})
 
 
 def read_runs(folders: Sequence[Path]) -> list[RunRecord]:

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rlcore.settings.kinds import (
     AggregationMode,
@@ -32,7 +32,7 @@ class WeightsSettings(Section):
     """Run code that comes with the model."""
     enable_gradient_checkpointing: bool | None = None
     """Recompute layers in the backward pass. Unset: only where memory demands it."""
-    lora_rank: CountOrZero = 0
+    lora_rank: Annotated[CountOrZero, BeforeValidator(lambda rank: 0 if rank == -1 else rank)] = 0
     """Above 0: train LoRA adapters of this rank, and leave the model's own weights as they are."""
     lora_alpha: Positive = 16
     """An adapter's output is scaled by this over the rank."""
@@ -235,7 +235,7 @@ class RolloutSettings(Section):
     max_logprob_gap: Positive | None = None
     """The [gap](engines.md#the-guard) that stops the run. Unset: 0.01 if both sides are set to float32, else 0.3."""
     max_model_len: Count | None = None
-    """A check: the longest prompt and response together must fit in it."""
+    """The most tokens of a prompt and its response together. A response is cut off there. Unset: no such limit."""
     log_prob_max_token_len_per_gpu: Count | None = None
     """Tokens a micro-batch when the actor scores old log-probs. Unset: as in its update."""
     checkpoint_engine: WeightSyncSettings = WeightSyncSettings()
@@ -252,6 +252,10 @@ class RolloutSettings(Section):
         """Whether the engine's log-probs are from before truncation and penalties, as the trainer's are."""
         truncates, penalises = self.top_p < 1 or self.top_k > 0, self.repetition_penalty != 1
         return {"native": True, "vllm": not (truncates or penalises), "sglang": not penalises}[self.name]
+
+    def fit_sequence(self, tokens: int) -> int:
+        """How many of a prompt's and response's `tokens` are left under `max_model_len`."""
+        return min(tokens, self.max_model_len or tokens)
 
     def engine_devices(self, workers_on_node: int) -> int:
         """An engine stays on one node."""
