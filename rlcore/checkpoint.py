@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import stat
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -96,7 +97,7 @@ class Checkpoint:
             if content.pop("sha256") != _digest(content):
                 raise ValueError("its checksum differs")
             manifest = Manifest.model_validate(content)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedCheckpoint(f"{path / MANIFEST} is damaged: {first_line(error)}.") from error
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path / MANIFEST} is missing.") from None
@@ -137,16 +138,20 @@ class Checkpoint:
             list(threads.map(verify_file, names))
 
     def _check_size(self, name: str) -> None:
+        if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+            raise DamagedCheckpoint(f"{self.path / MANIFEST} names {name[:200]!r}, which is outside the checkpoint.")
         path = self.path / name
         written = self.manifest.files[name].size
         try:
-            size = path.stat().st_size
+            status = path.stat()
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{path} is missing.") from None
         except OSError as error:
             raise UserError(f"Cannot read the checkpoint: {error}") from error
-        if size != written:
-            raise DamagedCheckpoint(f"{path} is damaged: it has {size:,} bytes, and had {written:,}.")
+        if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
+            raise DamagedCheckpoint(f"{path} is damaged: it is not a regular file.")
+        if status.st_size != written:
+            raise DamagedCheckpoint(f"{path} is damaged: it has {status.st_size:,} bytes, and had {written:,}.")
 
 
 def describe_file(path: Path, on_progress: Callable[[], None] = lambda: None) -> StoredFile:

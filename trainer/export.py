@@ -6,10 +6,12 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, is_ours
 from rlcore.errors import UserError, exit_on_user_error, writing_files
 from rlcore.paths import absolute
+from rlcore.redaction import printable
 from rlcore.settings.schema.roles import WeightsSettings
 from trainer.checkpoints.store import CheckpointStore
 
@@ -17,7 +19,7 @@ from trainer.checkpoints.store import CheckpointStore
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is a checkpoint, or a run folder for its newest."""
     store = CheckpointStore(path)
-    newest = None if (path / MANIFEST).exists() else store.newest(lambda text: print(text, file=sys.stderr))[0]
+    newest = None if (path / MANIFEST).exists() else store.newest(_warn)[0]
     if newest is None and (path / "config.yaml").exists():
         raise UserError(f"The run folder {path} has no checkpoint. A finished run's model is in its final/.")
     return newest or Checkpoint.open(path)
@@ -33,19 +35,42 @@ def export_checkpoint(
     from workers.model.trained import open_trained
 
     roles = checkpoint.manifest.settings["actor_rollout_ref"]
-    path, overrides = base_model or roles["model"]["path"], roles["model"]["override_config"]
+    path = base_model or roles["model"]["path"]
+    overrides = _without_code(roles["model"]["override_config"])
     base = WeightsSettings(path=path, override_config=overrides, trust_remote_code=trust)
     base = locate(base, "--base_model") if checkpoint.has_adapters else base
     with writing_files(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
             draft = Path(scratch) / "model"
-            shutil.copytree(checkpoint.path / MODEL_FILES, draft, ignore=shutil.ignore_patterns("lora"))
+            _copy_model_files(checkpoint, draft)
             model = open_trained(checkpoint, base, draft / "lora_adapter")
             kind = getattr(torch, dtype or json.loads((draft / "config.json").read_bytes())["dtype"])
             convert(model.parameters(), torch.device("cpu"), kind)
             save_model(model, model.state_dict(), draft, kind)
             draft.replace(target)
+
+
+def _without_code(overrides: dict[str, Any]) -> dict[str, Any]:
+    """Leaves out the entries of a stored `override_config` that would choose code to load, and not a model's shape."""
+    return {
+        name: _without_code(value) if isinstance(value, dict) else value
+        for name, value in overrides.items()
+        if not name.startswith("_") and name not in ("auto_map", "quantization_config")
+    }
+
+
+def _copy_model_files(checkpoint: Checkpoint, target: Path) -> None:
+    """Copies only what the manifest's checksums cover. Any other entry could be a link to one of the user's files."""
+    for name in map(Path, checkpoint.manifest.files):
+        if name.is_relative_to(MODEL_FILES) and "lora" not in name.parts:
+            copy = target / name.relative_to(MODEL_FILES)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(checkpoint.path / name, copy)
+
+
+def _warn(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, cast
@@ -18,6 +19,7 @@ from torch.futures import Future
 from rlcore.checkpoint import SHARD_SUFFIX, StoredFile
 from rlcore.errors import UserError, first_line
 from workers.cluster import heartbeat
+from workers.fsdp.shard_metadata import read_metadata
 
 
 @torch.no_grad()
@@ -44,10 +46,7 @@ class ShardReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._reader = dcp.FileSystemReader(folder)
-        try:
-            self._metadata = self._reader.read_metadata()
-        except OSError as error:
-            raise UserError(f"Cannot read {folder}: {first_line(error)}") from error
+        self._metadata = read_metadata(folder)
         self._reader.set_up_storage_reader(self._metadata, is_coordinator=False)
         entries = self._metadata.state_dict_metadata
         self.entries = {name: entry for name, entry in entries.items() if isinstance(entry, TensorStorageMetadata)}
@@ -64,6 +63,11 @@ class ShardReader:
                 self._reader.read_data(dcp.LoadPlan([item]), planner).wait()
             except OSError as error:
                 raise UserError(f"Cannot read {self._folder}: {first_line(error)}") from error
+            except pickle.UnpicklingError as error:  # torch's reader loads shards with weights_only=True
+                raise UserError(
+                    f"{self._folder} is not what rlcore writes: {name} is stored as something other than a tensor. "
+                    "Nothing in it was run. Use another checkpoint."
+                ) from error
 
 
 class _ShardWriter(dcp.FileSystemWriter):

@@ -1,6 +1,6 @@
 """Opens a checkpoint's policy as a plain transformers model, in one process."""
 
-import shutil
+import json
 from pathlib import Path
 
 import torch
@@ -24,6 +24,11 @@ def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: 
     weights = read_weights(checkpoint.path / "actor")
     if not checkpoint.has_adapters:
         config = open_config(WeightsSettings(path=str(files), trust_remote_code=base.trust_remote_code))
+        if getattr(config, "quantization_config", None):
+            raise UserError(f"{files} is not what rlcore writes: its model is quantised. Use another checkpoint.")
+        # A config.json can name kernels on the hub, which transformers would download and import.
+        config._attn_implementation = "eager"
+        config._experts_implementation = "eager"
         with torch.device("meta"):
             kind = type(AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code))
         transformers.utils.logging.disable_progress_bar()
@@ -35,7 +40,16 @@ def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: 
     if fingerprint(model) != checkpoint.manifest.identity.models["actor"]:
         raise UserError(f"{base.path} is not the model that the adapters of {checkpoint.path} were trained on.")
     adapter_folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(files / ADAPTER_CONFIG, adapter_folder / "adapter_config.json")
+    (adapter_folder / "adapter_config.json").write_bytes(_adapter_config(files / ADAPTER_CONFIG))
     save_file({stored_name(name): w for name, w in weights.items()}, adapter_folder / "adapter_model.safetensors")
     Adapters(model.float(), base.model_copy(update={"lora_adapter_path": str(adapter_folder)}), seed=0).fold_in()
     return model
+
+
+def _adapter_config(path: Path) -> bytes:
+    """Returns the file's content. Given a `megatron_config`, peft would import any module that the file names."""
+    content = path.read_bytes()
+    config = json.loads(content)
+    if config.get("peft_type") != "LORA" or config.get("megatron_config") or config.get("auto_mapping"):
+        raise UserError(f"{path} is not what rlcore writes: it asks for more than plain LoRA. Use another checkpoint.")
+    return content
