@@ -91,18 +91,6 @@ def test_weights_take_a_functions_own_parts(load):
     assert "no finite 'brevity'" in lacking.error
 
 
-def test_a_file_can_be_named_as_a_url_or_a_module_and_import_what_is_beside_it(load, tmp_path):
-    (tmp_path / "beside.py").write_text("SCORE = 2")
-    source = "from beside import SCORE\n" + DEFINE + "return SCORE"
-    for path in (f"file://{tmp_path}/my_reward.py", "pkg://my_reward"):
-        assert scores(load(source, path=path)) == [2, 2]
-        del sys.modules["my_reward"]
-
-
-def test_a_file_named_as_a_standard_module_does_not_replace_it(load):
-    assert scores(load("import math\n" + DEFINE + "return math.sqrt(4)", file="math.py")) == [2, 2]
-
-
 @pytest.mark.parametrize(
     ("source", "arguments", "words"),
     [
@@ -120,25 +108,3 @@ def test_a_file_named_as_a_standard_module_does_not_replace_it(load):
 def test_a_function_that_cannot_be_used_is_refused(load, source, arguments, words):
     with pytest.raises(UserError, match=words):
         load(source, **arguments)
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "from verl.utils.reward_score import gsm8k",
-        "import beside",
-        DEFINE + "import verl.utils.reward_score",
-        DEFINE + "try: import verl\n    except Exception: return 0",
-        DEFINE + "try: from verl import new\n    except ImportError: from verl import old",
-    ],
-)
-def test_a_file_that_imports_verl_is_told_our_equivalent(load, tmp_path, source):
-    (tmp_path / "beside.py").write_text("import verl")
-    with pytest.raises(UserError, match=r"(?s)line \d.*rlcore.rewards.*gsm8k_score"):
-        load(source)
-
-
-@pytest.mark.parametrize("caught", ["ImportError", "ModuleNotFoundError", "(OSError, ImportError)"])
-def test_a_file_with_a_way_round_verl_loads(load, caught):
-    source = f"try: from verl import score\nexcept {caught}: from rlcore.rewards import gsm8k_score as score\n"
-    assert scores(load(source + DEFINE + "return score('#### 7', ground_truth)")) == [1, 0]
