@@ -1,0 +1,4 @@
+"""What a user's `verl` imports resolve to where verl is not installed. The folders mirror verl's.
+
+The functions have the names, arguments and return shapes of verl 0.9.1's, and grade with the built-in rewards.
+"""
