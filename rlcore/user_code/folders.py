@@ -26,7 +26,9 @@ GENERIC_NAMES = frozenset(
 )
 _UNIQUE_NAME = re.compile(r"(\w*__[0-9a-f]{12})_*")
 _STANDARD_LIBRARY = Path(os.__file__).parent
-_WORKING_FOLDER = Path.cwd()  # read once, since code checkers disable os.getcwd before they run a program
+# Taken once, since code checkers set functions of `os` to None before they run a program, which may import.
+_WORKING_FOLDER = Path.cwd()
+_list_folder = os.listdir
 
 
 class UserPathEntry(str):
@@ -187,7 +189,7 @@ class UserFolderFinder:
         unique = _UNIQUE_NAME.fullmatch(name)
         for folder in user_folders():
             if unique and os.path.isdir(folder):
-                for candidate in [*folder.iterdir(), folder, *folder.parents]:
+                for candidate in [*map(folder.joinpath, _list_folder(folder)), folder, *folder.parents]:
                     if unique_name(candidate) == unique[1]:
                         return spec_for(name, candidate)
             elif find_in_folder(folder, name):

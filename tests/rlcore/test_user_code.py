@@ -144,6 +144,20 @@ def test_functions_run_in_forked_and_spawned_processes(user):
     assert user.result_in_new_interpreter("mine/json.py") == [[["7", 1], 2, 4]] * 3
 
 
+def test_imports_work_after_a_code_checker_has_disabled_parts_of_os(user):
+    source = """
+        import os
+        from unittest import mock
+        def guarded():
+            with mock.patch.multiple(os, getcwd=None, listdir=None):
+                import config
+            return config.WHO
+    """
+    user.write({"my_reward.py": source, "config.py": "WHO = 'mine'"})
+    importlib.import_module("config")
+    assert user.load("my_reward.py").guarded() == "mine"
+
+
 def test_a_file_that_is_loaded_twice_keeps_both_sets_of_functions_picklable(user):
     user.write({"my_reward.py": "def score(): pass"})
     for module in [user.load("my_reward.py") for _ in range(3)]:
