@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 from rlcore.data.responses import ResponseReader
 from rlcore.data.tokenize import Codec
+from rlcore.redaction import redact
 from rlcore.rewards.failures import settle_failures
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
-from rlcore.types import Completion, Prompt, Request, Response, Sampling, Trajectory
+from rlcore.types import Completion, Grade, Prompt, Request, Response, Sampling, Trajectory
 from trainer.engines import Engines
 from trainer.reward_model import RewardModel
 from workers.reward_pool import RewardPool
@@ -32,6 +33,15 @@ class Draw:
     greedy: bool = False  # one more response, in the same pass and on the same prefill
 
 
+def _without_secrets(grade: Grade) -> Grade:
+    """A reward's error or strings may quote its key, and they are saved with the sample."""
+    return replace(
+        grade,
+        error=grade.error and redact(grade.error),
+        texts={name: redact(text) for name, text in grade.texts.items()},
+    )
+
+
 class Collector:
     """Generation and grading go on in `events`, on a thread of their own. `start` and the coroutines are for there."""
 
@@ -47,7 +57,7 @@ class Collector:
     ) -> None:
         self._engines, self._rewards, self._reward_model = engines, rewards, reward_model
         self._reader = ResponseReader(codec)
-        self._events, self._seed, self._warn = events, settings.trainer.seed, warn
+        self._events, self._seed, self._warn = events, settings.sampling_seed, warn
         self._failure_score = settings.reward.failure_score
         self._max_model_len = settings.actor_rollout_ref.rollout.max_model_len
         self._request_ids, self._in_flight = count(), set[int]()
@@ -115,7 +125,7 @@ class Collector:
                         prompts[group],
                         arrivals[r.id].result(),
                         responses[r.id].text,
-                        grades[r.id],
+                        _without_secrets(grades[r.id]),
                         i == draw.samples,
                     )
                     for i, r in enumerate(requests[group])

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, cast
 
 import rich.console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -43,10 +43,22 @@ class Log(io.TextIOBase):
         return len(text)
 
 
-class _Screen(rich.console.Console):
-    def on_broken_pipe(self) -> None:
-        """A closed pipe ends the display, and not the run. The log goes on."""
-        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+class _Screen:
+    """Standard output, where a closed pipe or terminal ends the display and not the run. The log goes on."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Console:
@@ -57,7 +69,8 @@ class Console:
 
     def __init__(self) -> None:
         self.log = Log()
-        self._screen = _Screen(file=sys.stdout, markup=False, emoji=False, highlight=False)
+        stream = cast(TextIO, _Screen(sys.stdout))
+        self._screen = rich.console.Console(file=stream, markup=False, emoji=False, highlight=False)
 
     def say(self, text: str = "") -> None:
         text = printable(text)

@@ -10,6 +10,7 @@ from typing import Any
 
 from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, is_ours
 from rlcore.errors import UserError, exit_on_user_error, writing_files
+from rlcore.origin import Origin
 from rlcore.paths import absolute
 from rlcore.redaction import printable
 from rlcore.settings.schema.roles import WeightsSettings
@@ -48,6 +49,7 @@ def export_checkpoint(
             kind = getattr(torch, dtype or json.loads((draft / "config.json").read_bytes())["dtype"])
             convert(model.parameters(), torch.device("cpu"), kind)
             save_model(model, model.state_dict(), draft, kind)
+            Origin(step=checkpoint.step, starting_model=checkpoint.manifest.identity.models["actor"]).write(draft)
             draft.replace(target)
 
 

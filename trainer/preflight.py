@@ -23,9 +23,11 @@ from rlcore.paths import absolute
 from rlcore.pretrained import locate, open_config, open_tokenizer
 from rlcore.rewards.graders import GRADERS, grader_name
 from rlcore.rewards.verdict import BadGroundTruth
+from rlcore.settings.limits import check_validation_size
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.roles import CriticSettings, ModelSettings, WeightsSettings
+from trainer.plan_engine import check_room_to_respond
 from trainer.reward_model import RewardReader
 from workers.roles import Roles
 
@@ -70,6 +72,8 @@ def open_inputs(settings: Settings) -> Inputs:
             f"data.train_batch_size is {data.train_batch_size}, but the training data has {_size(training)}.\n"
             "Lower the batch size, or add rows."
         )
+    check_validation_size(settings, len(validation))
+    check_room_to_respond(settings, (len(p[row].token_ids) for p in (training, validation) for row in range(len(p))))
     sources = Counter() if settings.custom_reward_function.path else training.data_sources + validation.data_sources
     graders = {source: name for source, _ in sources.most_common() if (name := grader_name(source, settings.reward))}
     if reader:  # a template that refuses these prompts does so before any weights load
@@ -89,7 +93,7 @@ def locate_models(settings: Settings) -> tuple[Roles, Any]:
     config = open_config(model)
     _check_kind(model, config)
     _check_context(config.get_text_config(decoder=True), settings)
-    roles = Roles.of(settings, settings.data.max_prompt_length + settings.longest_response)
+    roles = Roles.of(settings, settings.longest_sequence)
     roles = replace(roles, policy=roles.policy.model_copy(update={"model": model}))
     if roles.critic and not settings.trainer.val_only:
         critic = locate(roles.critic.model, _CRITIC_KEY)
@@ -197,7 +201,7 @@ def _check_context(config: Any, settings: Settings, role: str = "model") -> None
     if rope.get("rope_type") == "yarn":  # it stretches the context, and leaves the stated one as it was
         positions = max(positions, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
     prompt, response = settings.data.max_prompt_length, settings.longest_response
-    if 0 < positions < prompt + response:
+    if 0 < positions < settings.longest_sequence:
         key = "data.max_response_length" if response == settings.data.max_response_length else "val_kwargs.max_tokens"
         raise UserError(
             f"The {role} has {positions} positions, but data.max_prompt_length + {key} is "

@@ -105,7 +105,8 @@ _KEYS_BY_REASON = {
         *_keys(ROLLOUT, "calculate_log_probs logprobs_mode"),
     ],
     "trainer.seed seeds everything": [
-        *_keys(f"{_FSDP} {ROLLOUT}", "seed full_determinism"),
+        *_keys(_FSDP, "seed"),
+        *_keys(f"{_FSDP} {ROLLOUT}", "full_determinism"),
         *_keys(f"{ACTOR} critic", "data_loader_seed"),
     ],
     "it is worked out from other settings, as in verl": [
@@ -149,7 +150,7 @@ _KEYS_BY_REASON = {
         *_keys(f"{ACTOR}.checkpoint critic.checkpoint", _CHECKPOINT),
         "trainer.max_critic_ckpt_to_keep",
     ],
-    "checkpoints stay in the run folder, and are written by save_freq or on a signal": _keys(
+    "checkpoints stay in the run folder, where save_freq and autosave_minutes say when they are written": _keys(
         "trainer", "del_local_ckpt_after_load default_hdfs_dir esi_redundant_time checkpoint_callback_class"
     ),
     "the critic reads the actor's tokens": _keys("critic.model", "tokenizer_path custom_chat_template"),

@@ -198,6 +198,12 @@ def test_the_critic_follows_the_actor_where_it_is_not_set():
     assert settings.uses_critic and (critic.ppo_mini_batch_size, critic.ppo_epochs, critic.optim.lr) == (7, 2, 1e-5)
 
 
+def test_a_sweep_over_either_seed_changes_the_samples():
+    launches = [[], ["trainer.seed=1"], ["rollout.seed=1"], ["rollout.seed=2"], ["rollout.seed=2", "trainer.seed=1"]]
+    seeds = [settings_of(*overrides).sampling_seed for overrides in launches]
+    assert seeds[:2] == [0, 1] and len(set(seeds)) == len(seeds)
+
+
 def test_verl_0_5s_name_for_importance_weights():
     correction = settings_of("actor.tis_imp_ratio_cap=5").correction
     assert (correction.rollout_is, correction.rollout_is_threshold) == ("token", 5)

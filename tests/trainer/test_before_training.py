@@ -191,6 +191,19 @@ def test_a_closed_pipe_ends_the_display_and_not_the_run(tmp_path, monkeypatch):
     assert (tmp_path / "log.txt").read_text() == "one\ntwo\n"
 
 
+def test_a_closed_terminal_ends_the_display_and_not_the_run(tmp_path, monkeypatch):
+    controller, device = os.openpty()
+    with open(device, "w") as terminal:
+        monkeypatch.setattr("sys.stdout", terminal)
+        console = Console()
+        console.log.attach(tmp_path / "log.txt")
+        with console.capturing(), console.progress(2) as bar:
+            os.close(controller)
+            bar.advance()
+            console.say("one")
+    assert (tmp_path / "log.txt").read_text() == "one\n"
+
+
 def test_shards_must_divide_the_workers():
     check_sharding(settings_of("actor.fsdp_config.fsdp_size=2"), 4)
     with pytest.raises(UserError, match="does not divide 3 workers"):

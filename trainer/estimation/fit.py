@@ -79,7 +79,7 @@ class Fitter:
         nodes, per_node = settings.trainer.nnodes, gpus_per_node(settings)
         check_sharding(settings, per_node)
         check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node) or 1, self._config)
-        roles = Roles.of(settings, settings.data.max_prompt_length + settings.longest_response)
+        roles = Roles.of(settings, settings.longest_sequence)
         shapes = self._shapes_of(roles)
 
         def hardware(workers: int, workers_per_node: int) -> Hardware:

@@ -109,6 +109,8 @@ def _lora_config(settings: WeightsSettings) -> Any:
 
     if settings.lora_adapter_path:
         config = peft.PeftConfig.from_pretrained(settings.lora_adapter_path)
+        if getattr(config, "megatron_config", None):  # peft would import any module that the file names
+            raise UserError(f"The adapter in {settings.lora_adapter_path} is for Megatron. Use a plain LoRA adapter.")
         config.inference_mode = False
         return config
     return peft.LoraConfig(

@@ -3,6 +3,7 @@
 docs/settings.md is generated from this package by `make docs`.
 """
 
+from rlcore.seeds import derive_seed
 from rlcore.settings.kinds import Section
 from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
 from rlcore.settings.schema.data import DataSettings
@@ -35,9 +36,19 @@ class Settings(Section):
         return max(training, self.validation_tokens if self.data.val_files else 0)
 
     @property
+    def longest_sequence(self) -> int:
+        """The most tokens that a prompt and its response have together."""
+        return self.actor_rollout_ref.rollout.fit_sequence(self.data.max_prompt_length + self.longest_response)
+
+    @property
     def keeps_best(self) -> bool:
         """Whether the run writes best/."""
         return bool(self.trainer.save_best and self.trainer.test_freq > 0 and self.data.val_files)
+
+    @property
+    def sampling_seed(self) -> int:
+        own = self.actor_rollout_ref.rollout.seed
+        return self.trainer.seed if own is None else derive_seed(self.trainer.seed, "rollout", own)
 
     @property
     def data_seed(self) -> int | None:

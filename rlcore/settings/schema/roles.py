@@ -208,6 +208,8 @@ class RolloutSettings(Section):
     """The [engine](engines.md)."""
     n: Count = 1
     """Samples of each prompt."""
+    seed: int | None = None
+    """Changes the samples and nothing else. It is combined with `trainer.seed`, so a sweep may vary either."""
     temperature: Positive = 1.0
     """For sampling, and for every log-prob in the loss."""
     top_p: Share = 1.0
