@@ -16,7 +16,7 @@ from rlcore.settings.schema import Settings
 from rlcore.types import Completion, Grade, Prompt, Request, Response, Sampling, Trajectory
 from trainer.engines import Engines
 from trainer.reward_model import RewardModel
-from workers.reward_pool import RewardPool
+from workers.reward.pool import RewardPool
 
 Group = list[Trajectory]
 Result = TypeVar("Result")

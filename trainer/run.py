@@ -34,7 +34,7 @@ from trainer.tracking import Tracking
 from trainer.validation import BestModel
 from workers.cluster.connection import connect
 from workers.cluster.devices import choose_devices
-from workers.reward_pool import RewardPool
+from workers.reward.pool import RewardPool
 
 Result = TypeVar("Result")
 

@@ -36,7 +36,7 @@ from trainer.streaming import StreamingExperience
 from trainer.tracking import Tracking
 from trainer.validation import BestModel, Validator, validation_draw, validation_steps
 from workers.cluster.group import WorkerGroup
-from workers.reward_pool import RewardPool
+from workers.reward.pool import RewardPool
 from workers.training import TrainingWorker
 from workers.validation import ValidationWorker
 

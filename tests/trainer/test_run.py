@@ -196,7 +196,7 @@ def test_the_trainer_gets_the_engines_ids_and_not_their_text(run, tmp_path):
 
 def test_grading_goes_on_during_generation(run, tmp_path, monkeypatch):
     from rlcore.data.responses import ResponseReader
-    from workers.reward_pool import RewardPool
+    from workers.reward.pool import RewardPool
 
     events, grade = [], RewardPool._grade
     monkeypatch.setattr(RewardPool, "_grade", lambda *arguments: events.append("grade") or grade(*arguments))

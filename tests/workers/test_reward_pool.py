@@ -9,7 +9,7 @@ from rlcore.errors import UserError
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from tests.support.processes import is_gone, wait_until
-from workers.reward_pool import RewardPool
+from workers.reward.pool import RewardPool
 
 MOODY = """
 import multiprocessing, os, subprocess, sys

@@ -21,7 +21,7 @@ from rlcore.rewards.graders import GRADERS, grader_name, slow_modules
 from rlcore.rewards.grades import failed
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
-from workers import reward_process
+from workers.reward import process as reward_process
 
 LOAD_SECONDS = 600
 _QUEUED_A_PROCESS = 4

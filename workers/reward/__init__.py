@@ -1,0 +1,1 @@
+"""The processes that grade responses, and the pool through which the driver uses them."""
