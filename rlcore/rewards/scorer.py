@@ -1,31 +1,47 @@
 """A run's whole reward: the user's function or the built-in ones, then the weighted sum of parts."""
 
+import asyncio
 import inspect
 import traceback
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from rlcore.errors import UserError, suggest
 from rlcore.rewards.built_in import built_in_grade, layout_parts, score_of_failure
 from rlcore.rewards.custom import CustomReward
+from rlcore.rewards.event_loop import RewardLoop
 from rlcore.rewards.graders import grader_name
-from rlcore.rewards.grades import failed, grade_from
+from rlcore.rewards.grades import SERVICE_UNAVAILABLE, failed, grade_from
 from rlcore.rewards.layout import LAYOUT_PARTS
 from rlcore.rewards.registered import REWARDS, load_plugins
+from rlcore.rewards.retries import Retrier, RetriesExhausted
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from rlcore.user_code import describe
 
 
 class Scorer:
-    def __init__(self, custom: CustomRewardSettings, settings: RewardSettings, plugins: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        custom: CustomRewardSettings,
+        settings: RewardSettings,
+        plugins: Sequence[str] = (),
+        columns: Collection[str] = (),
+        loop: RewardLoop | None = None,
+        retry: bool = False,
+    ) -> None:
+        """`columns` has the column names of the data. With `retry`, connection errors and rate limits are retried."""
         self._settings = settings
+        self._loop = loop or RewardLoop()
+        asyncio.set_event_loop(self._loop)  # for a client that the user's file makes as it loads
         load_plugins(plugins)
         self._registered = {
-            name: CustomReward(function, name, getattr(inspect.getmodule(function), "__file__", None))
+            name: CustomReward(function, name, getattr(inspect.getmodule(function), "__file__", None), columns)
             for name, function in REWARDS.items()
         }
-        self._custom = CustomReward.load(custom, settings) if custom.path else None
+        self._custom = CustomReward.load(custom, settings, columns) if custom.path else None
         known = ["accuracy", *LAYOUT_PARTS, *REWARDS]
         unknown = [name for name in settings.function_weights if name not in known]
         if unknown and not (self._custom or REWARDS):  # a function's dict may have any part
@@ -33,47 +49,85 @@ class Scorer:
                 f"reward.weights.{unknown[0]} is no part of the reward.{suggest(unknown[0], known)} "
                 f"The built-in parts are {', '.join(known)}."
             )
+        rewards = [reward for reward in (self._custom, *self._registered.values()) if reward]
+        self.used_columns = {column for reward in rewards for column in reward.arguments.used_columns}
+        self._retriers = {reward: Retrier(self._loop.back_off) for reward in rewards} if retry else {}
 
     def grade(self, responses: Sequence[Response]) -> list[Grade]:
-        """Never raises. An error fails all the responses of the call."""
-        grades = _ask(self._custom, responses) if self._custom else map(self._by_source, responses)
-        return [self._weigh(response, grade) for response, grade in zip(responses, grades, strict=True)]
+        """Runs `grade_async` to its end. Never raises."""
+        try:
+            return self._loop.run(self.grade_async(responses))
+        except BaseException as error:  # a signal handler has raised it while the loop was waiting
+            return [_failure(error)] * len(responses)
 
-    def _by_source(self, response: Response) -> Grade:
+    async def grade_async(self, responses: Sequence[Response]) -> list[Grade]:
+        """Must run on the scorer's loop. An error fails the responses of the call that raised it."""
+        slots = asyncio.Semaphore(self._settings.max_concurrency)
+
+        async def finish(response: Response, grade: Grade | None) -> Grade:
+            async with slots:
+                return await self._weigh(response, grade or await self._grade_one(response))
+
+        grades: Sequence[Grade | None] = [None] * len(responses)
+        if self._custom and self._custom.takes_lists:
+            grades = await self._ask(self._custom, responses)
+        return await asyncio.gather(*map(finish, responses, grades))
+
+    async def _grade_one(self, response: Response) -> Grade:
         name = grader_name(response.data_source, self._settings)
+        reward = self._custom or self._registered.get(name or "")
+        if reward:
+            return (await self._ask(reward, [response]))[0]
         if name is None:  # unless a reward model scores it, such a source is refused before the run
             return Grade(0.0)
-        if name in self._registered:
-            return _ask(self._registered[name], [response])[0]
         try:
             return built_in_grade(name, response, self._settings)
         except BaseException as error:
             return replace(_failure(error), score=score_of_failure(self._settings, response.cut_off))
 
-    def _weigh(self, response: Response, grade: Grade) -> Grade:
+    async def _weigh(self, response: Response, grade: Grade) -> Grade:
         weights = self._settings.function_weights
         if not weights or grade.error:
             return grade
         parts = {"accuracy": grade.score, "acc": grade.accuracy}
         parts |= layout_parts(response, weights)
-        for name in weights.keys() & self._registered.keys():
-            (own,) = _ask(self._registered[name], [response])
+        texts = dict(grade.texts)
+        for name in filter(self._registered.__contains__, weights):
+            (own,) = await self._ask(self._registered[name], [response])
+            texts |= {f"{name}/{key}": text for key, text in own.texts.items()}
             if own.error:
-                return own
+                return replace(own, texts=texts)
             parts |= {f"{name}/{part}": value for part, value in own.parts.items() if part != "acc"} | {name: own.score}
         parts |= grade.parts
         if missing := [name for name in weights if name not in parts]:
-            return failed(f"it returned no finite {missing[0]!r}, which reward.weights names")
-        return replace(grade, score=sum(weight * parts[name] for name, weight in weights.items()), parts=parts)
+            return replace(failed(f"it returned no finite {missing[0]!r}, which reward.weights names"), texts=texts)
+        score = sum(weight * parts[name] for name, weight in weights.items())
+        return replace(grade, score=score, parts=parts, texts=texts)
 
+    async def _ask(self, reward: CustomReward, responses: Sequence[Response]) -> list[Grade]:
+        attempt: Callable[[], Awaitable[list[Any]]] = partial(reward.call, responses, self._loop)
+        retrier = self._retriers.get(reward)
+        try:
+            results = await (retrier.call(attempt) if retrier else attempt())
+        except RetriesExhausted as exhausted:
+            last = _failure(exhausted.last_error, reward.file)
+            return [failed(f"{SERVICE_UNAVAILABLE}: on attempt {exhausted.attempts} {last.error}")] * len(responses)
+        except BaseException as error:  # some graders' time-outs are not Exceptions
+            return [_failure(error, reward.file)] * len(responses)
+        return [self._read_result(result, reward.file) for result in results]
 
-def _ask(reward: CustomReward, responses: Sequence[Response]) -> list[Grade]:
-    try:
-        return [grade_from(result) for result in reward(responses)]
-    except BaseException as error:  # some graders' time-outs are not Exceptions
-        return [_failure(error, reward.file)] * len(responses)
+    def _read_result(self, result: Any, file: str | None) -> Grade:
+        try:
+            return grade_from(result, needed=self._settings.function_weights)
+        except Exception as error:  # the result's own methods can raise anything
+            return _failure(error, file)
 
 
 def _failure(error: BaseException, file: str | None = None) -> Grade:
-    traceback.print_exception(error)
-    return failed(f"it raised {describe(error, file)}")
+    if isinstance(error, RuntimeError) and isinstance(error.__cause__, StopIteration):
+        error = error.__cause__  # Python wraps it as it passes through a coroutine
+    try:
+        traceback.print_exception(error)
+        return failed(f"it raised {describe(error, file)}")
+    except Exception:  # the error's message cannot be made, or the reward has closed stderr
+        return failed(f"it raised {type(error).__name__}")

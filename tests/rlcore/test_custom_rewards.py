@@ -10,7 +10,8 @@ from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 
 RESPONSES = [Response("<think>7", "sums", "7", {"level": 1}), Response("no", "poems", [8], {"level": 2})]
-ROWS = [("sums", "<think>7", "7", {"level": 1}), ("poems", "no", [8], {"level": 2})]
+FROM_VERL = {"num_turns": 2, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
+ROWS = [("sums", "<think>7", "7", {"level": 1} | FROM_VERL), ("poems", "no", [8], {"level": 2} | FROM_VERL)]
 NAMES = ["data_source", "solution_str", "ground_truth", "extra_info"]
 DEFINE = "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n    "
 
@@ -95,7 +96,7 @@ def test_weights_take_a_functions_own_parts(load):
     ("source", "arguments", "words"),
     [
         ("def compute_scores(): pass", {}, "no function compute_score. Did you mean compute_scores"),
-        ("def compute_score(solution_str, ground_truth): pass", {}, r"Define it as compute_score\(data_source, "),
+        ("def compute_score(solution, ground_truth): pass", {}, r"Define it as compute_score\(data_source, "),
         (DEFINE + "pass", {"options": {"bonus": 1}}, r"(?s)'bonus'.*extra_info, bonus\)"),
         (DEFINE + "pass", {"manager": "batch"}, r"Define it as compute_score\(data_sources, "),
         ("def compute_score(data_sources, solution_strs, ground_truths): pass", {}, "reward_manager.name=batch"),
