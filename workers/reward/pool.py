@@ -1,34 +1,33 @@
 """Grades responses in a pool of processes, each grade under a deadline."""
 
 import asyncio
+import math
 import multiprocessing
-import os
 import threading
-import time
 from collections.abc import AsyncIterable, Callable, Collection, Sequence
-from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
-from multiprocessing.connection import Connection
 from operator import itemgetter
 from typing import Any, Self
 
-from pebble import ProcessExpired, ProcessPool
-
-from rlcore.errors import UserError
 from rlcore.rewards.built_in import score_of_failure
 from rlcore.rewards.graders import GRADERS, grader_name, slow_modules
-from rlcore.rewards.grades import failed
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
-from workers.reward import process as reward_process
+from workers.reward.calls import CallGroup
+from workers.reward.dispatcher import Dispatcher
+from workers.reward.messages import RewardSpec
+from workers.reward.output import relay_output
 
-LOAD_SECONDS = 600
-_QUEUED_A_PROCESS = 4
+# Each name becomes a metric, so a reward that makes new names up for each response has to be bounded.
+MAX_PART_NAMES = 1_000
 
 
 class RewardPool:
-    """A process that misses the deadline or dies is replaced, and only its own grade fails."""
+    """A call that misses its deadline or ends its process fails only its own grade.
+
+    The processes are served from a thread of the pool's own, so deadlines hold whatever the caller's event loop does.
+    """
 
     def __init__(
         self,
@@ -40,77 +39,93 @@ class RewardPool:
         columns: Collection[str] = (),
         say: Callable[[str], Any] = print,
     ) -> None:
-        """`graders` names the built-in rewards in use. `log` gets what the reward prints, and its tracebacks."""
-        self._settings, self._path = settings, custom.path
+        """`graders` names the built-in rewards in use, and `columns` the columns of the data.
+
+        `log` gets what the reward prints, and its tracebacks. `say` gets messages for the user, such as progress.
+        """
         self.all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
-        spawn: Any = multiprocessing.get_context("spawn")  # a fork would copy Ray's threads in mid-flight
-        printed, self._output = spawn.Pipe(duplex=False)
-        self._relay = threading.Thread(target=_relay, args=(printed, log), daemon=True)
+        self.used_columns: set[str] = set()  # the columns that the reward takes, once `check` has run
+        self._settings = settings
+        self._say = say
+        self._always_runs_user_code = custom.path is not None or bool(plugins and settings.function_weights)
+        self._part_names = {"acc", *settings.weights}
+        self._has_dropped_parts = False
+
+        printed, self._output = multiprocessing.Pipe(duplex=False)
+        self._relay = threading.Thread(target=relay_output, args=(printed, log), daemon=True)
         self._relay.start()
-        self._processes = processes = settings.num_workers or min(os.cpu_count() or 1, 8)
-        # Few grades wait in the pool itself, where they cannot be called off. A semaphore serves one event loop.
-        self._slots = lru_cache(maxsize=1)(lambda _: asyncio.Semaphore(_QUEUED_A_PROCESS * processes))
-        self._pool = ProcessPool(
-            processes,
-            initializer=reward_process.start,
-            initargs=[custom, settings, list(plugins), slow_modules(graders), self._output],
-            context=spawn,
+
+        spec = RewardSpec(
+            custom=custom,
+            settings=settings,
+            plugins=list(plugins),
+            columns=set(columns),
+            preload=slow_modules(graders),
         )
+        self._dispatcher = Dispatcher(spec, self._output, say)
+        self._loop = asyncio.new_event_loop()
+        self._serving = self._loop.create_task(self._dispatcher.run())
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
 
     def check(self) -> None:
-        """Starts the processes, and raises the reason why the reward file does not load, if there is one."""
-        loaded, fault, deadline = set[int](), None, time.monotonic() + LOAD_SECONDS
-        try:
-            while not fault and len(loaded) < self._processes:  # one that failed alone would fail its share of grades
-                asked = [self._pool.schedule(reward_process.load_fault) for _ in range(self._processes)]
-                answers = dict(answer.result(deadline - time.monotonic()) for answer in asked)
-                loaded, fault = loaded | answers.keys(), next(filter(None, answers.values()), None)
-        except BrokenProcessPool:
-            fault = f"Loading the reward file {self._path} ended its process. Try it alone with python."
-        except TimeoutError:
-            fault = f"The reward file {self._path} was still loading after {LOAD_SECONDS} s."
-        if fault:
-            raise UserError(fault)
+        """Waits for the processes, and raises the reason why the reward does not load, if there is one."""
+        self.used_columns = asyncio.run_coroutine_threadsafe(self._dispatcher.wait_until_loaded(), self._loop).result()
 
     async def grade(self, arrivals: AsyncIterable[tuple[int, Response]]) -> dict[int, Grade]:
-        """Grades each numbered response as it arrives. The `batch` manager gets them all at the end, in order."""
-        if self.all_at_once:
-            responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
-            return dict(zip(responses, await self._grade([*responses.values()]), strict=True))
-        grading = {}
+        """Grades each numbered response as it arrives. The `batch` manager gets them all at the end, in order.
+
+        Raises `RewardUnresponsive` if the reward answers no call. The pool can still be used after that.
+        """
+        group = CallGroup()
+        self._loop.call_soon_threadsafe(self._dispatcher.open_group, group)
+        grading: dict[int, asyncio.Task[list[Grade]]] = {}
         try:
+            if self.all_at_once:
+                responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
+                grades = await self._grade([*responses.values()], group) if responses else []
+                return dict(zip(responses, grades, strict=True))
             async for number, response in arrivals:
-                grading[number] = asyncio.ensure_future(self._grade([response]))
-            return {number: (await task)[0] for number, task in grading.items()}
+                grading[number] = asyncio.create_task(self._grade([response], group))
+            results = await asyncio.gather(*grading.values())
+            return {number: grade for number, (grade,) in zip(grading, results, strict=True)}
         finally:
             for task in grading.values():
                 task.cancel()
+            with suppress(RuntimeError):  # the pool has been closed
+                self._loop.call_soon_threadsafe(self._dispatcher.close_group, group)
 
-    async def _grade(self, responses: list[Response]) -> list[Grade]:
-        deadline = self._settings.timeout_seconds
-        try:
-            async with self._slots(asyncio.get_running_loop()):
-                task = self._pool.schedule(reward_process.grade, [responses], timeout=deadline * len(responses))
-                return list(await asyncio.shield(asyncio.wrap_future(task)))  # to cancel it, pebble ends its process
-        except TimeoutError:
-            grades = [failed(f"it ran past reward.timeout_seconds={deadline:g}")] * len(responses)
-        except ProcessExpired as error:
-            grades = [failed(f"its process ended with status {error.exitcode}")] * len(responses)
-        if self._path is None and grader_name(responses[0].data_source, self._settings) in GRADERS:
-            return [replace(grades[0], score=score_of_failure(self._settings, responses[0].cut_off))]
-        return grades
+    async def _grade(self, responses: list[Response], group: CallGroup) -> list[Grade]:
+        first = responses[0]
+        is_built_in = not self._always_runs_user_code and grader_name(first.data_source, self._settings) in GRADERS
+        work = self._dispatcher.grade(responses, group, runs_user_code=not is_built_in)
+        grades = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+        if is_built_in and math.isnan(grades[0].score):
+            return [replace(grades[0], score=score_of_failure(self._settings, first.cut_off))]
+        return [self._limit_part_names(grade) for grade in grades]
+
+    def _limit_part_names(self, grade: Grade) -> Grade:
+        for name in grade.parts:
+            if len(self._part_names) < MAX_PART_NAMES:
+                self._part_names.add(name)
+        if self._part_names.issuperset(grade.parts):
+            return grade
+        if not self._has_dropped_parts:
+            self._has_dropped_parts = True
+            self._say(f"The reward has returned numbers under {MAX_PART_NAMES:,} names. Further names are not logged.")
+        return replace(grade, parts={name: value for name, value in grade.parts.items() if name in self._part_names})
+
+    def _serve(self) -> None:
+        """On leaving, the runner cancels whatever still waits for a grade, and closes the loop."""
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner, suppress(asyncio.CancelledError):
+            runner.get_loop().run_until_complete(self._serving)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.stop()
-        self._pool.join()
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._serving.cancel)
+        self._thread.join()
         self._output.close()
         self._relay.join(timeout=2)  # a process that left its group may still hold the pipe
-
-
-def _relay(printed: Connection, log: Callable[[str], Any]) -> None:
-    with printed, open(printed.fileno(), encoding="utf-8", errors="replace", closefd=False) as lines:
-        for line in lines:
-            log(line)

@@ -1,55 +1,116 @@
 """What runs in one reward process."""
 
+import asyncio
 import importlib
 import io
 import multiprocessing
 import os
 import resource
+import signal
+import socket
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rlcore.errors import UserError
-from rlcore.rewards.grades import failed
 from rlcore.rewards.scorer import Scorer
-from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
-from rlcore.types import Grade, Response
+from workers.reward.deadlines import CURRENT_DEADLINE, Deadline, DeadlineLoop
+from workers.reward.messages import (
+    Graded,
+    GradeRequest,
+    Loaded,
+    LoadFailed,
+    Ready,
+    RewardSpec,
+    ThreadStatus,
+    TimedOut,
+    encode,
+    receive,
+)
 
-_scorer: Scorer | str = "the reward has not loaded"  # or the reason why there is none
+_CHECK_SECONDS = 0.1
 
 
-def start(
-    custom: CustomRewardSettings, settings: RewardSettings, plugins: list[str], preload: list[str], output: Connection
-) -> None:
-    """Loads the reward, and the `preload` modules, before any deadline runs.
-
-    All that this process and its own print goes to `output`.
-    """
-    global _scorer
+def main(spec: RewardSpec, driver: socket.socket, status: ThreadStatus, output: Connection) -> None:
+    """Loads the reward and grades until the process is killed. All that it and its children print goes to `output`."""
     _die_with_driver()
-    for stream in (sys.stdout, sys.stderr):
-        assert isinstance(stream, io.TextIOWrapper)
-        os.dup2(output.fileno(), stream.fileno())
-        stream.reconfigure(line_buffering=True)  # so that a killed process has lost nothing
-    for module in preload:
+    _redirect_output(output)
+    _restore_multiprocessing_defaults()
+    driver.setblocking(True)
+    for module in spec.preload:
         importlib.import_module(module)
     try:
-        _scorer = Scorer(custom, settings, plugins)
+        server = _Server(spec, driver, status)
     except UserError as error:
-        _scorer = str(error)
-    _cap_memory(settings.memory_limit_mb)
+        driver.sendall(encode(LoadFailed(str(error))))
+        return
+    _cap_memory(spec.settings.memory_limit_mb)
+    server.run()
 
 
-def load_fault() -> tuple[int, str | None]:
-    """With the process's id."""
-    time.sleep(0.02)  # so that the others get asked too
-    return os.getpid(), _scorer if isinstance(_scorer, str) else None
+class _Server:
+    """Takes another call whenever it has nothing to compute.
 
+    So a plain function gets one call at a time, and an `async` one gets as many as the driver allows.
+    """
 
-def grade(responses: list[Response]) -> list[Grade]:
-    return [failed(_scorer)] * len(responses) if isinstance(_scorer, str) else _scorer.grade(responses)
+    def __init__(self, spec: RewardSpec, driver: socket.socket, status: ThreadStatus) -> None:
+        self._driver = driver
+        self._timeout_seconds = spec.settings.timeout_seconds
+        self._calls: dict[int, tuple[Deadline, asyncio.Task[None]]] = {}
+        self._should_ask = False  # not yet, though the reward file may run the loop as it loads
+        self._loop = DeadlineLoop(status, self._timeout_seconds, on_idle=self._ask_for_call)
+        # With asyncio's few default threads, calls of `asyncio.to_thread` would spend their deadlines in its queue.
+        self._loop.set_default_executor(ThreadPoolExecutor(max(spec.settings.max_concurrency, 32)))
+        self._scorer = Scorer(spec.custom, spec.settings, spec.plugins, spec.columns, loop=self._loop, retry=True)
+
+    def run(self) -> None:
+        self._loop.run(self._serve())
+
+    async def _serve(self) -> None:
+        self._send(Loaded(self._scorer.used_columns))
+        self._loop.add_reader(self._driver, self._start_call)
+        self._should_ask = True
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)  # each turn also shows the driver that the thread is not stuck
+            for deadline, task in list(self._calls.values()):
+                if deadline.expires_at < self._loop.idle_time():
+                    self._answer(TimedOut(deadline.call))
+                    task.cancel()
+
+    def _ask_for_call(self) -> None:
+        if self._should_ask:
+            self._should_ask = False
+            self._send(Ready())
+
+    def _start_call(self) -> None:
+        try:
+            request: GradeRequest = receive(self._driver)
+        except BaseException:  # the next message could not be found, so the driver has to replace this process
+            os._exit(1)
+        self._should_ask = True
+        deadline = self._loop.new_deadline(request.call, self._timeout_seconds * len(request.responses))
+        context = copy_context()
+        context.run(CURRENT_DEADLINE.set, deadline)
+        self._calls[request.call] = deadline, self._loop.create_task(self._grade(request), context=context)
+
+    async def _grade(self, request: GradeRequest) -> None:
+        grades = await self._scorer.grade_async(request.responses)
+        if request.call in self._calls:
+            self._answer(Graded(request.call, grades))
+
+    def _answer(self, message: Graded | TimedOut) -> None:
+        deadline, _ = self._calls.pop(message.call)
+        deadline.is_over = True
+        if not self._calls:
+            signal.alarm(0)  # one that the reward left set would go off in a later call
+        self._send(message)
+
+    def _send(self, message: object) -> None:
+        self._driver.sendall(encode(message))
 
 
 def _die_with_driver() -> None:
@@ -62,6 +123,22 @@ def _die_with_driver() -> None:
     driver = multiprocessing.parent_process()
     assert driver is not None
     subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=driver.sentinel)
+
+
+def _redirect_output(output: Connection) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        assert isinstance(stream, io.TextIOWrapper)
+        # With line buffering, a process that is killed has lost nothing.
+        stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
+        os.dup2(output.fileno(), stream.fileno())
+
+
+def _restore_multiprocessing_defaults() -> None:
+    """Lets the reward start processes as a script does: with the platform's start method, and not from a daemon."""
+    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.current_process().daemon = False
+    # A forked child that ran this process's event loop would take the driver's requests.
+    os.register_at_fork(after_in_child=lambda: asyncio.set_event_loop(asyncio.new_event_loop()))
 
 
 def _cap_memory(limit_mb: int) -> None:

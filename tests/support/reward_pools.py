@@ -1,0 +1,42 @@
+"""Real reward pools on a reward given as source text."""
+
+import asyncio
+from contextlib import contextmanager
+
+from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
+from rlcore.types import Response
+from workers.reward.pool import RewardPool
+
+# Put before a reward's source, it makes every wait and limit of the retries a hundred times shorter.
+QUICK_RETRIES = "import rlcore.rewards.retries\nrlcore.rewards.retries.PATIENCE_SECONDS = 0.2\n"
+
+
+@contextmanager
+def open_pool(folder, source, log=print, say=print, columns=(), options=None, as_plugin=False, **settings):
+    file = folder / "my_reward.py"
+    file.write_text(source)
+    custom = CustomRewardSettings(path=None if as_plugin else str(file), reward_kwargs=options or {})
+    reward = RewardSettings(**{"num_workers": 1} | settings)
+    plugins = [str(file)] if as_plugin else []
+    with RewardPool(custom, reward, [], log, plugins=plugins, columns=columns, say=say) as pool:
+        pool.check()
+        yield pool
+
+
+def grade_groups(pool, *groups):
+    """Grades the groups at once, as the collector does. A group lists texts or responses. Returns one flat list."""
+
+    async def arrivals(group):
+        for number, item in enumerate(group):
+            yield number, Response(item, "arithmetic", "42") if isinstance(item, str) else item
+
+    async def step():
+        tasks = [asyncio.create_task(pool.grade(arrivals(group))) for group in groups]
+        await asyncio.gather(*tasks, return_exceptions=True)
+        return [task.result() for task in tasks]
+
+    return [grades[number] for grades in asyncio.run(step()) for number in range(len(grades))]
+
+
+def outcomes(grades):
+    return [grade.error or grade.score for grade in grades]
