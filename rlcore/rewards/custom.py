@@ -1,9 +1,7 @@
 """Calls a user's reward function as verl's managers do."""
 
-import importlib
 import inspect
 import reprlib
-import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -11,6 +9,7 @@ from typing import Any, Self
 from rlcore.errors import UserError, suggest
 from rlcore.rewards.arguments import Arguments, SignatureMismatch
 from rlcore.rewards.event_loop import RewardLoop
+from rlcore.rewards.final_answer import grading
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Response
 from rlcore.user_code import load_module
@@ -34,8 +33,6 @@ class CustomReward:
             self.arguments = Arguments(function, name, manager, options or {}, columns)
         except SignatureMismatch as mismatch:
             raise UserError(f"{name} in {file} cannot be called as a reward: {mismatch}") from None
-        if "math_verify" in sys.modules:
-            importlib.import_module("rlcore.rewards.maths")  # which repairs the parser for the file too
 
     @classmethod
     def load(cls, custom: CustomRewardSettings, settings: RewardSettings, columns: Collection[str]) -> Self:
@@ -58,9 +55,10 @@ class CustomReward:
     async def call(self, responses: Sequence[Response], loop: RewardLoop) -> list[Any]:
         """Calls the function once, and returns its result for each response. Only `takes_lists` allows several."""
         positional, keywords = self.arguments.build(responses)
-        result = await loop.call_outside_loop(partial(self._function, *positional, **keywords))
-        while inspect.isawaitable(result):  # an `async` decorator may hand on a coroutine without awaiting it
-            result = await result
+        with grading(*responses):
+            result = await loop.call_outside_loop(partial(self._function, *positional, **keywords))
+            while inspect.isawaitable(result):  # an `async` decorator may hand on a coroutine without awaiting it
+                result = await result
         if not self.takes_lists:
             return [result[0] if self._manager == "prime" and isinstance(result, list | tuple) else result]
         if isinstance(result, dict | str) or not hasattr(result, "__len__") or len(result) != len(responses):

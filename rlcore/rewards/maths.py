@@ -9,13 +9,13 @@ from itertools import pairwise
 from typing import Any
 
 import sympy
-from latex2sympy2_extended.antlr_parser import PSParser
 from math_verify import LatexExtractionConfig, parse, verify
 from math_verify.errors import TimeoutException
 from math_verify.utils import timeout
 
 from rlcore.rewards.ground_truths import MAX_ANSWER_CHARACTERS, maths_answers
 from rlcore.rewards.markup import without_markdown, without_maths_delimiters
+from rlcore.rewards.math_verify_repair import repair_math_verify
 from rlcore.rewards.notation import as_standard_latex, ignored_details
 from rlcore.rewards.verdict import NO_ANSWER, UNPARSABLE, Verdict, judged
 
@@ -27,9 +27,7 @@ _WHOLE_BOX = LatexExtractionConfig(
     normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
 )
 
-# Hydra pins antlr 4.9. The parser made for that version lacks a rule that its caller asks about, so `25\%` fails.
-if not hasattr(PSParser.AtomContext, "FUNC_GAMMA"):
-    PSParser.AtomContext.FUNC_GAMMA = lambda _: None
+repair_math_verify()
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limits are off
 
 

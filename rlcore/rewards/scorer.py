@@ -78,7 +78,8 @@ class Scorer:
         reward = self._custom or self._registered.get(name or "")
         if reward:
             return (await self._ask(reward, [response]))[0]
-        if name is None:  # unless a reward model scores it, such a source is refused before the run
+        has_no_answer = response.ground_truth is None and not self._settings.needs_accuracy
+        if name is None or has_no_answer:  # unless a reward model scores it, such a row is refused before the run
             return Grade(0.0)
         try:
             return built_in_grade(name, response, self._settings)

@@ -150,3 +150,26 @@ def test_a_file_that_loads_in_only_one_of_the_processes_is_refused(tmp_path):
         pytest.raises(UserError, match="FileExists"),
     ):
         pool.check()
+
+
+def test_a_file_in_the_working_folder_does_not_hide_math_verify_from_the_built_in_reward(tmp_path, monkeypatch):
+    (tmp_path / "math_verify.py").write_text("raise RuntimeError('the file in the working folder was imported')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as `python -m` does
+    with RewardPool(CustomRewardSettings(), RewardSettings(num_workers=1), ["math"], print) as pool:
+        pool.check()
+
+
+def test_a_reward_file_that_calls_a_built_in_reward_knows_that_the_prompt_opened_the_thinking(tmp_path):
+    source = (
+        "from rlcore.rewards import gsm8k_score\n"
+        "async def compute_score(solution_str, ground_truth): return gsm8k_score(solution_str, ground_truth)\n"
+    )
+
+    async def arrivals():
+        for number, starts_in_thinking in enumerate([False, True]):
+            yield number, Response("#### 7", "mine", "7", starts_in_thinking=starts_in_thinking)
+
+    with pool_of(tmp_path, source) as pool:
+        grades = asyncio.run(pool.grade(arrivals()))
+    assert [grades[number].score for number in (0, 1)] == [1, 0]

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from rlcore.errors import UserError
 from rlcore.rewards.scorer import Scorer
+from rlcore.user_code.hooks import register
 from workers.reward.deadlines import CURRENT_DEADLINE, Deadline, DeadlineLoop
 from workers.reward.messages import (
     Graded,
@@ -40,6 +41,7 @@ def main(spec: RewardSpec, driver: socket.socket, status: ThreadStatus, output: 
     _redirect_output(output)
     _restore_multiprocessing_defaults()
     driver.setblocking(True)
+    register(os.getcwd())  # `python -m` puts it first on the path, where a math_verify.py would hide the package
     for module in spec.preload:
         importlib.import_module(module)
     try:
