@@ -245,6 +245,29 @@ def test_a_parameter_of_the_engines_that_no_tensor_reaches_is_named(engine, monk
         asyncio.run(engine.load_weights(weights_of(policy(1), leave_out="model.norm.weight"), 1))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [on(name, 2, embeddings, slow=embeddings == "tied") for name in EXTERNAL for embeddings in ("untied", "tied")],
+)
+def test_a_rank_whose_vocabulary_is_all_padding_takes_a_sync(cluster, tmp_path, case):
+    """The engines pad 20 tokens to 64 before they split them, which leaves the second rank no real row."""
+    name, devices, embeddings = case
+    sizes = SIZES | {"vocab_size": 20, "tie_word_embeddings": embeddings == "tied"}
+    models = [make_model("qwen2", seed, **sizes) for seed in range(2)]
+    requests = [Request(i, [3, 19, 4, 11], Sampling(12, temperature=i % 2), i) for i in range(4)]
+    with running(name, devices, save_model(tmp_path, models[0])) as engine:
+        for version, model in enumerate(models):
+            asyncio.run(engine.load_weights(weights_of(model), version))
+            asyncio.run(engine.wake())
+            assert_scored_by(model, requests, answers(engine, requests))
+
+        missed = "model.embed_tokens.weight" if embeddings == "tied" else "lm_head.weight"
+        for member in engine.members:
+            del member._shapes[missed]
+        with pytest.raises(WeightSyncError, match=f"no tensor reached its {missed}"):
+            asyncio.run(engine.load_weights(weights_of(models[0], leave_out=missed), 2))
+
+
 @pytest.mark.gpu
 def test_sleep_frees_the_cards_memory_at_every_step(engine):
     def free_after(*calls):

@@ -43,4 +43,20 @@ def fault_of(work: Callable[[], object]) -> str | None:
 
 
 def _marked(model: nn.Module) -> dict[str, nn.Parameter]:
-    return {name: p for name, p in model.named_parameters() if p.is_floating_point() and p.numel()}
+    """The parameters of this rank that every sync must write to."""
+    padding = {id(p) for module in model.modules() if _is_all_padding(module) for p in module.parameters()}
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if parameter.is_floating_point() and parameter.numel() and id(parameter) not in padding
+    }
+
+
+def _is_all_padding(module: nn.Module) -> bool:
+    """Whether this is a shard of an embedding or output layer that holds no token of the vocabulary.
+
+    Both engines pad the vocabulary before they split it, so the last ranks may have nothing to load. The first rank
+    always has real rows, and so still shows a tensor that did not arrive.
+    """
+    shard = getattr(module, "shard_indices", None)
+    return shard is not None and shard.num_org_elements == 0
