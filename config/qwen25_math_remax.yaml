@@ -38,6 +38,8 @@ actor_rollout_ref:
 
 algorithm:
   adv_estimator: remax
+  rollout_correction:
+    bypass_mode: true  # that run clipped against the sampler's log-probs, with no importance weights
 
 pipeline:
   rollout_gpus: 3

@@ -7,9 +7,15 @@ from functools import partial
 import torch
 
 from rlcore.algorithms.advantages import estimate_advantages, lambda_returns
-from rlcore.algorithms.correction import importance_weights
+from rlcore.algorithms.correction import importance_divisor
 from rlcore.algorithms.kl_control import KLPenalty, kl_loss_coefficient
-from rlcore.algorithms.objective import GAP_METRIC, RATIO_MOMENTS, ActorObjective, CriticObjective
+from rlcore.algorithms.objective import (
+    GAP_METRIC,
+    ActorObjective,
+    CriticObjective,
+    needs_old_logprobs,
+    with_effective_sample_sizes,
+)
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.algorithms.rollouts import Rollouts
 from rlcore.algorithms.selection import resample
@@ -88,9 +94,7 @@ class Learner:
     def _score(self, batch: Batch, actor_updates: int) -> Batch:
         """Makes the forward passes whose results are used, and no other."""
         settings, in_reward = self._settings, self._algorithm.use_kl_in_reward
-        # A lone update's own log-probs are the old ones, unless the driver needs them beforehand.
-        for_actor = actor_updates > 1 or (actor_updates and (self._correction.rollout_is or self._loss.pick))
-        needs_old = (in_reward or for_actor) and not self._correction.bypass_mode
+        needs_old = needs_old_logprobs(settings, actor_updates)
         needs_reference = in_reward or (actor_updates and settings.uses_reference)
         for needed, phase, column, method in [
             (needs_old, "old_log_prob", "old_logprobs", TrainingWorker.actor_logprobs),
@@ -122,17 +126,20 @@ class Learner:
     ) -> Metrics:
         actor, limit = self._settings.actor_rollout_ref.actor, self._settings.data.max_response_length
         coefficient, metrics = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps), Metrics()
-        if self._correction.rollout_is:
-            weights, metrics = importance_weights(batch, self._correction)
-            batch = batch.with_columns(importance=weights)
         if actor.has_kl_loss:
             metrics["actor/kl_coef"] = coefficient
-        lags, streams = self._settings.lags, self._settings.streams
-        objective = ActorObjective(actor, self._loss, limit, coefficient, self._correction.bypass_mode, streams)
+        objective = ActorObjective(
+            settings=actor,
+            policy_loss=self._loss,
+            response_limit=limit,
+            kl_coefficient=coefficient,
+            correction=self._correction,
+            importance_divisor=importance_divisor(batch, self._correction),
+            ratio_moments=self._settings.streams,
+        )
+        lags = self._settings.lags
         gaps = probe_gaps(probe, self._workers.call(TrainingWorker.actor_logprobs, probe)) if probe else {}
         # Older samples differ from the trainer by what it has learned since, so only a probe shows a fault.
         metrics |= self._actor.update(batch, rows, objective, step, lambda first: check(gaps if lags else first | gaps))
-        mean, mean_square = (metrics.pop(name, 0) for name in RATIO_MOMENTS)
-        if mean_square:
-            metrics["pipeline/ess"] = mean**2 / mean_square
+        metrics = with_effective_sample_sizes(metrics)
         return metrics | ({PROBE_METRIC: gaps[GAP_METRIC]} if lags and gaps else gaps)

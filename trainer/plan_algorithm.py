@@ -102,6 +102,8 @@ def _loss(settings: Settings) -> Iterator[str]:
         yield "against the sampler's log-probs"
     if correction.rollout_is:
         yield f"{correction.rollout_is} importance weights up to {correction.rollout_is_threshold:g}"
+    if correction.normalizes_weights:
+        yield "divided by their mean"
     if actor.entropy_coeff:
         yield f"entropy bonus {actor.entropy_coeff:g}"
     if actor.has_kl_loss:

@@ -41,8 +41,11 @@ def pipeline_warnings(settings: Settings) -> Iterator[str]:
             "Set reward.reward_manager.name=naive if the function allows it."
         )
     loss = settings.actor_rollout_ref.actor.policy_loss.loss_mode
-    if loss == "gpg" and not settings.correction.rollout_is:
-        yield "gpg has no ratio, so nothing corrects for the lag. Set algorithm.rollout_correction.rollout_is=token."
+    if loss == "gpg" and settings.correction.bypass_mode:
+        yield (
+            "gpg has no ratio, so in bypass mode nothing corrects for the lag. "
+            "Set algorithm.rollout_correction.bypass_mode=false."
+        )
 
 
 def _sides(settings: Settings, per_node: int | None) -> str:

@@ -1,27 +1,49 @@
-"""Importance weights, for the gap between the engine that sampled and the trainer that scores."""
+"""Truncated importance weights, for the gap between the policy that sampled and the policy that is trained.
 
+A weight depends on its own response alone, so the loss computes it in each micro-batch. Only batch normalisation
+needs the whole step's log-probs beforehand.
+"""
+
+import torch
 from torch import Tensor
 
 from rlcore.batch import Batch
 from rlcore.settings.schema.algorithm import CorrectionSettings
-from rlcore.types import Metrics
 
 
-def importance_weights(batch: Batch, settings: CorrectionSettings) -> tuple[Tensor, Metrics]:
-    """[response tokens], from the columns `old_logprobs` and `sampler_logprobs`."""
-    trained, by_sequence = batch.loss_mask, settings.rollout_is == "sequence"
-    log_ratio = (batch.columns["old_logprobs"] - batch.columns["sampler_logprobs"]) * trained
-    if by_sequence:
-        log_ratio, trained = batch.per_row_sum(log_ratio), batch.per_row_sum(trained.long()) > 0
-    ratio = log_ratio.clamp(-20, 20).exp()
-    weights = ratio.clamp(max=settings.rollout_is_threshold)
-    counted = weights[trained]
-    figures = {
-        "mean": counted.mean(),
-        "ratio_fraction_high": (ratio[trained] > counted).float().mean(),
-        "eff_sample_size": counted.mean().square() / counted.square().mean(),
-    }
-    if settings.rollout_is_batch_normalize and len(counted):
-        weights = weights / counted.mean()
-    metrics = {f"rollout_corr/rollout_is_{name}": float(value) for name, value in figures.items() if len(counted)}
-    return batch.per_token(weights) if by_sequence else weights, metrics
+def importance_ratios(
+    old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, rows: Tensor, settings: CorrectionSettings
+) -> Tensor:
+    """The trainer's probability over the sampler's, before the cap, of each token or of the response that it is in.
+
+    All tensors are [tokens], of whole responses. `rows` gives each token's response, and `mask` the trained tokens.
+    """
+    log_ratio = torch.where(mask, old_logprobs - sampler_logprobs, 0)
+    if settings.rollout_is == "sequence":
+        responses, response_of_token = rows.unique_consecutive(return_inverse=True)
+        sums = log_ratio.new_zeros(len(responses)).index_add(0, response_of_token, log_ratio)
+        log_ratio = sums[response_of_token]
+    return log_ratio.clamp(-20, 20).exp()
+
+
+def averaging_shares(batch: Batch, settings: CorrectionSettings) -> Tensor:
+    """Each token's share [response tokens] in a mean of the weights, which is over trained tokens or responses."""
+    shares = batch.loss_mask.float()
+    if settings.rollout_is == "sequence":
+        shares = shares / batch.per_token(batch.per_row_sum(shares).clamp(min=1))
+    return shares / shares.sum().clamp(min=1)
+
+
+def importance_divisor(batch: Batch, settings: CorrectionSettings) -> float:
+    """What a step's weights are divided by: their mean with batch normalisation, which reads `old_logprobs`, else 1."""
+    if not (settings.normalizes_weights and batch.loss_mask.any()):
+        return 1.0
+    ratios = importance_ratios(
+        old_logprobs=batch.columns["old_logprobs"],
+        sampler_logprobs=batch.columns["sampler_logprobs"],
+        mask=batch.loss_mask,
+        rows=batch.per_token(torch.arange(len(batch))),
+        settings=settings,
+    )
+    weights = ratios.clamp(max=settings.rollout_is_threshold)
+    return float((weights * averaging_shares(batch, settings)).sum())

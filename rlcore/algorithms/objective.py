@@ -5,25 +5,60 @@ the rows in any parts.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from rlcore.algorithms.aggregation import loss_weights
+from rlcore.algorithms.correction import averaging_shares, importance_ratios
 from rlcore.algorithms.kl import kl_estimate
-from rlcore.algorithms.policy_losses import PolicyInputs, PolicyLoss, PolicyOutputs, picked_tokens
+from rlcore.algorithms.policy_losses import POLICY_LOSSES, PolicyInputs, PolicyLoss, PolicyOutputs, picked_tokens
 from rlcore.batch import Batch
 from rlcore.errors import UserError
 from rlcore.settings import names
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.algorithm import CorrectionSettings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings
+from rlcore.types import Metrics
 
 Columns = Mapping[str, Tensor]  # each [tokens]
 Result = tuple[Tensor, dict[str, Tensor]]  # a micro-batch's share of the mini-batch's loss and metrics, all scalars
 
 GAP_METRIC = "training/rollout_logprobs_diff_mean"
-RATIO_MOMENTS = ("ratio/mean", "ratio/mean_square")  # of the trainer's probability over the sampler's
+# The mean and the mean square of the trainer's probability over the sampler's, and of the importance weights.
+_RATIO_MEAN = "ratio/mean"
+_RATIO_MEAN_SQUARE = "ratio/mean_square"
+_WEIGHT_MEAN = "rollout_corr/rollout_is_mean"
+_WEIGHT_MEAN_SQUARE = "rollout_corr/rollout_is_mean_square"
+
+
+def needs_old_logprobs(settings: Settings, actor_updates: int) -> bool:
+    """Whether a step with this many updates of the actor needs a forward pass for the old log-probs.
+
+    A single update's own log-probs are the old ones, so it needs the pass only where the driver reads them first.
+    """
+    if settings.correction.bypass_mode:
+        return False
+    if settings.algorithm.use_kl_in_reward or actor_updates > 1:
+        return True
+    loss = POLICY_LOSSES.get(settings.actor_rollout_ref.actor.policy_loss.loss_mode)  # an estimate loads no plugins
+    picks_tokens = loss is not None and loss.pick is not None
+    return actor_updates == 1 and (picks_tokens or settings.correction.normalizes_weights)
+
+
+def with_effective_sample_sizes(metrics: Metrics) -> Metrics:
+    """Replaces the moments among a step's summed metrics by the effective sample sizes that they give."""
+    metrics = dict(metrics)
+    ratio_mean = metrics.pop(_RATIO_MEAN, 0)
+    ratio_mean_square = metrics.pop(_RATIO_MEAN_SQUARE, 0)
+    if ratio_mean_square:
+        metrics["pipeline/ess"] = ratio_mean**2 / ratio_mean_square
+    weight_mean_square = metrics.pop(_WEIGHT_MEAN_SQUARE, 0)
+    if weight_mean_square:
+        metrics["rollout_corr/rollout_is_eff_sample_size"] = metrics[_WEIGHT_MEAN] ** 2 / weight_mean_square
+    return metrics
 
 
 def sampler_gaps(own: Tensor, sampled: Tensor) -> dict[str, Tensor]:
@@ -44,14 +79,16 @@ class ActorObjective:
     """Policy loss, entropy bonus and KL loss.
 
     It reads `advantages` and `sampler_logprobs`, and `ref_logprobs` with a KL loss. Without `old_logprobs`, this is
-    the step's only update, or the sampler's stand in for them. `importance` weights the policy loss, if it is there.
+    the step's only update, or the sampler's stand in for them.
+    Importance weights apply to the policy loss alone.
     """
 
     settings: ActorSettings
     policy_loss: PolicyLoss
     response_limit: int
     kl_coefficient: float = 0.0
-    bypass: bool = False
+    correction: CorrectionSettings = field(default_factory=CorrectionSettings)
+    importance_divisor: float = 1.0
     ratio_moments: bool = False
 
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
@@ -62,6 +99,8 @@ class ActorObjective:
         always = bool(settings.entropy_coeff or self.kl_coefficient or not self.policy_loss.needs_advantage)
         weights = loss_weights(mini_batch, mode, scale)
         fixed = names.FIXED_AGGREGATION.get(settings.policy_loss.loss_mode)
+        if self.correction.rollout_is:
+            mini_batch = mini_batch.with_columns(importance_shares=averaging_shares(mini_batch, self.correction))
         return mini_batch.with_columns(
             loss_weights=weights,
             policy_weights=loss_weights(mini_batch, fixed, scale) if fixed else weights,
@@ -74,7 +113,8 @@ class ActorObjective:
     def __call__(self, outputs: tuple[Tensor, ...], columns: Columns) -> Result:
         (logprobs, entropy), settings, sampled = outputs, self.settings, columns["sampler_logprobs"]
         own = columns.get("old_logprobs", logprobs.detach())
-        old, mask = sampled if self.bypass else own, columns["mean_weights"] > 0
+        old = sampled if self.correction.bypass_mode else own
+        mask = columns["mean_weights"] > 0
         inputs = PolicyInputs(logprobs, old, columns["advantages"], mask, columns["rows"], columns["picked"])
         policy = self._policy(inputs)
 
@@ -84,10 +124,16 @@ class ActorObjective:
             means["actor/token_entropy"] = entropy
         if self.ratio_moments:
             ratio = (own - sampled).clamp(-20, 20).exp()
-            means |= dict(zip(RATIO_MOMENTS, (ratio, ratio.square()), strict=True))
+            means |= {_RATIO_MEAN: ratio, _RATIO_MEAN_SQUARE: ratio.square()}
         metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
 
-        loss = metrics["actor/pg_loss"] = (policy.loss * columns.get("importance", 1) * columns["policy_weights"]).sum()
+        token_losses = policy.loss
+        if self.correction.rollout_is:
+            importance, importance_metrics = self._importance_weights(inputs, columns)
+            token_losses = token_losses * importance
+            metrics |= importance_metrics
+        loss = (token_losses * columns["policy_weights"]).sum()
+        metrics["actor/pg_loss"] = loss
         metrics["actor/entropy"] = (entropy * columns["loss_weights"]).sum()
         if settings.entropy_coeff:
             loss = loss - settings.entropy_coeff * metrics["actor/entropy"]
@@ -96,6 +142,24 @@ class ActorObjective:
             metrics["actor/kl_loss"] = (kl * columns["loss_weights"]).sum()
             loss = loss + self.kl_coefficient * metrics["actor/kl_loss"]
         return loss, metrics
+
+    def _importance_weights(self, inputs: PolicyInputs, columns: Columns) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weights [tokens], which have no gradient, and this micro-batch's share of their metrics."""
+        ratios = importance_ratios(
+            old_logprobs=inputs.old_logprobs,
+            sampler_logprobs=columns["sampler_logprobs"],
+            mask=inputs.mask,
+            rows=columns["rows"],
+            settings=self.correction,
+        )
+        weights = ratios.clamp(max=self.correction.rollout_is_threshold)
+        averaged = {
+            _WEIGHT_MEAN: weights,
+            _WEIGHT_MEAN_SQUARE: weights.square(),
+            "rollout_corr/rollout_is_ratio_fraction_high": ratios > weights,
+        }
+        metrics = {name: (values * columns["importance_shares"]).sum() for name, values in averaged.items()}
+        return weights / self.importance_divisor, metrics
 
     def _policy(self, inputs: PolicyInputs) -> PolicyOutputs:
         name, options = self.settings.policy_loss.loss_mode, self.settings.policy_loss.loss_kwargs

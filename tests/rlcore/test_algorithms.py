@@ -10,11 +10,11 @@ import torch
 
 from rlcore.algorithms.advantages import ESTIMATORS, estimate_advantages, lambda_returns
 from rlcore.algorithms.aggregation import loss_weights
-from rlcore.algorithms.correction import importance_weights
+from rlcore.algorithms.correction import importance_divisor
 from rlcore.algorithms.kl import kl_estimate
 from rlcore.algorithms.kl_control import KLPenalty, kl_loss_coefficient
 from rlcore.algorithms.lr_schedule import learning_rate
-from rlcore.algorithms.objective import ActorObjective, CriticObjective
+from rlcore.algorithms.objective import ActorObjective, CriticObjective, with_effective_sample_sizes
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.algorithms.rollouts import Rollouts
 from rlcore.algorithms.selection import resample
@@ -74,8 +74,10 @@ def test_policy_losses_and_their_gradients_match_verl(case):
     logprobs, old = flat(INPUTS["logprob"]).requires_grad_(), flat(INPUTS["old_logprob"])
     # verl picks kl_cov's tokens by the new log-probs, so those go in where the old ones would.
     batch = VERL_BATCH.with_columns(advantages=flat(INPUTS["advantage"]), sampler_logprobs=logprobs.detach())
-    columns = objective.prepare(batch, 0).columns | {"old_logprobs": old}
-    columns |= {"importance": flat(INPUTS["is_weight"])} if case["uses_is_weight"] else {}
+    if case["uses_is_weight"]:
+        objective = replace(objective, correction=CorrectionSettings(rollout_is="token", rollout_is_threshold=100))
+    columns = objective.prepare(batch, 0).columns
+    columns |= {"old_logprobs": old, "sampler_logprobs": old - flat(INPUTS["is_weight"]).log()}
     loss, _ = objective((logprobs, old * 0), columns)
     loss.backward()
     assert_close(loss.detach(), case["loss"])
@@ -100,7 +102,7 @@ def random_batch(rng):
     old, *near = (-2 + 0.3 * torch.randn(5, len(batch.loss_mask))).unbind()
     advantages = batch.per_token(torch.randn(rows) * (torch.rand(rows) > 0.3)) * batch.loss_mask
     others = dict(zip(["sampler_logprobs", "ref_logprobs", "values", "returns"], near, strict=True))
-    return batch.with_columns(old_logprobs=old, advantages=advantages, importance=-near[0], **others)
+    return batch.with_columns(old_logprobs=old, advantages=advantages, **others)
 
 
 def gradient_in_parts(objective, batch, parts):
@@ -125,6 +127,8 @@ def test_one_gradient_for_any_split_into_ranks_and_micro_batches(mode, aggregati
         objective = CriticObjective(CriticSettings(loss_agg_mode=aggregation, cliprange_value=0.1), 9)
         if mode != "value":
             objective = objective_of(mode, 9, picks, loss_agg_mode=aggregation, **extras)
+            correction = CorrectionSettings(rollout_is="token" if trial < 4 else "sequence", rollout_is_threshold=1.5)
+            objective = replace(objective, correction=correction)
         batch = objective.prepare(random_batch(rng), trial)
         want, metrics = gradient_in_parts(objective, batch, [range(len(batch))])
 
@@ -199,13 +203,54 @@ def test_kl_in_the_reward_and_its_controllers():
         ({"rollout_is": "token"}, [2, 0.5, 1.5, 1]),
         ({"rollout_is": "sequence"}, [2, 0.75, 0.75, 0.75]),
         ({"rollout_is": "token", "rollout_is_threshold": 5, "rollout_is_batch_normalize": True}, [2, 1 / 3, 1, 2 / 3]),
+        ({"rollout_is": "sequence", "rollout_is_batch_normalize": True}, [16 / 11, 6 / 11, 6 / 11, 6 / 11]),
     ],
 )
 def test_importance_weights(settings, want):
     sampled = torch.full((4,), -3.0)
     old = sampled + torch.tensor([3, 0.5, 1.5, 1]).log()
-    batch = batch_of([1, 3]).with_columns(old_logprobs=old, sampler_logprobs=sampled)
-    assert_close(importance_weights(batch, CorrectionSettings(**settings))[0], want)
+    batch = batch_of([1, 3]).with_columns(old_logprobs=old, sampler_logprobs=sampled, advantages=-torch.ones(4))
+    correction = CorrectionSettings(**settings)
+    divisor = importance_divisor(batch, correction)
+    objective = replace(objective_of(loss_agg_mode="token-sum"), correction=correction, importance_divisor=divisor)
+    logprobs = old.clone().requires_grad_()
+    loss, _ = objective((logprobs, torch.zeros(4)), objective.prepare(batch, 0).columns)
+    loss.backward()
+    assert_close(logprobs.grad, want)
+
+
+@pytest.mark.parametrize(
+    ("level", "weights", "capped_share"), [("token", [2, 0.5, 1.5, 1], 1 / 4), ("sequence", [2, 0.75], 1 / 2)]
+)
+def test_the_metrics_of_importance_weights_leave_out_masked_responses(level, weights, capped_share):
+    logprobs = torch.tensor([3, 0.5, 1.5, 1, 9, 9]).log() - 3
+    batch = batch_of([1, 3, 2]).with_columns(sampler_logprobs=torch.full((6,), -3.0), advantages=torch.ones(6))
+    batch.loss_mask[4:] = False
+    objective = replace(objective_of(), correction=CorrectionSettings(rollout_is=level))
+    _, shares = objective((logprobs, torch.zeros(6)), objective.prepare(batch, 0).columns)
+    metrics = with_effective_sample_sizes({name: float(share) for name, share in shares.items()})
+    want = {
+        "rollout_corr/rollout_is_mean": sum(weights) / len(weights),
+        "rollout_corr/rollout_is_ratio_fraction_high": capped_share,
+        "rollout_corr/rollout_is_eff_sample_size": sum(weights) ** 2 / sum(w**2 for w in weights) / len(weights),
+    }
+    assert {name: value for name, value in metrics.items() if "rollout_corr" in name} == pytest.approx(want)
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize("mode", list(POLICY_LOSSES))
+def test_a_single_update_has_the_same_weighted_gradient_with_no_pass_for_old_logprobs(mode, level):
+    batch = random_batch(random.Random(mode))
+    objective = replace(objective_of(mode), correction=CorrectionSettings(rollout_is=level))
+    with_old = objective.prepare(batch, 0).columns
+    without_old = {name: column for name, column in with_old.items() if name != "old_logprobs"}
+    gradients = []
+    for columns in (with_old, without_old):
+        logprobs = batch.columns["old_logprobs"].clone().requires_grad_()
+        objective((logprobs, torch.zeros_like(logprobs)), columns)[0].backward()
+        gradients.append(logprobs.grad)
+    assert gradients[0].any()
+    assert_close(*gradients)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +273,8 @@ def test_kl_estimates_match_verl(case):
 
 @pytest.mark.parametrize(("ceiling", "want"), [(3, 3 - 1.2), (1e9, 10 - 1.2)])
 def test_the_dual_clip_bounds_only_a_negative_advantage(ceiling, want):
-    objective = replace(objective_of(loss_agg_mode="token-sum", clip_ratio_c=ceiling), bypass=True)
+    bypass = CorrectionSettings(bypass_mode=True)
+    objective = replace(objective_of(loss_agg_mode="token-sum", clip_ratio_c=ceiling), correction=bypass)
     batch = batch_of([1, 1]).with_columns(advantages=flat([[-1, 1]]), sampler_logprobs=flat([[-math.log(10)] * 2]))
     assert_close(objective((flat([[0, 0]]),) * 2, objective.prepare(batch, 0).columns)[0], want)
 

@@ -152,4 +152,27 @@ def test_rollout_correction_under_an_engine_that_lags(run, group_of, monkeypatch
     metrics = read_lines(folder / "metrics.jsonl")[1]
     assert metrics["actor/grad_norm"] == pytest.approx(norm_after(torch.cat(terms).mean(), model), rel=1e-3)
     assert metrics["training/rollout_probs_diff_mean"] > 1e-3
-    assert ("actor_logprobs" in run.calls) == ("bypass" not in correction)
+    assert "actor_logprobs" not in run.calls  # the step has one update
+
+
+def test_the_old_name_of_the_cap_and_batch_normalisation_both_act(run, group_of, monkeypatch):
+    settings = [
+        "actor.optim.lr=0.003",
+        "actor.tis_imp_ratio_cap=1.1",
+        "algorithm.rollout_correction.rollout_is_batch_normalize=true",
+        "rollout.max_logprob_gap=10",
+    ]
+    model = open_plain(run(*settings, name="first") / "final")
+    stale_engine(monkeypatch, group_of(1))
+    folder = run(*settings, "trainer.total_training_steps=2")
+    dump = samples(folder, 2)
+    scores = torch.tensor([sample["score"] for sample in dump]).view(3, 4)
+    advantages = ((scores - scores.mean(1, True)) / (scores.std(1, keepdim=True) + 1e-6)).flatten()
+    advantages = advantages.repeat_interleave(torch.tensor([len(sample["response_ids"]) for sample in dump]))
+    logprobs = torch.cat([plain.logprobs(model, sample["prompt_ids"], sample["response_ids"]) for sample in dump])
+    sampled = torch.tensor([value for sample in dump for value in sample["logprobs"]])
+    weights = (logprobs.detach() - sampled).exp().clamp(max=1.1)
+    assert weights.mean() < 0.95
+    loss = (-advantages * logprobs * weights / weights.mean()).mean()
+    metrics = read_lines(folder / "metrics.jsonl")[1]
+    assert metrics["actor/grad_norm"] == pytest.approx(norm_after(loss, model), rel=1e-3)

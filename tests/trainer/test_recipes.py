@@ -7,6 +7,7 @@ from rlcore.settings.parse import parse_launch
 from tests.support.settings import launch_of
 from trainer.plan import describe_plan
 
+BYPASS = "algorithm.rollout_correction.bypass_mode=true"
 PLANS = {
     "quickstart": "a collapse is told of",
     "qwen3_gsm8k_grpo": "13 updates a step",
@@ -34,6 +35,29 @@ def test_a_recipe_has_no_idle_key_and_its_plan_says_what_it_does(name):
     assert plan.count("Warning") == len(risks) and all(risk in plan for risk in risks)
 
 
+def test_the_pipelined_remax_recipe_keeps_the_loss_of_the_run_that_it_repeats():
+    register_schema()
+    with initialize_config_dir(str(RECIPES), version_base="1.3"):
+        settings = parse_launch(OmegaConf.to_container(compose("qwen25_math_remax"))).settings
+    assert settings.algorithm.rollout_correction.bypass_mode and settings.correction.rollout_is is None
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("pipeline.partial_rollouts=true", "token-mean, token importance weights up to 2, no KL"),
+        ("pipeline.partial_rollouts=true pipeline.max_lag=0", "token-mean, no KL"),
+        (f"pipeline.partial_rollouts=true {BYPASS}", "token-mean, against the sampler's log-probs, no KL"),
+        (
+            "actor.tis_imp_ratio_cap=3 algorithm.rollout_correction.rollout_is_batch_normalize=true",
+            "token importance weights up to 3, divided by their mean",
+        ),
+    ],
+)
+def test_the_plan_names_the_rollout_correction_in_effect(overrides, words):
+    assert words in " ".join(describe_plan(launch_of(*overrides.split())).split())
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
@@ -44,6 +68,8 @@ def test_a_recipe_has_no_idle_key_and_its_plan_says_what_it_does(name):
         ("critic.model.path=m trainer.critic_warmup=9 trainer.total_training_steps=5", "the actor never learns"),
         ("rollout.n=4 algorithm.cut_off.zero_reward=true reward.outcomes.finished.wrong=-1", None),
         ("rollout.n=4 model.lora_rank=8", "ten times"),
+        ("rollout.n=4 actor.policy_loss.loss_mode=gpg pipeline.partial_rollouts=true", None),
+        (f"rollout.n=4 actor.policy_loss.loss_mode=gpg pipeline.partial_rollouts=true {BYPASS}", "nothing corrects"),
     ],
 )
 def test_a_doubtful_combination_is_called_out(overrides, words):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from rlcore import floor
+from rlcore.algorithms.objective import needs_old_logprobs
 from trainer.estimation.fit import Fit, Group
 
 _NETWORK_GB_S = 25  # for each GPU between nodes, as with 200 Gbit/s
@@ -100,7 +101,7 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
         if role in plan.layout.streamed:
             offload_traffic += (updates[role] - 1) * 2 * memory.optimizer
     for phase, budget in plan.scoring_budgets.items():
-        if phase != "old_log_prob" or updates["actor"] > 1:  # a lone update's own log-probs are the old ones
+        if phase != "old_log_prob" or needs_old_logprobs(settings, updates["actor"]):
             role = needs.scoring[phase].role
             seconds += passes(role, budget, 1, needs.models[role].memory.activations.width)
     return float(seconds + offload_traffic / (gpu.host_gb_s * 1e9 * _LINK_EFFICIENCY))

@@ -92,10 +92,17 @@ class Settings(Section):
 
     @property
     def correction(self) -> CorrectionSettings:
-        """The rollout correction in effect, under either of its names. Streamed samples always have one."""
-        correction, cap = self.algorithm.rollout_correction, self.actor_rollout_ref.actor.tis_imp_ratio_cap
+        """The rollout correction in effect, under either of its names.
+
+        Samples that may lag get token importance weights by default. Clipping against the sampler's stale log-probs
+        instead, as bypass mode does, zeroes the gradient of the very tokens that the policy is learning.
+        """
+        correction = self.algorithm.rollout_correction
         if correction.bypass_mode:
             return CorrectionSettings(bypass_mode=True)
-        if cap > 0 and not correction.rollout_is:
-            return CorrectionSettings(rollout_is="token", rollout_is_threshold=cap)
-        return CorrectionSettings(bypass_mode=True) if self.streams and not correction.rollout_is else correction
+        cap = self.actor_rollout_ref.actor.tis_imp_ratio_cap
+        if cap > 0:
+            correction = correction.model_copy(update={"rollout_is_threshold": cap})
+        if correction.rollout_is is None and (cap > 0 or self.lags):
+            correction = correction.model_copy(update={"rollout_is": "token"})
+        return correction

@@ -59,13 +59,17 @@ class CutOffSettings(Section):
 
 class CorrectionSettings(Section):
     rollout_is: Literal["token", "sequence"] | None = None
-    """Weight the policy loss by the trainer's probability over the sampler's, of each token or whole response."""
+    """Weight the policy loss by the trainer's probability over the sampler's. Unset: `token` under lag, else none."""
     rollout_is_threshold: Positive = 2.0
     """The largest weight."""
     rollout_is_batch_normalize: bool = False
     """Divide the weights by their mean over the step."""
     bypass_mode: bool = False
-    """Take the sampler's log-probs as the old ones. It needs no weights, and saves a forward pass."""
+    """Take the sampler's log-probs as the old ones. There are then no weights. Under lag it learns more slowly."""
+
+    @property
+    def normalizes_weights(self) -> bool:
+        return self.rollout_is is not None and self.rollout_is_batch_normalize
 
 
 class AlgorithmSettings(Section):

@@ -133,7 +133,7 @@ class ActorSettings(Section):
     tau_neg: Positive = 1.05
     """And under a negative one."""
     tis_imp_ratio_cap: float = -1
-    """Above 0: `algorithm.rollout_correction.rollout_is=token` with this threshold, as verl 0.5 had it."""
+    """Above 0: verl 0.5's name for `rollout_is_threshold`. It also sets `rollout_is=token` if that is unset."""
     loss_agg_mode: AggregationMode = "token-mean"
     """How token losses become one, over the whole mini-batch."""
     loss_scale_factor: Positive | None = None
