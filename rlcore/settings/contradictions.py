@@ -6,7 +6,8 @@ from rlcore.settings.engines import RESERVED_OPTIONS
 from rlcore.settings.limits import too_many_samples
 from rlcore.settings.names import unknown_names
 from rlcore.settings.schema import Settings
-from rlcore.settings.verl_keys import MODEL, ROLLOUT
+from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 
 
 def contradictions(settings: Settings) -> Iterator[str]:
@@ -18,6 +19,7 @@ def contradictions(settings: Settings) -> Iterator[str]:
     if not settings.trainer.val_only:
         yield from _of_the_algorithm(settings)
         yield from too_many_samples(settings)
+        yield from _of_the_correction(settings)
     if settings.streams:
         yield from _of_the_pipeline(settings)
 
@@ -84,6 +86,17 @@ def _of_the_algorithm(settings: Settings) -> Iterator[str]:
         yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or set it to null."
     if algorithm.cut_off.mask and settings.actor_rollout_ref.rollout.ignore_eos:
         yield f"{ROLLOUT}.ignore_eos cuts every response off, so algorithm.cut_off.mask leaves nothing to train on."
+
+
+def _of_the_correction(settings: Settings) -> Iterator[str]:
+    cap = settings.actor_rollout_ref.actor.tis_imp_ratio_cap
+    threshold = settings.algorithm.rollout_correction.rollout_is_threshold
+    # verl's config files spell out the default threshold, so only a changed one contradicts the cap.
+    if cap > 0 and settings.correction.rollout_is and threshold not in (cap, CorrectionSettings().rollout_is_threshold):
+        yield (
+            f"{ACTOR}.tis_imp_ratio_cap={cap:g} and algorithm.rollout_correction.rollout_is_threshold={threshold:g} "
+            "both set the largest importance weight. Leave one out."
+        )
 
 
 def _of_the_pipeline(settings: Settings) -> Iterator[str]:

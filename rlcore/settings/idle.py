@@ -8,6 +8,7 @@ from rlcore.settings.names import ESTIMATORS, FIXED_AGGREGATION, POLICY_LOSSES
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.schema.trainer import OtherLogger
+from rlcore.settings.superseded import superseded_settings
 from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
 
 _OF_ESTIMATORS = {
@@ -30,7 +31,7 @@ _OF_LOSSES = {
 
 def idle_settings(settings: Settings, stated: Mapping[str, str]) -> dict[str, str]:
     """Each with the reason. `stated` has the setting that each of the launch's own keys means."""
-    off = list(_switched_off(settings))
+    off = [*superseded_settings(settings), *_switched_off(settings)]
     return dict(_overruled(settings)) | {
         spelling: reason
         for spelling, key in stated.items()
@@ -97,7 +98,7 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
             correction.bypass_mode,
             "",
             f"algorithm.rollout_correction.rollout_is {ACTOR}.tis_imp_ratio_cap",
-            "bypass mode needs no importance weights",
+            "algorithm.rollout_correction.bypass_mode is on, which has no importance weights",
         ),
         (not reward.overlong_buffer.enable, "reward.", "overlong_buffer", "the overlong buffer is off"),
         (not reward.reward_model.enable, "reward.", "reward_model", "the reward model is off"),
