@@ -6,11 +6,14 @@ import sys
 
 import pytest
 import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
+from rlcore.data.records import make_row
 from rlcore.errors import UserError
 from tests.support import plain
 from tests.support.engines import DEVICE, EXTERNAL, SIZES, on
-from tests.support.models import open_plain
+from tests.support.models import make_model, open_plain, save_model
 from tests.support.processes import wait_until
 from tests.support.settings import FLOAT32
 from tests.support.workers import ReusableWorker, read_lines, samples
@@ -117,6 +120,19 @@ def test_an_engine_that_stays_awake_gets_new_weights(run_on, engine):
     assert (
         max(line[GAP] for line in read_lines(run_on(engine, *settings, architecture="llama") / "metrics.jsonl")) < 1e-3
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", [on("vllm", 2)])
+def test_a_vocabulary_too_small_to_reach_the_second_rank_trains(run_on, tmp_path, engine):
+    vocabulary = {token: index for index, token in enumerate(["<pad>", "<s>", "</s>", *"0123456789+-= abc"])}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE(vocabulary, [])), pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+    path = save_model(tmp_path / "small", make_model("qwen3", **SIZES | {"vocab_size": 20}), tokenizer)
+    rows = [make_row("arithmetic", f"{i}+1=", str(i + 1), chat=False, index=i) for i in range(6)]
+    folder = run_on(engine, f"model.path={path}", "trainer.total_training_steps=3", rows=rows)
+    assert [line[GAP] < 1e-3 for line in read_lines(folder / "metrics.jsonl")] == [True] * 3
 
 
 @pytest.mark.slow
