@@ -64,6 +64,7 @@ def test_calls_overlap_up_to_the_limit_over_all_processes(tmp_path):
     assert max(outcomes(grades)) == 12
 
 
+@pytest.mark.slow
 def test_a_plugins_weighted_part_overlaps(tmp_path):
     source = COUNTING + "@reward('judged')\nasync def part(solution_str):\n    return await judge(solution_str)"
     settings = {"weights": {"accuracy": 1, "judged": 0.5}, "max_concurrency": 12, "timeout_seconds": 5}
@@ -114,10 +115,10 @@ async def compute_score(solution_str):
     ("text", "words"),
     [
         ("blocks in a task", "reward.timeout_seconds=1"),
-        ("hangs in C", "reward.timeout_seconds=1"),
+        pytest.param("hangs in C", "reward.timeout_seconds=1", marks=pytest.mark.slow),
         ("crashes", "status 7"),
-        ("crashes in a thread", "status 8"),
-        ("exits in a task", "SystemExit"),
+        pytest.param("crashes in a thread", "status 8", marks=pytest.mark.slow),
+        pytest.param("exits in a task", "SystemExit", marks=pytest.mark.slow),
     ],
 )
 def test_a_call_that_takes_its_process_down_fails_alone(tmp_path, text, words):

@@ -50,12 +50,13 @@ def test_a_reward_that_always_blocks_its_process_is_given_up(tmp_path, definitio
         grade_groups(pool, *groups_of("hang", 128))
 
 
+@pytest.mark.slow
 def test_an_outage_that_begins_in_the_middle_of_a_step_is_noticed(tmp_path):
     with open_pool(tmp_path, HANGING, **SHORT_DEADLINE) as pool, pytest.raises(NoGrades):
         grade_groups(pool, ["fine", "last before the outage"], *groups_of("fine", 128))
 
 
-@pytest.mark.parametrize("hanging_first", [True, False])
+@pytest.mark.parametrize("hanging_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_whole_groups_of_hanging_answers_are_no_outage(tmp_path, hanging_first):
     hanging, fine = groups_of("hang", 3, size=7), groups_of("fine", 1)
     with open_pool(tmp_path, HANGING, **SHORT_DEADLINE) as pool:
