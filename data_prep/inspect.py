@@ -25,7 +25,11 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
     training, validation = find_files(data.train_files), find_files(data.val_files)
     if not training and not validation:
         raise UserError("Give a data file, or data.train_files=FILE.")
-    answers, codec = OwnAnswers(settings), _open_codec(settings)
+    columns: set[str] = set()
+    if settings.custom_reward_function.path or settings.trainer.plugins:
+        columns = {name for row in read_rows([*training, *validation], data) for name in row.columns}
+    answers = OwnAnswers(settings, columns)
+    codec = _open_codec(settings)
     if codec and (unused := codec.unused_template_options()):
         yield f"Warning: the chat template has no use for data.apply_chat_template_kwargs.{unused[0]}.\n"
     held_out = {fingerprint(row.question) for row in read_rows(validation, data)}

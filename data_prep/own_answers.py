@@ -2,7 +2,7 @@
 
 import io
 import signal
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any, Literal, NoReturn
 
@@ -29,11 +29,12 @@ Finding = tuple[Literal["accepted", "refused", "untried"], str]  # with the form
 
 
 class OwnAnswers:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, columns: Collection[str]) -> None:
+        """`columns` names the data's columns, which a user's reward may take as arguments."""
         self._reward, self.custom_path = settings.reward, settings.custom_reward_function.path
         self._forms = list(USUAL_FORMS)
         with _quiet():
-            self._scorer = Scorer(settings.custom_reward_function, settings.reward, settings.trainer.plugins)
+            self._scorer = Scorer(settings.custom_reward_function, settings.reward, settings.trainer.plugins, columns)
 
     def reward_of(self, data_source: str) -> str | None:
         return self.custom_path or grader_name(data_source, self._reward)

@@ -118,6 +118,12 @@ def test_a_custom_reward_must_tell_the_answer_from_a_wrong_one(report, reward, b
     assert words in said and "\x1b" not in said and "Traceback" not in said
 
 
+def test_a_custom_reward_may_take_a_column(report, tmp_path):
+    (tmp_path / "by_column.py").write_text("def compute_score(solution_str, target): return target == solution_str")
+    said = report([row("a", "1", "mine") | {"target": "1"}], f"custom_reward_function.path={tmp_path}/by_column.py")
+    assert "accepts 1 of 1" in said
+
+
 def test_prompts_that_are_templated_already(report):
     text = "<|im_start|>user\nhi<|im_end|>"
     said = report([row("a <b> |c|"), row(text), row("x") | {"prompt": text}])

@@ -89,3 +89,10 @@ def compute_score(solution_str):
 """
     with open_pool(tmp_path, source, timeout_seconds=0.3) as pool:
         assert outcomes(grade_groups(pool, *groups_of("sample", 4))) == [1] * 32
+
+
+def test_a_batch_call_that_hangs_does_not_get_a_deadline_for_each_of_its_many_samples(tmp_path):
+    source = "import time\ndef compute_score(solution_strs):\n    time.sleep(20)\n    return [1] * len(solution_strs)"
+    with open_pool(tmp_path, source, reward_manager={"name": "batch"}, timeout_seconds=0.02) as pool:
+        grades = grade_groups(pool, ["a"] * 2000)
+    assert all("timeout_seconds" in grade.error for grade in grades)

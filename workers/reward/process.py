@@ -33,6 +33,7 @@ from workers.reward.messages import (
 )
 
 _CHECK_SECONDS = 0.1
+_MOST_TIMEOUTS_A_BATCH = 30  # or a `batch` call that hangs on a large step would hold the run for a day
 
 
 def main(spec: RewardSpec, driver: socket.socket, status: ThreadStatus, output: Connection) -> None:
@@ -94,7 +95,8 @@ class _Server:
         except BaseException:  # the next message could not be found, so the driver has to replace this process
             os._exit(1)
         self._should_ask = True
-        deadline = self._loop.new_deadline(request.call, self._timeout_seconds * len(request.responses))
+        timeouts = min(len(request.responses), _MOST_TIMEOUTS_A_BATCH)
+        deadline = self._loop.new_deadline(request.call, self._timeout_seconds * timeouts)
         context = copy_context()
         context.run(CURRENT_DEADLINE.set, deadline)
         self._calls[request.call] = deadline, self._loop.create_task(self._grade(request), context=context)

@@ -84,7 +84,7 @@ class RewardSettings(Section):
     num_workers: Count | None = None
     """Processes that grade. Unset: one a core, at most 8."""
     timeout_seconds: Positive = 60
-    """The deadline for one grade. A `batch` call has this for each of its samples."""
+    """The deadline for one attempt at a grade. A `batch` call has this for each of its samples, up to 30."""
     failure_score: float | None = None
     """The score of a failed grade. Unset: the lower of 0 and the step's lowest score for that data source."""
     max_concurrency: Count = 256
