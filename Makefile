@@ -47,7 +47,7 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest -m 'slow and not gpu and not engines' $(ARGS)
 
 test-kills: $(INSTALLED)
-	$(BIN)/pytest tests/trainer/test_recovery.py -k random_moments $(ARGS)
+	$(BIN)/pytest tests/trainer/checkpoints/test_recovery.py -k random_moments $(ARGS)
 
 # It installs nothing, so it runs in any environment that has the project, pytest and an engine.
 test-engines:

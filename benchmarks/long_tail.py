@@ -25,5 +25,5 @@ def _request(number: int, prompt_ids: list[int], sampling: Sampling, seed: int) 
 
 
 if __name__ == "__main__":
-    with mock.patch("trainer.collector.Request", _request):
+    with mock.patch("trainer.rollout.collector.Request", _request):
         main()

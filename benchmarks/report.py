@@ -12,9 +12,9 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.launch import read_lines
+from trainer.checkpoints.run_layout import stored_settings
 from trainer.health.detectors import replay
-from trainer.metrics_file import MetricsFile
-from trainer.run_layout import stored_settings
+from trainer.observability.metrics_file import MetricsFile
 
 STEPS, MOST_SECONDS, MOST_MEGABYTES, MOST_SHARE = 10_000, 10, 5, 0.01
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data_prep.command import Record, Splits, new_parser, protect, run
-from data_prep.fingerprints import fingerprint
+from data_prep.inspection.fingerprints import fingerprint
 from data_prep.outputs import Split
 from data_prep.tables import EXTRACTORS, Entry, read_entries
 from data_prep.terminal import counted, say
@@ -15,8 +15,8 @@ from rlcore.data.errors import brief
 from rlcore.data.files import find_files
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
-from rlcore.rewards.graders import GRADERS, grader_name
-from rlcore.rewards.verdict import BadGroundTruth
+from rlcore.rewards.built_in.graders import GRADERS, grader_name
+from rlcore.rewards.built_in.verdict import BadGroundTruth
 from rlcore.settings.schema.reward import RewardSettings
 
 _DESCRIBED_SOURCES = 10

@@ -8,8 +8,8 @@ from data_prep.outputs import Split
 from data_prep.problems import Problem, Unusable, as_rows, read_problems, text_in
 from data_prep.sources import Source, source_parser
 from data_prep.terminal import counted
-from rlcore.data.columns import Columns
 from rlcore.data.errors import brief
+from rlcore.data.formats.columns import Columns
 from rlcore.errors import UserError
 
 SOURCE = Source(

@@ -6,11 +6,11 @@ from data_prep.command import Splits, run
 from data_prep.outputs import Split
 from data_prep.sources import Source, source_parser
 from data_prep.terminal import counted, say
-from rlcore.data.columns import Columns
+from rlcore.data.formats.columns import Columns
 from rlcore.data.records import make_row
 from rlcore.data.rows import Row, read_rows
 from rlcore.errors import UserError
-from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
+from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.data import DataSettings
 
 SOURCE = Source("BytedTsinghua-SIA/DAPO-Math-17k", "data/dapo-math-17k.parquet", ("train",), Columns("prompt"))

@@ -7,7 +7,7 @@ from data_prep.command import Record, Splits, run
 from data_prep.math import INSTRUCTION as BOXED_INSTRUCTION
 from data_prep.problems import Problem, Unusable, prepare, text_in
 from data_prep.sources import Source, source_parser
-from rlcore.data.columns import Columns
+from rlcore.data.formats.columns import Columns
 
 SOURCE = Source("openai/gsm8k", "main/{split}-00000-of-00001.parquet", ("train", "test"), Columns("question", "answer"))
 INSTRUCTION = 'Let\'s think step by step and output the final answer after "####".'  # verl's, so results compare

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from itertools import islice
 
-from data_prep import report
 from data_prep.command import whole_number
-from data_prep.fingerprints import fingerprint
-from data_prep.launch import is_setting, read_settings
-from data_prep.own_answers import OwnAnswers
-from data_prep.survey import Survey
+from data_prep.inspection import report
+from data_prep.inspection.fingerprints import fingerprint
+from data_prep.inspection.launch import is_setting, read_settings
+from data_prep.inspection.own_answers import OwnAnswers
+from data_prep.inspection.survey import Survey
 from data_prep.terminal import ArgumentParser, reporting_errors, say
 from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows

@@ -5,8 +5,8 @@ from functools import partial
 from data_prep.command import Record, run
 from data_prep.problems import Problem, Unusable, prepare, text_in
 from data_prep.sources import Source, source_parser
-from rlcore.data.columns import Columns
-from rlcore.rewards.answers import last_boxed
+from rlcore.data.formats.columns import Columns
+from rlcore.rewards.built_in.answers import last_boxed
 
 COLUMNS = Columns("problem", others=("answer", "solution", "level", "type", "subject"))
 SOURCE = Source("DigitalLearningGmbH/MATH-lighteval", "data/{split}-00000-of-00001.parquet", ("train", "test"), COLUMNS)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlcore.data.files import as_table, write_tables
-from rlcore.data.readers import BUILT_IN
+from rlcore.data.formats.readers import BUILT_IN
 from rlcore.errors import UserError
 
 _ORIGIN_KEY = b"rlcore.origin"

@@ -8,13 +8,13 @@ from data_prep.command import Record, Splits
 from data_prep.outputs import Split
 from data_prep.sources import Source
 from data_prep.terminal import counted, say
-from rlcore.data.columns import Columns
 from rlcore.data.errors import brief
-from rlcore.data.readers import read_records
+from rlcore.data.formats.columns import Columns
+from rlcore.data.formats.readers import read_records
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
-from rlcore.rewards.graders import GRADERS, grader_name
-from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
+from rlcore.rewards.built_in.graders import GRADERS, grader_name
+from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.reward import RewardSettings
 
 MOST_LEFT_OUT = 0.05  # more than this share, and the file is not the data set that was meant

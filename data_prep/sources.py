@@ -8,8 +8,8 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from data_prep.command import new_parser, output_path, protect
-from rlcore.data.columns import Columns
 from rlcore.data.files import data_files_among, find_files
+from rlcore.data.formats.columns import Columns
 from rlcore.errors import UserError, first_line
 from rlcore.paths import absolute
 

@@ -14,13 +14,13 @@ from data_prep.gsm8k import final_number
 from data_prep.math import boxed_answer
 from data_prep.problems import Unusable, text_in
 from data_prep.terminal import say
-from rlcore.data.columns import Columns, missing_column
 from rlcore.data.errors import Place, brief
+from rlcore.data.formats.columns import Columns, missing_column
+from rlcore.data.formats.readers import read_records
 from rlcore.data.messages import Messages
 from rlcore.data.prompt_columns import PromptColumns
-from rlcore.data.readers import read_records
 from rlcore.errors import UserError
-from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
+from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.data import DataSettings
 
 EXTRACTORS = {"hashes": final_number, "box": boxed_answer}

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from rlcore.redaction import printable
+from rlcore.secrets.redaction import printable
 
 
 class UserError(Exception):

@@ -5,7 +5,7 @@ import sys
 
 from rlcore.settings.parse import Launch
 from trainer.command_line import run_command
-from trainer.console import Console
+from trainer.observability.console import Console
 
 
 def _estimate(launch: Launch, gpu_name: str, as_json: bool) -> bool:

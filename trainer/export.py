@@ -12,7 +12,7 @@ from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, is_ours
 from rlcore.errors import UserError, exit_on_user_error, writing_files
 from rlcore.origin import Origin
 from rlcore.paths import absolute
-from rlcore.redaction import printable
+from rlcore.secrets.redaction import printable
 from rlcore.settings.schema.roles import WeightsSettings
 from trainer.checkpoints.store import CheckpointStore
 

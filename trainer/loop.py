@@ -8,18 +8,18 @@ from rlcore.checkpoint import Progress
 from rlcore.errors import EnginesLost, WorkersLost
 from rlcore.types import Metrics
 from trainer.checkpoints.saver import Saver
-from trainer.experience import Experience
+from trainer.evaluation.validation import BestModel, Validator
 from trainer.health.monitor import Collapsed, Monitor, RollBack
 from trainer.health.stall import Stalled
-from trainer.learner import Learner
-from trainer.metrics import sample_metrics
-from trainer.profiler import Profiler
-from trainer.recorder import Recorder
+from trainer.observability.metrics import sample_metrics
+from trainer.observability.profiler import Profiler
+from trainer.observability.recorder import Recorder
+from trainer.observability.speed import Speedometer
+from trainer.observability.stopwatch import Stopwatch
+from trainer.rollout.experience import Experience
 from trainer.signals import Signals
-from trainer.speed import Speedometer
-from trainer.stopwatch import Stopwatch
-from trainer.validation import BestModel, Validator
-from workers.rollout.worker import OUT_OF_MEMORY_METRIC
+from trainer.update.learner import Learner
+from workers.roles.rollout import OUT_OF_MEMORY_METRIC
 
 
 @dataclass

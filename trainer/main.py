@@ -5,9 +5,9 @@ import gc
 
 from rlcore.settings.parse import Launch
 from trainer.command_line import run_command
-from trainer.console import Console
-from trainer.plan import check_sharding, describe_plan
-from trainer.plan_engine import require_engine
+from trainer.observability.console import Console
+from trainer.plan.describe import check_sharding, describe_plan
+from trainer.plan.engine import require_engine
 
 
 def _train(launch: Launch) -> None:

@@ -9,29 +9,29 @@ from rlcore.checkpoint import Checkpoint, DamagedCheckpoint
 from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
-from trainer.agreement import Disagreement
 from trainer.checkpoints.input_digests import identify_inputs, model_fingerprints
 from trainer.checkpoints.resume import check_finished, check_launch
-from trainer.console import Console
-from trainer.crew import CrewStarter
+from trainer.checkpoints.run_folder import RunFolder
+from trainer.checkpoints.run_layout import check_run_path
+from trainer.evaluation.validation import BestModel
 from trainer.health.failed_grades import beside_reward
 from trainer.health.finding import Finding
 from trainer.health.monitor import Monitor, RollBack
-from trainer.plan import check_sharding, describe_plan, total_steps
-from trainer.plan_engine import check_heads
-from trainer.plan_facts import gather_facts
-from trainer.plan_pipeline import engine_workers
-from trainer.plugins import open_plugins
-from trainer.preflight import open_inputs
-from trainer.recorder import Recorder
+from trainer.observability.console import Console
+from trainer.observability.recorder import Recorder
+from trainer.observability.tracking import Tracking
+from trainer.plan.describe import check_sharding, describe_plan, total_steps
+from trainer.plan.engine import check_heads
+from trainer.plan.facts import gather_facts
+from trainer.plan.pipeline import engine_workers
 from trainer.report.page import REPORT
 from trainer.restarts import Restarts
-from trainer.run_folder import RunFolder
-from trainer.run_layout import check_run_path
 from trainer.session import Session
+from trainer.setup.plugins import open_plugins
+from trainer.setup.preflight import open_inputs
+from trainer.setup.worker_groups import CrewStarter
 from trainer.signals import Signals
-from trainer.tracking import Tracking
-from trainer.validation import BestModel
+from trainer.update.agreement import Disagreement
 from workers.cluster.connection import connect
 from workers.cluster.devices import choose_devices
 from workers.reward.pool import RewardPool

@@ -12,33 +12,33 @@ from rlcore.settings.secrets import redacted_settings
 from trainer.background import background_loop
 from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.resume import changes_the_measure, check_models, describe_resume, progress_of
+from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.saver import Saver
 from trainer.checkpoints.schedule import SaveSchedule
 from trainer.checkpoints.trained_weights import weights_to_validate
-from trainer.collector import Collector
-from trainer.console import Console
-from trainer.crew import Crew, CrewStarter
-from trainer.engines import Engines
-from trainer.experience import Experience, SynchronousExperience, training_draw
+from trainer.evaluation.validation import BestModel, Validator, validation_draw, validation_steps
 from trainer.health.monitor import Monitor
-from trainer.learner import Learner
 from trainer.loop import Loop
-from trainer.preflight import Inputs
-from trainer.profiler import Profiler
-from trainer.prompt_source import PromptSource
-from trainer.recorder import Recorder
-from trainer.reward_model import RewardModel
-from trainer.run_folder import RunFolder
+from trainer.observability.console import Console
+from trainer.observability.profiler import Profiler
+from trainer.observability.recorder import Recorder
+from trainer.observability.speed import Speedometer
+from trainer.observability.stopwatch import Stopwatch
+from trainer.observability.tracking import Tracking
+from trainer.rollout.collector import Collector
+from trainer.rollout.engines import Engines
+from trainer.rollout.experience import Experience, SynchronousExperience, training_draw
+from trainer.rollout.prompt_source import PromptSource
+from trainer.rollout.reward_model import RewardModel
+from trainer.rollout.streaming import StreamingExperience
+from trainer.setup.preflight import Inputs
+from trainer.setup.worker_groups import Crew, CrewStarter
 from trainer.signals import Signals
-from trainer.speed import Speedometer
-from trainer.stopwatch import Stopwatch
-from trainer.streaming import StreamingExperience
-from trainer.tracking import Tracking
-from trainer.validation import BestModel, Validator, validation_draw, validation_steps
+from trainer.update.learner import Learner
 from workers.cluster.group import WorkerGroup
 from workers.reward.pool import RewardPool
-from workers.training import TrainingWorker
-from workers.validation import ValidationWorker
+from workers.roles.training import TrainingWorker
+from workers.roles.validation import ValidationWorker
 
 
 @dataclass

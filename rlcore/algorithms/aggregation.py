@@ -7,7 +7,7 @@ same however the tokens are later divided among ranks and micro-batches.
 import torch
 from torch import Tensor
 
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 from rlcore.settings.kinds import AggregationMode
 
 

@@ -7,7 +7,7 @@ needs the whole step's log-probs beforehand.
 import torch
 from torch import Tensor
 
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 from rlcore.settings.schema.algorithm import CorrectionSettings
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from rlcore.algorithms.kl import kl_estimate
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 from rlcore.settings.schema.algorithm import AlgorithmSettings
 from rlcore.settings.schema.roles import ActorSettings
 from rlcore.types import Metrics

@@ -15,7 +15,7 @@ from rlcore.algorithms.aggregation import loss_weights
 from rlcore.algorithms.correction import averaging_shares, importance_ratios
 from rlcore.algorithms.kl import kl_estimate
 from rlcore.algorithms.policy_losses import POLICY_LOSSES, PolicyInputs, PolicyLoss, PolicyOutputs, picked_tokens
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 from rlcore.errors import UserError
 from rlcore.settings import names
 from rlcore.settings.schema import Settings

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlcore.data.errors import DataError
-from rlcore.data.readers import BUILT_IN, READERS
+from rlcore.data.formats.readers import BUILT_IN, READERS
 from rlcore.errors import first_line, suggest
 from rlcore.paths import absolute, flush_to_disk
 

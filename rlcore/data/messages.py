@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from rlcore.data.columns import is_empty
 from rlcore.data.errors import DataError, Place, brief
+from rlcore.data.formats.columns import is_empty
 
 MAX_PROMPT_CHARACTERS = 10_000_000
 MEDIA_NAMES = (

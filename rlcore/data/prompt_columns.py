@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rlcore.data.columns import is_empty
 from rlcore.data.errors import DataError, Place, brief
+from rlcore.data.formats.columns import is_empty
 from rlcore.data.messages import MEDIA_NAMES, Messages, normalise_prompt
 from rlcore.settings.schema.data import DataSettings
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlcore.data.columns import Columns, missing_column
 from rlcore.data.errors import DataError, Place, brief
+from rlcore.data.formats.columns import Columns, missing_column
+from rlcore.data.formats.readers import read_records
 from rlcore.data.messages import Messages
 from rlcore.data.prompt_columns import PromptColumns
-from rlcore.data.readers import read_records
 from rlcore.settings.schema.data import DataSettings
 
 _EXAMPLE = "such as {'ground_truth': '42'}"

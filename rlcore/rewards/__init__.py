@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from rlcore.rewards import answers
-from rlcore.rewards.final_answer import final_answer
-from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.built_in import answers
+from rlcore.rewards.built_in.final_answer import final_answer
+from rlcore.rewards.built_in.graders import GRADERS, grader_name
 from rlcore.settings.schema.reward import RewardSettings
 
 __all__ = ["countdown_score", "default_compute_score", "gsm8k_score", "last_boxed", "math_score"]

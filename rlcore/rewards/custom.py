@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from rlcore.errors import UserError, suggest
 from rlcore.rewards.arguments import Arguments, SignatureMismatch
+from rlcore.rewards.built_in.final_answer import grading
 from rlcore.rewards.event_loop import RewardLoop
-from rlcore.rewards.final_answer import grading
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Response
 from rlcore.user_code import load_module

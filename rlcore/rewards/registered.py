@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from rlcore.rewards.layout import LAYOUT_PARTS
+from rlcore.rewards.built_in.layout import LAYOUT_PARTS
 from rlcore.settings import names
 from rlcore.user_code import load_module
 from rlcore.user_code.folders import has_unique_name

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 
 from rlcore.errors import UserError, suggest
-from rlcore.rewards.built_in import built_in_grade, layout_parts, score_of_failure
+from rlcore.rewards.built_in.graders import grader_name
+from rlcore.rewards.built_in.layout import LAYOUT_PARTS
+from rlcore.rewards.built_in.scores import built_in_grade, layout_parts, score_of_failure
 from rlcore.rewards.custom import CustomReward
 from rlcore.rewards.event_loop import RewardLoop
-from rlcore.rewards.graders import grader_name
 from rlcore.rewards.grades import SERVICE_UNAVAILABLE, failed, grade_from
-from rlcore.rewards.layout import LAYOUT_PARTS
 from rlcore.rewards.registered import REWARDS, load_plugins
 from rlcore.rewards.retries import Retrier, RetriesExhausted
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings

@@ -12,8 +12,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString, Tran
 from hydra.errors import HydraException
 
 from rlcore.errors import UserError, first_line
-from rlcore.redaction import redact
-from rlcore.secret_detection import REDACTED
+from rlcore.secrets.detection import REDACTED
+from rlcore.secrets.redaction import redact
 from rlcore.settings.limits import LONGEST_ARGUMENT, LONGEST_KEY, MOST_JOBS, MOST_NESTING
 from rlcore.settings.parse import defaults, schema_fields, takes_any_key
 from rlcore.settings.secrets import redacted_value, remember_secrets_in

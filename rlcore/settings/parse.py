@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rlcore.errors import UserError, first_line, suggest
-from rlcore.redaction import redact
-from rlcore.secret_detection import REDACTED
+from rlcore.secrets.detection import REDACTED
+from rlcore.secrets.redaction import redact
 from rlcore.settings.contradictions import contradictions
 from rlcore.settings.idle import idle_settings, unused_sections
 from rlcore.settings.kinds import Section

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlcore.redaction import redact, remember_secrets, replace_secrets
-from rlcore.secret_detection import (
+from rlcore.secrets.detection import (
     REDACTED,
     assigned_secrets,
     is_secret,
@@ -16,6 +15,7 @@ from rlcore.secret_detection import (
     is_secret_name,
     secrets_in_text,
 )
+from rlcore.secrets.redaction import redact, remember_secrets, replace_secrets
 from rlcore.settings.schema import Settings
 
 Names = tuple[str, ...]  # the names on the way from the top of the settings to a value

@@ -67,15 +67,15 @@ def test_a_skip_says_what_the_gpus_lack(requirements, gpus, reason):
 @pytest.mark.parametrize(
     ("path", "markers", "part"),
     [
-        ("tests/workers/test_kernels.py", {"gpu": {"bfloat16": True}}, "kernels"),
+        ("tests/workers/rollout/test_kernels.py", {"gpu": {"bfloat16": True}}, "kernels"),
         ("tests/workers/test_new.py", {"gpu": {}}, "workers"),
         ("tests/new/test_new.py", {"gpu": {}, "slow": {}}, "other-tests"),
         ("tests/trainer/test_run.py", {"gpu": {"count": 2}}, "two-gpus"),
         ("tests/trainer/test_offload.py", {"gpu": {}, "engines": {}}, "engine-runs"),
-        ("tests/workers/test_contract.py", {"contract": {}}, "native-engine"),
-        ("tests/workers/test_contract.py", {"contract": {}, "engines": {}}, "engine-contract"),
+        ("tests/workers/rollout/test_contract.py", {"contract": {}}, "native-engine"),
+        ("tests/workers/rollout/test_contract.py", {"contract": {}, "engines": {}}, "engine-contract"),
         ("tests/trainer/test_engines.py", {"engines": {}, "slow": {}}, None),
-        ("tests/workers/test_kernels.py", {}, None),
+        ("tests/workers/rollout/test_kernels.py", {}, None),
     ],
 )
 def test_every_gpu_test_has_a_part_that_runs_tests(path, markers, part):

@@ -18,9 +18,9 @@ from rlcore.algorithms.objective import ActorObjective, CriticObjective, with_ef
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.algorithms.rollouts import Rollouts
 from rlcore.algorithms.selection import resample
-from rlcore.batch import Batch
-from rlcore.partition import split_by_budget, split_evenly
-from rlcore.rewards.graders import GRADERS
+from rlcore.batching.batch import Batch
+from rlcore.batching.partition import split_by_budget, split_evenly
+from rlcore.rewards.built_in.graders import GRADERS
 from rlcore.settings import names
 from rlcore.settings.kinds import AggregationMode
 from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings, ResamplingSettings

@@ -4,9 +4,9 @@ from itertools import combinations, pairwise
 import pytest
 import torch
 
-from rlcore.batch import Batch
-from rlcore.packing import SHORTEST_OPENING, pack, pack_prompts
-from rlcore.partition import split_by_budget, split_evenly, split_padded
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import SHORTEST_OPENING, pack, pack_prompts
+from rlcore.batching.partition import split_by_budget, split_evenly, split_padded
 
 
 def random_rows(rng, words=100):

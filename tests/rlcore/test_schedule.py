@@ -6,9 +6,9 @@ from itertools import count, pairwise
 import pytest
 
 from rlcore.errors import UserError
-from rlcore.schedule import Schedule
+from rlcore.pipeline.schedule import Schedule
+from rlcore.pipeline.split import Split, choose_split
 from rlcore.settings.schema.pipeline import PipelineSettings
-from rlcore.split import Split, choose_split
 from tests.support.settings import settings_of
 
 

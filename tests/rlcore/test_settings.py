@@ -9,8 +9,8 @@ from rlcore.settings.parse import parse_launch, schema_fields
 from rlcore.settings.reference import reference
 from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS, look_up
 from tests.support.settings import launch_of, settings_of
-from trainer import plan_engine
-from trainer.plan import describe_plan, total_steps
+from trainer.plan import engine as plan_engine
+from trainer.plan.describe import describe_plan, total_steps
 
 
 @pytest.mark.parametrize(

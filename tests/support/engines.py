@@ -15,7 +15,7 @@ from workers.memory.device import DeviceMemory
 from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
 from workers.rollout.external.engine import ExternalEngine
-from workers.rollout.external.team import Team, start_server
+from workers.rollout.external.tensor_parallel import Team, start_server
 from workers.rollout.native.build import build_native_engine
 
 EXTERNAL = ("vllm", "sglang")

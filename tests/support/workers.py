@@ -8,13 +8,13 @@ from unittest import mock
 
 import torch
 
-import trainer.crew
 import trainer.run
+import trainer.setup.worker_groups
 from tests.support.settings import FLOAT32, launch_of
-from trainer.console import Console
+from trainer.observability.console import Console
 from workers.cluster.dispatch import dispatch
-from workers.hybrid import HybridWorker
-from workers.pipelined import ReceivingWorker
+from workers.roles.hybrid import HybridWorker
+from workers.roles.pipelined import ReceivingWorker
 
 
 class ReusableWorker:
@@ -111,7 +111,7 @@ def train(group, folder, *overrides, engines=()):
 
     with (
         mock.patch.object(trainer.run, "connect"),
-        mock.patch.multiple(trainer.crew, ResourcePool=mock.Mock(), WorkerGroup=start),
+        mock.patch.multiple(trainer.setup.worker_groups, ResourcePool=mock.Mock(), WorkerGroup=start),
     ):
         trainer.run.run(launch, Console())
     return borrowed.calls

@@ -10,9 +10,9 @@ from rlcore.errors import RunStopped, UserError
 from rlcore.settings.engines import TESTED_VERSIONS
 from tests.support.settings import FLOAT32, launch_of, settings_of
 from tests.support.workers import read_lines, stale_engine
-from trainer import plan_engine
-from trainer.agreement import AgreementGuard
-from trainer.plan import check_sharding, describe_plan
+from trainer.plan import engine as plan_engine
+from trainer.plan.describe import check_sharding, describe_plan
+from trainer.update.agreement import AgreementGuard
 
 GAP = "training/rollout_logprobs_diff_mean"
 STEPS = ["actor.optim.lr=0.01", "trainer.total_training_steps=3"]

@@ -6,13 +6,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import workers.worker
+import workers.roles.worker
 from rlcore.errors import UserError
 from tests.support.engines import EXTERNAL, SIZES, on
 from tests.support.workers import ReusableWorker, read_lines
 from workers.fsdp import optimizer
-from workers.hybrid import HybridWorker
-from workers.memory.planner import plan_memory
+from workers.memory.planning.planner import plan_memory
+from workers.roles.hybrid import HybridWorker
 
 OFFLOAD = [
     f"{section}.{part}_offload=true"
@@ -46,7 +46,7 @@ def stream_the_optimizer(_, on):
         plan = plan_memory(needs)
         return dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, streamed=frozenset(["actor"])))
 
-    workers.worker.plan_memory = plan_with_streaming if on else plan_memory
+    workers.roles.worker.plan_memory = plan_with_streaming if on else plan_memory
     optimizer.PIECE_BYTES = 10_000 if on else USUAL_PIECE_BYTES
 
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from rlcore.errors import UserError
 from tests.support.workers import ReusableWorker, read_lines, samples
-from workers.hybrid import HybridWorker
+from workers.roles.hybrid import HybridWorker
 
 STEPS = ["actor.optim.lr=0.003", "trainer.total_training_steps=2", "actor.ppo_max_token_len_per_gpu=128"]
 

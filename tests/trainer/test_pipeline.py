@@ -18,10 +18,10 @@ from tests.support import plain
 from tests.support.models import open_plain
 from tests.support.settings import sums, write_rows
 from tests.support.workers import ReusableWorker, engine_weights, read_lines, samples, weights
-from trainer.balance import advice
 from trainer.export import export_checkpoint, open_checkpoint
-from trainer.lag_log import LagLog
-from trainer.learner import Learner
+from trainer.rollout.balance import advice
+from trainer.rollout.staleness import LagLog
+from trainer.update.learner import Learner
 
 LEARNING = ["actor.optim.lr=0.001", "trainer.total_training_steps=3"]
 PARTIAL = "pipeline.partial_rollouts=true"

@@ -11,7 +11,7 @@ from tests.support import plain
 from tests.support.models import open_plain, scripted_model
 from tests.support.settings import sums
 from tests.support.workers import read_lines, samples
-from trainer.collector import Collector
+from trainer.rollout.collector import Collector
 
 # Only the rows whose number is a multiple of 3 have rewards that differ.
 EVERY_THIRD = """

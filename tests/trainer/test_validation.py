@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from rlcore.data.records import make_row
-from rlcore.estimates import best_of, majority, worst_of
+from rlcore.sample_statistics import best_of, majority, worst_of
 from rlcore.seeds import derive_seed
 from rlcore.types import Completion, Grade, Prompt, Sampling, Trajectory
 from tests.support import plain
 from tests.support.models import EOS, make_tokenizer, open_plain, scripted_model
 from tests.support.settings import settings_of, sums, write_rows
 from tests.support.workers import read_lines
-from trainer.validation import validation_steps
-from trainer.validation_metrics import validation_metrics
+from trainer.evaluation.metrics import validation_metrics
+from trainer.evaluation.validation import validation_steps
 
 
 @pytest.mark.parametrize("seed", range(20))

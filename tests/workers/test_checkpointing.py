@@ -18,7 +18,7 @@ from tests.workers.test_fsdp import load
 from workers.fsdp.optimizer import MOMENTS
 from workers.fsdp.shard_files import ShardReader
 from workers.fsdp.state import TrainedState
-from workers.hybrid import HybridWorker
+from workers.roles.hybrid import HybridWorker
 
 STORED = FIXTURE / "ppo/global_step_2"  # saved by two workers, with a critic
 OFFLOAD = ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"]

@@ -14,7 +14,7 @@ import ray
 import torch
 import torch.distributed as dist
 
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 from rlcore.errors import RunFailed, UserError, WorkersLost
 from rlcore.settings.schema.trainer import TrainerSettings
 from workers.cluster import heartbeat
@@ -24,7 +24,7 @@ from workers.cluster.devices import Devices, choose_devices, open_device
 from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, dispatch
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
-from workers.cluster.watch import Watch
+from workers.cluster.watchdog import Watch
 from workers.rollout.external.environment import engine_environment
 
 WITHOUT_CUDA = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that has no usable GPU")

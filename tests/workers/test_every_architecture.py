@@ -11,7 +11,7 @@ from tests.support import plain
 from tests.support.models import open_plain
 from tests.support.workers import ReusableWorker, generate, gradients
 from tests.workers.test_fsdp import OBJECTIVE, load, mini_batch, plain_gradients
-from workers.hybrid import HybridWorker
+from workers.roles.hybrid import HybridWorker
 
 pytestmark = pytest.mark.slow
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
 from rlcore.settings.schema.roles import ActorSettings
 from rlcore.types import Request, Sampling
 from tests.support import plain
@@ -20,10 +20,10 @@ from tests.support.settings import FLOAT32, settings_of
 from tests.support.tensors import LargestTensor
 from tests.support.workers import ReusableWorker, engine_weights, generate, gradients, weights
 from workers.fsdp import sharding
-from workers.hybrid import HybridWorker
 from workers.model.loading import open_model
 from workers.model.units import Units
-from workers.roles import Roles
+from workers.roles.hosted import Roles
+from workers.roles.hybrid import HybridWorker
 
 OBJECTIVE = ActorObjective(ActorSettings(), POLICY_LOSSES["vanilla"], 1)
 

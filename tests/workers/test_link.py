@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from workers.link import Link, LinkAddress, messages_for
+from workers.weight_sync.group import Link, LinkAddress, messages_for
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
@@ -136,7 +136,7 @@ def test_over_nccl_a_receiver_that_never_joins_fails_the_link_and_leaves_the_gpu
     """In a new process, since torch reads the timeout for connecting only once."""
     script = f"""
 import pytest, torch
-from workers.link import Link, LinkAddress, messages_for
+from workers.weight_sync.group import Link, LinkAddress, messages_for
 device = torch.device("cuda", 0)
 link = Link({engine.address!r}, 0, device, 30)
 with pytest.raises(RuntimeError):

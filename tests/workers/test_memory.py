@@ -9,8 +9,8 @@ import torch
 
 from workers.memory.offload import Offload, block_sizes
 from workers.rollout.external.environment import engine_environment, without_expandable_segments
-from workers.rollout.external.parcels import Parcel, packed, parcel_for
-from workers.weights import WeightSyncError
+from workers.rollout.external.ipc_buckets import Parcel, packed, parcel_for
+from workers.weight_sync.buckets import WeightSyncError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -14,16 +14,16 @@ from tests.support.settings import settings_of
 from tests.support.shapes import save_config
 from workers.memory.budget import MeasuredPass, TokenBudget
 from workers.memory.device import GIB, safety_margin
-from workers.memory.hardware import Hardware
-from workers.memory.host import cgroup_limits
-from workers.memory.needs import Needs, Shapes
-from workers.memory.planner import plan_memory
-from workers.memory.shapes import ModelShape
-from workers.memory.sizes import UpdateSize, size_update
-from workers.memory.wording import overruled_settings
+from workers.memory.planning.hardware import Hardware
+from workers.memory.planning.host import cgroup_limits
+from workers.memory.planning.needs import Needs, Shapes
+from workers.memory.planning.planner import plan_memory
+from workers.memory.planning.shapes import ModelShape
+from workers.memory.planning.sizes import UpdateSize, size_update
+from workers.memory.planning.wording import overruled_settings
 from workers.model.empty import empty_policy
 from workers.model.loading import open_model
-from workers.roles import Roles
+from workers.roles.hosted import Roles
 
 REFERENCE = "actor.use_kl_loss=true"
 NO_OFFLOAD = ["actor.fsdp_config.param_offload=false", "actor.fsdp_config.optimizer_offload=false"]

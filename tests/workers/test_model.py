@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import SHORTEST_OPENING, pack
 from rlcore.errors import UserError
-from rlcore.packing import SHORTEST_OPENING, pack
 from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model

@@ -5,8 +5,8 @@ import random
 import pytest
 import torch
 
-from rlcore.batch import Batch
-from rlcore.packing import pack
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import pack
 from workers.model import plain_attention
 from workers.model.attention import AttentionCall, ScoreRule
 from workers.model.packed_attention import PackedAttention

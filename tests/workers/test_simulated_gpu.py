@@ -27,8 +27,8 @@ from tests.support.simulated_gpu.step import (
 )
 from workers.fsdp.model import OUT_OF_MEMORY
 from workers.memory.device import GIB
-from workers.pipelined import SendingWorker
-from workers.validation import ValidationWorker
+from workers.roles.pipelined import SendingWorker
+from workers.roles.validation import ValidationWorker
 
 pytestmark = pytest.mark.skipif(bool(unavailable_because()), reason=str(unavailable_because()))
 

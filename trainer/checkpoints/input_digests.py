@@ -13,9 +13,9 @@ from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
 from trainer.checkpoints.resume import ADAPTER, PLUGINS, REWARD_FILE
-from trainer.preflight import Inputs
+from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model
-from workers.roles import Roles
+from workers.roles.hosted import Roles
 
 _WEIGHT_FILES = (".safetensors", ".bin")
 _BLOCKS_A_FILE = 256

@@ -12,13 +12,13 @@ from rlcore.errors import UserError, WorkersLost, first_line, writing_files
 from rlcore.settings.schema import Settings
 from trainer.background import in_background
 from trainer.checkpoints.disk_budget import DiskBudget
+from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.schedule import SaveSchedule
-from trainer.console import Console
-from trainer.run_folder import RunFolder
-from trainer.stopwatch import Stopwatch
+from trainer.observability.console import Console
+from trainer.observability.stopwatch import Stopwatch
 from workers.cluster.group import WorkerGroup
 from workers.memory.device import GIB
-from workers.training import TrainingWorker
+from workers.roles.training import TrainingWorker
 
 
 class Saver:

@@ -4,9 +4,9 @@ from rlcore.checkpoint import Checkpoint
 from rlcore.origin import Origin
 from rlcore.paths import absolute
 from rlcore.settings.schema import Settings
-from trainer.metrics_file import MetricsFile
-from trainer.run_layout import stored_settings, stored_trainer_settings
-from workers.validation import TrainedWeights
+from trainer.checkpoints.run_layout import stored_settings, stored_trainer_settings
+from trainer.observability.metrics_file import MetricsFile
+from workers.roles.validation import TrainedWeights
 
 
 def weights_to_validate(settings: Settings, checkpoint: Checkpoint | None) -> TrainedWeights | None:

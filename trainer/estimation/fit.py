@@ -4,20 +4,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
+from rlcore.pipeline.split import choose_split
 from rlcore.settings.kinds import Section
 from rlcore.settings.schema import Settings
-from rlcore.split import choose_split
 from trainer.estimation.gpus import CONTEXT_BYTES, Gpu
-from trainer.plan import check_sharding
-from trainer.plan_engine import check_heads
-from trainer.plan_pipeline import engine_workers
-from trainer.preflight import locate_models
+from trainer.plan.describe import check_sharding
+from trainer.plan.engine import check_heads
+from trainer.plan.pipeline import engine_workers
+from trainer.setup.preflight import locate_models
 from workers.memory.device import GIB
-from workers.memory.hardware import Hardware
-from workers.memory.needs import Needs, Shapes
-from workers.memory.plan import MemoryPlan
-from workers.memory.planner import plan_memory
-from workers.roles import Roles
+from workers.memory.planning.hardware import Hardware
+from workers.memory.planning.needs import Needs, Shapes
+from workers.memory.planning.plan import MemoryPlan
+from workers.memory.planning.planner import plan_memory
+from workers.roles.hosted import Roles
 
 AnySection = TypeVar("AnySection", bound=Section)
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from rlcore.errors import UserError, suggest
-from rlcore.floor import Rates
+from rlcore.roofline import Rates
 from workers.memory.device import GIB
 
 # An estimate of the CUDA context and NCCL's buffers. A real run measures them.

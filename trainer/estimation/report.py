@@ -8,10 +8,10 @@ from trainer.estimation.disk import Disk
 from trainer.estimation.estimate import Estimate
 from trainer.estimation.fit import Fit, Group, gpus_per_node
 from trainer.estimation.step_time import FAST
-from trainer.plan import plan_rows
+from trainer.plan.describe import plan_rows
 from trainer.wording import count
 from workers.memory.device import GIB
-from workers.memory.wording import PHASE_NAMES, describe_host, describe_layout, gib, overruled_settings
+from workers.memory.planning.wording import PHASE_NAMES, describe_host, describe_layout, gib, overruled_settings
 
 _COLUMNS = {
     "weights": "Weights",

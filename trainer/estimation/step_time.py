@@ -1,10 +1,10 @@
-"""A range for a step's seconds, from the roofline of `rlcore.floor`. It is arithmetic, and no measurement."""
+"""A range for a step's seconds, from the roofline of `rlcore.roofline`. It is arithmetic, and no measurement."""
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rlcore import floor
+from rlcore import roofline
 from rlcore.algorithms.objective import needs_old_logprobs
 from trainer.estimation.fit import Fit, Group
 
@@ -35,9 +35,9 @@ def step_seconds(fit: Fit, scenario: Scenario) -> float:
     return max(generation, training) if fit.settings.pipelined else generation + training
 
 
-def _work(fit: Fit, scenario: Scenario, responses: int) -> floor.Work:
+def _work(fit: Fit, scenario: Scenario, responses: int) -> roofline.Work:
     data = fit.settings.data
-    return floor.Work(
+    return roofline.Work(
         groups=np.arange(responses) // fit.settings.actor_rollout_ref.rollout.n,
         prompt_lengths=np.full(responses, max(int(scenario.prompt_share * data.max_prompt_length), 1)),
         lengths=np.full(responses, max(int(scenario.response_share * data.max_response_length), 1)),
@@ -61,13 +61,13 @@ def _generation(fit: Fit, scenario: Scenario) -> float:
     at_once = max(min(int(group.plan.layout.cache / engine.token / tokens_each), rollout.max_num_seqs), 1)
     rounds = -(-responses // at_once)
     cost = replace(group.needs.policy.cost, width=hardware.width(rollout.dtype))
-    rates = floor.Rates(
+    rates = roofline.Rates(
         flops=fit.gpu.rates.flops * scenario.matmul_efficiency,
         bandwidth=fit.gpu.rates.bandwidth * scenario.decode_efficiency,
     )
     work = _work(fit, scenario, -(-responses // rounds))
     tail = settings.data.max_response_length - int(one.lengths[0])
-    seconds = rounds * floor.generation_floor(work, cost, rates, devices=span, span=span)
+    seconds = rounds * roofline.generation_floor(work, cost, rates, devices=span, span=span)
     seconds += tail * rates.seconds(0, engine.weights)
     return seconds + (rounds * int(one.lengths[0]) + tail) * scenario.host_seconds
 
@@ -81,7 +81,7 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
     def passes(role: str, budget: int, forward_equivalents: float, bytes_a_parameter: float) -> float:
         """FSDP's traffic overlaps the arithmetic, so the slower of the two counts."""
         memory = needs.models[role].memory
-        arithmetic = forward_equivalents * floor.forward_flops(work, memory.shape.cost) / flops_a_second
+        arithmetic = forward_equivalents * roofline.forward_flops(work, memory.shape.cost) / flops_a_second
         link = gpu.peer_gb_s if memory.shards <= needs.hardware.workers_per_node else min(gpu.peer_gb_s, _NETWORK_GB_S)
         traffic = np.ceil(tokens_a_gpu / budget) * bytes_a_parameter * memory.shape.parameters.total
         return max(arithmetic, traffic * (1 - 1 / memory.shards) / (link * 1e9 * _LINK_EFFICIENCY))

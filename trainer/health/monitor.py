@@ -7,16 +7,16 @@ from rlcore.errors import RunStopped
 from rlcore.repetition import loops
 from rlcore.settings.schema import Settings
 from rlcore.types import History, Metrics, Trajectory
-from trainer.console import Console
-from trainer.experience import Samples
+from trainer.checkpoints.run_folder import RunFolder
 from trainer.health.collapse import sound_steps
 from trainer.health.curves import CHANGED, Curves, comparable
 from trainer.health.detectors import detect
 from trainer.health.finding import Finding, read_findings, write_findings
 from trainer.health.stall import StallGuard
-from trainer.metrics import health_metrics
-from trainer.run_folder import RunFolder
-from trainer.tracking import Tracking
+from trainer.observability.console import Console
+from trainer.observability.metrics import health_metrics
+from trainer.observability.tracking import Tracking
+from trainer.rollout.experience import Samples
 from trainer.wording import count, shorten
 
 _SHOWN_BY = {

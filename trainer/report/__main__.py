@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rlcore.errors import UserError, exit_on_user_error
 from rlcore.paths import absolute
-from trainer.console import Console
+from trainer.observability.console import Console
 from trainer.report.page import MOST_RUNS, REPORT, write_report
 from trainer.report.record import read_runs
 from trainer.report.verdict import comparison, verdict

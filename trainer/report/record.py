@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.errors import UserError
-from rlcore.redaction import redact
+from rlcore.secrets.redaction import redact
 from rlcore.settings.schema import Settings
-from trainer.answers import Followed, read_answers
+from trainer.checkpoints.run_layout import stored_settings
 from trainer.health.curves import Curves
 from trainer.health.detectors import replay
 from trainer.health.finding import Finding, read_findings
-from trainer.metrics_file import MetricsFile
-from trainer.run_layout import stored_settings
+from trainer.observability.answers import Followed, read_answers
+from trainer.observability.metrics_file import MetricsFile
 
 _MOST_BYTES = 2**30  # of metrics: about 300,000 steps
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from rlcore.partition import split_evenly
+from rlcore.batching.partition import split_evenly
 from rlcore.types import Metrics
 
 Arguments = tuple[Any, ...]

@@ -20,7 +20,7 @@ from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
 from workers.cluster.ray_defaults import ray_variables
-from workers.cluster.watch import Watch
+from workers.cluster.watchdog import Watch
 
 # Far above any real load, so that a control call never queues behind requests.
 CALLS_AT_ONCE = 100_000

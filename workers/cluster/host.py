@@ -135,8 +135,9 @@ class Host:
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, loopback)
-        # This limits how long a weight broadcast waits for an engine to connect (see workers/link.py), and must end
-        # before the other ranks time out. It is set here because torch reads it once, at the first NCCL collective.
+        # This limits how long a weight broadcast waits for an engine to connect (see workers/weight_sync/group.py),
+        # and must end before the other ranks time out. It is set here because torch reads it once, at the first NCCL
+        # collective.
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(timeout.total_seconds() / 2)))
         listener = self._listener.detach() if self._listener else None
         store = dist.TCPStore(

@@ -12,7 +12,7 @@ from workers.model.head import value_head
 from workers.model.loading import compile_layers, fingerprint, open_classifier, open_critic, open_model
 from workers.model.lora import Adapters
 from workers.model.policy_head import PolicyHead
-from workers.roles import Roles
+from workers.roles.hosted import Roles
 
 
 def build_policy(

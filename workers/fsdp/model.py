@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.algorithms.objective import Objective
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
+from rlcore.batching.partition import split_evenly
 from rlcore.errors import UserError
-from rlcore.partition import split_evenly
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
 from workers.cluster import heartbeat

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from rlcore.settings.schema.roles import OptimSettings
 from workers.memory.offload import Offload
-from workers.weights import in_buckets
+from workers.weight_sync.buckets import in_buckets
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 PIECE_BYTES = 2**28  # of whole parameters whose state is on the device at once, when it is streamed

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from rlcore.batch import Batch
-from rlcore.packing import pack
-from rlcore.partition import split_by_budget, split_padded
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import pack
+from rlcore.batching.partition import split_by_budget, split_padded
 from workers.model.attention import route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention

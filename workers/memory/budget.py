@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from workers.memory.sizes import BUDGET_STEP, UpdateSize
+from workers.memory.planning.sizes import BUDGET_STEP, UpdateSize
 
 # Another micro-batch of as many tokens may keep more copies of its prompts' keys.
 _HEADROOM = 0.85

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from rlcore.batch import Batch
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import pack
 from rlcore.errors import first_line
-from rlcore.packing import pack
 from workers.model.attention import AttentionCall, UnsupportedAttention, route_attention
 from workers.model.flash import suits_flash
 from workers.model.head import LogitTransform, run_body

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rlcore.packing import Segments
+from rlcore.batching.packing import Segments
 from workers.model.attention import AttentionCall, ScoreRule
 from workers.model.flash import flash_applies, flash_attention
 from workers.model.plain_attention import StackedSegments

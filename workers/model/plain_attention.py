@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rlcore.packing import Segments
+from rlcore.batching.packing import Segments
 from workers.model.attention import AttentionCall, ScoreRule
 
 QUERY_BLOCK = 512

@@ -10,8 +10,8 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import Any, Self
 
-from rlcore.rewards.built_in import score_of_failure
-from rlcore.rewards.graders import GRADERS, grader_name, slow_modules
+from rlcore.rewards.built_in.graders import GRADERS, grader_name, slow_modules
+from rlcore.rewards.built_in.scores import score_of_failure
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from workers.reward.calls import CallGroup

@@ -5,10 +5,10 @@ from transformers import PreTrainedModel
 from workers.cluster.host import WorkerContext
 from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
-from workers.roles import Roles
+from workers.roles.hosted import Roles
 from workers.rollout.external.engine import ExternalEngine
 from workers.rollout.external.environment import keep_memory_shareable
-from workers.rollout.external.team import Team
+from workers.rollout.external.tensor_parallel import Team
 from workers.rollout.interface import RolloutEngine
 from workers.rollout.native.build import build_native_engine
 

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from rlcore.types import Completion, Request
-from workers.weights import Bucket
+from workers.weight_sync.buckets import Bucket
 
 
 @dataclass(frozen=True)

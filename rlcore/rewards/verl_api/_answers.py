@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from rlcore.rewards.graders import GRADERS
-from rlcore.rewards.verdict import BadGroundTruth, Verdict
+from rlcore.rewards.built_in.graders import GRADERS
+from rlcore.rewards.built_in.verdict import BadGroundTruth, Verdict
 
 # The first alternative keeps a matrix's row break whole.
 _DECORATION = re.compile(r"(\\\\)|\\(?:left|right)(?![a-zA-Z])|\\[!,; ]|\\?\$|\^\s*\\circ|\^\{\\circ\}|\s")
@@ -29,7 +29,7 @@ def judge_response(grader: str, response: str, ground_truth: Any) -> Verdict:
 
 def same_answer(answer: Any, ground_truth: Any) -> bool:
     """Whether an answer that has been taken from its response has the value of the ground truth."""
-    from rlcore.rewards import maths  # only rewards that need sympy wait for it
+    from rlcore.rewards.built_in import maths  # only rewards that need sympy wait for it
 
     if answer is None:
         return False

@@ -13,14 +13,14 @@ from transformers import AutoModelForCausalLM
 
 import workers.fsdp.build
 import workers.fsdp.export
-import workers.memory.hardware
+import workers.memory.planning.hardware
+import workers.roles.training
+import workers.roles.worker
 import workers.rollout.native.build
-import workers.training
-import workers.worker
 from rlcore.algorithms.objective import ActorObjective, CriticObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
-from rlcore.batch import Batch
-from rlcore.floor import Rates
+from rlcore.batching.batch import Batch
+from rlcore.roofline import Rates
 from rlcore.types import Request, Sampling
 from tests.support.settings import settings_of
 from tests.support.simulated_gpu import runtime
@@ -28,11 +28,11 @@ from tests.support.simulated_gpu.device import CUDA
 from trainer.estimation.gpus import CONTEXT_BYTES
 from workers.cluster.devices import Devices
 from workers.cluster.host import WorkerContext
-from workers.hybrid import HybridWorker
 from workers.memory.device import GIB
-from workers.memory.plan import MemoryPlan
+from workers.memory.planning.plan import MemoryPlan
 from workers.model.architecture import inspect_architecture
-from workers.roles import Roles
+from workers.roles.hosted import Roles
+from workers.roles.hybrid import HybridWorker
 
 _RANDOM = random.Random(0)
 
@@ -82,10 +82,10 @@ def simulated_worker(case, worker_class=HybridWorker):
 
 def replace_measurements(host_gib):
     """Those that need values, time or the real host. Writing a model of zeros would only fill the disk."""
-    for module in (workers.worker, workers.fsdp.build, workers.rollout.native.build):
+    for module in (workers.roles.worker, workers.fsdp.build, workers.rollout.native.build):
         module.inspect_architecture = _inspect_a_narrow_twin
-    workers.training.measure_rates = lambda *_: Rates(flops=1e15, bandwidth=1e12)
-    workers.memory.hardware.host_memory_for_run = lambda _: int(host_gib * GIB)
+    workers.roles.training.measure_rates = lambda *_: Rates(flops=1e15, bandwidth=1e12)
+    workers.memory.planning.hardware.host_memory_for_run = lambda _: int(host_gib * GIB)
     workers.fsdp.export.save_model = lambda *_: None
 
 

@@ -28,10 +28,10 @@ from workers.model.architecture import Architecture
 from workers.model.loading import compute_type, save_config
 from workers.rollout.external.backend import EngineLaunch
 from workers.rollout.external.footprint import external_footprint
-from workers.rollout.external.parcels import Parcel, packed
-from workers.rollout.external.team import Team
+from workers.rollout.external.ipc_buckets import Parcel, packed
+from workers.rollout.external.tensor_parallel import Team
 from workers.rollout.interface import check_request
-from workers.weights import Bucket, WeightSyncError, checked
+from workers.weight_sync.buckets import Bucket, WeightSyncError, checked
 
 _CPU_CACHE_BYTES = GIB  # on a CPU the engines take all of their cache at once, and never give it back
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")

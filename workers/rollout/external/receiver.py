@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rlcore.errors import first_line
-from workers.rollout.external.parcels import parcel_for, place_of
+from workers.rollout.external.ipc_buckets import parcel_for, place_of
 
 
 def mark_parameters(model: nn.Module) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 from rlcore.errors import UserError, WorkersLost, first_line
 from rlcore.types import Completion, Request
 from workers.rollout.external.backend import Backend, EngineLaunch
-from workers.rollout.external.flights import Flights
-from workers.rollout.external.parcels import Parcel
+from workers.rollout.external.ipc_buckets import Parcel
+from workers.rollout.external.resumable_requests import Flights
 
 
 class EngineServer:

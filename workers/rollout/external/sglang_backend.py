@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from rlcore.types import Sampling
 from workers.memory.device import GIB
 from workers.rollout.external.backend import EngineLaunch, Leg
-from workers.rollout.external.parcels import nameless_file
+from workers.rollout.external.ipc_buckets import nameless_file
 from workers.rollout.external.receiver import check_marks, fault_of, load_parcel, mark_parameters
 
 _RECEIVER = f"{__name__}.receive"

@@ -22,7 +22,7 @@ from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
 from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.native.weights import EngineWeights
-from workers.weights import Bucket
+from workers.weight_sync.buckets import Bucket
 
 _Result = TypeVar("_Result")
 _Draw = tuple[Sequence, int, float]  # a sequence, its next token and that token's log-prob

@@ -8,7 +8,7 @@ from rlcore.types import Completion, Request
 from workers.rollout.interface import Footprint, check_request
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.sizing import CacheSizer
-from workers.weights import Bucket
+from workers.weight_sync.buckets import Bucket
 
 
 class NativeEngine:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlcore.packing import Segments, pack_prompts
+from rlcore.batching.packing import Segments, pack_prompts
 from workers.model.attention import AttentionCall
 from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.cache import LayerCache

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from workers.weights import Bucket, checked
+from workers.weight_sync.buckets import Bucket, checked
 
 
 class EngineWeights:

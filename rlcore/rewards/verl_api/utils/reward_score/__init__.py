@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlcore.rewards.graders import GRADERS, grader_name
+from rlcore.rewards.built_in.graders import GRADERS, grader_name
 from rlcore.rewards.verl_api._answers import judge_response
 from rlcore.rewards.verl_api.utils.reward_score import math_dapo, prime_math, search_r1_like_qa_em
 from rlcore.settings.schema.reward import RewardSettings

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from rlcore.rewards.graders import GRADERS
-from rlcore.rewards.verdict import BadGroundTruth, accepted_answers
+from rlcore.rewards.built_in.graders import GRADERS
+from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 
 
 def compute_score(model_output: str, ground_truth: Any, timeout_score: float = 0, timeout: float = 30.0) -> float:

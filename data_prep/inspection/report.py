@@ -1,0 +1,104 @@
+"""Words what `inspect` found."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from data_prep.inspection.own_answers import OwnAnswers
+from data_prep.inspection.survey import Survey, Tally
+from data_prep.terminal import counted
+from rlcore.data.errors import brief
+from rlcore.data.rows import Row
+from rlcore.data.tokenize import Codec
+from rlcore.settings.schema.data import DataSettings
+
+SHOWN_CHARACTERS = 4000
+SHOWN_SOURCES = 20
+
+
+def prompt(row: Row, codec: Codec | None, settings: DataSettings) -> Iterator[str]:
+    if codec:
+        (ids,) = codec.encode([row])
+        state = f"as the model gets it, {counted(len(ids), 'token')}"
+        if len(ids) > (limit := settings.max_prompt_length):
+            state = f"{counted(len(ids), 'token')}, over the limit"
+            if settings.truncation != "error" and not settings.filter_overlong_prompts:
+                ids, state = codec.truncate(ids, limit, settings.truncation), f"{state}, as cut to {limit:,}"
+        text = codec.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # with its BOS
+    else:
+        state, stored = "as stored", row.prompt
+        text = stored if isinstance(stored, str) else "\n".join(f"[{m['role']}] {m['content']}" for m in stored)
+    if (hidden := len(text) - SHOWN_CHARACTERS) > 0:
+        half = SHOWN_CHARACTERS // 2
+        text = f"{text[:half]}\n[{counted(hidden, 'character')} not shown]\n{text[-half:]}"
+    yield f"\n{row.place}, {state}:"
+    yield "\n".join(f"  | {line}" for line in text.split("\n"))  # the bar keeps data from passing for the report
+    yield f"  ground truth: {brief(row.ground_truth)}"
+
+
+def sources(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
+    yield f"\n{counted(survey.sources.total(), 'row')}, by data source:"
+    for source, rows in survey.sources.most_common(SHOWN_SOURCES):
+        yield f"  {brief(source)}: {rows:,}, reward: {answers.reward_of(source) or 'none'}"
+    if len(survey.sources) > SHOWN_SOURCES:
+        yield f"  and {len(survey.sources) - SHOWN_SOURCES:,} more"
+    if unscored := [source for source in survey.sources if not answers.reward_of(source)]:
+        yield f"Warning: a run refuses data sources with no reward: {brief(unscored)}."
+        yield "  Set reward.default=math, gsm8k, countdown or exact, or custom_reward_function.path."
+
+
+def lengths(survey: Survey, settings: DataSettings) -> Iterator[str]:
+    if not survey.lengths:
+        yield "Prompt tokens: not counted. Give --model."
+        return
+    marks = {"least": 0, "median": 50, "90%": 90, "99%": 99, "most": 100}
+    values = np.percentile(survey.lengths, list(marks.values()), method="inverted_cdf")
+    yield "Prompt tokens: " + ", ".join(f"{name} {int(value):,}" for name, value in zip(marks, values, strict=True))
+    limit = f"data.max_prompt_length={settings.max_prompt_length}"
+    fate = "stops at the first" if settings.truncation == "error" else f"cuts them ({settings.truncation})"
+    remedy = f"A run {'drops them' if settings.filter_overlong_prompts else fate}."
+    remedy += f" data.max_prompt_length={int(values[-1])} keeps them all whole."
+    yield from _warn(survey.overlong, f"over {limit}. {remedy}", f"Over {limit}: none")
+
+
+def prompts(survey: Survey, has_held_out: bool) -> Iterator[str]:
+    yield from _warn(
+        survey.templated,
+        "with what looks like a chat template, and a run applies the model's on top. "
+        "Store the bare messages, or the whole text as a plain string with no data.system_prompt.",
+    )
+    yield from _warn(survey.repeats, "with the same prompt as an earlier row.", "Duplicates: none")
+    yield from _warn(survey.conflicts, "among those with another ground truth than the first copy.")
+    if has_held_out:
+        yield from _warn(survey.overlap, "with a question of the validation data.", "Overlap with validation: none")
+
+
+def own_answers(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
+    yield from _warn(survey.bad_truths, "with a ground truth that the reward cannot use.")
+    yield from _warn(survey.no_truths, "with no ground truth, so a reward function gets None for it.")
+    if not survey.sample:
+        yield "Own answers: not checked."
+        return
+    forms: Counter[str] = Counter()
+    failures = {"refused": Tally(), "untried": Tally()}
+    for row in sorted(survey.sample, key=lambda row: row.place[:2]):
+        outcome, detail = answers.try_row(row)
+        if outcome == "accepted":
+            forms[detail.format("ANSWER")] += 1
+        else:
+            failures[outcome].add(row, detail)
+    drawn = f", drawn from {survey.gradable:,} (--check sets how many)" if len(survey.sample) < survey.gradable else ""
+    checked = len(survey.sample) - failures["untried"].count
+    yield f"Own answers: the reward accepts {forms.total():,} of {checked:,} checked{drawn}."
+    yield from (f"  {rows:,} as " + form.replace("\n", "\\n") for form, rows in forms.most_common())
+    yield from _warn(failures["refused"], "whose own answer the reward does not accept.")
+    yield from _warn(failures["untried"], "that could not be checked.")
+
+
+def _warn(tally: Tally, fault: str, otherwise: str | None = None) -> Iterator[str]:
+    if tally.count:
+        yield f"Warning: {counted(tally.count, 'row')} {fault}"
+        yield from (f"  {example}" for example in tally.examples)
+    elif otherwise:
+        yield otherwise

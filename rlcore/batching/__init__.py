@@ -1,0 +1,1 @@
+"""The ragged batch, and how it is divided and packed."""

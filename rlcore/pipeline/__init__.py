@@ -1,0 +1,1 @@
+"""The arithmetic of pipelined training: when a prompt may start, and how devices are divided."""

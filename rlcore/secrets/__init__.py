@@ -1,0 +1,1 @@
+"""Recognises secrets, and removes them from text."""

@@ -1,0 +1,91 @@
+"""The floor, against counts made another way, and the trace."""
+
+import gzip
+import json
+import random
+from itertools import combinations
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import pack
+from rlcore.roofline import ModelCost, Rates, Work, forward_flops, generation_floor, update_flops
+from tests.support.models import make_model
+from tests.support.workers import read_lines
+from trainer.observability.profiler import _events
+from workers.model.rates import model_cost
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
+def test_arithmetic_is_what_torch_counts_in_a_plain_pass(architecture):
+    """torch's count has the whole square of attention, and the output layer for the prompt too."""
+    model, prompt, response = make_model(architecture), 9, 20
+    model.config._attn_implementation = "eager"
+    cost, fed = model_cost(model, 2 * 2 * 2 * 8, torch.float32), prompt + response - 1
+    with FlopCounterMode(display=False) as forward:
+        logits = model(torch.arange(fed)[None], logits_to_keep=response).logits
+    with FlopCounterMode(display=False) as backward:
+        logits.sum().backward()
+    work, hidden_by_the_mask = Work(*np.array([[0], [prompt], [response]])), cost.attention * fed * (fed - 1) / 2
+    assert forward_flops(work, cost) + hidden_by_the_mask == pytest.approx(forward.get_total_flops(), rel=1e-3)
+    both = forward.get_total_flops() + backward.get_total_flops()
+    assert update_flops(work, cost, 1) + 3 * hidden_by_the_mask == pytest.approx(both, rel=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_generation_takes_the_slower_of_arithmetic_and_traffic_at_each_token(seed):
+    rng = random.Random(seed)
+    groups = [(rng.randint(1, 50), [rng.randint(1, 40) for _ in range(4)]) for _ in range(5)]
+    cost, rates = ModelCost(9000, 1000, 64, 32, 10000, 10000, 2), Rates(8e6, 1e6)
+    prefill = sum(18000 * (p - 1) + 64 * sum(range(p)) for p, _ in groups)
+    want = max(prefill / 8e6, 20000 / 1e6)
+    for token in range(1, 1 + max(max(lengths) for _, lengths in groups)):
+        going = [(p, rows) for p, lengths in groups if (rows := sum(length >= token for length in lengths))]
+        flops = sum(rows * (20000 + 64 * (p - 1 + token)) for p, rows in going)
+        want += max(flops / 8e6, (20000 + 64 * sum(p - 1 + rows * token for p, rows in going)) / 1e6)
+    work = Work(*np.array([(g, p, length) for g, (p, lengths) in enumerate(groups) for length in lengths]).T)
+    assert generation_floor(work, cost, rates, 1, 1) == pytest.approx(want)
+
+
+@pytest.mark.parametrize("own_tokens", [(1, 5, 9), (0, 5, 0)])
+def test_the_floor_counts_the_tokens_that_a_row_with_a_shared_opening_holds(own_tokens):
+    prompts = [[*range(100), *[200 + group] * own] for group, own in enumerate(own_tokens) for _ in range(2)]
+    groups = [0, 0, 1, 1, 2, 2]
+    row = pack(Batch.from_rows(prompts, [[row] * 7 for row in range(6)], groups))
+    work = Work(np.array(groups), np.array([len(p) for p in prompts]), np.full(6, 7), opening=100)
+    counted = forward_flops(work, ModelCost(1, 0, 0, 0, 1, 1, 2)) / 2
+    assert 0 <= counted - len(row.token_ids) <= len(groups)  # the floor feeds a prompt's last token for each response
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_spans_of_each_track_nest(seed):
+    rng = random.Random(seed)
+    spans = [(str(i), start, start + rng.randint(1, 9)) for i, start in enumerate(rng.choices(range(20), k=30))]
+    events = [event for event in _events({"worker": spans}) if event["ph"] == "X"]
+    origin = min(start for _, start, _ in spans)
+    assert {(e["name"], e["ts"] / 1e6 + origin, (e["ts"] + e["dur"]) / 1e6 + origin) for e in events} == set(spans)
+    for first, later in combinations(events, 2):
+        end = first["ts"] + first["dur"]
+        assert first["tid"] != later["tid"] or later["ts"] >= end or later["ts"] + later["dur"] <= end
+
+
+def test_a_run_logs_its_floor_and_traces_the_driver_and_every_worker(run):
+    traced = ["trainer.profile_steps=[2]", "trainer.profile_operators=true", "trainer.total_training_steps=2"]
+    folder = run(*traced, "actor.use_kl_loss=true", workers=2)
+    line = read_lines(folder / "metrics.jsonl")[0]
+    floors = [line[f"perf/floor_s/{phase}"] for phase in ("gen", "ref", "update_actor", "update_weights")]
+    assert line["perf/floor_share"] == pytest.approx(sum(floors) / line["timing_s/step"])
+    assert 0 < line["perf/mfu/actor"] <= floors[2] / line["timing_s/update_actor"] + 1e-12
+
+    events = json.loads((folder / "profile/step_2.json").read_text())["traceEvents"]
+    titles = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    spans = {(titles[e["pid"]], e["name"]): (e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X"}
+    for worker in ("worker 0", "worker 1"):
+        for phase, call in {"gen": "generate", "ref": "reference_logprobs", "update_actor": "backward"}.items():
+            assert spans["driver", phase][0] <= spans[worker, call][0] <= spans["driver", phase][1]
+    assert not (folder / "profile/step_1.json").exists()
+    with gzip.open(folder / "profile/step_2_worker_1.json.gz") as file:
+        assert "aten::mm" in {event["name"] for event in json.load(file)["traceEvents"]}

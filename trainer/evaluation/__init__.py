@@ -1,0 +1,1 @@
+"""Validation and its metrics."""

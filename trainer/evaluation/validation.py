@@ -1,0 +1,97 @@
+"""Answers the held-out prompts, and keeps the model that does best on them."""
+
+import json
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from rlcore.data.prompts import PromptSet
+from rlcore.rewards.failures import ungraded_sources
+from rlcore.rewards.grades import NoGrades
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
+from rlcore.types import Metrics, Sampling
+from trainer.checkpoints.run_folder import RunFolder
+from trainer.evaluation.metrics import validation_metrics
+from trainer.health.curves import held_out_failure_share, held_out_reward, mean_rewards
+from trainer.observability.metrics_file import metrics_line
+from trainer.observability.recorder import Recorder
+from trainer.observability.stopwatch import Stopwatch
+from trainer.rollout.collector import Collector, Draw
+
+
+def validation_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
+    held_out = settings.actor_rollout_ref.rollout.val_kwargs
+    sampling = Sampling(settings.validation_tokens, temperature=0, stop_ids=stop_ids)
+    if not held_out.greedy:
+        sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)
+    return Draw(sampling, held_out.n, "validation")
+
+
+class Validator:
+    """Every validation draws with the same seeds, so that two differ by the model alone."""
+
+    def __init__(
+        self,
+        collector: Collector,
+        prompts: PromptSet,
+        draw: Draw,
+        recorder: Recorder,
+        timed: Stopwatch,
+    ) -> None:
+        self._collector, self._prompts, self._draw = collector, prompts, draw
+        self._recorder, self._timed = recorder, timed
+
+    def validate(self, step: int, required: bool = False) -> Metrics:
+        """If every grade fails, that is an error before training or if `required`, and otherwise a warning."""
+        prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
+        try:
+            with self._timed("testing"):
+                trajectories = self._collector.collect(prompts, self._draw)
+        except NoGrades as error:
+            if required or step == 0:
+                raise
+            self._recorder.console.warn(f"step {step} has no validation. {error}")  # not worth the training so far
+            return {f"val-aux/{source}/reward/error_share": 1.0 for source in {p.data_source for p in prompts.values()}}
+        for source, cause in ungraded_sources(trajectories).items():
+            self._recorder.console.warn(f"held-out {source} has no figures: every grade failed, one since {cause}")
+        self._recorder.record_validation(step, trajectories)
+        return validation_metrics(trajectories)
+
+
+def validation_steps(settings: Settings, last_step: int) -> set[int]:
+    trainer = settings.trainer
+    if not settings.data.val_files:
+        return set()
+    later = {*range(trainer.test_freq, last_step, trainer.test_freq), last_step} if trainer.test_freq > 0 else set()
+    return later | ({0} if trainer.val_before_train else set())
+
+
+class BestModel:
+    """Goes by the mean over data sources of the held-out reward. Of equals, the earliest stays.
+
+    A validation with too many failed grades does not count.
+    """
+
+    def __init__(self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings) -> None:
+        """A model that is in best/ already is the one to beat."""
+        self._folder, self._save = folder, save
+        self._wanted = settings.save_best and settings.test_freq > 0
+        self.step: int | None = None
+        self.reward = -math.inf
+        self.failure_share = 0.0
+        with suppress(FileNotFoundError, ValueError):
+            figures = json.loads((folder.path / "best/validation.json").read_bytes())
+            self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
+            self.failure_share = held_out_failure_share(figures) or 0.0
+
+    def offer(self, step: int, metrics: Metrics) -> None:
+        if self._wanted and (held_out := held_out_reward(metrics)) and held_out[0] > self.reward:
+            with self._folder.writing_model("best") as target:
+                self._save(target)
+                (target / "validation.json").write_text(metrics_line(step, metrics), encoding="utf-8")
+            self.step, self.reward = step, held_out[0]
+            self.failure_share = held_out_failure_share(metrics) or 0.0

@@ -1,0 +1,1 @@
+"""The console, the metrics, the trackers and the timers."""

@@ -1,0 +1,193 @@
+"""Tells of each step: on the console, in the run folder and to the trackers."""
+
+import random
+import traceback
+from collections.abc import Iterator, Sequence
+from functools import cache
+from statistics import fmean
+from typing import Any
+
+from rlcore.data.tokenize import Codec
+from rlcore.errors import first_line
+from rlcore.rewards.failures import failure_share
+from rlcore.settings.schema import Settings
+from rlcore.types import Metrics, Trajectory
+from trainer.checkpoints.run_folder import RunFolder
+from trainer.health.curves import FAILURE_SHARE, mean_rewards
+from trainer.health.failed_grades import beside_reward, percent
+from trainer.observability.answers import Answers
+from trainer.observability.console import Console
+from trainer.observability.trackers import Sample
+from trainer.observability.tracking import Tracking
+from trainer.report.page import REPORT, write_report
+from trainer.report.record import read_run
+from trainer.wording import shorten
+
+_STEP_LINE = {
+    "response_length/mean": "length {:.1f}",
+    "response_length/clip_ratio": "cut off {:.0%}",
+    "filter_groups/dropped_share": "groups dropped {:.0%}",
+    "actor/entropy": "entropy {:.3f}",
+    "actor/kl_loss": "KL {:.4f}",
+    "actor/reward_kl_penalty": "KL in reward {:.4f}",
+    "actor/grad_norm": "grad norm {:.3g}",
+    "critic/vf_explained_var": "critic explains {:.2f}",
+    "pipeline/lag_max": "lag up to {:.0f}",
+    "timing_s/step": "{:.1f} s",
+}
+_VALIDATION_LINE = {
+    "val-core/{source}/reward/mean@{n}": "reward {:.3f}",
+    "val-aux/{source}/reward/stderr@{n}": " +- {:.3f}",
+    "val-core/{source}/acc/mean@{n}": " | accuracy {:.1%}",
+    "val-aux/{source}/wrong_format/mean@{n}": " | wrong format {:.1%}",
+    "val-aux/{source}/cut_off/mean@{n}": " | cut off {:.1%}",
+    "val-core/{source}/acc/pass@{n}": " | pass@{n} {:.1%}",
+    "val-core/{source}/reward/pass@{n}": " | pass@{n} {:.1%}",
+    "val-core/{source}/acc/maj@{n}/mean": " | majority {:.1%}",
+    "val-core/{source}/reward/maj@{n}/mean": " | majority {:.3f}",
+}
+
+
+class Recorder:
+    def __init__(
+        self,
+        console: Console,
+        folder: RunFolder,
+        tracking: Tracking,
+        codec: Codec,
+        settings: Settings,
+        total_steps: int,
+    ) -> None:
+        self.console, self._folder, self._tracking, self._codec = console, folder, tracking, codec
+        self._settings, self._streams, self._total_steps = settings.trainer, settings.streams, total_steps
+        self._validations: dict[int, Sequence[Trajectory]] = {}  # the first and the latest, by step
+        self._answers, self._validates = (
+            Answers(folder.path),
+            settings.data.val_files and settings.trainer.test_freq > 0,
+        )
+
+    def record_samples(self, step: int, trajectories: Sequence[Trajectory]) -> None:
+        self._folder.write_samples("rollouts", step, self._records(step, trajectories))
+        if not self._validates:
+            self._answers.note(step, _first_samples(trajectories))
+
+    def record_validation(self, step: int, trajectories: Sequence[Trajectory]) -> None:
+        """Comes before the step's metrics."""
+        self._folder.write_samples("validation", step, self._records(step, trajectories))
+        self._validations = dict(list(self._validations.items())[:1]) | {step: trajectories}
+        if self._validates or self._settings.val_only:
+            self._answers.note(step, _first_samples(trajectories))
+
+    def record_metrics(self, step: int, metrics: Metrics, time_left: str = "") -> None:
+        shown = self._choose(self._validations.get(step, []))
+        self._folder.metrics.append(step, metrics)
+        self._tracking.log(step, metrics, self._table(step, shown))
+        if "console" in self._settings.logger:
+            for line in self._lines(step, metrics, time_left):
+                self.console.say(line)
+            for answer in shown:
+                self._show({step: answer})
+        if ungraded := metrics.get("reward/ungraded_samples"):
+            self.console.warn(
+                f"step {step} did not train on {ungraded} samples, since every grade of their data source failed."
+            )
+        if metrics.get("training/masked_share") == 1:
+            self.console.warn(
+                f"every sample of step {step} was cut off and masked, so nothing was learned. "
+                "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
+            )
+        for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
+            if skipped := metrics.get(f"{role}/skipped_updates"):
+                self.console.warn(
+                    f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
+                    f"skipped. If this goes on, lower {section}.optim.lr or compute in float32."
+                )
+
+    def write_report(self, ending: str = "") -> bool:
+        """A report is not worth a run, so a failure is only told."""
+        try:
+            self._answers.write()
+            write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
+        except Exception as error:
+            traceback.print_exc(file=self.console.log)
+            self.console.warn(f"{REPORT} was not written: {first_line(error)}")
+            return False
+        return True
+
+    def show_answers(self) -> None:
+        """The first prompts' answers in the first and the last validation, side by side."""
+        if not self._settings.show_answers or not self._validations:
+            return
+        firsts = {step: _first_samples(answers) for step, answers in self._validations.items()}
+        for versions in list(zip(*firsts.values(), strict=True))[: self._settings.show_answers]:
+            self._show(dict(zip(firsts, versions, strict=True)))
+        means = [
+            f"{fmean(t.grade.score for t in samples):.3f}{beside_reward(failure_share(samples))} at step {step}"
+            for step, samples in self._validations.items()
+        ]
+        self.console.say(f"\nHeld-out reward: {', '.join(means)}.")
+
+    def _lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
+        label = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps} | " if self._total_steps else ""
+        figures = [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]
+        if share := metrics.get(FAILURE_SHARE):
+            figures.insert(0, f"failed grades {percent(share)}")
+        if "critic/score/mean" in metrics:
+            figures.insert(0, f"reward {metrics['critic/score/mean']:.3f}")
+        if figures:
+            yield label + " | ".join(filter(None, [*figures, time_left]))
+        for source, n in mean_rewards(metrics):
+            forms = {name.format(source=source, n=n): form for name, form in _VALIDATION_LINE.items()}
+            core, aux = f"val-core/{source}", f"val-aux/{source}"
+            is_the_score = metrics.get(f"{core}/acc/mean@{n}") == metrics[f"{core}/reward/mean@{n}"]
+            if is_the_score and f"{aux}/wrong_format/mean@{n}" not in metrics:  # and so need not be a share
+                forms = {name: form for name, form in forms.items() if name != f"{core}/acc/mean@{n}"}
+            figures = [form.format(metrics[name], n=n) for name, form in forms.items() if name in metrics]
+            if errors := metrics[f"{aux}/reward/errors"]:
+                figures.append(f" | failed grades {errors} ({percent(metrics[f'{aux}/reward/error_share'])})")
+            yield f"{label}held-out {source}: {''.join(figures)}"
+
+    def _choose(self, validation: Sequence[Trajectory]) -> list[Trajectory]:
+        """Answers to the same prompts each time."""
+        answers = _first_samples(validation)
+        return random.Random(self._settings.seed).sample(answers, min(self._settings.log_val_generations, len(answers)))
+
+    def _show(self, versions: dict[int, Trajectory]) -> None:
+        prompt = next(iter(versions.values())).prompt
+        self.console.say(f"\n{shorten(prompt.question)}  (expected: {shorten(str(prompt.ground_truth))})")
+        for step, answer in versions.items():
+            cut = " [cut off]" if answer.cut_off else ""
+            failed = " [grade failed]" if answer.grade.error else ""
+            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{cut}{failed}")
+
+    def _table(self, step: int, answers: Sequence[Trajectory]) -> list[Sample]:
+        return [
+            record | {"gts": str(record["gts"])} for record in self._records(step, answers)
+        ]  # a column has one type
+
+    def _records(self, step: int, trajectories: Sequence[Trajectory]) -> Iterator[dict[str, Any]]:
+        decode = cache(self._codec.decode)
+        for t in trajectories:
+            record = {
+                "input": decode(tuple(t.prompt.token_ids)),
+                "output": t.text,
+                "gts": t.prompt.ground_truth,
+                "score": t.grade.score,
+                "step": step,
+                "data_source": t.prompt.data_source,
+                "group": t.group,
+                "index": t.prompt.index,
+                "prompt_ids": t.prompt.token_ids,
+                "response_ids": t.completion.token_ids,
+                "logprobs": t.completion.logprobs,
+                **({"weight_versions": t.completion.weight_versions} if self._streams else {}),
+                "finish_reason": t.completion.finish_reason,
+                **({} if t.grade.answer is None else {"pred": t.grade.answer}),
+                **({"grader_error": t.grade.error} if t.grade.error else {}),
+            }
+            own = t.grade.parts | t.grade.texts
+            yield {f"reward_{name}" if name in record else name: value for name, value in own.items()} | record
+
+
+def _first_samples(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    return [t for index, t in enumerate(trajectories) if not index or t.group != trajectories[index - 1].group]

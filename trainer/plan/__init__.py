@@ -1,0 +1,1 @@
+"""The plan that a launch prints before any model loads, and its warnings."""

@@ -1,0 +1,282 @@
+"""The plan in plain words: what a launch will do, worked out before any model loads."""
+
+import math
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlcore.algorithms.lr_schedule import warmup_steps
+from rlcore.errors import UserError
+from rlcore.paths import absolute
+from rlcore.pipeline.split import choose_split
+from rlcore.settings.limits import MOST_STEPS
+from rlcore.settings.parse import Launch
+from rlcore.settings.schema import Settings
+from rlcore.settings.schema.reward import OutcomeSettings
+from rlcore.settings.verl_keys import ACTOR, REF
+from trainer.plan.algorithm import algorithm_warnings, describe_algorithm, describe_model
+from trainer.plan.engine import check_engine_span, describe_context, describe_engine, engine_warnings
+from trainer.plan.pipeline import describe_pipeline, engine_workers, pipeline_warnings
+from trainer.plan.risks import risk_warnings
+from trainer.wording import count, listing
+
+_LONG_STEPS, _LONG_EPOCHS, _LONG_TOKENS = 100, 5, 10**8
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a real run knows from its files and its cluster, and a dry run does not."""
+
+    training_prompts: int
+    validation_prompts: int
+    dropped: int
+    truncated: int
+    devices: str
+    workers_per_node: int = 1
+    folder: Path | None = None
+    files: Sequence[str] = ()  # of training, once folders and globs are opened
+    graders: Mapping[str, str] = field(default_factory=dict)  # by data source
+    warnings: Sequence[str] = ()
+    parameters: float | None = None  # the model's, roughly
+
+
+def total_steps(settings: Settings, training_prompts: int) -> int:
+    if settings.trainer.val_only:
+        return 0
+    steps_an_epoch = training_prompts // settings.data.train_batch_size
+    steps = settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
+    if steps > MOST_STEPS:
+        raise UserError(
+            f"trainer.total_epochs={settings.trainer.total_epochs} makes {steps:,} steps, which is over the limit of "
+            f"{MOST_STEPS:,}. Lower it, or set trainer.total_training_steps."
+        )
+    return steps
+
+
+def check_sharding(settings: Settings, per_node: int) -> None:
+    roles, workers = settings.actor_rollout_ref, settings.trainer.nnodes * per_node
+    if settings.pipelined:
+        workers = choose_split(settings, settings.trainer.nnodes, per_node).training
+    else:
+        check_engine_span(roles.rollout, workers)
+    sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config}
+    if settings.uses_reference and not roles.model.uses_lora:
+        sections[f"{REF}.fsdp_config"] = roles.ref.fsdp_config
+    if settings.uses_critic:
+        sections["critic.fsdp"] = settings.critic.fsdp
+    for section, fsdp in sections.items():
+        size = fsdp.fsdp_size
+        if 0 < size < workers and workers % size:
+            raise UserError(
+                f"{section}.fsdp_size is {size}, which does not divide "
+                f"{workers} workers. Use a number that does, or -1 for all."
+            )
+
+
+def describe_devices(kind: str, nodes: int, per_node: int) -> str:
+    workers = count(nodes * per_node, {"cuda": "GPU", "cpu": "CPU worker"}.get(kind, "worker"))
+    return workers if nodes == 1 else f"{workers} on {nodes} nodes"
+
+
+def describe_plan(launch: Launch, found: Facts | None = None) -> str:
+    settings = launch.settings
+    per_node = found.workers_per_node if found else settings.trainer.n_gpus_per_node
+    training = {
+        **describe_algorithm(settings),
+        "Length": _length(settings, found),
+        "Saving": _saving(settings),
+        "Health": _health(settings),
+    }
+    rows = {
+        "Model": describe_model(settings.actor_rollout_ref.model),
+        "Data": _data(settings, found),
+        "Reward": _reward(settings, found.graders if found else {}),
+        **({} if settings.trainer.val_only else training),
+        "Validation": _validation(settings, found),
+        "Devices": found.devices if found else _devices(settings),
+        "Engine": describe_engine(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node)),
+        **describe_context(settings),
+        **describe_pipeline(settings, per_node),
+        **({} if found or settings.trainer.val_only else _left_to_the_devices(settings)),
+        "Run folder": str((found and found.folder) or absolute(settings.trainer.default_local_dir)),
+    }
+    warnings = [*launch.warnings, *_warnings(settings, found), *(found.warnings if found else ())]
+    return "\n".join(
+        [
+            *_no_effect(launch.no_effect),
+            "Plan",
+            *plan_rows(rows.items()),
+            *(f"Warning: {warning}" for warning in warnings),
+        ]
+    )
+
+
+def plan_rows(rows: Iterable[tuple[str, str]]) -> list[str]:
+    return [f"  {label:<11} {text}" for label, text in rows]
+
+
+def _left_to_the_devices(settings: Settings) -> dict[str, str]:
+    """A real run gives these rows once its workers have started."""
+    roles, critic = settings.actor_rollout_ref, settings.critic.fsdp
+    own_reference = settings.uses_reference and not roles.model.uses_lora
+    wishes = {
+        "the actor's weights": roles.actor.fsdp_config.param_offload,
+        "the actor's optimizer": roles.actor.fsdp_config.optimizer_offload,
+        "the reference's weights": own_reference and roles.ref.fsdp_config.param_offload,
+        "the critic's weights": settings.uses_critic and critic.param_offload,
+        "the critic's optimizer": settings.uses_critic and critic.optimizer_offload,
+    }
+    fixed = [f"offloaded as set: {', '.join(parts)}"] if (parts := [p for p, on in wishes.items() if on]) else []
+    automatic = ["the least offload that fits is picked at start-up"] if None in wishes.values() else []
+    return {
+        "Memory": "; ".join(fixed + automatic) or "nothing is offloaded, as set",
+        "Attention": "flash-attn on a GPU where it is installed, and otherwise torch's own kernels",
+    }
+
+
+def _no_effect(reasons: Mapping[str, str]) -> Iterator[str]:
+    """These come first, since a full verl launch has hundreds, which would push the plan off the screen."""
+    keys = defaultdict(list)
+    for key, reason in reasons.items():
+        keys[reason].append(key)
+    for reason, its_keys in keys.items():
+        yield f"No effect, since {reason}:"
+        yield from textwrap.wrap(", ".join(its_keys), 120, initial_indent="  ", subsequent_indent="  ")
+
+
+def _data(settings: Settings, found: Facts | None) -> str:
+    files = listing(found.files if found and found.files else settings.data.train_files) or "not set"
+    text = "no training, since trainer.val_only is on" if settings.trainer.val_only else files
+    if found is None:
+        return text
+    overlong = [f"{n:,} {fate}" for n, fate in ((found.dropped, "dropped"), (found.truncated, "truncated")) if n]
+    note = f"; over {settings.data.max_prompt_length} tokens, validation included: {overlong[0]}" if overlong else ""
+    return (f"{count(found.training_prompts, 'prompt')} from {text}" if found.training_prompts else text) + note
+
+
+def _reward(settings: Settings, graders: Mapping[str, str]) -> str:
+    custom, reward = settings.custom_reward_function, settings.reward
+    sources = defaultdict(list)
+    for source, grader in graders.items():
+        sources[grader].append(source)
+    if custom.path:
+        manager = reward.reward_manager.name
+        text = f"{custom.name} in {custom.path}" + f", called as by the {manager} manager" * (manager != "naive")
+    else:
+        text = "; ".join(f"{grader} for {listing(its)}" for grader, its in sources.items())
+        text = text or "built in, by each row's data source" + f", or else {reward.default}" * bool(reward.default)
+        text += "; scored by reward.outcomes" * (reward.outcomes != OutcomeSettings())
+    weighted = " + ".join(f"{weight:g} x {part}" for part, weight in reward.weights.items())
+    judge = f"the model {reward.reward_model.model_path}"
+    if reward.reward_model.enable and not reward.function_weights:
+        return f"{judge} alone"
+    text = f"{weighted}, with accuracy from: {text}" if weighted else text
+    return f"{text}; and {judge}" if reward.reward_model.enable else text
+
+
+def _length(settings: Settings, found: Facts | None) -> str:
+    optim, steps = settings.actor_rollout_ref.actor.optim, settings.trainer.total_training_steps
+    if found:
+        steps = total_steps(settings, found.training_prompts)
+        text = (
+            f"{count(steps, 'step')} in all, at {found.training_prompts // settings.data.train_batch_size:,} an epoch"
+        )
+    else:
+        text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
+    if settings.algorithm.filter_groups.enable and not settings.trainer.total_training_steps:
+        text += ", counted as if no group were dropped"
+    warmup = warmup_steps(optim, steps or 0)
+    after = f" after {count(warmup, 'step')} of warm-up" if warmup else ""
+    if not steps and not warmup and optim.lr_warmup_steps_ratio:
+        after = f" after a warm-up over {optim.lr_warmup_steps_ratio:.0%} of the run"
+    elif steps and warmup >= steps:
+        after += ", which outlasts the run"
+    return f"{text}; learning rate {optim.lr:g}, {optim.lr_scheduler_type}{after}"
+
+
+def _validation(settings: Settings, found: Facts | None) -> str:
+    trainer, times = settings.trainer, []
+    if not settings.data.val_files:
+        return "none, since data.val_files is not set"
+    held_out = settings.actor_rollout_ref.rollout.val_kwargs
+    prompts = count(found.validation_prompts, "prompt") if found else listing(settings.data.val_files)
+    drawn = "greedy" if held_out.greedy else f"at temperature {held_out.temperature:g}"
+    text = f"{prompts} x {count(held_out.n, 'answer')}, {drawn}, of up to {settings.validation_tokens} tokens"
+    if trainer.val_only:
+        return text
+    if trainer.val_before_train:
+        times.append("before training")
+    if 0 < trainer.test_freq < (trainer.total_training_steps or float("inf")):
+        times.append(f"every {count(trainer.test_freq, 'step')}")
+    times.append("at the last step" if trainer.test_freq > 0 else "never later unless trainer.test_freq is set")
+    return f"{text}: {', '.join(times)}"
+
+
+def _saving(settings: Settings) -> str:
+    trainer = settings.trainer
+    kinds = []
+    if trainer.save_freq > 0:
+        kept = f", keeping the last {trainer.checkpoints_kept}" if trainer.checkpoints_kept else ""
+        kinds.append(f"a checkpoint every {count(trainer.save_freq, 'step')} and at the end{kept}")
+    if trainer.autosave_minutes:
+        kinds.append(f"a recovery checkpoint every {trainer.autosave_minutes:g} min, on an error and on a signal")
+    else:
+        kinds.append("a checkpoint on SIGTERM or Ctrl-C, and no recovery checkpoints")
+    resumes = {
+        "auto": "resumes from the folder's last, if it has one",
+        "disable": "starts afresh",
+        "resume_path": f"resumes from {trainer.resume_from_path}",
+    }
+    return "; ".join([*kinds, resumes[trainer.resume_mode]])
+
+
+def _health(settings: Settings) -> str:
+    health = settings.health
+    actions = {
+        "warn": "is told of, and the run goes on",
+        "stop": "stops the run, with a checkpoint",
+        "rollback": f"is rolled back up to {count(health.max_rollbacks, 'time')}, "
+        f"each at {health.lr_factor:g} times the learning rate",
+    }
+    return f"a collapse {actions[health.action]}"
+
+
+def _is_long(settings: Settings, steps: int | None) -> bool:
+    if not steps:
+        return settings.trainer.total_epochs >= _LONG_EPOCHS
+    data, samples = settings.data, settings.actor_rollout_ref.rollout.n
+    return steps >= _LONG_STEPS or steps * data.train_batch_size * samples * data.max_response_length >= _LONG_TOKENS
+
+
+def _devices(settings: Settings) -> str:
+    trainer = settings.trainer
+    if trainer.n_gpus_per_node is None and trainer.device != "cpu":
+        fallback = ", or one CPU worker if there is none" if trainer.device == "auto" else ""
+        return f"every GPU of {count(trainer.nnodes, 'node')}{fallback}"
+    return describe_devices(trainer.device, trainer.nnodes, trainer.n_gpus_per_node or 1)
+
+
+def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
+    rollout, trainer = settings.actor_rollout_ref.rollout, settings.trainer
+    if rollout.val_kwargs.n > 1 and rollout.val_kwargs.greedy:
+        yield (
+            f"val_kwargs.n is {rollout.val_kwargs.n}, but greedy answers are all alike. "
+            "Set val_kwargs.do_sample=true and a val_kwargs.temperature."
+        )
+    if trainer.val_only:
+        return
+    steps = total_steps(settings, found.training_prompts) if found else trainer.total_training_steps
+    saves_on_its_way = trainer.autosave_minutes or 0 < trainer.save_freq < (steps or math.inf)
+    if _is_long(settings, steps) and not saves_on_its_way:
+        yield (
+            "this long run saves no checkpoint on its way, so a crash or a dead worker sends it back to the start. "
+            "Set trainer.autosave_minutes or trainer.save_freq."
+        )
+    if steps and (late := [str(step) for step in trainer.profile_steps if step > steps]):
+        yield f"trainer.profile_steps has {listing(late)}, but the last step is {steps}. No later one is traced."
+    yield from engine_warnings(settings)
+    yield from pipeline_warnings(settings)
+    yield from algorithm_warnings(settings, steps)
+    yield from risk_warnings(settings, found.parameters if found else None)

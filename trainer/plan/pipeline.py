@@ -1,0 +1,60 @@
+"""The plan's words on pipelined runs and partial rollouts."""
+
+from collections.abc import Iterator
+
+from rlcore.pipeline.split import choose_split
+from rlcore.settings.schema import Settings
+from trainer.wording import count
+
+
+def describe_pipeline(settings: Settings, per_node: int | None) -> dict[str, str]:
+    """`per_node` is None if the workers are not known yet."""
+    if not settings.streams:
+        return {}
+    pipeline = settings.pipeline
+    generating, queued = pipeline.limits(settings.data.train_batch_size)
+    bound = "no bound on a token's lag"
+    if pipeline.lag_bound is not None:
+        bound = f"no trained token is over {count(pipeline.max_lag, 'step')} old"
+    when_full = "no prompt starts that could not be trained on"
+    if pipeline.when_full == "drop_oldest":
+        when_full = "beyond that, the oldest are dropped"
+    return {
+        "Pipeline": _sides(settings, per_node),
+        "Lag": f"{bound}; up to {count(generating, 'prompt')} generate at once, and {queued:,} wait; {when_full}",
+    }
+
+
+def engine_workers(settings: Settings, per_node: int | None) -> int | None:
+    """The workers of one node among which an engine is placed."""
+    return (
+        choose_split(settings, settings.trainer.nnodes, per_node).span if settings.pipelined and per_node else per_node
+    )
+
+
+def pipeline_warnings(settings: Settings) -> Iterator[str]:
+    if not settings.lags:
+        return
+    if settings.custom_reward_function.path and settings.reward.reward_manager.name == "batch":
+        yield (
+            "the batch manager grades together the groups that start together, so each waits for the slowest of them. "
+            "Set reward.reward_manager.name=naive if the function allows it."
+        )
+    loss = settings.actor_rollout_ref.actor.policy_loss.loss_mode
+    if loss == "gpg" and settings.correction.bypass_mode:
+        yield (
+            "gpg has no ratio, so in bypass mode nothing corrects for the lag. "
+            "Set algorithm.rollout_correction.bypass_mode=false."
+        )
+
+
+def _sides(settings: Settings, per_node: int | None) -> str:
+    if not settings.pipelined:
+        return "partial rollouts: a step starts once enough groups are done, and the rest go on under its weights"
+    asked = settings.pipeline.rollout_gpus
+    text = f"{asked or 'half'} of the workers for generation, and the rest for training"
+    if per_node:
+        split = choose_split(settings, settings.trainer.nnodes, per_node)
+        text = f"{count(split.generating, 'worker')} for generation and {split.training} for training"
+    interval = settings.weight_update_interval
+    return f"{text}; weights are sent " + (f"every {interval} steps" if interval > 1 else "after every step")

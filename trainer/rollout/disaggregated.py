@@ -1,0 +1,146 @@
+"""The engines of a pipelined run. Each is a worker group of its own, so one can die and come back alone."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Container, Sequence
+from contextlib import suppress
+from itertools import chain
+
+from torch import Tensor
+
+from rlcore.batching.batch import Batch
+from rlcore.errors import EnginesLost, WorkersLost
+from rlcore.types import Completion, Metrics, Request
+from trainer.background import in_background
+from trainer.restarts import Restarts
+from trainer.rollout.engines import longest_silence
+from trainer.rollout.replica import Replica
+from workers.cluster.dispatch import largest
+from workers.cluster.group import WorkerGroup
+from workers.roles.pipelined import ReceivingWorker, SendingWorker
+from workers.roles.worker import Worker
+
+_POLL_SECONDS = 0.05
+_ONE_LOSS_SECONDS = 10  # engines that die so close together went with one node, and take one restart
+
+
+class Fleet:
+    """`Engines` that never sleep. The collector's thread only notes a death, and the main one deals with it."""
+
+    def __init__(
+        self,
+        trainers: WorkerGroup,
+        replicas: Sequence[Replica],
+        interval: int,
+        validation_steps: Container[int],
+        restarts: Restarts,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._trainers, self._replicas, self._restarts, self._warn = trainers, replicas, restarts, warn
+        self._interval, self._validation_steps = interval, validation_steps
+        self.version = self._trainer_version = -interval
+        self._last_restart, self._given_up = -math.inf, set[int]()
+
+    def publish_weights(self, step: int) -> Metrics:
+        self._trainer_version = step
+        if step - self.version < self._interval and step not in self._validation_steps:
+            return {}
+        self.version = step
+        return self._broadcast({number: r for number, r in enumerate(self._replicas) if r.is_up()})
+
+    def wake(self) -> None:
+        """An engine that is back gets the trainer's weights as they are now."""
+        self._restart_the_dead()
+        if back := {number: r for number, r in enumerate(self._replicas) if r.is_up() and not r.serves}:
+            self._broadcast(back)
+
+    def sleep(self) -> None:
+        """They have devices of their own."""
+
+    async def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
+        results: asyncio.Queue[list[Completion] | asyncio.Future[None]] = asyncio.Queue()
+        (task := asyncio.ensure_future(self._serve(groups, results.put_nowait))).add_done_callback(results.put_nowait)
+        try:
+            while isinstance(result := await results.get(), list):
+                yield result
+            result.result()
+        finally:
+            task.cancel()
+
+    def abort(self, request_ids: list[int]) -> None:
+        for replica in self._serving():
+            replica.workers.call(ReceivingWorker.abort, request_ids)
+
+    def judge(self, conversations: Batch) -> Tensor:
+        return self._trainers.call(Worker.judge, conversations)
+
+    def busy_seconds(self) -> float:
+        """The time that an engine has had requests, on average."""
+        return sum(replica.busy_seconds() for replica in self._replicas) / len(self._replicas)
+
+    def _serving(self) -> list[Replica]:
+        return [replica for replica in self._replicas if replica.serves]
+
+    async def _serve(self, groups: list[list[Request]], deliver: Callable[[list[Completion]], None]) -> None:
+        while not (serving := self._serving()):
+            await asyncio.sleep(_POLL_SECONDS)
+        shares: dict[Replica, list[list[Request]]] = {}
+        for group in groups:
+            shares.setdefault(replica := min(serving, key=lambda replica: replica.load), []).append(group)
+            replica.add_load(len(group))
+        await asyncio.gather(*(self._serve_on(r, r.workers, share, deliver) for r, share in shares.items()))
+
+    async def _serve_on(
+        self,
+        replica: Replica,
+        workers: WorkerGroup,
+        groups: list[list[Request]],
+        deliver: Callable[[list[Completion]], None],
+    ) -> None:
+        requests = list(chain(*groups))
+        left = {request.id for request in requests}
+        try:
+            async for done in workers.stream(
+                ReceivingWorker.generate, requests, least_seconds=longest_silence(requests)
+            ):
+                left -= {completion.request_id for completion in done}
+                replica.add_load(-len(done))
+                deliver(done)
+        except WorkersLost as loss:
+            replica.lose(workers, loss)
+        finally:
+            replica.add_load(-len(left))
+        if left:  # they start again with their own seeds, on weights that are no older
+            await self._serve([rest for group in groups if (rest := [r for r in group if r.id in left])], deliver)
+
+    def _restart_the_dead(self) -> None:
+        for number, replica in enumerate(self._replicas):
+            if not (loss := replica.loss) or number in self._given_up:
+                continue
+            restart: str | None = "In the same restart"
+            if time.monotonic() - self._last_restart > _ONE_LOSS_SECONDS or replica.started > self._last_restart:
+                restart = self._restarts.take()
+                self._last_restart = time.monotonic() if restart else -math.inf
+            if restart:
+                self._warn(f"engine {number}: {loss}\n{restart}: that engine alone. The others take its requests.")
+                replica.start()
+                continue
+            self._given_up.add(number)
+            if len(self._given_up) == len(self._replicas):
+                raise EnginesLost(f"engine {number}: {loss}")
+            self._warn(f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it.")
+
+    def _broadcast(self, replicas: dict[int, Replica]) -> Metrics:
+        replicas = {number: replica for number, replica in replicas.items() if replica.answers()}
+        receipts = [in_background(replica.receive, self._trainer_version) for replica in replicas.values()]
+        links = {number: replica.link for number, replica in replicas.items()}
+        peaks, faults = self._trainers.call(SendingWorker.send_weights, links, self._trainer_version)
+        for replica in replicas.values():
+            if fault := faults.get(replica.link.name):
+                replica.lose(replica.workers, WorkersLost(f"the weights did not reach it: {fault}"))
+        received = []
+        for receipt in receipts:
+            with suppress(WorkersLost):  # its replica has noted it
+                received.append(receipt.result())
+        return largest([peaks, *received])

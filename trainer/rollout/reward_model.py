@@ -1,0 +1,78 @@
+"""The driver's side of the reward model: its tokenizer and template, and its part in the reward."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlcore.batching.batch import Batch
+from rlcore.errors import UserError, first_line
+from rlcore.pretrained import locate, open_config, open_tokenizer
+from rlcore.rewards.grades import failed
+from rlcore.settings.schema.reward import RewardModelSettings, RewardSettings
+from rlcore.settings.schema.roles import ModelSettings
+from rlcore.types import Grade, Trajectory
+from trainer.observability.stopwatch import Stopwatch
+from trainer.rollout.engines import Engines
+
+_KEY = "reward.reward_model.model_path"
+
+
+class RewardReader:
+    """Writes a conversation as the reward model reads it."""
+
+    def __init__(self, settings: RewardModelSettings) -> None:
+        """Opens the config and the tokenizer, and no weights."""
+        model = locate(ModelSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code), _KEY)
+        config = open_config(model, _KEY)
+        if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()):
+            raise UserError(f"{_KEY}={model.path} is a language model. It must be a sequence classifier.")
+        self._tokenizer = open_tokenizer(model, _KEY)
+        self._tokenizer.truncation_side = "left"  # the response is what is judged
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**30
+        self._limit = settings.max_length or min(positions, self._tokenizer.model_max_length)
+
+    def encode(self, conversations: Sequence[list[dict[str, Any]]]) -> list[list[int]]:
+        """A template writes its own special tokens. Without one, the messages follow one another on new lines."""
+        tokenizer, templated = self._tokenizer, bool(self._tokenizer.chat_template)
+        if not templated:
+            texts = ["\n".join(message["content"] for message in messages) for messages in conversations]
+        else:
+            try:
+                texts = tokenizer.apply_chat_template(list(conversations), tokenize=False)
+            except Exception as error:  # a template is a program, and can raise anything
+                raise UserError(f"The reward model's chat template refuses a prompt: {first_line(error)}") from error
+        return list(
+            tokenizer(texts, add_special_tokens=not templated, truncation=True, max_length=self._limit).input_ids
+        )
+
+    def is_full(self, token_ids: list[int]) -> bool:
+        return len(token_ids) >= self._limit
+
+
+class RewardModel:
+    def __init__(self, engines: Engines, reader: RewardReader, settings: RewardSettings, timed: Stopwatch) -> None:
+        self._engines, self._reader, self._timed = engines, reader, timed
+        self._weight, self._alone = settings.weights.get("reward_model", 1.0), not settings.function_weights
+
+    def add_scores(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+        with self._timed("reward_model"):
+            rows = self._reader.encode(
+                [[*t.prompt.messages, {"role": "assistant", "content": t.text}] for t in trajectories]
+            )
+            order = sorted(range(len(rows)), key=lambda row: len(rows[row]))  # so that little is padded
+            batch = Batch.from_rows([rows[row] for row in order], [[]] * len(order), order)
+            scores = dict(zip(order, self._engines.judge(batch).tolist(), strict=True))
+        return [
+            replace(t, grade=self._with_score(t.grade, scores[row], self._reader.is_full(rows[row])))
+            for row, t in enumerate(trajectories)
+        ]
+
+    def _with_score(self, grade: Grade, score: float, truncated: bool) -> Grade:
+        if not math.isfinite(score):
+            return failed(f"the reward model gave {score}")
+        parts = grade.parts | {"reward_model": score, "reward_model_truncated": float(truncated)}
+        if self._alone:  # what a function says is only logged, so its failure costs nothing
+            wrong = {"acc": 0.0} if grade.error else {}
+            return replace(grade, score=self._weight * score, parts=parts | wrong, error=None)
+        return replace(grade, score=grade.score + self._weight * score, parts=parts)

@@ -1,0 +1,77 @@
+"""How old a step's samples are, and what was dropped on their way."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlcore.types import Metrics
+from trainer.rollout.collector import Group
+
+_FEWEST_GROUPS, _NOTABLE_RATIO, _STANDARD_ERRORS = 32, 1.1, 3
+
+
+@dataclass
+class _Lengths:
+    """Of each group's mean, since a group is dropped whole."""
+
+    count: int = 0
+    total: float = 0
+    squares: float = 0
+
+    def add(self, lengths: list[int]) -> None:
+        mean = sum(lengths) / len(lengths)
+        self.count, self.total, self.squares = self.count + 1, self.total + mean, self.squares + mean**2
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    @property
+    def variance_of_mean(self) -> float:
+        return max(self.squares / self.count - self.mean**2, 0) / (self.count - 1)
+
+
+class LagLog:
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn, self._has_warned = warn, False
+        self._trained, self._dropped = _Lengths(), _Lengths()
+        self._lost = self._lost_tokens = 0  # since the last step
+
+    def drop(self, group: Group) -> None:
+        if lengths := _lengths(group):
+            self._dropped.add(lengths)
+            self._lost, self._lost_tokens = self._lost + len(lengths), self._lost_tokens + sum(lengths)
+
+    def measure(self, step: int, trained: Iterable[Group]) -> Metrics:
+        versions = list[int]()
+        for group in trained:
+            self._trained.add(_lengths(group))
+            versions += [version for t in group if not t.greedy for version in t.completion.weight_versions]
+        self._compare()
+        metrics: Metrics = {"pipeline/dropped_samples": self._lost}
+        if self._lost:
+            metrics["pipeline/dropped_length_mean"] = self._lost_tokens / self._lost
+        self._lost = self._lost_tokens = 0
+        if versions:
+            lags = step - 1 - np.array(versions)
+            metrics |= {"pipeline/lag_max": int(lags.max()), "pipeline/lag_mean": float(lags.mean())}
+        return metrics
+
+    def _compare(self) -> None:
+        trained, dropped = self._trained, self._dropped
+        if self._has_warned or min(trained.count, dropped.count) < _FEWEST_GROUPS:
+            return
+        error = math.sqrt(trained.variance_of_mean + dropped.variance_of_mean)
+        if dropped.mean > max(_NOTABLE_RATIO * trained.mean, trained.mean + _STANDARD_ERRORS * error):
+            self._has_warned = True
+            self._warn(
+                f"long answers are dropped more often than short ones: the {dropped.count:,} dropped groups average "
+                f"{dropped.mean:,.0f} tokens an answer, and the trained ones {trained.mean:,.0f}. "
+                "Set pipeline.when_full=wait, which drops none, or raise pipeline.max_lag."
+            )
+
+
+def _lengths(group: Group) -> list[int]:
+    return [len(t.completion.token_ids) for t in group if not t.greedy]

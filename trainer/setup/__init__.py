@@ -1,0 +1,1 @@
+"""Checks a launch, loads its plugins and starts its workers."""

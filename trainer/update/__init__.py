@@ -1,0 +1,1 @@
+"""From a step's episodes to advantages and optimizer steps."""

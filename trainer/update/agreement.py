@@ -1,0 +1,75 @@
+"""Checks at each step that the engine and the trainer hold one policy."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from rlcore.algorithms.objective import GAP_METRIC, sampler_gaps
+from rlcore.batching.batch import Batch
+from rlcore.errors import RunStopped
+from rlcore.settings.schema.roles import WorkerSettings
+from rlcore.settings.verl_keys import ROLLOUT
+from rlcore.types import Metrics, Prompt, Sampling
+from trainer.rollout.collector import Collector
+
+PROBE_PROMPTS, _PROBE_TOKENS = 8, 32
+PROBE_METRIC = "pipeline/probe_logprobs_diff_mean"
+# Far above rounding, and far below what other weights give.
+_FLOAT32_LIMIT, _BFLOAT16_LIMIT = 0.01, 0.3
+
+
+async def draw_probe(collector: Collector, prompts: Mapping[int, Prompt], sampling: Sampling) -> Batch:
+    """Short samples with no truncation or penalty, for an engine whose log-probs would include those."""
+    plain = Sampling(min(sampling.max_tokens, _PROBE_TOKENS), sampling.temperature, stop_ids=sampling.stop_ids)
+    completions = await collector.sample(prompts, plain, "probe")
+    rows = Batch.from_rows([p.token_ids for p in prompts.values()], [c.token_ids for c in completions], list(prompts))
+    return rows.with_columns(sampler_logprobs=torch.tensor([value for c in completions for value in c.logprobs]))
+
+
+def probe_gaps(probe: Batch, logprobs: torch.Tensor) -> Metrics:
+    """`logprobs` [response tokens] are the trainer's."""
+    return {
+        name: float(gaps.mean()) for name, gaps in sampler_gaps(logprobs, probe.columns["sampler_logprobs"]).items()
+    }
+
+
+class Disagreement(RunStopped):
+    def __init__(self, step: int, evidence: str) -> None:
+        super().__init__(f"at step {step}, {evidence}")
+        self.step, self.evidence = step, evidence
+
+
+class AgreementGuard:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._rollout, self._has_agreed = settings.rollout, False
+        float32 = settings.rollout.dtype == settings.actor.fsdp_config.dtype == "float32"
+        self._limit = settings.rollout.max_logprob_gap or (_FLOAT32_LIMIT if float32 else _BFLOAT16_LIMIT)
+
+    def check(self, step: int, metrics: Metrics) -> None:
+        """`metrics` must be from before the step changes the actor. With no trained token, they have no gap."""
+        if (gap := metrics.get(GAP_METRIC)) is None:
+            return
+        if gap <= self._limit:
+            self._has_agreed = True
+            return
+        raise Disagreement(
+            step,
+            f"the engine's log-probs differ from the trainer's by {gap:.3g} on average. Rounding "
+            f"explains no more than {self._limit:g}, so the samples are not the policy's.\n{self._likely_cause(gap)}\n"
+            f"{ROLLOUT}.max_logprob_gap sets the limit.",
+        )
+
+    def _likely_cause(self, gap: float) -> str:
+        name = self._rollout.name
+        other = "" if name == "native" else f" To tell, try {ROLLOUT}.name=native."
+        if not math.isfinite(gap):
+            return "One side gave a number that is not finite: the weights have diverged, or a type overflows."
+        if self._has_agreed:
+            return (
+                f"They agreed at first, so new weights are likely not reaching {name}, or it kept an old cache.{other}"
+            )
+        return (
+            f"They never agreed, so {name} likely computes this model in another way, or placed its weights wrongly. "
+            f"Look at override_config, engine_kwargs and tensor_model_parallel_size.{other}"
+        )

@@ -1,0 +1,145 @@
+"""One step of learning: from graded samples to advantages, and on to the updates of the critic and the actor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from rlcore.algorithms.advantages import estimate_advantages, lambda_returns
+from rlcore.algorithms.correction import importance_divisor
+from rlcore.algorithms.kl_control import KLPenalty, kl_loss_coefficient
+from rlcore.algorithms.objective import (
+    GAP_METRIC,
+    ActorObjective,
+    CriticObjective,
+    needs_old_logprobs,
+    with_effective_sample_sizes,
+)
+from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.algorithms.rollouts import Rollouts
+from rlcore.algorithms.selection import resample
+from rlcore.batching.batch import Batch
+from rlcore.seeds import derive_seed, seed_globals
+from rlcore.settings.schema import Settings
+from rlcore.types import Metrics
+from trainer.observability.metrics import critic_metrics, cut_off_share, spread
+from trainer.observability.stopwatch import Stopwatch
+from trainer.rollout.experience import Samples
+from trainer.update.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
+from trainer.update.updater import Updater
+from workers.cluster.group import WorkerGroup
+from workers.roles.training import TrainingWorker
+
+
+class Learner:
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        settings: Settings,
+        total_steps: int,
+        timed: Stopwatch,
+        warn: Callable[[str], None],
+        kl_coefficient: float | None,
+        lr_scale: float = 1.0,
+    ) -> None:
+        self._workers, self._settings, self._total_steps, self._timed = workers, settings, total_steps, timed
+        self._algorithm, self._correction = settings.algorithm, settings.correction
+        self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
+        self._actor = Updater(workers, "actor", settings, total_steps, warn, lr_scale)
+        self._critic = Updater(workers, "critic", settings, total_steps, warn)
+        self._guard = AgreementGuard(settings.actor_rollout_ref)
+        self._kl_penalty = KLPenalty(settings.algorithm, total_steps)
+        self._critic_only_steps = max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0
+        if kl_coefficient is not None and self.kl_coefficient is not None:
+            self._kl_penalty.coefficient = kl_coefficient
+
+    @property
+    def optimizer_steps(self) -> int:
+        """The optimizer steps that this learner has started, of the actor and the critic."""
+        return self._actor.optimizer_steps + self._critic.optimizer_steps
+
+    @property
+    def kl_coefficient(self) -> float | None:
+        """None unless it adapts, and so is part of a checkpoint."""
+        adapts = self._algorithm.use_kl_in_reward and self._algorithm.kl_ctrl.type == "adaptive"
+        return self._kl_penalty.coefficient if adapts else None
+
+    def learn(self, step: int, samples: Samples) -> Metrics:
+        seed_globals(derive_seed(self._settings.trainer.seed, "driver", step))
+        if not samples.trained:
+            return {}
+        settings, actor_step = self._settings, step - self._critic_only_steps
+        batch = Batch.from_trajectories(samples.trained)
+        if self._algorithm.cut_off.mask:
+            batch = replace(batch, loss_mask=batch.per_token(torch.tensor([not t.cut_off for t in samples.trained])))
+        scores = torch.tensor([t.grade.score for t in samples.trained], dtype=torch.float64)
+        rows: Sequence[int] = range(len(batch))
+        if self._algorithm.use_pf_ppo:
+            rows = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
+
+        batch = self._score(batch, len(list(self._actor.deal(rows, step))) if actor_step > 0 else 0)
+        batch, metrics = self._estimate(batch, scores, samples, step)
+        if self._algorithm.cut_off.mask:
+            metrics["training/masked_share"] = cut_off_share(samples.trained)
+        if settings.uses_critic:
+            objective = CriticObjective(settings.critic_like_actor, settings.data.max_response_length)
+            with self._timed("update_critic"):
+                metrics |= critic_metrics(batch) | self._critic.update(batch, rows, objective, step)
+        if actor_step > 0:
+            with self._timed("update_actor"):
+                metrics |= self._update_actor(batch, rows, actor_step, samples.probe, partial(self._guard.check, step))
+        return metrics
+
+    def _score(self, batch: Batch, actor_updates: int) -> Batch:
+        """Makes the forward passes whose results are used, and no other."""
+        settings, in_reward = self._settings, self._algorithm.use_kl_in_reward
+        needs_old = needs_old_logprobs(settings, actor_updates)
+        needs_reference = in_reward or (actor_updates and settings.uses_reference)
+        for needed, phase, column, method in [
+            (needs_old, "old_log_prob", "old_logprobs", TrainingWorker.actor_logprobs),
+            (needs_reference, "ref", "ref_logprobs", TrainingWorker.reference_logprobs),
+            (settings.uses_critic, "values", "values", TrainingWorker.values),
+        ]:
+            if needed:
+                with self._timed(phase):
+                    batch = batch.with_columns(**{column: self._workers.call(method, batch)})
+        return batch
+
+    def _estimate(self, batch: Batch, scores: torch.Tensor, samples: Samples, step: int) -> tuple[Batch, Metrics]:
+        """Adds `advantages`, and with a critic `returns`. `scores` is [rows]."""
+        columns, penalties, metrics = batch.columns, None, Metrics()
+        if self._algorithm.use_kl_in_reward:
+            penalties, metrics = self._kl_penalty(batch, columns.get("old_logprobs", columns["sampler_logprobs"]), step)
+        by_group = {t.group: t.grade.score for t in samples.greedy}
+        greedy = scores.new_tensor([by_group[t.group] for t in samples.trained]) if by_group else None
+        values = columns["values"].double() if "values" in columns else None
+        rollouts = Rollouts(batch, scores, penalties, greedy, values)
+        batch = batch.with_columns(advantages=(advantages := estimate_advantages(rollouts, self._algorithm)))
+        if values is not None:
+            batch = batch.with_columns(returns=lambda_returns(rollouts, self._algorithm).float())
+        metrics |= spread("critic/rewards", rollouts.rewards) | spread("critic/advantages", advantages[batch.loss_mask])
+        return batch, metrics
+
+    def _update_actor(
+        self, batch: Batch, rows: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]
+    ) -> Metrics:
+        actor, limit = self._settings.actor_rollout_ref.actor, self._settings.data.max_response_length
+        coefficient, metrics = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps), Metrics()
+        if actor.has_kl_loss:
+            metrics["actor/kl_coef"] = coefficient
+        objective = ActorObjective(
+            settings=actor,
+            policy_loss=self._loss,
+            response_limit=limit,
+            kl_coefficient=coefficient,
+            correction=self._correction,
+            importance_divisor=importance_divisor(batch, self._correction),
+            ratio_moments=self._settings.streams,
+        )
+        lags = self._settings.lags
+        gaps = probe_gaps(probe, self._workers.call(TrainingWorker.actor_logprobs, probe)) if probe else {}
+        # Older samples differ from the trainer by what it has learned since, so only a probe shows a fault.
+        metrics |= self._actor.update(batch, rows, objective, step, lambda first: check(gaps if lags else first | gaps))
+        metrics = with_effective_sample_sizes(metrics)
+        return metrics | ({PROBE_METRIC: gaps[GAP_METRIC]} if lags and gaps else gaps)

@@ -1,0 +1,102 @@
+"""Takes one model through a step's mini-batches."""
+
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from statistics import fmean
+
+from rlcore.algorithms.lr_schedule import learning_rate
+from rlcore.algorithms.objective import Objective
+from rlcore.batching.batch import Batch
+from rlcore.errors import UserError
+from rlcore.seeds import derive_seed
+from rlcore.settings.schema import Settings
+from rlcore.types import Metrics
+from workers.cluster.dispatch import add_up
+from workers.cluster.group import WorkerGroup
+from workers.fsdp.model import OUT_OF_MEMORY
+from workers.roles.training import TrainedRole, TrainingWorker
+
+_LOSSES = ("actor/pg_loss", "critic/vf_loss")
+
+
+class Updater:
+    def __init__(
+        self,
+        workers: WorkerGroup,
+        role: TrainedRole,
+        settings: Settings,
+        total_steps: int,
+        warn: Callable[[str], None],
+        lr_scale: float = 1.0,
+    ) -> None:
+        self._workers, self._role, self._total_steps, self._warn = workers, role, total_steps, warn
+        self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
+        self._samples, self._seed, self._lr_scale = (
+            settings.actor_rollout_ref.rollout.n,
+            settings.trainer.seed,
+            lr_scale,
+        )
+        self.optimizer_steps = 0  # that have started, so a failed one counts
+
+    def deal(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
+        """Each update's rows. They go a group's worth at a time, and are sorted so that a group shares its prompt."""
+        size, epochs = self._settings.ppo_mini_batch_size, self._settings.ppo_epochs
+        assert size and epochs
+        groups = [rows[start : start + self._samples] for start in range(0, len(rows), self._samples)]
+        for epoch in range(epochs):
+            if self._settings.shuffle:
+                random.Random(derive_seed(self._seed, "mini-batches", step, epoch)).shuffle(groups)
+            for start in range(0, len(groups), size):
+                yield sorted(chain.from_iterable(groups[start : start + size]))
+
+    def update(
+        self,
+        batch: Batch,
+        rows: Sequence[int],
+        objective: Objective,
+        step: int,
+        check_first: Callable[[Metrics], None] | None = None,
+    ) -> Metrics:
+        """`step` counts this model's own steps, from 1. `check_first` sees a mini-batch's figures before any change."""
+        rate, updates = self._lr_scale * learning_rate(self._settings.optim, step, self._total_steps), []
+        for number, dealt in enumerate(self.deal(rows, step)):
+            mini_batch = objective.prepare(batch.select(dealt), derive_seed(self._seed, "picks", step, number))
+            metrics = self._accumulate(mini_batch, objective)
+            if check_first and number == 0:
+                check_first(metrics)
+            self.optimizer_steps += 1
+            norm = self._workers.call(TrainingWorker.step, rate, self._role)
+            updates.append(metrics | {f"{self._role}/grad_norm": norm})
+        applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]
+        counted = applied or updates
+        means = {name: fmean(u[name] for u in counted if name in u) for name in dict.fromkeys(chain(*counted))}
+        return means | {f"{self._role}/lr": rate, f"{self._role}/skipped_updates": len(updates) - len(applied)}
+
+    def _accumulate(self, mini_batch: Batch, objective: Objective) -> Metrics:
+        """Only rows that may have a gradient take the backward pass, and masked ones take no pass at all."""
+        live, trained = (
+            mini_batch.per_row_sum(x.long()) > 0 for x in (mini_batch.columns["live"], mini_batch.loss_mask)
+        )
+        # Even with no rows: AdamW steps on a gradient of 0, and not on none.
+        shares = [self._backward(mini_batch.select(live.nonzero()[:, 0].tolist()), objective)]
+        if (idle := trained & ~live).any():
+            rows = mini_batch.select(idle.nonzero()[:, 0].tolist())
+            shares.append(self._workers.call(TrainingWorker.forward, rows, objective, self._role))
+        # With no trained token there is no entropy or KL to tell of, and a 0 would read as a collapse.
+        metrics = {name: value for name, value in add_up(shares).items() if trained.any() or name in _LOSSES}
+        return metrics | {f"{self._role}/backward_share": float(live.float().mean())}
+
+    def _backward(self, rows: Batch, objective: Objective) -> Metrics:
+        """The size of the micro-batches does not change the gradient, so one that does not fit is tried smaller."""
+        while OUT_OF_MEMORY in (metrics := self._workers.call(TrainingWorker.backward, rows, objective, self._role)):
+            longest = max(rows.offsets.diff().tolist(), default=1)
+            if not (size := self._workers.call(TrainingWorker.use_less_memory, self._role, longest)):
+                raise UserError(
+                    f"The {self._role}'s update ran out of memory on one sequence of {longest:,} tokens, even with "
+                    "recomputation.\nTurn on param_offload and optimizer_offload, lower the length limits, "
+                    "or use more devices."
+                )
+            self._warn(f"the {self._role}'s update ran out of memory. It goes on in {size}. The result is the same.")
+        return metrics

@@ -1,0 +1,106 @@
+"""The bytes that a rollout engine needs on one device."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.verl_keys import ROLLOUT
+from workers.memory.device import GIB
+from workers.memory.planning.activations import FLOAT32, Activations
+from workers.memory.planning.hardware import Hardware
+from workers.memory.planning.shapes import ModelShape
+from workers.rollout.external.footprint import external_footprint
+from workers.rollout.native.limits import ROWS_SAMPLED_AT_ONCE
+
+_USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
+_PAGE_TOKENS = 192  # what whole pages may add to a sequence
+_GRAPH_OUTPUTS = 8  # each CUDA graph keeps its result. All sizes together have this many times the largest one's rows
+
+
+@dataclass(frozen=True)
+class EngineNeeds:
+    weights: int
+    token: int  # of cache
+    processes: int  # held outside the worker at all times
+    graphs: int  # held for as long as the weights are
+    working: int  # for a prefill, a decode step or sampling. vLLM and SGLang take theirs out of the cache's share
+    least_cache: int
+    useful_cache: int
+    full_cache: int  # more could not be used
+    asked_cache: int | None  # from gpu_memory_utilization
+    can_keep_weights: bool  # while it sleeps
+
+    @classmethod
+    def of(cls, shape: ModelShape, settings: RolloutSettings, longest_sequence: int, hardware: Hardware) -> Self:
+        width = hardware.width(settings.dtype)
+        weights = width * shape.plain_parameters
+        token = width * shape.layers * shape.kv_width
+        is_native = settings.name == "native"
+        processes = graphs = working = working_in_cache = 0
+        if is_native:
+            graphs, working = _native_working_memory(shape, settings, width, longest_sequence)
+        else:
+            footprint = external_footprint(
+                settings,
+                devices=settings.engine_devices(hardware.workers_per_node),
+                weight_bytes=weights,
+                token_bytes=token,
+                kv_heads=shape.kv_heads,
+                vocabulary=shape.vocabulary,
+            )
+            weights, token, processes = footprint.weights, footprint.token, footprint.processes
+            working_in_cache = footprint.working if hardware.kind == "cuda" else 0
+
+        sequence = (longest_sequence + _PAGE_TOKENS) * token
+        least = sequence + working_in_cache // 4
+        full = settings.max_num_seqs * sequence + 2 * working_in_cache
+        useful = min(_USEFUL_SEQUENCES * sequence + working_in_cache, full, max(hardware.total // 4, least))
+        asked = None
+        if settings.gpu_memory_utilization is not None:
+            given = int(settings.gpu_memory_utilization * hardware.total)
+            asked = min(given - weights, full)
+        return cls(
+            weights=weights,
+            token=token,
+            processes=processes,
+            graphs=graphs,
+            working=working,
+            least_cache=least,
+            useful_cache=useful,
+            full_cache=full,
+            asked_cache=asked,
+            can_keep_weights=is_native,
+        )
+
+    def refusal_of_share(self, longest_sequence: int) -> str | None:
+        """If gpu_memory_utilization leaves no room for one sequence."""
+        if self.asked_cache is None or self.asked_cache >= self.least_cache:
+            return None
+        return (
+            f"The run does not fit: the engine needs {(self.weights + self.least_cache) / GIB:.3g} GiB for its weights "
+            f"and one sequence of {longest_sequence} tokens, and gpu_memory_utilization gives it "
+            f"{(self.weights + self.asked_cache) / GIB:.3g} GiB.\n"
+            f"Raise or unset {ROLLOUT}.gpu_memory_utilization, or lower data.max_response_length."
+        )
+
+
+def _native_working_memory(
+    shape: ModelShape, settings: RolloutSettings, width: int, longest_sequence: int
+) -> tuple[int, int]:
+    """The memory of the CUDA graphs, and the larger of a prefill's and the sampler's."""
+    each = Activations(shape, width, longest_sequence, group_size=0, on_gpu=True)
+    rows = settings.max_num_seqs
+    decode = rows * (each.forward_temporaries + _GRAPH_OUTPUTS * each.layer_input)
+
+    # A long prompt's later chunks read the earlier ones' keys from the cache.
+    prefill = settings.max_num_batched_tokens * each.forward_temporaries + each.attention_scores
+    prefill += longest_sequence * 2 * FLOAT32 * shape.kv_width
+
+    # Logits, their scaled copy, log-probs, probabilities and a padded copy. Top-k and top-p also sort them.
+    copies = 5 + (settings.repetition_penalty != 1)
+    if any(draw.top_p < 1 or draw.top_k > 0 for draw in (settings, settings.val_kwargs)):
+        copies += 7
+    sampling = min(rows, ROWS_SAMPLED_AT_ONCE) * shape.vocabulary * FLOAT32 * copies
+    if settings.enforce_eager:
+        return 0, max(prefill, decode + sampling)
+    return decode, max(prefill, decode, sampling)

@@ -1,0 +1,157 @@
+"""What one worker hosts, and the memory that each part needs. It is worked out from config files alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from rlcore.settings.schema.roles import FsdpSettings
+from rlcore.settings.verl_keys import ACTOR, REF
+from workers.memory.planning.activations import FLOAT32, Activations
+from workers.memory.planning.generation import EngineNeeds
+from workers.memory.planning.hardware import Hardware
+from workers.memory.planning.passes import ModelMemory
+from workers.memory.planning.plan import Part
+from workers.memory.planning.shapes import ModelShape
+from workers.model.empty import empty_critic, empty_policy, empty_reward_model
+from workers.roles.hosted import Roles
+
+_SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
+
+
+@dataclass(frozen=True)
+class Shapes:
+    policy: ModelShape
+    critic: ModelShape | None
+    reward_model: ModelShape | None
+
+    @classmethod
+    def read(cls, roles: Roles, trains: bool) -> Self:
+        return cls(
+            policy=ModelShape.of(empty_policy(roles.policy.model)),
+            critic=ModelShape.of(empty_critic(roles.critic.model)) if roles.critic and trains else None,
+            reward_model=ModelShape.of(empty_reward_model(roles.reward_model)) if roles.reward_model else None,
+        )
+
+
+@dataclass(frozen=True)
+class HostedModel:
+    memory: ModelMemory
+    settings: FsdpSettings
+    token_budget: int | None = None  # of its update, as the user set it
+    recompute: bool | None = None  # likewise
+
+    def reshards(self, if_not_sharded: bool) -> bool:
+        if self.settings.reshard_after_forward is not None:
+            return self.settings.reshard_after_forward
+        return self.memory.shards > 1 or if_not_sharded
+
+
+@dataclass(frozen=True)
+class ScoringPass:
+    """A forward pass with no gradient."""
+
+    role: str  # of the model that makes it
+    token_budget: int | None  # as the user set it
+    follows: str | None  # the role whose update's budget it has otherwise
+
+
+@dataclass(frozen=True)
+class Needs:
+    roles: Roles
+    hardware: Hardware
+    models: Mapping[str, HostedModel]  # by role
+    scoring: Mapping[str, ScoringPass]  # by phase
+    engine: EngineNeeds | None
+    policy: ModelShape
+    validates_checkpoint: bool  # each worker then reads all of its weights, in float32
+
+    @classmethod
+    def of(
+        cls,
+        roles: Roles,
+        shapes: Shapes,
+        hardware: Hardware,
+        *,
+        trains: bool,
+        generates: bool,
+        validates_checkpoint: bool = False,
+    ) -> Self:
+        policy, critic = roles.policy, roles.critic
+        models: dict[str, HostedModel] = {}
+        scoring: dict[str, ScoringPass] = {}
+
+        def memory(shape: ModelShape, settings: FsdpSettings) -> ModelMemory:
+            return _model_memory(shape, settings, roles, hardware)
+
+        if trains:
+            actor = policy.actor
+            models["actor"] = HostedModel(
+                memory(shapes.policy, actor.fsdp_config),
+                actor.fsdp_config,
+                token_budget=actor.ppo_max_token_len_per_gpu,
+                recompute=policy.model.enable_gradient_checkpointing,
+            )
+            scoring["old_log_prob"] = ScoringPass("actor", policy.rollout.log_prob_max_token_len_per_gpu, "actor")
+        if trains and roles.reference:
+            # With LoRA, the reference is the actor with its adapters off.
+            role = "actor" if policy.model.uses_lora else "reference"
+            if role == "reference":
+                models[role] = HostedModel(
+                    memory(shapes.policy.frozen(), policy.ref.fsdp_config), policy.ref.fsdp_config
+                )
+            scoring["ref"] = ScoringPass(role, policy.ref.log_prob_max_token_len_per_gpu, "actor")
+        if trains and critic and shapes.critic:
+            models["critic"] = HostedModel(
+                memory(shapes.critic, critic.fsdp),
+                critic.fsdp,
+                token_budget=critic.ppo_max_token_len_per_gpu,
+                recompute=critic.model.enable_gradient_checkpointing,
+            )
+            scoring["values"] = ScoringPass("critic", critic.forward_max_token_len_per_gpu, "critic")
+        if roles.reward_model and shapes.reward_model:
+            settings = FsdpSettings(dtype=roles.reward_model.dtype)
+            models["reward_model"] = HostedModel(memory(shapes.reward_model, settings), settings)
+            scoring["reward_model"] = ScoringPass(
+                "reward_model", roles.reward_model.forward_max_token_len_per_gpu, None
+            )
+        engine = EngineNeeds.of(shapes.policy, policy.rollout, roles.longest_sequence, hardware) if generates else None
+        return cls(roles, hardware, models, scoring, engine, shapes.policy, validates_checkpoint)
+
+    @property
+    def trained_roles(self) -> list[str]:
+        return [role for role in ("actor", "critic") if role in self.models]
+
+    def parts(self) -> list[Part]:
+        """What can be offloaded. Under LoRA, the weights include the frozen ones. A reward model always stays."""
+        parts = []
+        for role, section in _SECTIONS.items():
+            if model := self.models.get(role):
+                memory, settings = model.memory, model.settings
+                parts += [
+                    Part(role, "weights", memory.weights, settings.param_offload, f"{section}.param_offload"),
+                    Part(
+                        role, "optimizer", memory.optimizer, settings.optimizer_offload, f"{section}.optimizer_offload"
+                    ),
+                ]
+        return [part for part in parts if part.size]
+
+
+def chunk_logits(hardware: Hardware) -> int:
+    """How many logits exist at once. Each chunk makes a whole gradient for the output layer, so fewer are faster."""
+    if hardware.kind == "cpu":
+        return 2**26
+    return min(2 ** (hardware.total // 256).bit_length() // 2, 2**28)
+
+
+def _model_memory(shape: ModelShape, settings: FsdpSettings, roles: Roles, hardware: Hardware) -> ModelMemory:
+    policy, width = roles.policy, hardware.width(settings.dtype)
+    # The softmax has three float32 copies of the logits at once, and more for each further step of arithmetic.
+    copies = 3 + (policy.rollout.temperature != 1) + 2 * bool(policy.actor.entropy_coeff) + 2 * shape.transforms_logits
+    if policy.model.fp32_output_layer:
+        copies += 1
+    return ModelMemory(
+        Activations(shape, width, roles.longest_sequence, policy.rollout.n, on_gpu=hardware.kind == "cuda"),
+        shards=settings.shard_count(hardware.workers),
+        chunk_logits=chunk_logits(hardware),
+        logit_bytes=width + FLOAT32 * copies,
+    )

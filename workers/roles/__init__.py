@@ -1,0 +1,1 @@
+"""The workers that the driver calls: those that train, generate, or do both."""

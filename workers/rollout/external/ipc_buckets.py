@@ -1,0 +1,87 @@
+"""A bucket of weights in memory that an engine's process can open: by CUDA IPC, or on a CPU as a file with no name."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing import reductions
+
+from workers.weight_sync.buckets import Bucket, WeightSyncError
+
+_ALIGNMENT = 256
+_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; each process has its own numbers for the cards
+
+
+@dataclass(frozen=True)
+class Parcel:
+    place: str  # a card's UUID, or "cpu"
+    handle: Any
+    size: int
+    contents: list[tuple[str, torch.dtype, torch.Size, int]]  # each with its offset in bytes
+
+    def open(self, device: torch.device) -> Bucket:
+        """The tensors are views of the sender's memory, which lasts as long as they do."""
+        if device.type == "cuda":
+            arguments = list(self.handle)
+            arguments[_DEVICE_ARGUMENT] = device.index
+            flat = reductions.rebuild_cuda_tensor(*arguments)
+        else:
+            flat = torch.from_file(self.handle, shared=True, size=self.size, dtype=torch.uint8)
+        return [(name, _view(flat, dtype, shape, offset)) for name, dtype, shape, offset in self.contents]
+
+
+def place_of(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
+
+
+def parcel_for(place: str, parcels: Sequence[Parcel]) -> Parcel:
+    """Ranks say nothing here: Ray, the trainer and the engine may each order the cards in their own way."""
+    for parcel in parcels:
+        if parcel.place == place:
+            return parcel
+    places = ", ".join(parcel.place for parcel in parcels)
+    raise WeightSyncError(f"The engine runs on the device {place}, and its workers on {places}.")
+
+
+@contextmanager
+def packed(bucket: Bucket, device: torch.device) -> Iterator[Parcel]:
+    """Each parcel has new memory, since vLLM keeps a tensor until the rest of its layer has come."""
+    *offsets, size = accumulate((-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for _, tensor in bucket), initial=0)
+    contents = [(name, t.dtype, t.shape, offset) for (name, t), offset in zip(bucket, offsets, strict=True)]
+
+    def fill(flat: Tensor) -> None:
+        for (_, tensor), (_, *layout) in zip(bucket, contents, strict=True):
+            _view(flat, *layout).copy_(tensor.detach())  # type: ignore[arg-type]
+
+    if device.type == "cuda":
+        fill(flat := torch.empty(size, dtype=torch.uint8, device=device))
+        torch.cuda.synchronize(device)
+        try:
+            yield Parcel(place_of(device), reductions.reduce_tensor(flat)[1], size, contents)
+        finally:
+            del flat
+            torch.cuda.ipc_collect()
+    else:
+        with nameless_file() as path:
+            fill(torch.from_file(path, shared=True, size=size, dtype=torch.uint8))
+            yield Parcel(place_of(device), path, size, contents)
+
+
+@contextmanager
+def nameless_file() -> Iterator[str]:
+    """A path for the processes of this machine. Unlike /dev/shm, it has no small limit and outlives no crash."""
+    descriptor = os.memfd_create("rlcore")
+    try:
+        yield f"/proc/{os.getpid()}/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+def _view(flat: Tensor, dtype: torch.dtype, shape: torch.Size, offset: int) -> Tensor:
+    """From `flat` [bytes] to [shape]."""
+    return flat[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)

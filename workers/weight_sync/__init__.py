@@ -1,0 +1,1 @@
+"""Moves the trainer's weights to the engines."""
