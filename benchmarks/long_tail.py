@@ -9,7 +9,7 @@ import random
 from dataclasses import replace
 from unittest import mock
 
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from trainer.main import main
 
 MEDIAN_VARIABLE = "MEDIAN_TOKENS"
@@ -19,7 +19,7 @@ def drawn_length(seed: int, median: int, most: int) -> int:
     return min(max(round(random.Random(f"length {seed}").lognormvariate(math.log(median), 1)), 1), most)
 
 
-def _request(number: int, prompt_ids: list[int], sampling: Sampling, seed: int) -> Request:
+def _request(number: int, prompt_ids: list[int], sampling: SamplingParams, seed: int) -> Request:
     length = drawn_length(seed, int(os.environ[MEDIAN_VARIABLE]), sampling.max_tokens)
     return Request(number, prompt_ids, replace(sampling, max_tokens=length), seed)
 

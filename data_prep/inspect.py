@@ -15,7 +15,7 @@ from data_prep.inspection.survey import Survey
 from data_prep.terminal import ArgumentParser, reporting_errors, say
 from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 
@@ -29,8 +29,8 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
     if settings.custom_reward_function.path or settings.trainer.plugins:
         columns = {name for row in read_rows([*training, *validation], data) for name in row.columns}
     answers = OwnAnswers(settings, columns)
-    codec = _open_codec(settings)
-    if codec and (unused := codec.unused_template_options()):
+    chat_tokenizer = _open_chat_tokenizer(settings)
+    if chat_tokenizer and (unused := chat_tokenizer.unused_template_options()):
         yield f"Warning: the chat template has no use for data.apply_chat_template_kwargs.{unused[0]}.\n"
     held_out = {fingerprint(row.question) for row in read_rows(validation, data)}
     for title, files, others in (("Data", training, held_out), ("Validation data", validation, set())):
@@ -38,8 +38,8 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
             continue
         yield f"== {title}: {', '.join(files[:3])}{f' and {len(files) - 3:,} more' * (len(files) > 3)}"
         for row in islice(read_rows(files, data), options.show):
-            yield from report.prompt(row, codec, data)
-        survey = Survey(data, codec, answers, options.check)
+            yield from report.prompt(row, chat_tokenizer, data)
+        survey = Survey(data, chat_tokenizer, answers, options.check)
         survey.read(islice(read_rows(files, data), options.max_rows), others, _show_progress)
         if not survey.sources:
             raise UserError(f"No row was read from {', '.join(files)}.")
@@ -52,13 +52,13 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
         yield ""
 
 
-def _open_codec(settings: Settings) -> Codec | None:
+def _open_chat_tokenizer(settings: Settings) -> ChatTokenizer | None:
     model = settings.actor_rollout_ref.model
     if not (model.path or model.tokenizer_path):
         return None
     from rlcore.pretrained import open_tokenizer  # transformers takes seconds to import
 
-    return Codec(open_tokenizer(model), settings.data)
+    return ChatTokenizer(open_tokenizer(model), settings.data)
 
 
 def _show_progress(rows: int) -> None:

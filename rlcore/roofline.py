@@ -60,19 +60,19 @@ def update_flops(work: Work, model: ModelCost, backward_share: float) -> float:
     return forward_flops(work, model) * (1 + backward_share * (1 + min(model.trained / model.parameters, 1)))
 
 
-def scoring_floor(work: Work, model: ModelCost, rates: Rates, devices: int) -> float:
+def scoring_roofline(work: Work, model: ModelCost, rates: Rates, devices: int) -> float:
     return rates.seconds(forward_flops(work, model) / devices, _weight_bytes(model))
 
 
-def update_floor(flops: float, updates: int, model: ModelCost, rates: Rates, devices: int) -> float:
+def update_roofline(flops: float, updates: int, model: ModelCost, rates: Rates, devices: int) -> float:
     return rates.seconds(flops / devices, updates * (2 * _weight_bytes(model) + _ADAM_BYTES * model.trained / devices))
 
 
-def sync_floor(model: ModelCost, rates: Rates, devices: int) -> float:
+def sync_roofline(model: ModelCost, rates: Rates, devices: int) -> float:
     return rates.seconds(0, model.parameters * (4 / devices + model.width))
 
 
-def generation_floor(work: Work, model: ModelCost, rates: Rates, devices: int, span: int) -> float:
+def generation_roofline(work: Work, model: ModelCost, rates: Rates, devices: int, span: int) -> float:
     """A decode step at a time, with all responses under way at once. An engine has `span` of the devices."""
 
     def left(lengths: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:

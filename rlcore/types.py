@@ -23,7 +23,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How to draw a response. Temperature 0 is greedy; a `top_k` below 1 keeps every token."""
 
     max_tokens: int
@@ -40,7 +40,7 @@ class Request:
 
     id: int
     prompt_ids: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
 
 

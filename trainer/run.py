@@ -29,7 +29,7 @@ from trainer.restarts import Restarts
 from trainer.session import Session
 from trainer.setup.plugins import open_plugins
 from trainer.setup.preflight import open_inputs
-from trainer.setup.worker_groups import CrewStarter
+from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.agreement import Disagreement
 from workers.cluster.connection import connect
@@ -80,8 +80,10 @@ def run(launch: Launch, console: Console) -> None:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
         tracking = stack.enter_context(Tracking(settings, folder.path, console, folder.run_id))
         stack.callback(lambda: tracking.abandon() if signals.urgent else None)
-        recorder = Recorder(console, folder, tracking, inputs.codec, settings, steps)
-        starter = CrewStarter(settings, inputs.roles, devices, folder.path, Restarts(trainer.max_restarts), console)
+        recorder = Recorder(console, folder, tracking, inputs.chat_tokenizer, settings, steps)
+        starter = WorkerGroupStarter(
+            settings, inputs.roles, devices, folder.path, Restarts(trainer.max_restarts), console
+        )
         monitor = Monitor(settings, folder, tracking, console)
         session = Session(
             settings, inputs, identity, starter, steps, rewards, folder, tracking, recorder, monitor, console, signals

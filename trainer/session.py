@@ -16,7 +16,7 @@ from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.saver import Saver
 from trainer.checkpoints.schedule import SaveSchedule
 from trainer.checkpoints.trained_weights import weights_to_validate
-from trainer.evaluation.validation import BestModel, Validator, validation_draw, validation_steps
+from trainer.evaluation.validation import BestModel, Validator, validation_spec, validation_steps
 from trainer.health.monitor import Monitor
 from trainer.loop import Loop
 from trainer.observability.console import Console
@@ -27,12 +27,12 @@ from trainer.observability.stopwatch import Stopwatch
 from trainer.observability.tracking import Tracking
 from trainer.rollout.collector import Collector
 from trainer.rollout.engines import Engines
-from trainer.rollout.experience import Experience, SynchronousExperience, training_draw
+from trainer.rollout.experience import Experience, SynchronousExperience, training_spec
 from trainer.rollout.prompt_source import PromptSource
 from trainer.rollout.reward_model import RewardModel
 from trainer.rollout.streaming import StreamingExperience
 from trainer.setup.preflight import Inputs
-from trainer.setup.worker_groups import Crew, CrewStarter
+from trainer.setup.worker_groups import WorkerGroups, WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.learner import Learner
 from workers.cluster.group import WorkerGroup
@@ -48,7 +48,7 @@ class Session:
     settings: Settings
     inputs: Inputs
     identity: Identity  # without the models' fingerprints
-    starter: CrewStarter
+    starter: WorkerGroupStarter
     total_steps: int
     rewards: RewardPool
     folder: RunFolder
@@ -61,11 +61,11 @@ class Session:
     def validate_alone(self, checkpoint: Checkpoint | None) -> None:
         required, timed = self.settings.trainer.resume_mode == "resume_path", Stopwatch()
         trained = weights_to_validate(self.settings, checkpoint)
-        with self.starter.shared(ValidationWorker, trained, required) as crew, background_loop() as events:
-            step = crew.workers.call(ValidationWorker.step_of_weights)
-            crew.engines.publish_weights(step)
+        with self.starter.shared(ValidationWorker, trained, required) as groups, background_loop() as events:
+            step = groups.workers.call(ValidationWorker.step_of_weights)
+            groups.engines.publish_weights(step)
             self.tracking.start(step, [])
-            _, validator = self._sampling_parts(crew.engines, events, timed)
+            _, validator = self._sampling_parts(groups.engines, events, timed)
             metrics = validator.validate(step, required=True) | timed.take()
             self.recorder.record_metrics(step, metrics)
             self.monitor.watch(step, metrics)
@@ -75,8 +75,8 @@ class Session:
         settings, inputs, timed, steps = self.settings, self.inputs, Stopwatch(), self.total_steps
         validations = validation_steps(settings, steps)
         starting = self.starter.pipelined(validations) if settings.pipelined else self.starter.shared()
-        with starting as crew, background_loop() as events:
-            group = crew.workers
+        with starting as groups, background_loop() as events:
+            group = groups.workers
             identity = self.identity.model_copy(update={"models": group.call(TrainingWorker.fingerprints)})
             manifest = Manifest(
                 run_id=self.folder.run_id,
@@ -84,7 +84,7 @@ class Session:
                 identity=identity,
                 settings=redacted_settings(settings),
             )
-            start, tokenizer = manifest.progress, inputs.codec.tokenizer
+            start, tokenizer = manifest.progress, inputs.chat_tokenizer.tokenizer
             disk = DiskBudget(self.folder.checkpoints, settings, *group.call(TrainingWorker.bytes_on_disk))
             disk.check(start.step, steps, self.console.warn)
             self.folder.spare_bytes = disk.spare_bytes
@@ -114,10 +114,10 @@ class Session:
                     save_model(target)
                     Origin(step=steps, starting_model=identity.models["actor"]).write(target)
 
-            collector, validator = self._sampling_parts(crew.engines, events, timed)
+            collector, validator = self._sampling_parts(groups.engines, events, timed)
             rates, costs = group.call(TrainingWorker.costs)
             loop = Loop(
-                self._experience(crew, collector, start),
+                self._experience(groups, collector, start),
                 Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient, self.monitor.lr_scale),
                 validator,
                 BestModel(self.folder, save_model, settings.trainer),
@@ -129,7 +129,7 @@ class Session:
                 steps,
                 validations,
                 Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
-                Profiler(settings.trainer, self.folder.path / "profile", timed.spans, crew.groups, self.console.say),
+                Profiler(settings.trainer, self.folder.path / "profile", timed.spans, groups.groups, self.console.say),
                 write_final_model,
                 start,
             )
@@ -152,11 +152,11 @@ class Session:
         self.console.say(describe_resume(checkpoint, self.settings, identity))
         return progress_of(checkpoint, self.settings)
 
-    def _experience(self, crew: Crew, collector: Collector, start: Progress) -> Experience:
+    def _experience(self, groups: WorkerGroups, collector: Collector, start: Progress) -> Experience:
         settings, prompts = self.settings, PromptSource(self.inputs.training, self.settings, start)
-        parts = crew.engines, collector, prompts, training_draw(settings, self.inputs.stop_ids), settings
+        parts = groups.engines, collector, prompts, training_spec(settings, self.inputs.stop_ids), settings
         if settings.streams:
-            return StreamingExperience(*parts, self.console.warn, start.step, self.total_steps, crew.balance)
+            return StreamingExperience(*parts, self.console.warn, start.step, self.total_steps, groups.balance)
         return SynchronousExperience(*parts, self.console.warn)
 
     def _sampling_parts(
@@ -164,6 +164,6 @@ class Session:
     ) -> tuple[Collector, Validator]:
         settings, inputs = self.settings, self.inputs
         judge = RewardModel(engines, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
-        collector = Collector(engines, events, self.rewards, inputs.codec, settings, self.console.warn, judge)
-        draw = validation_draw(settings, training_draw(settings, inputs.stop_ids).sampling.stop_ids)
+        collector = Collector(engines, events, self.rewards, inputs.chat_tokenizer, settings, self.console.warn, judge)
+        draw = validation_spec(settings, training_spec(settings, inputs.stop_ids).sampling.stop_ids)
         return collector, Validator(collector, inputs.validation, draw, self.recorder, timed)

@@ -10,22 +10,22 @@ from data_prep.inspection.survey import Survey, Tally
 from data_prep.terminal import counted
 from rlcore.data.errors import brief
 from rlcore.data.rows import Row
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.settings.schema.data import DataSettings
 
 SHOWN_CHARACTERS = 4000
 SHOWN_SOURCES = 20
 
 
-def prompt(row: Row, codec: Codec | None, settings: DataSettings) -> Iterator[str]:
-    if codec:
-        (ids,) = codec.encode([row])
+def prompt(row: Row, chat_tokenizer: ChatTokenizer | None, settings: DataSettings) -> Iterator[str]:
+    if chat_tokenizer:
+        (ids,) = chat_tokenizer.encode([row])
         state = f"as the model gets it, {counted(len(ids), 'token')}"
         if len(ids) > (limit := settings.max_prompt_length):
             state = f"{counted(len(ids), 'token')}, over the limit"
             if settings.truncation != "error" and not settings.filter_overlong_prompts:
-                ids, state = codec.truncate(ids, limit, settings.truncation), f"{state}, as cut to {limit:,}"
-        text = codec.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # with its BOS
+                ids, state = chat_tokenizer.truncate(ids, limit, settings.truncation), f"{state}, as cut to {limit:,}"
+        text = chat_tokenizer.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # with its BOS
     else:
         state, stored = "as stored", row.prompt
         text = stored if isinstance(stored, str) else "\n".join(f"[{m['role']}] {m['content']}" for m in stored)

@@ -13,7 +13,7 @@ from data_prep.inspection.own_answers import OwnAnswers
 from rlcore.data.errors import brief
 from rlcore.data.rows import Row
 from rlcore.data.template_check import TemplateCheck
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.settings.schema.data import DataSettings
 
 EXAMPLES = 3
@@ -35,14 +35,21 @@ class Tally:
 
 
 class Survey:
-    def __init__(self, settings: DataSettings, codec: Codec | None, answers: OwnAnswers, sample_size: int) -> None:
-        self._settings, self._codec, self._answers, self._sample_size = settings, codec, answers, sample_size
+    def __init__(
+        self, settings: DataSettings, chat_tokenizer: ChatTokenizer | None, answers: OwnAnswers, sample_size: int
+    ) -> None:
+        self._settings, self._chat_tokenizer, self._answers, self._sample_size = (
+            settings,
+            chat_tokenizer,
+            answers,
+            sample_size,
+        )
         self.sources: Counter[str] = Counter()
         self.lengths = array("q")
         self.overlong, self.templated, self.bad_truths = Tally(), Tally(), Tally()
         self.repeats, self.conflicts, self.overlap = Tally(), Tally(), Tally()
         self.no_truths = Tally()
-        self._check_template = TemplateCheck(codec) if codec else None
+        self._check_template = TemplateCheck(chat_tokenizer) if chat_tokenizer else None
         self.sample: list[Row] = []  # drawn evenly from the rows that the reward can take
         self.gradable = 0
         self._answer_of: dict[bytes, int] = {}
@@ -58,7 +65,9 @@ class Survey:
                 self._note_copies(row, held_out)
                 self._note_template(row)
                 self._note_answer(row)
-            for row, ids in zip(batch, self._codec.encode(batch) if self._codec else [], strict=False):
+            for row, ids in zip(
+                batch, self._chat_tokenizer.encode(batch) if self._chat_tokenizer else [], strict=False
+            ):
                 self.lengths.append(len(ids))
                 if len(ids) > self._settings.max_prompt_length:
                     self.overlong.add(row, f"{len(ids):,} tokens")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rlcore.batching.batch import Batch
 
-SHORTEST_OPENING = 16  # a shorter one saves less than gathering its keys costs
+SHORTEST_SHARED_PREFIX = 16  # a shorter one saves less than gathering its keys costs
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def pack(batch: Batch) -> Packed:
     prompts = [rows[members[0]][: prompt_lengths[members[0]]] for members in groups]
     layout, predictors = _Layout(prompts), {}
     for prompt, members in zip(prompts, groups, strict=True):
-        places = layout.add(prompt, layout.opening) if len(members) > 1 else layout.opening
+        places = layout.add(prompt, layout.shared_prefix_places) if len(members) > 1 else layout.shared_prefix_places
         previous, fed = prompt[: len(places)], {member: rows[member][:-1] for member in members}
         # In this order, a row has the most in common with the one just before it.
         for member, tokens in sorted(fed.items(), key=lambda entry: entry[1].numpy().tobytes()):
@@ -63,7 +63,7 @@ def pack(batch: Batch) -> Packed:
 def pack_prompts(prompts: Sequence[Tensor]) -> tuple[Row, Tensor]:
     """Of `prompts`, each [tokens]. Also returns the place in the row of each of their tokens: [all tokens]."""
     layout = _Layout(prompts)
-    places = torch.cat([layout.add(prompt, layout.opening) for prompt in prompts])
+    places = torch.cat([layout.add(prompt, layout.shared_prefix_places) for prompt in prompts])
     return layout.row(), places
 
 
@@ -75,7 +75,7 @@ class _Layout:
         self._positions: list[Tensor] = []
         self._keys: list[Tensor] = []
         self._size = 0
-        self.opening = self.add(common_opening(prompts), torch.arange(0))
+        self.shared_prefix_places = self.add(shared_prefix(prompts), torch.arange(0))
 
     def add(self, sequence: Tensor, shared: Tensor) -> Tensor:
         """Appends `sequence` [n] but for its first m tokens, whose places are `shared` [m]. Returns all n places."""
@@ -94,10 +94,10 @@ class _Layout:
         return Row(torch.cat(self._tokens), torch.cat(self._positions), segments)
 
 
-def common_opening(prompts: Sequence[Tensor]) -> Tensor:
+def shared_prefix(prompts: Sequence[Tensor]) -> Tensor:
     """What all `prompts`, each [tokens], begin with, if that is long enough to share: [tokens]."""
     length = _common_length(prompts)
-    return prompts[0][: length if len(prompts) > 1 and length >= SHORTEST_OPENING else 0]
+    return prompts[0][: length if len(prompts) > 1 and length >= SHORTEST_SHARED_PREFIX else 0]
 
 
 def _common_length(sequences: Sequence[Tensor]) -> int:

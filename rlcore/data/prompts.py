@@ -12,7 +12,7 @@ from rlcore.data.lengths import LengthBound
 from rlcore.data.rows import Row, read_rows
 from rlcore.data.store import RowStore
 from rlcore.data.template_check import TemplateCheck
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema.data import DataSettings
 from rlcore.types import Prompt
@@ -27,7 +27,7 @@ class PromptSet:
     def __init__(
         self,
         files: Sequence[str],
-        codec: Codec,
+        chat_tokenizer: ChatTokenizer,
         settings: DataSettings,
         check: Callable[[Row], object] = lambda _: None,
         max_samples: int = -1,
@@ -35,15 +35,15 @@ class PromptSet:
     ) -> None:
         """`check` sees every row. `seed` picks the `max_samples` before any is dropped; None takes the first."""
         self.files = files
-        self._codec = codec
+        self._chat_tokenizer = chat_tokenizer
         self._settings = settings
         self.data_sources: Counter[str] = Counter()
         self.column_names = {"prompt"}  # those that `Prompt.columns` has for at least one row
         self.plain_strings = 0
         self.own_system_prompts = 0
         self.rows_without_ground_truth = 0
-        check_template = TemplateCheck(codec)
-        bound = LengthBound(codec, settings.max_prompt_length)
+        check_template = TemplateCheck(chat_tokenizer)
+        bound = LengthBound(chat_tokenizer, settings.max_prompt_length)
         bounds = array("q")
         digests = Digests(settings)
 
@@ -76,7 +76,7 @@ class PromptSet:
         (ids,) = self._tokenise([row])
         if len(ids) > limit:  # under `error`, only a row that the bound was wrong about: it must not end the run
             side = self._settings.truncation
-            ids = self._codec.truncate(ids, limit, "left" if side == "error" else side)
+            ids = self._chat_tokenizer.truncate(ids, limit, "left" if side == "error" else side)
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         return Prompt(
             token_ids=ids,
@@ -122,7 +122,7 @@ class PromptSet:
                 yield index, len(ids)
 
     def _tokenise(self, rows: Sequence[Row]) -> list[list[int]]:
-        encoded = self._codec.encode(rows)
+        encoded = self._chat_tokenizer.encode(rows)
         if not all(encoded):
             raise DataError(f"{rows[encoded.index([])].place}: the prompt has no tokens. Remove the row or fill it in.")
         return encoded

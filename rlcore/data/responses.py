@@ -2,7 +2,7 @@
 
 import re
 
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.tags import ANY_TAG, THINKING
 from rlcore.types import Completion, Prompt, Response
 
@@ -15,8 +15,8 @@ _PROMPT_END_TOKENS = 512  # how far back in a prompt an open thinking block is l
 class ResponseReader:
     """Decodes completions. Think, answer and tool tags stay in the text, and other special tokens are left out."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._tokenizer = codec.tokenizer
+    def __init__(self, chat_tokenizer: ChatTokenizer) -> None:
+        self._tokenizer = chat_tokenizer.tokenizer
         added = self._tokenizer.added_tokens_decoder
         special_ids = {token_id for token_id, token in added.items() if token.special}
         special_ids.update(self._tokenizer.all_special_ids)

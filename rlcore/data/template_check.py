@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from rlcore.data.errors import DataError, brief
 from rlcore.data.messages import Messages
 from rlcore.data.rows import Row
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 
 # Message fields that say something to the model. Others, such as `name`, `id` and earlier reasoning, may go unread.
 _MEANINGFUL_FIELDS = ("tool_calls", "function_call", "function_calls", "tools", "functions", "documents", "context")
@@ -27,9 +27,9 @@ _REMEDY = "or set actor_rollout_ref.model.custom_chat_template"
 class TemplateCheck:
     """Call it with each row. It refuses a row if the model would not get all of its prompt."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-        searched = {first or second for first, second in _SEARCHED_STRING.findall(codec.template)}
+    def __init__(self, chat_tokenizer: ChatTokenizer) -> None:
+        self._chat_tokenizer = chat_tokenizer
+        searched = {first or second for first, second in _SEARCHED_STRING.findall(chat_tokenizer.template)}
         self._searched = sorted(searched, key=lambda text: (-len(text), text))
         self._control_text = re.compile("|".join([_TAG, *map(re.escape, self._searched)]))
         self._checked_kinds: set[Hashable] = set()
@@ -38,7 +38,7 @@ class TemplateCheck:
         kind = self._kind_of(row.prompt)
         if kind in self._checked_kinds:
             return
-        messages = self._codec.messages_for_template(row)
+        messages = self._chat_tokenizer.messages_for_template(row)
         if messages:
             self._check_roles(row, messages)
             self._check_content(row, messages)
@@ -107,9 +107,9 @@ class TemplateCheck:
             return False
 
     def _render(self, row: Row, messages: Messages) -> str:
-        return self._codec.render(row._replace(prompt=messages))
+        return self._chat_tokenizer.render(row._replace(prompt=messages))
 
     def _describe(self, message: dict[str, str]) -> str:
-        if message == self._codec.system_message:
+        if message == self._chat_tokenizer.system_message:
             return "the system message of data.system_prompt"
         return f"the message {brief(message['content'])}, whose role is {brief(message['role'])}"

@@ -10,7 +10,7 @@ from rlcore.errors import first_line
 from rlcore.settings.schema.data import DataSettings
 
 
-class Codec:
+class ChatTokenizer:
     """A model's tokenizer, as a run uses it."""
 
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:

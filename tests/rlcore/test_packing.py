@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlcore.batching.batch import Batch
-from rlcore.batching.packing import SHORTEST_OPENING, pack, pack_prompts
+from rlcore.batching.packing import SHORTEST_SHARED_PREFIX, pack, pack_prompts
 from rlcore.batching.partition import split_by_budget, split_evenly, split_padded
 
 
@@ -52,7 +52,7 @@ def test_each_label_is_predicted_from_its_own_history_which_its_group_has_once(s
 @pytest.mark.parametrize("seed", range(25))
 def test_what_all_prompts_open_with_is_in_the_row_once(seed):
     rng = random.Random(seed)
-    opening = list(range(100, 100 + SHORTEST_OPENING + rng.randint(0, 3)))
+    opening = list(range(100, 100 + SHORTEST_SHARED_PREFIX + rng.randint(0, 3)))
     distinct = [opening + rng.choices(range(2), k=rng.randint(0, 3)) for _ in range(rng.randint(2, 4))]
     groups = [group for group in range(len(distinct)) for _ in range(rng.randint(1, 2))]
     prompts, responses = [distinct[g] for g in groups], [rng.choices(range(9), k=rng.randint(1, 3)) for _ in groups]

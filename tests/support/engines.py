@@ -15,7 +15,7 @@ from workers.memory.device import DeviceMemory
 from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
 from workers.rollout.external.engine import ExternalEngine
-from workers.rollout.external.tensor_parallel import Team, start_server
+from workers.rollout.external.tensor_parallel import TensorParallelGroup, start_server
 from workers.rollout.native.build import build_native_engine
 
 EXTERNAL = ("vllm", "sglang")
@@ -35,7 +35,7 @@ def on(name, devices=1, *more, slow=False):
     return pytest.param((name, devices, *more), marks=marks, id="-".join(map(str, (name, devices, *more))))
 
 
-class WholeTeam:
+class WholeGroup:
     """The members of a team as one engine. They take turns with the requests."""
 
     def __init__(self, members):
@@ -74,12 +74,12 @@ def running(name, devices, path, *overrides):
             members.append(build_native_engine(model, settings.rollout, LONGEST, memory, thread)[0])
         else:
             parts = inspect_architecture(model, LONGEST), settings, LONGEST, memory, thread
-            members.append(ExternalEngine(model, *parts, Team(server, devices, member)))
+            members.append(ExternalEngine(model, *parts, TensorParallelGroup(server, devices, member)))
     try:
         cache = 2**32 if DEVICE == "cuda" else 2**26
         for start in [thread.submit(member.start, cache) for thread, member in zip(threads, members, strict=True)]:
             start.result()
-        yield WholeTeam(members)
+        yield WholeGroup(members)
     finally:
         if server is not None:
             ray.kill(server)

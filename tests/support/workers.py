@@ -76,7 +76,7 @@ class Borrowed:
     def __init__(self, group):
         self.group, self.calls, self.stream, self.call_aside = group, [], group.stream, group.call_aside
         self.start_trace, self.stop_trace = group.start_trace, group.stop_trace
-        self.devices, self.meeting_point = group.devices, group.meeting_point
+        self.devices, self.rendezvous = group.devices, group.rendezvous
         self.is_idle = group.is_idle
 
     def start(self, pool, worker_class, roles, *arguments, **_):

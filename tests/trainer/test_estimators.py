@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from rlcore.errors import UserError
-from rlcore.types import Sampling
+from rlcore.types import SamplingParams
 from tests.support import plain
 from tests.support.models import EOS, make_model, make_tokenizer, open_plain, save_model
 from tests.support.workers import read_lines, samples, stale_engine
@@ -31,7 +31,7 @@ def test_remax_takes_a_greedy_baseline_from_the_same_pass(run, model_path, monke
     folder = run("algorithm.adv_estimator=remax", "rollout.n=2", workers=workers)
     model, terms, baselines = open_plain(model_path()), [], []
     for sample in samples(folder):
-        greedy, _ = plain.sample(model, sample["prompt_ids"], Sampling(12, 0, stop_ids=frozenset([EOS])), 0)
+        greedy, _ = plain.sample(model, sample["prompt_ids"], SamplingParams(12, 0, stop_ids=frozenset([EOS])), 0)
         baselines.append(noise(greedy))
         terms.append(
             (baselines[-1] - sample["score"]) * plain.logprobs(model, sample["prompt_ids"], sample["response_ids"])

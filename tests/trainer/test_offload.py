@@ -76,7 +76,7 @@ def watch(worker):
     for name in ("load_weights", "wake", "sleep"):
         noting(worker.engine, name, name)
     noting(worker._models["reference"], "score", "reference")
-    noting(worker.actor, "measure", "actor")
+    noting(worker.actor, "forward_backward", "actor")
 
 
 def test_the_trainer_leaves_before_the_weights_move_and_the_cache_comes_last(run, group_of, monkeypatch, capsys):

@@ -20,7 +20,7 @@ from tests.support.settings import sums, write_rows
 from tests.support.workers import ReusableWorker, engine_weights, read_lines, samples, weights
 from trainer.export import export_checkpoint, open_checkpoint
 from trainer.rollout.balance import advice
-from trainer.rollout.staleness import LagLog
+from trainer.rollout.staleness import StalenessTracker
 from trainer.update.learner import Learner
 
 LEARNING = ["actor.optim.lr=0.001", "trainer.total_training_steps=3"]
@@ -213,7 +213,7 @@ def test_the_log_says_once_if_long_answers_are_dropped_more(dropped_mean, warnin
         completions = [Completion(0, [1] * n, [0.0] * n, [0] * n, "stop") for n in lengths]
         return [[Trajectory(0, Prompt([1], "", "", {}), c, "", Grade(0)) for c in completions[i::4]] for i in range(4)]
 
-    log = LagLog(said.append)
+    log = StalenessTracker(said.append)
     for step in range(1, 60):
         for group in groups(dropped_mean):
             log.drop(group)

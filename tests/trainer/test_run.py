@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
-from rlcore.types import Sampling
+from rlcore.types import SamplingParams
 from tests.support import plain
 from tests.support.models import EOS, PAD, make_tokenizer, open_plain, save_model, scripted_model
 from tests.support.settings import sums
@@ -26,7 +26,7 @@ def plain_grpo(path, steps, mini_batch, epochs, lr):
     """GRPO as a textbook has it, with a KL loss and an entropy bonus. Returns samples, gradient norms and model."""
     model, reference, tokenizer = open_plain(path), open_plain(path), make_tokenizer()
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr, weight_decay=0.01)
-    sampling, drawn, norms = Sampling(12, temperature=0.8, stop_ids=frozenset([EOS])), [], []
+    sampling, drawn, norms = SamplingParams(12, temperature=0.8, stop_ids=frozenset([EOS])), [], []
     for step in range(steps):
         groups = []
         for position in range(3 * step, 3 * step + 3):

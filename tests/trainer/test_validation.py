@@ -11,7 +11,7 @@ import torch
 from rlcore.data.records import make_row
 from rlcore.sample_statistics import best_of, majority, worst_of
 from rlcore.seeds import derive_seed
-from rlcore.types import Completion, Grade, Prompt, Sampling, Trajectory
+from rlcore.types import Completion, Grade, Prompt, SamplingParams, Trajectory
 from tests.support import plain
 from tests.support.models import EOS, make_tokenizer, open_plain, scripted_model
 from tests.support.settings import settings_of, sums, write_rows
@@ -118,7 +118,7 @@ def test_validation_alone_samples_as_val_kwargs_say(run, tmp_path, model_path, c
         "rollout.val_kwargs={n: 3, do_sample: true, temperature: 0.7, top_k: 20, top_p: 0.9, max_tokens: 30}",
         workers=2,
     )
-    model, sampling = open_plain(model_path()), Sampling(30, 0.7, 0.9, 20, stop_ids=frozenset([EOS]))
+    model, sampling = open_plain(model_path()), SamplingParams(30, 0.7, 0.9, 20, stop_ids=frozenset([EOS]))
     prompts = [make_tokenizer().encode(row["prompt"]) for row in sums(5)]
     want = [
         plain.sample(model, prompt, sampling, derive_seed(0, "validation", row, sample))[0]

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rlcore.errors import UserError
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from tests.support import plain
 from tests.support.models import open_plain
 from tests.support.workers import ReusableWorker, generate, gradients
@@ -77,7 +77,7 @@ def test_an_architecture_is_computed_exactly_or_refused(group_of, tmp_path, arch
     except UserError as refusal:
         pytest.skip(f"refused: {refusal}")
     group.call(HybridWorker.start_generating, 0)
-    completions = generate(group, [Request(i, prompt, Sampling(8), i) for i in range(2)])
+    completions = generate(group, [Request(i, prompt, SamplingParams(8), i) for i in range(2)])
     for completion in completions:
         assert completion.logprobs == pytest.approx(
             plain.logprobs(model, prompt, completion.token_ids).tolist(), abs=1e-3

@@ -13,7 +13,7 @@ from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.settings.schema.roles import ActorSettings
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from tests.support import plain
 from tests.support.models import make_model, open_plain, save_model, scripted_model
 from tests.support.settings import FLOAT32, settings_of
@@ -252,7 +252,7 @@ def test_bfloat16_stays_near_float32_and_is_exported_as_bfloat16(group_of, model
     path = model_path("qwen3", head_dim=16)
     group = load_computing_in_bfloat16(group_of(workers, kind), path, "actor.use_kl_loss=true")
     group.call(HybridWorker.start_generating, 0)
-    completions = generate(group, [Request(i, ROWS[0][0], Sampling(70), i) for i in range(4)])
+    completions = generate(group, [Request(i, ROWS[0][0], SamplingParams(70), i) for i in range(4)])
     group.call(HybridWorker.sleep)
     rows = [(ROWS[0][0], completion.token_ids, 0) for completion in completions]
     exact = torch.cat([plain.logprobs(open_plain(path), prompt, response) for prompt, response, _ in rows])
@@ -335,7 +335,7 @@ def test_a_float32_output_layer_is_not_rounded_in_the_engine_or_the_trainer(grou
             group_of(1), path, f"model.fp32_output_layer={in_float32}", "rollout.temperature=20"
         )
         group.call(HybridWorker.start_generating, 0)
-        (completion,) = generate(group, [Request(0, [5], Sampling(40, temperature=20), 0)])
+        (completion,) = generate(group, [Request(0, [5], SamplingParams(40, temperature=20), 0)])
         group.call(HybridWorker.sleep)
         scored = group.call(HybridWorker.actor_logprobs, mini_batch([([5], completion.token_ids, 0)]))
         exact = plain.logprobs(open_plain(path), [5], completion.token_ids, 20).detach()

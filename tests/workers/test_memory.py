@@ -1,4 +1,4 @@
-"""Offload, and the parcels that carry weights to an engine."""
+"""Offloading, and the IPC buckets that carry weights to an engine."""
 
 import math
 import os
@@ -7,9 +7,9 @@ import random
 import pytest
 import torch
 
-from workers.memory.offload import Offload, block_sizes
+from workers.memory.offload import Offloader, block_sizes
 from workers.rollout.external.environment import engine_environment, without_expandable_segments
-from workers.rollout.external.ipc_buckets import Parcel, packed, parcel_for
+from workers.rollout.external.ipc_buckets import IpcBucket, ipc_bucket_for, packed
 from workers.weight_sync.buckets import WeightSyncError
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -25,31 +25,31 @@ def test_pinned_blocks_waste_next_to_nothing_and_are_few():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_parked_tensor_has_no_memory_and_comes_back_as_it_last_was(device):
-    trained, frozen, offload = torch.arange(7.0, device=device), torch.ones(4, device=device), Offload()
-    offload.add([trained], changing=True)
-    offload.add([frozen], changing=False)
+    trained, frozen, offloader = torch.arange(7.0, device=device), torch.ones(4, device=device), Offloader()
+    offloader.add([trained], changing=True)
+    offloader.add([frozen], changing=False)
     for _ in range(2):
-        offload.park()
-        with offload.reading(frozen):
+        offloader.offload()
+        with offloader.reading(frozen):
             assert frozen.sum() == 4 and trained.untyped_storage().nbytes() == 0
         assert frozen.untyped_storage().nbytes() == 0
-        offload.fetch()
+        offloader.onload()
         trained += 1
     assert trained.tolist() == [2, 3, 4, 5, 6, 7, 8]
 
 
 def test_a_parcel_holds_tensors_of_any_type_and_layout():
     bucket = [("a", torch.randn(3, 5).T), ("b", torch.randn(7).bfloat16()), ("c", torch.tensor(3))]
-    with packed(bucket, torch.device("cpu")) as parcel:
-        opened = parcel.open(torch.device("cpu"))
+    with packed(bucket, torch.device("cpu")) as ipc_bucket:
+        opened = ipc_bucket.open(torch.device("cpu"))
     torch.testing.assert_close(dict(opened), dict(bucket), atol=0, rtol=0)
 
 
 def test_a_rank_takes_the_parcel_of_its_own_card():
-    parcels = [Parcel(place, None, 0, []) for place in ("card-b", "card-a")]
-    assert parcel_for("card-a", parcels) is parcels[1]
+    ipc_buckets = [IpcBucket(place, None, 0, []) for place in ("card-b", "card-a")]
+    assert ipc_bucket_for("card-a", ipc_buckets) is ipc_buckets[1]
     with pytest.raises(WeightSyncError, match=r"runs on the device card-c, and its workers on card-b, card-a"):
-        parcel_for("card-c", parcels)
+        ipc_bucket_for("card-c", ipc_buckets)
 
 
 def test_expandable_segments_reach_no_engine(monkeypatch):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
 
 from rlcore.batching.batch import Batch
-from rlcore.batching.packing import SHORTEST_OPENING, pack
+from rlcore.batching.packing import SHORTEST_SHARED_PREFIX, pack
 from rlcore.errors import UserError
 from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
@@ -25,7 +25,7 @@ from workers.model.policy_head import PolicyHead
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
 RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [20, 21, 30, 31], [32, 33, 34], [35, 36], [35, 37]]
 BATCH = Batch.from_rows(PROMPTS, RESPONSES, [0, 0, 0, 1, 2, 2])
-OPENED_PROMPTS = [[*range(40, 40 + SHORTEST_OPENING), *prompt] for prompt in PROMPTS]
+OPENED_PROMPTS = [[*range(40, 40 + SHORTEST_SHARED_PREFIX), *prompt] for prompt in PROMPTS]
 OPENED_BATCH = Batch.from_rows(OPENED_PROMPTS, RESPONSES, BATCH.groups.tolist())
 
 

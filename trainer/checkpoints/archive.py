@@ -30,7 +30,7 @@ _ENTRIES = (
 )
 
 
-class SetAside:
+class RunArchive:
     def __init__(self, path: Path, samples: Mapping[str, Path], warn: Callable[[str], None]) -> None:
         """`samples` has this run's folders for them, by kind."""
         self._path, self._samples, self._warn, self._checkpoints = path, samples, warn, CheckpointStore(path)

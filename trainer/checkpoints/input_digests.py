@@ -46,7 +46,7 @@ def model_fingerprints(roles: Roles) -> dict[str, str]:
 
 
 def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> dict[str, str]:
-    tokenizer = inputs.codec.tokenizer
+    tokenizer = inputs.chat_tokenizer.tokenizer
     digests = {"the tokenizer or its chat template": _of_values([tokenizer.get_vocab(), tokenizer.chat_template])}
     if path := settings.custom_reward_function.path:
         digests[REWARD_FILE] = _of_code([path])

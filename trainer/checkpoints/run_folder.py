@@ -17,7 +17,7 @@ from rlcore.errors import UserError, first_line, writing_files
 from rlcore.paths import absolute, flush_to_disk
 from rlcore.settings.schema import Settings
 from rlcore.types import History
-from trainer.checkpoints.archive import SetAside
+from trainer.checkpoints.archive import RunArchive
 from trainer.checkpoints.run_layout import SAMPLE_KEYS, run_path, sample_folders, stored_trainer_settings, write_config
 from trainer.checkpoints.store import CheckpointStore
 from trainer.observability.metrics_file import MetricsFile
@@ -45,7 +45,7 @@ class RunFolder:
         self._rejected: dict[Path, str] = {}  # the damage that workers have found, by the checkpoint's resolved path
         self.sound_steps: set[int] = set()  # from the health monitor
         self.spare_bytes: Callable[[], float] = lambda: math.inf  # the room that the run's result leaves for samples
-        self._set_aside = SetAside(self.path, self._samples, warn)
+        self._archive = RunArchive(self.path, self._samples, warn)
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
         try:
@@ -91,7 +91,7 @@ class RunFolder:
         # Nothing is known of the run before a checkpoint that the launch names, so that is as far back as it goes.
         self.start = next((self._open_checkpoint(path) for path in self._named if not kept), None)
         with writing_files(self.path):
-            self._set_aside.undone_steps(self.start.step if self.start else kept)
+            self._archive.undone_steps(self.start.step if self.start else kept)
         return self.last_checkpoint()
 
     def protected(self) -> set[Path]:
@@ -113,7 +113,7 @@ class RunFolder:
             self._rejected.clear()  # new checkpoints will have the same paths
             if not (best := self.path / "best").exists() and (replaced := self.path / "best.replaced").exists():
                 replaced.rename(best)  # a crash came between two renames
-            self._set_aside.what_follows(progress.step, keep_best)
+            self._archive.what_follows(progress.step, keep_best)
             write_config(self.path, self._settings)
             return self.metrics.keep_before(progress.step + (progress.unvalidated is None))
 
@@ -188,12 +188,12 @@ class RunFolder:
         if own and self._continues:
             self.earlier_run = None
             for kind in SAMPLE_KEYS:
-                self._set_aside.samples_of(kind, stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
+                self._archive.samples_of(kind, stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
         else:
             if self.start and (stored_trainer_settings(self.path) or self.checkpoints.steps()):
                 # The run in this folder moves before any worker starts, and must not move for a damaged checkpoint.
                 self.start = self.start.verified()
-            self.earlier_run = self._set_aside.whole_run(self._settings)
+            self.earlier_run = self._archive.whole_run(self._settings)
             write_config(self.path, self._settings)
 
     def _choose_start(self) -> None:

@@ -67,7 +67,7 @@ def _generation(fit: Fit, scenario: Scenario) -> float:
     )
     work = _work(fit, scenario, -(-responses // rounds))
     tail = settings.data.max_response_length - int(one.lengths[0])
-    seconds = rounds * roofline.generation_floor(work, cost, rates, devices=span, span=span)
+    seconds = rounds * roofline.generation_roofline(work, cost, rates, devices=span, span=span)
     seconds += tail * rates.seconds(0, engine.weights)
     return seconds + (rounds * int(one.lengths[0]) + tail) * scenario.host_seconds
 

@@ -13,22 +13,22 @@ from rlcore.rewards.failures import ungraded_sources
 from rlcore.rewards.grades import NoGrades
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
-from rlcore.types import Metrics, Sampling
+from rlcore.types import Metrics, SamplingParams
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.evaluation.metrics import validation_metrics
 from trainer.health.curves import held_out_failure_share, held_out_reward, mean_rewards
 from trainer.observability.metrics_file import metrics_line
 from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch
-from trainer.rollout.collector import Collector, Draw
+from trainer.rollout.collector import Collector, RolloutSpec
 
 
-def validation_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
+def validation_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
     held_out = settings.actor_rollout_ref.rollout.val_kwargs
-    sampling = Sampling(settings.validation_tokens, temperature=0, stop_ids=stop_ids)
+    sampling = SamplingParams(settings.validation_tokens, temperature=0, stop_ids=stop_ids)
     if not held_out.greedy:
         sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)
-    return Draw(sampling, held_out.n, "validation")
+    return RolloutSpec(sampling, held_out.n, "validation")
 
 
 class Validator:
@@ -38,7 +38,7 @@ class Validator:
         self,
         collector: Collector,
         prompts: PromptSet,
-        draw: Draw,
+        draw: RolloutSpec,
         recorder: Recorder,
         timed: Stopwatch,
     ) -> None:

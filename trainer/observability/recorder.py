@@ -7,7 +7,7 @@ from functools import cache
 from statistics import fmean
 from typing import Any
 
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import first_line
 from rlcore.rewards.failures import failure_share
 from rlcore.settings.schema import Settings
@@ -54,11 +54,11 @@ class Recorder:
         console: Console,
         folder: RunFolder,
         tracking: Tracking,
-        codec: Codec,
+        chat_tokenizer: ChatTokenizer,
         settings: Settings,
         total_steps: int,
     ) -> None:
-        self.console, self._folder, self._tracking, self._codec = console, folder, tracking, codec
+        self.console, self._folder, self._tracking, self._chat_tokenizer = console, folder, tracking, chat_tokenizer
         self._settings, self._streams, self._total_steps = settings.trainer, settings.streams, total_steps
         self._validations: dict[int, Sequence[Trajectory]] = {}  # the first and the latest, by step
         self._answers, self._validates = (
@@ -166,7 +166,7 @@ class Recorder:
         ]  # a column has one type
 
     def _records(self, step: int, trajectories: Sequence[Trajectory]) -> Iterator[dict[str, Any]]:
-        decode = cache(self._codec.decode)
+        decode = cache(self._chat_tokenizer.decode)
         for t in trajectories:
             record = {
                 "input": decode(tuple(t.prompt.token_ids)),

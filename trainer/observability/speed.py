@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rlcore import roofline
-from rlcore.batching.packing import common_opening
+from rlcore.batching.packing import shared_prefix
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.rollout.experience import Samples
@@ -32,29 +32,29 @@ class Speedometer:
         tokens = {"gen": generated, **dict.fromkeys(["ref", "values", "update_critic", "update_actor"], total)}
         speeds = {"perf/time_per_step": seconds["step"], "perf/throughput": total / seconds["step"] / self.workers}
         speeds |= {f"timing_per_token_ms/{p}": 1000 * seconds[p] / n for p, n in tokens.items() if p in seconds and n}
-        return speeds | (self._beside_the_floor(samples, seconds, metrics) if samples.trained else {})
+        return speeds | (self._beside_the_roofline(samples, seconds, metrics) if samples.trained else {})
 
-    def _beside_the_floor(self, samples: Samples, seconds: Metrics, metrics: Metrics) -> Metrics:
+    def _beside_the_roofline(self, samples: Samples, seconds: Metrics, metrics: Metrics) -> Metrics:
         settings, rates, devices, actor = self.settings, self.rates, self.training.workers, self.models["actor"]
-        work, floors, shares = _work(samples.trained), Metrics(), Metrics()
+        work, rooflines, shares = _work(samples.trained), Metrics(), Metrics()
         for phase, role in {"old_log_prob": "actor", "ref": "actor", "values": "critic"}.items():
             if phase in seconds:
-                floors[phase] = roofline.scoring_floor(work, self.models[role], rates, devices)
+                rooflines[phase] = roofline.scoring_roofline(work, self.models[role], rates, devices)
         for role, how in (("actor", settings.actor_rollout_ref.actor), ("critic", settings.critic_like_actor)):
             if (phase := f"update_{role}") in seconds and how.ppo_epochs and how.ppo_mini_batch_size:
                 model, updates = self.models[role], how.ppo_epochs * -(-len(work.prompts) // how.ppo_mini_batch_size)
                 flops = how.ppo_epochs * roofline.update_flops(work, model, metrics.get(f"{role}/backward_share", 1))
-                floors[phase] = roofline.update_floor(flops, updates, model, rates, devices)
+                rooflines[phase] = roofline.update_roofline(flops, updates, model, rates, devices)
                 shares[f"perf/mfu/{role}"] = flops / devices / rates.flops / seconds[phase]
         if not settings.streams:  # there, a step's samples were not generated in its own time
             span = settings.actor_rollout_ref.rollout.engine_devices(self.training.per_node)
-            floors["gen"] = roofline.generation_floor(
+            rooflines["gen"] = roofline.generation_roofline(
                 _work([*samples.trained, *samples.greedy]), actor, rates, devices, span
             )
-            floors["update_weights"] = roofline.sync_floor(actor, rates, devices)
-            floors["step"] = sum(floors.values())
-            shares["perf/floor_share"] = floors["step"] / seconds["step"]
-        return shares | {f"perf/floor_s/{phase}": value for phase, value in floors.items()}
+            rooflines["update_weights"] = roofline.sync_roofline(actor, rates, devices)
+            rooflines["step"] = sum(rooflines.values())
+            shares["perf/floor_share"] = rooflines["step"] / seconds["step"]
+        return shares | {f"perf/floor_s/{phase}": value for phase, value in rooflines.items()}
 
 
 def _work(trajectories: Sequence[Trajectory]) -> roofline.Work:
@@ -62,5 +62,5 @@ def _work(trajectories: Sequence[Trajectory]) -> roofline.Work:
         [(t.group, len(t.prompt.token_ids), len(t.completion.token_ids)) for t in trajectories]
     ).T
     by_group = {t.group: t.prompt.token_ids for t in trajectories}
-    opening = common_opening([torch.tensor(token_ids) for token_ids in by_group.values()])
+    opening = shared_prefix([torch.tensor(token_ids) for token_ids in by_group.values()])
     return roofline.Work(np.unique(groups, return_inverse=True)[1], prompts, lengths, len(opening))

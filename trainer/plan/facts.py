@@ -39,14 +39,14 @@ def _of_prompts(settings: Settings, inputs: Inputs) -> Iterator[str]:
     if both := [file for file in validation.files if file in training.files]:
         yield f"{listing(both)} is in both data.train_files and data.val_files, so it is not held out."
     strings = training.plain_strings + validation.plain_strings
-    if strings and inputs.codec.tokenizer.chat_template and not data.system_prompt:
+    if strings and inputs.chat_tokenizer.tokenizer.chat_template and not data.system_prompt:
         yield (
             f"{count(strings, 'prompt')} stored as a plain string will go to the model as it is, "
             "without its chat template. For the template, store a list of messages or set data.system_prompt."
         )
     if data.system_prompt and (own := training.own_system_prompts + validation.own_system_prompts):
         yield f"data.system_prompt is left out of {count(own, 'prompt')} with a system message already."
-    if unused := inputs.codec.unused_template_options():
+    if unused := inputs.chat_tokenizer.unused_template_options():
         yield f"this model's chat template does not read {listing(unused)} of data.apply_chat_template_kwargs."
     steps, per_epoch = settings.trainer.total_training_steps or 0, len(training) // data.train_batch_size
     if 0 < settings.trainer.total_epochs * per_epoch < steps:

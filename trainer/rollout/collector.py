@@ -8,12 +8,12 @@ from itertools import count
 from typing import Any, TypeVar
 
 from rlcore.data.responses import ResponseReader
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.rewards.failures import settle_failures
 from rlcore.secrets.redaction import redact
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
-from rlcore.types import Completion, Grade, Prompt, Request, Response, Sampling, Trajectory
+from rlcore.types import Completion, Grade, Prompt, Request, Response, SamplingParams, Trajectory
 from trainer.rollout.engines import Engines
 from trainer.rollout.reward_model import RewardModel
 from workers.reward.pool import RewardPool
@@ -24,10 +24,10 @@ _POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Draw:
+class RolloutSpec:
     """How each prompt is answered."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     samples: int
     purpose: str = "sample"  # each has seeds of its own
     greedy: bool = False  # one more response, in the same pass and on the same prefill
@@ -50,13 +50,13 @@ class Collector:
         engines: Engines,
         events: asyncio.AbstractEventLoop,
         rewards: RewardPool,
-        codec: Codec,
+        chat_tokenizer: ChatTokenizer,
         settings: Settings,
         warn: Callable[[str], None],
         reward_model: RewardModel | None = None,
     ) -> None:
         self._engines, self._rewards, self._reward_model = engines, rewards, reward_model
-        self._reader = ResponseReader(codec)
+        self._reader = ResponseReader(chat_tokenizer)
         self._events, self._seed, self._warn = events, settings.sampling_seed, warn
         self._failure_score = settings.reward.failure_score
         self._max_model_len = settings.actor_rollout_ref.rollout.max_model_len
@@ -79,7 +79,7 @@ class Collector:
         """For `work` that waits for no engine."""
         asyncio.run_coroutine_threadsafe(work, self._events).result()
 
-    def collect(self, prompts: Mapping[int, Prompt], draw: Draw) -> list[Trajectory]:
+    def collect(self, prompts: Mapping[int, Prompt], draw: RolloutSpec) -> list[Trajectory]:
         """`prompts` is keyed by position in the run. The result is in that order, then by sample number."""
 
         async def groups() -> list[Group]:
@@ -87,7 +87,7 @@ class Collector:
 
         return self.finish([trajectory for group in self.run(groups()) for trajectory in group])
 
-    async def sample(self, prompts: Mapping[int, Prompt], sampling: Sampling, purpose: str) -> list[Completion]:
+    async def sample(self, prompts: Mapping[int, Prompt], sampling: SamplingParams, purpose: str) -> list[Completion]:
         """One response to each prompt, with no grade."""
         groups = [
             [self._request(prompt, sampling, derive_seed(self._seed, purpose, group))]
@@ -95,7 +95,7 @@ class Collector:
         ]
         return await asyncio.gather(*self._generate(groups).values())
 
-    def start(self, prompts: Mapping[int, Prompt], draw: Draw) -> dict[int, asyncio.Future[Group]]:
+    def start(self, prompts: Mapping[int, Prompt], draw: RolloutSpec) -> dict[int, asyncio.Future[Group]]:
         """Adds the prompts to what the engines are doing. Each group comes as it is graded, and is yet to `finish`."""
         greedy = replace(draw.sampling, temperature=0, top_p=1.0, top_k=-1)
         requests = {
@@ -159,7 +159,7 @@ class Collector:
             )
         return settled
 
-    def _request(self, prompt: Prompt, sampling: Sampling, seed: int) -> Request:
+    def _request(self, prompt: Prompt, sampling: SamplingParams, seed: int) -> Request:
         """As in verl, `max_model_len` shortens the response of a long prompt."""
         if self._max_model_len:
             room = self._max_model_len - len(prompt.token_ids)

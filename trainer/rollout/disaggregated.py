@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.05
 _ONE_LOSS_SECONDS = 10  # engines that die so close together went with one node, and take one restart
 
 
-class Fleet:
+class DisaggregatedEngines:
     """`Engines` that never sleep. The collector's thread only notes a death, and the main one deals with it."""
 
     def __init__(
@@ -134,10 +134,10 @@ class Fleet:
     def _broadcast(self, replicas: dict[int, Replica]) -> Metrics:
         replicas = {number: replica for number, replica in replicas.items() if replica.answers()}
         receipts = [in_background(replica.receive, self._trainer_version) for replica in replicas.values()]
-        links = {number: replica.link for number, replica in replicas.items()}
-        peaks, faults = self._trainers.call(SendingWorker.send_weights, links, self._trainer_version)
+        sync_groups = {number: replica.sync_group for number, replica in replicas.items()}
+        peaks, faults = self._trainers.call(SendingWorker.send_weights, sync_groups, self._trainer_version)
         for replica in replicas.values():
-            if fault := faults.get(replica.link.name):
+            if fault := faults.get(replica.sync_group.name):
                 replica.lose(replica.workers, WorkersLost(f"the weights did not reach it: {fault}"))
         received = []
         for receipt in receipts:

@@ -43,7 +43,7 @@ def longest_silence(requests: list[Request]) -> float:
     return _SLOWEST_TOKEN_SECONDS * max(request.sampling.max_tokens for request in requests)
 
 
-class SharedEngines:
+class ColocatedEngines:
     """`Engines` on the trainer's own devices. They start asleep, and requests wait while they are.
 
     Waking may cost a weight sync, so it is left until the driver waits for samples.

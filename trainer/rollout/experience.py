@@ -9,8 +9,8 @@ from rlcore.algorithms.selection import shape_reward
 from rlcore.batching.batch import Batch
 from rlcore.rewards.failures import ungraded_sources
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics, Sampling, Trajectory
-from trainer.rollout.collector import Collector, Draw
+from rlcore.types import Metrics, SamplingParams, Trajectory
+from trainer.rollout.collector import Collector, RolloutSpec
 from trainer.rollout.engines import Engines
 from trainer.rollout.group_filter import GroupFilter
 from trainer.rollout.prompt_source import PromptSource
@@ -57,9 +57,9 @@ class Experience(Protocol):
         """In the data, as of the last `take`: some fields of `Progress`."""
 
 
-def training_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
+def training_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
     rollout = settings.actor_rollout_ref.rollout
-    sampling = Sampling(
+    sampling = SamplingParams(
         max_tokens=settings.data.max_response_length,
         temperature=rollout.temperature,
         top_p=rollout.top_p,
@@ -67,7 +67,7 @@ def training_draw(settings: Settings, stop_ids: frozenset[int]) -> Draw:
         repetition_penalty=rollout.repetition_penalty,
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
     )
-    return Draw(sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy)
+    return RolloutSpec(sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy)
 
 
 class SynchronousExperience:
@@ -78,7 +78,7 @@ class SynchronousExperience:
         engines: Engines,
         collector: Collector,
         prompts: PromptSource,
-        draw: Draw,
+        draw: RolloutSpec,
         settings: Settings,
         warn: Callable[[str], None],
     ) -> None:
@@ -109,7 +109,7 @@ class SynchronousExperience:
             return None
         return self._collector.run(draw_probe(self._collector, self._prompts.peek(PROBE_PROMPTS), self._draw.sampling))
 
-    def _attempt(self, draw: Draw) -> tuple[list[Trajectory], int, Metrics]:
+    def _attempt(self, draw: RolloutSpec) -> tuple[list[Trajectory], int, Metrics]:
         """With the number of prompts that it used up."""
         if not self._settings.algorithm.filter_groups.enable:
             prompts = self._prompts.peek(self._settings.data.train_batch_size)

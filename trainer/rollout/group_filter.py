@@ -11,7 +11,7 @@ from rlcore.settings.schema import Settings
 from rlcore.types import Metrics, Trajectory
 from trainer.health.curves import FAILURE_SHARE
 from trainer.health.failed_grades import beside_reward
-from trainer.rollout.collector import Collector, Draw, Group
+from trainer.rollout.collector import Collector, Group, RolloutSpec
 from trainer.rollout.prompt_source import PromptSource
 
 _BARREN_ROUNDS = 20  # of nothing but ties, after which a step with no limit gives up
@@ -73,11 +73,11 @@ class GroupFilter:
     ) -> None:
         self._collector, self._prompts, self._settings, self._warn = collector, prompts, settings, warn
 
-    def draw(self, draw: Draw) -> Tally:
+    def draw(self, draw: RolloutSpec) -> Tally:
         """From the coming prompts. Those answered beyond the last that is needed are not counted."""
         return self._collector.run(self._draw(draw))
 
-    async def _draw(self, draw: Draw) -> Tally:
+    async def _draw(self, draw: RolloutSpec) -> Tally:
         tally = Tally(self._settings, self._warn)
         waiting: dict[asyncio.Future[Group], int] = {}
         graded: dict[int, tuple[Group, bool]] = {}  # by the order of starting, with whether it is informative

@@ -10,14 +10,14 @@ from rlcore.types import Metrics
 from trainer.background import in_background
 from workers.cluster.group import WorkerGroup
 from workers.roles.pipelined import ReceivingWorker
-from workers.weight_sync.group import LinkAddress
+from workers.weight_sync.group import WeightSyncAddress
 
 
 class Replica:
     """It starts, is up, and serves once it has weights. After a loss it does neither until the next `start`."""
 
     workers: WorkerGroup
-    link: LinkAddress
+    sync_group: WeightSyncAddress
 
     def __init__(self, start_workers: Callable[[], WorkerGroup]) -> None:
         self._start_workers, self.load = start_workers, 0  # requests
@@ -37,7 +37,7 @@ class Replica:
                 self.workers = self._starting.result()
             finally:
                 self._starting = None
-            self.link = LinkAddress(uuid.uuid4().hex, self.workers.meeting_point, self.workers.devices.workers)
+            self.sync_group = WeightSyncAddress(uuid.uuid4().hex, self.workers.rendezvous, self.workers.devices.workers)
 
     def is_up(self) -> bool:
         if self._starting and self._starting.done():
@@ -58,7 +58,7 @@ class Replica:
     def receive(self, version: int) -> Metrics:
         """Waits for the trainer's broadcast. Returns its peaks of memory."""
         try:
-            peaks = (workers := self.workers).call(ReceivingWorker.receive_weights, self.link, version)
+            peaks = (workers := self.workers).call(ReceivingWorker.receive_weights, self.sync_group, version)
         except Exception as error:
             self.lose(workers, WorkersLost(str(error)))  # which also frees a trainer that waits for it
             raise

@@ -33,7 +33,7 @@ class _Lengths:
         return max(self.squares / self.count - self.mean**2, 0) / (self.count - 1)
 
 
-class LagLog:
+class StalenessTracker:
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn, self._has_warned = warn, False
         self._trained, self._dropped = _Lengths(), _Lengths()

@@ -12,12 +12,12 @@ from rlcore.pipeline.schedule import Schedule
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from trainer.rollout.balance import Balance
-from trainer.rollout.collector import Collector, Draw, Group
+from trainer.rollout.collector import Collector, Group, RolloutSpec
 from trainer.rollout.engines import Engines
 from trainer.rollout.experience import Samples
 from trainer.rollout.group_filter import Tally
 from trainer.rollout.prompt_source import PromptSource
-from trainer.rollout.staleness import LagLog
+from trainer.rollout.staleness import StalenessTracker
 from trainer.update.agreement import PROBE_PROMPTS, draw_probe
 
 # The trainer may have to wait for a probe, so after the first few only some steps have one.
@@ -35,7 +35,7 @@ class StreamingExperience:
         engines: Engines,
         collector: Collector,
         prompts: PromptSource,
-        draw: Draw,
+        draw: RolloutSpec,
         settings: Settings,
         warn: Callable[[str], None],
         steps_done: int,
@@ -46,7 +46,7 @@ class StreamingExperience:
         self._settings, self._warn, self._balance = settings, warn, balance
         self._schedule = Schedule[Group](settings.pipeline, settings.data.train_batch_size, steps_done, total_steps)
         self._first_step, self._step, self._total_steps = steps_done, steps_done + 1, total_steps
-        self._tally, self._log, self._place = Tally(settings, warn), LagLog(warn), prompts.place()
+        self._tally, self._log, self._place = Tally(settings, warn), StalenessTracker(warn), prompts.place()
         self._probe: asyncio.Future[Batch] | None = None
         self._last_probe = self._probes = 0
         self._changed, self._failure = asyncio.Event(), list[BaseException]()

@@ -17,7 +17,7 @@ from rlcore.data.files import find_files
 from rlcore.data.formats.readers import BUILT_IN
 from rlcore.data.prompts import PromptSet
 from rlcore.data.rows import Row, require_ground_truth_column
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.pretrained import locate, open_config, open_tokenizer
@@ -38,7 +38,7 @@ _CRITIC_KEY = "critic.model.path"
 class Inputs:
     roles: Roles  # with paths that mean the same on a worker
     config: Any  # the language model's
-    codec: Codec
+    chat_tokenizer: ChatTokenizer
     stop_ids: frozenset[int]
     training: PromptSet
     validation: PromptSet
@@ -57,12 +57,14 @@ def open_inputs(settings: Settings) -> Inputs:
 
     roles, config = locate_models(settings)
     model = roles.policy.model
-    codec = Codec(open_tokenizer(model), data)
+    chat_tokenizer = ChatTokenizer(open_tokenizer(model), data)
     if roles.critic and trains:
-        _check_vocabulary(roles.critic, codec.tokenizer)
+        _check_vocabulary(roles.critic, chat_tokenizer.tokenizer)
     reader = RewardReader(roles.reward_model) if roles.reward_model else None
 
-    load = partial(PromptSet, codec=codec, settings=data, check=_reward_check(settings), seed=settings.data_seed)
+    load = partial(
+        PromptSet, chat_tokenizer=chat_tokenizer, settings=data, check=_reward_check(settings), seed=settings.data_seed
+    )
     validation = load(validation_files, max_samples=data.val_max_samples)  # first, since it is the smaller
     if data.val_files and not len(validation):
         raise UserError(f"The validation data has {_size(validation)}. Add rows, or unset data.val_files.")
@@ -80,11 +82,13 @@ def open_inputs(settings: Settings) -> Inputs:
         reader.encode(
             [[*p[0].messages, {"role": "assistant", "content": ""}] for p in (training, validation) if len(p)]
         )
-    stop_ids = _stop_ids(model, config, codec.tokenizer)
+    stop_ids = _stop_ids(model, config, chat_tokenizer.tokenizer)
     uses_template = data.system_prompt or any(p.plain_strings < p.rows_in_files for p in (training, validation))
-    if uses_template and (end_of_turn := codec.end_of_turn_id()) is not None:
+    if uses_template and (end_of_turn := chat_tokenizer.end_of_turn_id()) is not None:
         stop_ids |= {end_of_turn}  # a base model's own stop tokens often lack it
-    return Inputs(roles, config.get_text_config(decoder=True), codec, stop_ids, training, validation, graders, reader)
+    return Inputs(
+        roles, config.get_text_config(decoder=True), chat_tokenizer, stop_ids, training, validation, graders, reader
+    )
 
 
 def locate_models(settings: Settings) -> tuple[Roles, Any]:

@@ -12,8 +12,8 @@ from trainer.observability.console import Console
 from trainer.plan.describe import plan_rows
 from trainer.restarts import NEW_NODE_SECONDS, Restarts
 from trainer.rollout.balance import Balance
-from trainer.rollout.disaggregated import Fleet
-from trainer.rollout.engines import Engines, SharedEngines
+from trainer.rollout.disaggregated import DisaggregatedEngines
+from trainer.rollout.engines import ColocatedEngines, Engines
 from trainer.rollout.replica import Replica
 from trainer.setup.preflight import local_models
 from workers.cluster.connection import cluster_address
@@ -28,7 +28,7 @@ from workers.roles.worker import Worker
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerGroups:
     workers: WorkerGroup  # those that train, if any do
     engines: Engines
     balance: Balance | None = None
@@ -41,7 +41,7 @@ class Crew:
 
 
 @dataclass(frozen=True)
-class CrewStarter:
+class WorkerGroupStarter:
     settings: Settings
     roles: Roles
     devices: Devices
@@ -50,14 +50,14 @@ class CrewStarter:
     console: Console
 
     @contextmanager
-    def shared(self, worker: type = HybridWorker, *arguments: object) -> Iterator[Crew]:
+    def shared(self, worker: type = HybridWorker, *arguments: object) -> Iterator[WorkerGroups]:
         self._announce()
         with self._start(self._reserve(self.devices), worker, self.roles, *arguments) as group:
             self._tell(group.call(Worker.describe))
-            yield Crew(group, SharedEngines(group))
+            yield WorkerGroups(group, ColocatedEngines(group))
 
     @contextmanager
-    def pipelined(self, validation_steps: Container[int]) -> Iterator[Crew]:
+    def pipelined(self, validation_steps: Container[int]) -> Iterator[WorkerGroups]:
         self._announce()
         whole, interval = self.devices, self.settings.weight_update_interval
         split = choose_split(self.settings, whole.nodes, whole.per_node)
@@ -73,10 +73,12 @@ class CrewStarter:
             rows = group.call(Worker.describe)
             own = [row for row in replicas[0].workers.call(Worker.describe) if row not in rows]
             self._tell([*rows, *((label.replace("Memory", "Engines"), text) for label, text in own)])
-            fleet = Fleet(group, replicas, interval, validation_steps, self.restarts, self.console.warn)
+            engines = DisaggregatedEngines(
+                group, replicas, interval, validation_steps, self.restarts, self.console.warn
+            )
             splits = list(possible_splits(self.settings, whole.nodes, whole.per_node))
-            balance = Balance(fleet.busy_seconds, split.generating, splits, whole.workers, self.console.say)
-            yield Crew(group, fleet, balance, replicas)
+            balance = Balance(engines.busy_seconds, split.generating, splits, whole.workers, self.console.say)
+            yield WorkerGroups(group, engines, balance, replicas)
 
     def _start_engine(self, devices: Devices) -> WorkerGroup:
         group = self._start(self._reserve(devices), ReceivingWorker, replace(self.roles, reward_model=None))

@@ -78,7 +78,7 @@ class Learner:
         if self._algorithm.use_pf_ppo:
             rows = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
 
-        batch = self._score(batch, len(list(self._actor.deal(rows, step))) if actor_step > 0 else 0)
+        batch = self._score(batch, len(list(self._actor.minibatches(rows, step))) if actor_step > 0 else 0)
         batch, metrics = self._estimate(batch, scores, samples, step)
         if self._algorithm.cut_off.mask:
             metrics["training/masked_share"] = cut_off_share(samples.trained)

@@ -40,7 +40,7 @@ class Updater:
         )
         self.optimizer_steps = 0  # that have started, so a failed one counts
 
-    def deal(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
+    def minibatches(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
         """Each update's rows. They go a group's worth at a time, and are sorted so that a group shares its prompt."""
         size, epochs = self._settings.ppo_mini_batch_size, self._settings.ppo_epochs
         assert size and epochs
@@ -61,8 +61,8 @@ class Updater:
     ) -> Metrics:
         """`step` counts this model's own steps, from 1. `check_first` sees a mini-batch's figures before any change."""
         rate, updates = self._lr_scale * learning_rate(self._settings.optim, step, self._total_steps), []
-        for number, dealt in enumerate(self.deal(rows, step)):
-            mini_batch = objective.prepare(batch.select(dealt), derive_seed(self._seed, "picks", step, number))
+        for number, chosen in enumerate(self.minibatches(rows, step)):
+            mini_batch = objective.prepare(batch.select(chosen), derive_seed(self._seed, "picks", step, number))
             metrics = self._accumulate(mini_batch, objective)
             if check_first and number == 0:
                 check_first(metrics)

@@ -20,7 +20,7 @@ from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
 from workers.cluster.ray_defaults import ray_variables
-from workers.cluster.watchdog import Watch
+from workers.cluster.watchdog import Watchdog
 
 # Far above any real load, so that a control call never queues behind requests.
 CALLS_AT_ONCE = 100_000
@@ -51,12 +51,12 @@ class WorkerGroup:
             for rank in range(pool.devices.workers)
         ]
         self._unanswered: list[Any] = []  # the ranks' calls that were still running when another rank's failed
-        self._watch = Watch(self._hosts, timeout_seconds, report)
+        self._watchdog = Watchdog(self._hosts, timeout_seconds, report)
         try:
-            (self.meeting_point,) = self._gather("start", [self._hosts[0].listen.remote()], None)
-            shared = (pool.devices, self.meeting_point, timedelta(seconds=timeout_seconds), worker_class, *arguments)
+            (self.rendezvous,) = self._gather("start", [self._hosts[0].listen.remote()], None)
+            shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), worker_class, *arguments)
             starts = [host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)]
-            self._gather("start", starts, self._watch, math.inf)  # it may be downloading
+            self._gather("start", starts, self._watchdog, math.inf)  # it may be downloading
         except BaseException:
             self.close()
             raise
@@ -64,7 +64,7 @@ class WorkerGroup:
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method marked with `@dispatch` on every worker."""
         references = self._send("call", method, arguments)
-        return _dispatch_of(method).join(self._gather(method.__name__, references, self._watch))
+        return _dispatch_of(method).join(self._gather(method.__name__, references, self._watchdog))
 
     def call_aside(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """For another thread, beside the calls of the main one. The method has a process group of its own."""
@@ -84,12 +84,12 @@ class WorkerGroup:
         # Ranks take turns with the larger shares, or many small calls would all go to the same ones.
         name, streams = method.__name__, self._send("stream", method, arguments, turn=next(self._streams))
         waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in enumerate(streams)}
-        self._watch.begin()
+        self._watchdog.begin()
         try:
             while waiting:
                 arrived, _ = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 if not arrived and is_due():
-                    self._watch.check(name, least_seconds)
+                    self._watchdog.check(name, least_seconds)
                 for arrival in arrived:
                     rank = waiting.pop(arrival)
                     try:
@@ -98,7 +98,7 @@ class WorkerGroup:
                         item = await reference
                     except RayError as error:
                         raise first_cause(name, {rank: error}) from error
-                    self._watch.progress(name)
+                    self._watchdog.progress(name)
                     waiting[asyncio.ensure_future(anext(streams[rank], None))] = rank
                     yield item
         finally:
@@ -111,11 +111,11 @@ class WorkerGroup:
         return not self._unanswered
 
     def start_trace(self, operators: Path | None) -> None:
-        self._gather("start_trace", [host.start_trace.remote(operators) for host in self._hosts], self._watch)
+        self._gather("start_trace", [host.start_trace.remote(operators) for host in self._hosts], self._watchdog)
 
     def stop_trace(self) -> list[list[Span]]:
         """Each rank's calls since `start_trace`."""
-        return self._gather("stop_trace", [host.stop_trace.remote() for host in self._hosts], self._watch)
+        return self._gather("stop_trace", [host.stop_trace.remote() for host in self._hosts], self._watchdog)
 
     def close(self) -> None:
         for host in self._hosts:
@@ -136,15 +136,17 @@ class WorkerGroup:
             for host, share in zip(self._hosts, shares, strict=True)
         ]
 
-    def _gather(self, name: str, references: list[Any], watch: Watch | None, least_seconds: float = 0) -> list[Any]:
+    def _gather(
+        self, name: str, references: list[Any], watchdog: Watchdog | None, least_seconds: float = 0
+    ) -> list[Any]:
         """Ends at the first error that is a cause, since the other ranks may wait for the failed one for ever."""
         results, errors, pending, deadline = {}, dict[int, RayError](), references, math.inf
-        if watch:
-            watch.begin()
+        if watchdog:
+            watchdog.begin()
         while pending and time.monotonic() < deadline:
             ready, pending = ray.wait(pending, timeout=_POLL_SECONDS)
-            if not ready and watch and not errors:
-                watch.check(name, least_seconds)
+            if not ready and watchdog and not errors:
+                watchdog.check(name, least_seconds)
             for reference in ready:
                 try:
                     results[reference] = ray.get(reference)
@@ -154,8 +156,8 @@ class WorkerGroup:
         if errors:
             self._unanswered = pending
             raise first_cause(name, errors) from next(iter(errors.values()))
-        if watch:
-            watch.progress(name)
+        if watchdog:
+            watchdog.progress(name)
         return [results[reference] for reference in references]
 
 

@@ -68,7 +68,7 @@ class Host:
         return address, self._listener.getsockname()[1]
 
     async def start(
-        self, rank: int, devices: Devices, meeting_point: tuple[str, int], timeout: timedelta, *worker: Any
+        self, rank: int, devices: Devices, rendezvous: tuple[str, int], timeout: timedelta, *worker: Any
     ) -> None:
         """`worker` is a class and its constructor's further arguments."""
 
@@ -78,7 +78,7 @@ class Host:
             torch.set_num_threads(max(cores // devices.on_node, 1))
             # cuDNN attention builds a new plan for every sequence length, and lengths here rarely repeat.
             torch.backends.cuda.enable_cudnn_sdp(False)
-            self._join_ranks(rank, devices.workers, device, meeting_point, timeout)
+            self._join_ranks(rank, devices.workers, device, rendezvous, timeout)
             return worker_class(WorkerContext(rank, devices, device, self._device_thread), *arguments)
 
         node_id = ray.get_runtime_context().get_node_id()
@@ -128,10 +128,10 @@ class Host:
         rank: int,
         workers: int,
         device: torch.device,
-        meeting_point: tuple[str, int],
+        rendezvous: tuple[str, int],
         timeout: timedelta,
     ) -> None:
-        if meeting_point[0] == "127.0.0.1":
+        if rendezvous[0] == "127.0.0.1":
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, loopback)
@@ -141,7 +141,7 @@ class Host:
         os.environ.setdefault("TORCH_NCCL_NONBLOCKING_TIMEOUT", str(math.ceil(timeout.total_seconds() / 2)))
         listener = self._listener.detach() if self._listener else None
         store = dist.TCPStore(
-            *meeting_point, workers, rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
+            *rendezvous, workers, rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
         )
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=workers, timeout=timeout)

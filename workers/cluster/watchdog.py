@@ -16,7 +16,7 @@ _FIRST_CALL_FACTOR = 6  # it may compile, and there is nothing to compare it wit
 _ANSWER_SECONDS = 3
 
 
-class Watch:
+class Watchdog:
     """Goes by silence: the time since any worker last returned something, or gave a heartbeat.
 
     A call's limit is the timeout, or ten times the longest silence that such a call has outlasted. A quarter

@@ -17,7 +17,7 @@ def export(sharded: ShardedModel, folder: Path) -> None:
     state = {plain: value for name, value in model.state_dict(keep_vars=True).items() if (plain := plain_name(name))}
     parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
     gathered = {id(parameters[name]): value.cpu() for name, value in sharded.gather(sharded.compute_type) if writes}
-    adapter = sharded.adapters.gather(sharded.whole) if sharded.adapters else {}
+    adapter = sharded.adapters.gather(sharded.full_tensor) if sharded.adapters else {}
     if not writes:
         return
     # Tied names get one tensor, which transformers then stores once. Buffers are whole already.

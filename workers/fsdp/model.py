@@ -22,7 +22,7 @@ from workers.cluster.causes import is_out_of_memory
 from workers.fsdp.catch_up import counting_collectives
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.fsdp.sharding import shard
-from workers.memory.offload import Offload
+from workers.memory.offload import Offloader
 from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
 from workers.model.units import Units
@@ -47,7 +47,7 @@ class ShardedModel:
         """`origin` is the fingerprint of the weights that it starts from."""
         self._root, self.model, self.device, self.adapters = scorer, scorer.model, device, adapters
         self.settings, self.compute_type = settings, compute_type(settings.dtype, device)
-        self.offload, self.origin = Offload(), origin
+        self.offloader, self.origin = Offloader(), origin
         self.layers, self._recomputed_layers = decoder_layers(self.model), 0
         # In tokens, the largest micro-batch of the last gradient that began with an earlier one's gradient in memory.
         self.largest_later_pass = 0
@@ -62,8 +62,8 @@ class ShardedModel:
         shards = self.settings.shard_count(dist.get_world_size())
         shard(self._root, Units.of(self.model), shards, reshards, self.device, self.compute_type)
         for parameter in self.model.parameters() if offloads else ():
-            self.offload.add([parameter], changing=parameter.requires_grad)
-        self.offload.park()
+            self.offloader.add([parameter], changing=parameter.requires_grad)
+        self.offloader.offload()
 
     def recompute_layers(self, count: int) -> None:
         """The first `count`, which never falls. Their turn in the backward pass comes when the others are freed."""
@@ -79,7 +79,7 @@ class ShardedModel:
         self._reshard()
         return torch.cat(parts).cpu()
 
-    def measure(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
+    def forward_backward(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
         """Returns this rank's share of the metrics. `backward` adds the gradient of all ranks' rows to the shards.
 
         A rank that runs out of memory in a backward pass returns `OUT_OF_MEMORY` alone, and every gradient is void.
@@ -116,20 +116,20 @@ class ShardedModel:
             if (name := plain_name(own_name)) is None:
                 continue
             if self.adapters:
-                yield name, self.adapters.merge(name, self.whole(parameter), self.whole).to(dtype)
+                yield name, self.adapters.merge(name, self.full_tensor(parameter), self.full_tensor).to(dtype)
             else:
-                yield name, self.whole(parameter, dtype)
+                yield name, self.full_tensor(parameter, dtype)
 
-    def whole(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def full_tensor(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A sharded parameter [any shape] on every rank, offloaded or not. It may change or go with the parameter."""
-        with self.offload.reading(parameter) as parked:
-            sharded = parameter.detach().to(dtype or parameter.dtype, copy=parked)
+        with self.offloader.reading(parameter) as offloaded:
+            sharded = parameter.detach().to(dtype or parameter.dtype, copy=offloaded)
         assert isinstance(sharded, DTensor)
         return sharded.full_tensor()
 
     def shard_on_cpu(self, tensor: Tensor) -> Tensor:
         """A copy of this rank's part of a parameter or buffer [any shape]."""
-        with self.offload.reading(tensor):
+        with self.offloader.reading(tensor):
             return tensor.detach().to("cpu", copy=True)
 
     def abandon_failed_pass(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from rlcore.settings.schema.roles import OptimSettings
-from workers.memory.offload import Offload
+from workers.memory.offload import Offloader
 from workers.weight_sync.buckets import in_buckets
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -36,7 +36,7 @@ class ShardedOptimizer:
             self._parameters, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
         pieces = in_buckets((("", p) for p in self._parameters), PIECE_BYTES if streams else math.inf)
-        self._pieces = [([parameter for _, parameter in piece], Offload()) for piece in pieces]
+        self._pieces = [([parameter for _, parameter in piece], Offloader()) for piece in pieces]
         self._offload_of = {id(parameter): moments for piece, moments in self._pieces for parameter in piece}
 
     def step(self, learning_rate: float) -> float:
@@ -51,9 +51,9 @@ class ShardedOptimizer:
         self.adamw.zero_grad()
         return value
 
-    def park(self) -> None:
+    def offload(self) -> None:
         for _, moments in self._pieces:
-            moments.park()
+            moments.offload()
 
     def state_on_cpu(self, parameter: nn.Parameter, key: str) -> Tensor:
         """Copies one entry of Adam's state for `parameter` [any shape]: a moment, sharded like it, or "step"."""
@@ -73,22 +73,22 @@ class ShardedOptimizer:
         self.adamw.state[parameter] = state
         moments = self._offload_of[id(parameter)]
         self._watch([parameter], moments)
-        moments.park()
+        moments.offload()
 
     def _step_in_pieces(self, learning_rate: float) -> None:
         group = self.adamw.param_groups[0]
         try:
             for parameters, moments in self._pieces:
-                moments.fetch()
+                moments.onload()
                 group.update(params=parameters, lr=learning_rate)
                 self.adamw.step()
                 self._watch(parameters, moments)  # AdamW makes a parameter's moments at its first step
                 if self._streams:
-                    moments.park()
+                    moments.offload()
         finally:
             group["params"] = self._parameters
 
-    def _watch(self, parameters: list[Tensor], moments: Offload) -> None:
+    def _watch(self, parameters: list[Tensor], moments: Offloader) -> None:
         if self._offloads:
             states = [self.adamw.state[parameter] for parameter in parameters if parameter in self.adamw.state]
             moments.add((state[name] for state in states for name in MOMENTS), changing=True)

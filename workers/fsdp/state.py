@@ -52,10 +52,10 @@ def load_state(sharded: ShardedModel, optimizer: ShardedOptimizer, folder: Path)
             f"{folder} is of another model, or other adapters: only one of them has {name} of shape {list(shape)}.\n"
             "Give the settings that it was saved with, or start afresh with trainer.resume_mode=disable."
         )
-    sharded.offload.fetch()
+    sharded.offloader.onload()
     for name, tensor in stored.items():
         reader.read_into(WEIGHTS + name, tensor)
-    sharded.offload.park()
+    sharded.offloader.offload()
     for name, parameter in _trained(sharded).items():
         if f"{OPTIMIZER}{name}/step" in reader.entries:
             with optimizer.loading_state(parameter) as state:

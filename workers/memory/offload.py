@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 MOST_ROUNDING = 1 / 256
 
 
-class Offload:
+class Offloader:
     """A parked tensor keeps its identity and loses its storage, so FSDP and the optimizer need not be told.
 
     Reading one is a crash. On CUDA the host's copy is pinned, and the copies are queued on the current stream.
@@ -20,15 +20,15 @@ class Offload:
     def __init__(self) -> None:
         self._tensors: dict[int, tuple[Tensor, bool]] = {}
         self._copies: dict[int, list[Tensor]] = {}  # each tensor's bytes, in blocks
-        self._parked: set[int] = set()
+        self._offloaded: set[int] = set()
 
     def add(self, tensors: Iterable[Tensor], changing: bool) -> None:
         """Of any shapes. Those that are not `changing` are copied to the host only once."""
         self._tensors |= {id(tensor): (tensor, changing) for tensor in tensors}
 
-    def park(self) -> None:
+    def offload(self) -> None:
         for key, (tensor, changing) in self._tensors.items():
-            if key in self._parked:
+            if key in self._offloaded:
                 continue
             is_first_time = key not in self._copies
             if is_first_time:
@@ -39,31 +39,31 @@ class Offload:
                     on_host.copy_(on_device, non_blocking=True)
             self._free(key)
 
-    def fetch(self) -> None:
+    def onload(self) -> None:
         for key in self._tensors:
-            if key in self._parked:
+            if key in self._offloaded:
                 self._restore(key)
 
     @contextmanager
     def reading(self, tensor: Tensor) -> Iterator[bool]:
         """Brings back `tensor` [any shape] alone, for a while. Yields whether it goes away again."""
-        if parked := id(tensor) in self._parked:
+        if offloaded := id(tensor) in self._offloaded:
             self._restore(id(tensor))
         try:
-            yield parked
+            yield offloaded
         finally:
-            if parked:
+            if offloaded:
                 self._free(id(tensor))
 
     def _free(self, key: int) -> None:
         _storage(self._tensors[key][0]).resize_(0)
-        self._parked.add(key)
+        self._offloaded.add(key)
 
     def _restore(self, key: int) -> None:
         _storage(self._tensors[key][0]).resize_(sum(map(len, self._copies[key])))
         for on_host, on_device in self._blocks(key):
             on_device.copy_(on_host, non_blocking=True)
-        self._parked.remove(key)
+        self._offloaded.remove(key)
 
     def _blocks(self, key: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Each block of a tensor's copy, with the same bytes of the tensor's storage. Both are [bytes]."""

@@ -54,12 +54,12 @@ class Adapters:
             for layer in self._layers.values():
                 layer.set_scale(_NAME, 1)
 
-    def merge(self, name: str, weight: Tensor, whole: Whole) -> Tensor:
+    def merge(self, name: str, weight: Tensor, full_tensor: Whole) -> Tensor:
         """The parameter `name` [any shape] of the plain model with its adapter added in float32, if it has one."""
         layer = self._layers.get(name.removesuffix(".weight"))
         if layer is None:
             return weight
-        up, down = (whole(factor[_NAME].weight).float() for factor in (layer.lora_B, layer.lora_A))
+        up, down = (full_tensor(factor[_NAME].weight).float() for factor in (layer.lora_B, layer.lora_A))
         change = up @ down * layer.scaling[_NAME]
         return weight.float() + (change.T if layer.fan_in_fan_out else change)
 
@@ -67,8 +67,8 @@ class Adapters:
         """Makes the model a plain one again, with the adapters in its weights."""
         self._peft.merge_and_unload()
 
-    def gather(self, whole: Whole) -> dict[str, Tensor]:
-        return {name: whole(p).cpu() for name, p in self._peft.named_parameters() if plain_name(name) is None}
+    def gather(self, full_tensor: Whole) -> dict[str, Tensor]:
+        return {name: full_tensor(p).cpu() for name, p in self._peft.named_parameters() if plain_name(name) is None}
 
     def save(self, gathered: dict[str, Tensor], folder: Path) -> None:
         """For `PeftModel.from_pretrained`."""

@@ -24,5 +24,5 @@ class HybridWorker(TrainingWorker, RolloutWorker):
         return self.actor.gather(self.engine.dtype)
 
     def _make_room(self) -> None:
-        self._park_all_but(None)
+        self._offload_all_but(None)
         super()._make_room()

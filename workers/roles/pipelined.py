@@ -17,7 +17,7 @@ from workers.roles.hosted import Roles
 from workers.roles.rollout import RolloutWorker
 from workers.roles.training import TrainingWorker
 from workers.weight_sync.buckets import in_buckets
-from workers.weight_sync.group import Link, LinkAddress, messages_for
+from workers.weight_sync.group import WeightSyncAddress, WeightSyncGroup, messages_for
 
 Sent = tuple[Metrics, dict[str, str]]  # the peaks of memory, and each failed link's fault by its name
 
@@ -29,10 +29,10 @@ def _join(results: list[Sent]) -> Sent:
 class SendingWorker(TrainingWorker):
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
-        self._links: dict[int, tuple[LinkAddress, Link]] = {}  # by the engine's number
+        self._sync_groups: dict[int, tuple[WeightSyncAddress, WeightSyncGroup]] = {}  # by the engine's number
 
     @dispatch(join=_join)
-    def send_weights(self, engines: dict[int, LinkAddress], version: int) -> Sent:
+    def send_weights(self, engines: dict[int, WeightSyncAddress], version: int) -> Sent:
         """Every rank has each bucket whole, so the ranks share the engines out."""
         self._peaks.enter("update_weights")
         self._seed(version)
@@ -44,20 +44,23 @@ class SendingWorker(TrainingWorker):
             messages = messages_for(bucket, self._device) if mine else []
             for number, address in list(mine.items()):
                 try:
-                    self._link_to(number, address).send(messages)
+                    self._sync_group_to(number, address).send(messages)
                 except RuntimeError as error:
-                    self._links.pop(number, None)  # a link that fails has closed itself
+                    self._sync_groups.pop(number, None)  # a link that fails has closed itself
                     faults[mine.pop(number).name] = first_line(error)
         self._peaks.enter(None)
         return self._peaks.take(), faults
 
-    def _link_to(self, number: int, address: LinkAddress) -> Link:
-        if number in self._links and self._links[number][0] != address:
-            self._links.pop(number)[1].close()
-        if number not in self._links:
+    def _sync_group_to(self, number: int, address: WeightSyncAddress) -> WeightSyncGroup:
+        if number in self._sync_groups and self._sync_groups[number][0] != address:
+            self._sync_groups.pop(number)[1].close()
+        if number not in self._sync_groups:
             # It gives up on a hung engine well before those that wait for this rank give up on it.
-            self._links[number] = address, Link(address, 0, self._device, self._roles.policy.nccl_timeout / 2)
-        return self._links[number][1]
+            self._sync_groups[number] = (
+                address,
+                WeightSyncGroup(address, 0, self._device, self._roles.policy.nccl_timeout / 2),
+            )
+        return self._sync_groups[number][1]
 
 
 class ReceivingWorker(RolloutWorker):
@@ -65,7 +68,7 @@ class ReceivingWorker(RolloutWorker):
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
-        self._link: Link | None = None
+        self._sync_group: WeightSyncGroup | None = None
         self._start_engine()
 
     @dispatch(join=list)
@@ -73,10 +76,12 @@ class ReceivingWorker(RolloutWorker):
         return os.getpid()
 
     @dispatch(join=largest)
-    async def receive_weights(self, address: LinkAddress, version: int) -> Metrics:
+    async def receive_weights(self, address: WeightSyncAddress, version: int) -> Metrics:
         self._address = address
         return await self.start_generating(version)
 
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        self._link = self._link or Link(self._address, self._rank + 1, self._device, self._roles.policy.nccl_timeout)
-        yield from self._link.receive()
+        self._sync_group = self._sync_group or WeightSyncGroup(
+            self._address, self._rank + 1, self._device, self._roles.policy.nccl_timeout
+        )
+        yield from self._sync_group.receive()

@@ -92,13 +92,13 @@ class TrainingWorker(Worker):
     @dispatch(split=by_tokens, join=add_up)
     def backward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
         model = self._take_turn(role, f"update_{role}")
-        return model.measure(rows, objective, self.trained[role].budget.size.token_budget, backward=True)
+        return model.forward_backward(rows, objective, self.trained[role].budget.size.token_budget, backward=True)
 
     @dispatch(split=by_tokens, join=add_up)
     def forward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
         """For rows that count in the metrics and have no gradient."""
         model = self._take_turn(role, f"update_{role}")
-        return model.measure(rows, objective, self.trained[role].budget.size.token_budget, backward=False)
+        return model.forward_backward(rows, objective, self.trained[role].budget.size.token_budget, backward=False)
 
     @dispatch()
     def step(self, learning_rate: float, role: TrainedRole = "actor") -> float:
@@ -186,17 +186,17 @@ class TrainingWorker(Worker):
 
     def _take_turn(self, role: str, phase: str) -> ShardedModel:
         self._peaks.enter(phase)
-        self._park_all_but(role)
-        self._models[role].offload.fetch()
+        self._offload_all_but(role)
+        self._models[role].offloader.onload()
         return self._models[role]
 
-    def _park_all_but(self, user: str | None) -> None:
+    def _offload_all_but(self, user: str | None) -> None:
         for role, model in self._models.items():
             if role != user:
-                model.offload.park()
+                model.offloader.offload()
         for role, trained in self.trained.items():
             if role != user:
-                trained.optimizer.park()
+                trained.optimizer.offload()
 
     def _choices(self) -> list[tuple[str, str]]:
         types = self.actor.compute_type, compute_type(self._settings.rollout.dtype, self._device)

@@ -8,7 +8,7 @@ from workers.model.architecture import Architecture, inspect_architecture
 from workers.roles.hosted import Roles
 from workers.rollout.external.engine import ExternalEngine
 from workers.rollout.external.environment import keep_memory_shareable
-from workers.rollout.external.tensor_parallel import Team
+from workers.rollout.external.tensor_parallel import TensorParallelGroup
 from workers.rollout.interface import RolloutEngine
 from workers.rollout.native.build import build_native_engine
 
@@ -22,8 +22,8 @@ def build_engine(
     if settings.rollout.name == "native":
         return build_native_engine(model, settings.rollout, longest, memory, thread, float32_layer, keeps_weights)
     notes = keep_memory_shareable(context.device)
-    team = Team.form(context, settings.rollout.engine_devices(context.devices.per_node))
+    tp_group = TensorParallelGroup.form(context, settings.rollout.engine_devices(context.devices.per_node))
     architecture = inspect_architecture(model, longest, float32_layer)  # on the CPU, since no device has it whole
-    engine = ExternalEngine(model, architecture, settings, longest, memory, thread, team)
+    engine = ExternalEngine(model, architecture, settings, longest, memory, thread, tp_group)
     engine.notes += notes
     return engine, architecture

@@ -25,26 +25,26 @@ _POLL_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
-class LinkAddress:
+class WeightSyncAddress:
     name: str
-    meeting_point: tuple[str, int]  # that of the engine's own ranks
+    rendezvous: tuple[str, int]  # that of the engine's own ranks
     receivers: int
 
 
-class Link:
+class WeightSyncGroup:
     """The sender is rank 0. A bucket is three broadcasts: its header's size, its header, and its tensors end to end.
 
     Every broadcast blocks until it has finished. If it fails or times out, or if the engine dies, the link closes
     itself and raises a `RuntimeError`. The process and its other process groups are not affected.
     """
 
-    def __init__(self, address: LinkAddress, rank: int, device: torch.device, timeout_seconds: float) -> None:
+    def __init__(self, address: WeightSyncAddress, rank: int, device: torch.device, timeout_seconds: float) -> None:
         self._device = device
         self._timeout_seconds = timeout_seconds
         # NCCL does not notice that a peer on the same node has died. This idle connection does: it ends with the
         # engine's first worker, which the driver kills when any part of the engine is lost.
         try:
-            self._engine_socket = socket.create_connection(address.meeting_point, _CONNECTING.total_seconds())
+            self._engine_socket = socket.create_connection(address.rendezvous, _CONNECTING.total_seconds())
         except OSError as error:
             raise dist.DistNetworkError(f"Cannot connect to the engine: {error}") from error
         self._engine_socket.settimeout(_POLL_SECONDS)
@@ -105,8 +105,8 @@ class Link:
             return True
 
 
-def _new_group(address: LinkAddress, rank: int, device: torch.device, timeout: timedelta) -> Any:
-    engine_store = dist.TCPStore(*address.meeting_point, is_master=False, timeout=_CONNECTING)
+def _new_group(address: WeightSyncAddress, rank: int, device: torch.device, timeout: timedelta) -> Any:
+    engine_store = dist.TCPStore(*address.rendezvous, is_master=False, timeout=_CONNECTING)
     engine_store.set_timeout(timeout)
     store = dist.PrefixStore(address.name, engine_store)
     size = address.receivers + 1

@@ -12,7 +12,7 @@ from rlcore.data.files import find_files
 from rlcore.data.order import row_at
 from rlcore.data.prompts import PromptSet
 from rlcore.data.records import make_row
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from rlcore.settings.schema.data import DataSettings
 from tests.support.models import BOS, CHAT_TEMPLATE, make_tokenizer
@@ -22,8 +22,8 @@ from tests.support.shared import shared_data
 
 def open_prompts(files, tokenizer=None, max_samples=-1, seed=None, **settings):
     settings = DataSettings(**settings)
-    codec = Codec(tokenizer or make_tokenizer(), settings)
-    return PromptSet(find_files(map(str, files)), codec, settings, max_samples=max_samples, seed=seed)
+    chat_tokenizer = ChatTokenizer(tokenizer or make_tokenizer(), settings)
+    return PromptSet(find_files(map(str, files)), chat_tokenizer, settings, max_samples=max_samples, seed=seed)
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_the_chat_template_gets_its_options(load, options, text):
 @pytest.mark.parametrize(("template", "is_used"), [(THINKING, True), (CHAT_TEMPLATE, False), (None, False)])
 def test_an_option_that_the_template_ignores_is_found(template, is_used):
     settings = DataSettings(apply_chat_template_kwargs={"enable_thinking": False})
-    unused = Codec(make_tokenizer(chat_template=template), settings).unused_template_options()
+    unused = ChatTokenizer(make_tokenizer(chat_template=template), settings).unused_template_options()
     assert unused == ([] if is_used else ["enable_thinking"])
 
 
@@ -180,9 +180,9 @@ def test_the_length_bound_drops_the_rows_that_tokenising_would(load, monkeypatch
 
 def test_later_rows_are_tokenised_at_loading_only_if_they_may_be_overlong(load, monkeypatch):
     monkeypatch.setattr(prompts, "ALWAYS_TOKENISED", 2)
-    encode, seen = Codec.encode, set()
+    encode, seen = ChatTokenizer.encode, set()
     monkeypatch.setattr(
-        Codec, "encode", lambda self, rows: seen.update(r.place.row for r in rows) or encode(self, rows)
+        ChatTokenizer, "encode", lambda self, rows: seen.update(r.place.row for r in rows) or encode(self, rows)
     )
     with pytest.raises(UserError, match=r"row 50 .* 21 tokens"):
         load(plain(*["short"] * 50, "x" * 21), max_prompt_length=20)
@@ -222,7 +222,9 @@ def test_files_as_verl_users_saved_them_load_together_as_plain_values(tmp_path):
 
 def test_the_check_sees_every_row_chosen_or_not(tmp_path):
     seen, settings = [], DataSettings()
-    PromptSet([write_rows(tmp_path, plain("a", "b"))], Codec(make_tokenizer(), settings), settings, seen.append, 1)
+    PromptSet(
+        [write_rows(tmp_path, plain("a", "b"))], ChatTokenizer(make_tokenizer(), settings), settings, seen.append, 1
+    )
     assert [(row.place.row, row.prompt) for row in seen] == [(0, "a"), (1, "b")]
 
 
@@ -255,7 +257,10 @@ def test_a_missing_or_foreign_file_is_named(tmp_path):
 def test_decoding_passes_over_ids_beyond_the_tokenizer():
     tokenizer = make_tokenizer()
     assert len(tokenizer) == 50
-    assert Codec(tokenizer, DataSettings()).decode([*tokenizer.encode("x"), 60, BOS, *tokenizer.encode("y")]) == "xy"
+    assert (
+        ChatTokenizer(tokenizer, DataSettings()).decode([*tokenizer.encode("x"), 60, BOS, *tokenizer.encode("y")])
+        == "xy"
+    )
 
 
 def test_each_epoch_is_a_new_seeded_order_without_its_short_batch():

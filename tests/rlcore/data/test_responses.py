@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlcore.data.responses import ResponseReader
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.rewards.scorer import Scorer
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
@@ -32,7 +32,7 @@ def tokenizer(request):
 def read(tokenizer, prompt, text, more_ids=()):
     prompt = Prompt(tokenizer.encode(prompt), "lighteval/MATH", "5", {})
     completion = Completion(0, [*more_ids, *tokenizer.encode(text)], [], [], "stop")
-    return ResponseReader(Codec(tokenizer, DataSettings())).read(prompt, completion)
+    return ResponseReader(ChatTokenizer(tokenizer, DataSettings())).read(prompt, completion)
 
 
 def parts(response):

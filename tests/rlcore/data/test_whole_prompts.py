@@ -7,7 +7,7 @@ import re
 import pytest
 
 from rlcore.data import prompts
-from rlcore.data.tokenize import Codec
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from tests.data_prep.files import save
 from tests.rlcore.data.test_data import open_prompts, texts
@@ -105,9 +105,9 @@ def test_tool_calls_that_the_template_shows_are_kept(load):
 
 def test_rows_of_one_kind_are_not_all_rendered(load, monkeypatch):
     monkeypatch.setattr(prompts, "ALWAYS_TOKENISED", 1)
-    render = Codec.render
+    render = ChatTokenizer.render
     rendered = set()
-    monkeypatch.setattr(Codec, "render", lambda self, row: rendered.add(row.place.row) or render(self, row))
+    monkeypatch.setattr(ChatTokenizer, "render", lambda self, row: rendered.add(row.place.row) or render(self, row))
     load(*({"prompt": chat("user", f"sum {number}")} for number in range(100, 400)))
     assert rendered == {0}
 

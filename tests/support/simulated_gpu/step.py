@@ -21,7 +21,7 @@ from rlcore.algorithms.objective import ActorObjective, CriticObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.roofline import Rates
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from tests.support.settings import settings_of
 from tests.support.simulated_gpu import runtime
 from tests.support.simulated_gpu.device import CUDA
@@ -126,7 +126,7 @@ def outcome(worker, gpu, peaks):
 async def generate(worker, settings):
     """Full prefills, the longest sequence as it is prefilled after a preemption, and a full batch of rows."""
     rollout, data = settings.actor_rollout_ref.rollout, settings.data
-    sampling = Sampling(2, rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
+    sampling = SamplingParams(2, rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
     long_prompts = rollout.max_num_batched_tokens // data.max_prompt_length
     prompts = [_tokens(data.max_prompt_length) for _ in range(long_prompts)]
     prompts.append(_tokens(data.max_prompt_length + data.max_response_length - 2))

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import pack
-from rlcore.roofline import ModelCost, Rates, Work, forward_flops, generation_floor, update_flops
+from rlcore.roofline import ModelCost, Rates, Work, forward_flops, generation_roofline, update_flops
 from tests.support.models import make_model
 from tests.support.workers import read_lines
 from trainer.observability.profiler import _events
@@ -47,7 +47,7 @@ def test_generation_takes_the_slower_of_arithmetic_and_traffic_at_each_token(see
         flops = sum(rows * (20000 + 64 * (p - 1 + token)) for p, rows in going)
         want += max(flops / 8e6, (20000 + 64 * sum(p - 1 + rows * token for p, rows in going)) / 1e6)
     work = Work(*np.array([(g, p, length) for g, (p, lengths) in enumerate(groups) for length in lengths]).T)
-    assert generation_floor(work, cost, rates, 1, 1) == pytest.approx(want)
+    assert generation_roofline(work, cost, rates, 1, 1) == pytest.approx(want)
 
 
 @pytest.mark.parametrize("own_tokens", [(1, 5, 9), (0, 5, 0)])
@@ -76,9 +76,9 @@ def test_a_run_logs_its_floor_and_traces_the_driver_and_every_worker(run):
     traced = ["trainer.profile_steps=[2]", "trainer.profile_operators=true", "trainer.total_training_steps=2"]
     folder = run(*traced, "actor.use_kl_loss=true", workers=2)
     line = read_lines(folder / "metrics.jsonl")[0]
-    floors = [line[f"perf/floor_s/{phase}"] for phase in ("gen", "ref", "update_actor", "update_weights")]
-    assert line["perf/floor_share"] == pytest.approx(sum(floors) / line["timing_s/step"])
-    assert 0 < line["perf/mfu/actor"] <= floors[2] / line["timing_s/update_actor"] + 1e-12
+    rooflines = [line[f"perf/floor_s/{phase}"] for phase in ("gen", "ref", "update_actor", "update_weights")]
+    assert line["perf/floor_share"] == pytest.approx(sum(rooflines) / line["timing_s/step"])
+    assert 0 < line["perf/mfu/actor"] <= rooflines[2] / line["timing_s/update_actor"] + 1e-12
 
     events = json.loads((folder / "profile/step_2.json").read_text())["traceEvents"]
     titles = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}

@@ -60,5 +60,5 @@ def test_each_worker_gets_one_of_the_users_gpus_and_the_drivers_priority(launche
     nice, reports = json.loads(line.removeprefix("REPORT "))
     workers = [worker for worker, _ in reports]
     assert sorted(workers) == [["3", nice], ["5", nice]]
-    team_gpus = ",".join(gpu for gpu, _ in workers)
-    assert [engine for _, engine in reports] == [[team_gpus, nice]] * 2
+    tp_group_gpus = ",".join(gpu for gpu, _ in workers)
+    assert [engine for _, engine in reports] == [[tp_group_gpus, nice]] * 2

@@ -11,7 +11,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from tests.support import plain
 from tests.support.engines import DEVICE, EXTERNAL, LONGEST, SIZES, on, running
 from tests.support.models import EOS, make_model, save_model
@@ -91,13 +91,13 @@ async def under_way(engine, requests):
     tasks = [asyncio.ensure_future(engine.generate(request)) for request in requests]
     await asyncio.sleep(0)
     for number in (1000, 1001):  # one through each member
-        await engine.generate(Request(number, [5], Sampling(3), 0))
+        await engine.generate(Request(number, [5], SamplingParams(3), 0))
     return tasks
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 0])
 def test_logprobs_are_the_models_at_the_sampling_temperature(engine, temperature):
-    requests = [Request(i, prompt(n), Sampling(20, temperature), i) for i, n in enumerate([1, 7, 33, 130])]
+    requests = [Request(i, prompt(n), SamplingParams(20, temperature), i) for i, n in enumerate([1, 7, 33, 130])]
     completions = answers(engine, requests)
     assert_scored_by(policy(0), requests, completions)
     for request, completion in zip(requests, completions, strict=True):
@@ -107,7 +107,7 @@ def test_logprobs_are_the_models_at_the_sampling_temperature(engine, temperature
 
 
 def test_draws_follow_the_model_and_not_its_generation_config(engine):
-    requests = [Request(i, [5, 6], Sampling(1, temperature=1.5), i) for i in range(1000)]
+    requests = [Request(i, [5, 6], SamplingParams(1, temperature=1.5), i) for i in range(1000)]
     counts = torch.tensor([c.token_ids[0] for c in answers(engine, requests)]).bincount(minlength=128)
     want = plain.log_distribution(policy(0), [5, 6], [0], 1.5)[0].detach().exp() * len(requests)
     counts, want = (each[want.argsort()].view(8, 16).sum(1) for each in (counts, want))
@@ -115,26 +115,28 @@ def test_draws_follow_the_model_and_not_its_generation_config(engine):
 
 
 def test_a_seed_gives_one_sample_whatever_else_is_in_the_batch(engine):
-    requests = [Request(i, prompt(9), Sampling(16), 2**62 + i) for i in range(8)]
+    requests = [Request(i, prompt(9), SamplingParams(16), 2**62 + i) for i in range(8)]
     together = [completion.token_ids for completion in answers(engine, requests)]
     assert len(set(map(tuple, together))) == 8
     assert [answers(engine, [request])[0].token_ids for request in requests[2:4]] == together[2:4]
 
 
 def test_truncation_and_the_penalty_act(engine):
-    requests = requests_of(Sampling(30, top_k=3)) + [
-        replace(r, id=r.id + 4) for r in requests_of(Sampling(30, top_p=0.5))
+    requests = requests_of(SamplingParams(30, top_k=3)) + [
+        replace(r, id=r.id + 4) for r in requests_of(SamplingParams(30, top_p=0.5))
     ]
     for request, completion in zip(requests, answers(engine, requests), strict=True):
         probs = distribution(policy(0), request, completion).exp()
         likelier = probs * (probs > probs[range(30), completion.token_ids][:, None] + ROUNDING)
         assert likelier.count_nonzero(1).max() < 3 if request.sampling.top_k > 0 else likelier.sum(1).max() < 0.5
-    free, penalised = answers(engine, [Request(i, [5], Sampling(60, 0, repetition_penalty=1 + i), 0) for i in (0, 1)])
+    free, penalised = answers(
+        engine, [Request(i, [5], SamplingParams(60, 0, repetition_penalty=1 + i), 0) for i in (0, 1)]
+    )
     assert len(set(penalised.token_ids)) > len(set(free.token_ids))
 
 
 def test_a_response_ends_at_the_requests_stop_tokens_and_no_other(engine):
-    requests = requests_of(Sampling(100, temperature=2), count=8)
+    requests = requests_of(SamplingParams(100, temperature=2), count=8)
     whole = [completion.token_ids for completion in answers(engine, requests)]
     stop = 77
     assert any(EOS in tokens[: [*tokens, stop].index(stop)] for tokens in whole) and any(stop in t for t in whole)
@@ -147,14 +149,17 @@ def test_a_response_ends_at_the_requests_stop_tokens_and_no_other(engine):
 
 
 def test_the_longest_sequence_is_whole_and_a_longer_one_is_refused(engine):
-    requests = [Request(0, prompt(LONGEST - 1), Sampling(1), 0), Request(1, prompt(LONGEST - 12), Sampling(12), 0)]
+    requests = [
+        Request(0, prompt(LONGEST - 1), SamplingParams(1), 0),
+        Request(1, prompt(LONGEST - 12), SamplingParams(12), 0),
+    ]
     assert [len(completion.token_ids) for completion in answers(engine, requests)] == [1, 12]
     with pytest.raises(ValueError, match=rf"1 \+ {LONGEST} tokens"):
-        answers(engine, [Request(0, [4], Sampling(LONGEST), 0)])
+        answers(engine, [Request(0, [4], SamplingParams(LONGEST), 0)])
 
 
 def test_an_abort_returns_the_tokens_so_far(engine):
-    requests = requests_of(Sampling(500), count=2)
+    requests = requests_of(SamplingParams(500), count=2)
 
     async def scenario():
         tasks = await under_way(engine, requests)  # so a late request joins a running batch, too
@@ -168,7 +173,7 @@ def test_an_abort_returns_the_tokens_so_far(engine):
 
 @pytest.mark.parametrize("stop", ["pause", "sleep"])
 def test_requests_wait_out_a_pause_or_sleep_and_lose_nothing(engine, stop):
-    requests = requests_of(Sampling(120))
+    requests = requests_of(SamplingParams(120))
     unbroken = answers(engine, requests)
 
     async def scenario():
@@ -191,7 +196,7 @@ def test_requests_wait_out_a_pause_or_sleep_and_lose_nothing(engine, stop):
 
 @pytest.mark.parametrize("asleep", [False, True])
 def test_new_weights_arrive_and_no_cache_outlives_the_old(engine, asleep):
-    requests = requests_of(Sampling(8), length=200)
+    requests = requests_of(SamplingParams(8), length=200)
     answers(engine, requests)
 
     async def sync():
@@ -207,8 +212,8 @@ def test_new_weights_arrive_and_no_cache_outlives_the_old(engine, asleep):
 
 
 def test_an_answer_goes_on_under_new_weights_with_the_cache_that_it_had(engine):
-    (request,) = requests_of(Sampling(150), count=1, length=70)
-    sibling = replace(request, id=2, sampling=Sampling(8))
+    (request,) = requests_of(SamplingParams(150), count=1, length=70)
+    sibling = replace(request, id=2, sampling=SamplingParams(8))
 
     async def scenario():
         (task,) = await under_way(engine, [request])
@@ -232,7 +237,7 @@ def test_a_sync_that_misses_or_invents_a_tensor_names_it_and_the_next_works(engi
     with pytest.raises(WeightSyncError, match=r"no parameter model\.extra"):
         asyncio.run(engine.load_weights([[("model.extra", torch.zeros(3))]], 1))
     asyncio.run(engine.load_weights(weights_of(policy(1)), 1))
-    assert_scored_by(policy(1), requests := requests_of(Sampling(8)), answers(engine, requests))
+    assert_scored_by(policy(1), requests := requests_of(SamplingParams(8)), answers(engine, requests))
 
 
 def test_a_parameter_of_the_engines_that_no_tensor_reaches_is_named(engine, monkeypatch):
@@ -254,7 +259,7 @@ def test_a_rank_whose_vocabulary_is_all_padding_takes_a_sync(cluster, tmp_path, 
     name, devices, embeddings = case
     sizes = SIZES | {"vocab_size": 20, "tie_word_embeddings": embeddings == "tied"}
     models = [make_model("qwen2", seed, **sizes) for seed in range(2)]
-    requests = [Request(i, [3, 19, 4, 11], Sampling(12, temperature=i % 2), i) for i in range(4)]
+    requests = [Request(i, [3, 19, 4, 11], SamplingParams(12, temperature=i % 2), i) for i in range(4)]
     with running(name, devices, save_model(tmp_path, models[0])) as engine:
         for version, model in enumerate(models):
             asyncio.run(engine.load_weights(weights_of(model), version))
@@ -278,14 +283,14 @@ def test_sleep_frees_the_cards_memory_at_every_step(engine):
     asleep = []
     for step in range(4):
         awake = free_after(engine.load_weights(weights_of(policy(0)), step), engine.wake())
-        answers(engine, requests_of(Sampling(8)))
+        answers(engine, requests_of(SamplingParams(8)))
         asleep.append(free_after(engine.sleep()))
         assert asleep[-1] > awake
     assert max(asleep[1:]) - min(asleep[1:]) < 2**25
 
 
 def test_an_engine_listens_on_loopback_alone(engine):
-    answers(engine, requests_of(Sampling(2), count=1))
+    answers(engine, requests_of(SamplingParams(2), count=1))
     listening = set()
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.NoSuchProcess):

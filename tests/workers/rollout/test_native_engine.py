@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rlcore.batching.packing import SHORTEST_OPENING
+from rlcore.batching.packing import SHORTEST_SHARED_PREFIX
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
 from workers.memory.device import GIB, DeviceMemory
@@ -76,7 +76,7 @@ async def some_steps(engine, steps=3):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, architecture, device):
     path = model_path(architecture)
-    requests = requests_of(Sampling(12, temperature=0.6, stop_ids=frozenset([EOS, 9])))
+    requests = requests_of(SamplingParams(12, temperature=0.6, stop_ids=frozenset([EOS, 9])))
     engine = build(path, device)
     assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
     assert (type(engine.core.runner).__name__ == "SequentialRunner") == (architecture in UNPACKABLE)
@@ -86,7 +86,7 @@ def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, archit
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
 def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(model_path, architecture, device):
     path = model_path(architecture)
-    requests = requests_of(Sampling(4), (1, 2, 20), opening=range(3, 6 + SHORTEST_OPENING))
+    requests = requests_of(SamplingParams(4), (1, 2, 20), opening=range(3, 6 + SHORTEST_SHARED_PREFIX))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
 
 
@@ -110,7 +110,7 @@ def test_chunked_prefills_keep_to_the_budget_and_change_no_sample(model_path, ar
     path = model_path(architecture)
     engine = build(path, device, max_num_batched_tokens=40)
     sizes = record_prefill_passes(monkeypatch)
-    requests = requests_of(Sampling(2), (2, 3, 25, 26, 84), opening=range(3, 3 + SHORTEST_OPENING))
+    requests = requests_of(SamplingParams(2), (2, 3, 25, 26, 84), opening=range(3, 3 + SHORTEST_SHARED_PREFIX))
     assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
     assert sizes[::2] == [(19, 19), (40, 40), (40, 40), (1, 41), (40, 40), (40, 80), (19, 99)]
 
@@ -120,7 +120,7 @@ def test_a_preempted_sequence_is_prefilled_again_in_chunks_shorter_than_the_wind
     path = model_path("gpt_oss")
     engine = build(path, device, max_num_batched_tokens=3)
     sizes = record_prefill_passes(monkeypatch)
-    requests = requests_of(Sampling(12), [10])
+    requests = requests_of(SamplingParams(12), [10])
 
     async def scenario():
         await engine.wake()
@@ -140,7 +140,7 @@ def test_a_preempted_sequence_is_prefilled_again_in_chunks_shorter_than_the_wind
 def test_chunked_prefills_through_flash_attention_give_plain_logprobs(model_path, architecture):
     path = model_path(architecture, head_dim=16)
     engine = build(path, "cuda", dtype="bfloat16", max_num_batched_tokens=24)
-    requests = requests_of(Sampling(4), (26, 70, 100))
+    requests = requests_of(SamplingParams(4), (26, 70, 100))
     model = open_plain(path)
     for request, completion in zip(requests, asyncio.run(answers(engine, requests)), strict=True):
         want = plain.logprobs(model, request.prompt_ids, completion.token_ids)
@@ -150,13 +150,13 @@ def test_chunked_prefills_through_flash_attention_give_plain_logprobs(model_path
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_batch_may_mix_every_kind_of_sampling(model_path, device):
     kinds = [
-        Sampling(10, temperature=0),
-        Sampling(10, top_k=3),
-        Sampling(10, top_k=1000),
-        Sampling(10, top_p=0.6),
-        Sampling(10, repetition_penalty=1.7),
-        Sampling(10, temperature=0, repetition_penalty=3),
-        Sampling(10, temperature=1.4, top_k=12, top_p=0.8, repetition_penalty=1.2),
+        SamplingParams(10, temperature=0),
+        SamplingParams(10, top_k=3),
+        SamplingParams(10, top_k=1000),
+        SamplingParams(10, top_p=0.6),
+        SamplingParams(10, repetition_penalty=1.7),
+        SamplingParams(10, temperature=0, repetition_penalty=3),
+        SamplingParams(10, temperature=1.4, top_k=12, top_p=0.8, repetition_penalty=1.2),
     ]
     path = model_path(vocab_size=300)
     requests = [Request(i, [5, 6, 7], kinds[i % len(kinds)], i) for i in range(3 * len(kinds))]
@@ -165,7 +165,7 @@ def test_one_batch_may_mix_every_kind_of_sampling(model_path, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_full_cache_preempts_and_changes_no_sample(model_path, device, monkeypatch):
-    engine, requests = build(model_path(), device), requests_of(Sampling(70), (20, 30), samples=3)
+    engine, requests = build(model_path(), device), requests_of(SamplingParams(70), (20, 30), samples=3)
     monkeypatch.setattr(type(engine._sizer), "pages", lambda sizer, _: 128 // sizer.page_size + 4)
     assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
     assert engine.core.scheduler.preemptions > 0
@@ -173,7 +173,7 @@ def test_a_full_cache_preempts_and_changes_no_sample(model_path, device, monkeyp
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])
 def test_pause_abort_and_sleep_lose_nothing(model_path, architecture):
-    path, requests = model_path(architecture), requests_of(Sampling(40), [9], samples=3)
+    path, requests = model_path(architecture), requests_of(SamplingParams(40), [9], samples=3)
 
     async def scenario(engine):
         await engine.wake()
@@ -211,7 +211,7 @@ def test_sleep_frees_the_cache(model_path):
 
 
 def test_a_cpus_cache_grows_with_use_and_changes_no_sample(model_path):
-    engine, requests = build(model_path()), requests_of(Sampling(70), (20, 30))
+    engine, requests = build(model_path()), requests_of(SamplingParams(70), (20, 30))
     assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
     used = sum(len(request.prompt_ids) + 70 for request in requests)
     assert used / 2 < len(engine.core.runner._caches[0].keys) < 2 * used
@@ -220,12 +220,12 @@ def test_a_cpus_cache_grows_with_use_and_changes_no_sample(model_path):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_decoding_a_few_rows_at_a_time_changes_no_sample(model_path, architecture, monkeypatch):
     monkeypatch.setattr("workers.rollout.native.paged_attention._SLOTS_AT_ONCE", 3 * 64)
-    path, requests = model_path(architecture), requests_of(Sampling(12))
+    path, requests = model_path(architecture), requests_of(SamplingParams(12))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
 
 
 def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path):
-    engine, requests = build(model_path()), requests_of(Sampling(12))
+    engine, requests = build(model_path()), requests_of(SamplingParams(12))
     engine.core.limits.sampled_rows = 3
     assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
 
@@ -233,7 +233,7 @@ def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_blocked_weights_change_no_sample_and_follow_a_sync(model_path, architecture, monkeypatch):
     monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
-    engine, requests = build(model_path(architecture)), requests_of(Sampling(4), (5, 9))
+    engine, requests = build(model_path(architecture)), requests_of(SamplingParams(4), (5, 9))
     assert_plain(open_plain(model_path(architecture)), requests, asyncio.run(answers(engine, requests)))
     assert engine.core.blocked._copies
     new_model = make_model(architecture, seed=1)
@@ -246,14 +246,14 @@ def test_blocked_weights_change_no_sample_and_follow_a_sync(model_path, architec
 def test_an_engine_that_gives_way_frees_its_blocked_weights(model_path, call, monkeypatch):
     monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
     engine = build(model_path())
-    asyncio.run(answers(engine, requests_of(Sampling(2))))
+    asyncio.run(answers(engine, requests_of(SamplingParams(2))))
     assert engine.core.blocked._copies
     asyncio.run(getattr(engine, call)())
     assert not engine.core.blocked._copies
 
 
 def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
-    engine, requests = build(model_path()), requests_of(Sampling(70), (20, 30))
+    engine, requests = build(model_path()), requests_of(SamplingParams(70), (20, 30))
     asyncio.run(answers(engine, requests))
     engine.core.allocate_cache(10)
     assert_plain(open_plain(model_path()), requests, asyncio.run(answers(engine, requests)))
@@ -262,7 +262,7 @@ def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
 
 def test_no_new_request_reads_a_prefill_of_the_old_weights(model_path):
     """The second request waits, with its prompt prefilled already, while the weights change."""
-    requests, new_model = requests_of(Sampling(30), [80], samples=2), make_model(seed=1)
+    requests, new_model = requests_of(SamplingParams(30), [80], samples=2), make_model(seed=1)
 
     async def scenario(engine):
         await engine.wake()
@@ -289,14 +289,14 @@ def test_buckets_are_bounded_and_an_oversized_tensor_goes_alone():
 
 def test_a_failed_step_reaches_the_caller(model_path):
     with pytest.raises(IndexError):
-        asyncio.run(answers(build(model_path()), [Request(0, [9999], Sampling(2), 0)]))
+        asyncio.run(answers(build(model_path()), [Request(0, [9999], SamplingParams(2), 0)]))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2"])
 def test_cuda_graphs_survive_a_moved_cache_and_new_weights(model_path, architecture):
     engine, new_model = build(model_path(architecture), "cuda", enforce_eager=False), make_model(architecture, seed=1)
-    requests = requests_of(Sampling(80, stop_ids=frozenset([EOS])), samples=5)
+    requests = requests_of(SamplingParams(80, stop_ids=frozenset([EOS])), samples=5)
     assert not engine.notes
     asyncio.run(answers(engine, requests))
     before = torch.cuda.memory_allocated()
@@ -322,7 +322,7 @@ def test_a_cpu_decodes_a_bfloat16_model_with_attention_that_is_rounded_only_at_i
     sizer = CacheSizer(DeviceMemory(model.device, 1), runner.token_bytes, 16, 128, 1)
     core = EngineCore(model, architecture.logits, runner, Scheduler(Limits(1, 128)), sizer)
     core.allocate_cache(8)
-    core.add(Request(0, [5], Sampling(40), 0))
+    core.add(Request(0, [5], SamplingParams(40), 0))
     while not core.step():
         pass
     query, key, value = (

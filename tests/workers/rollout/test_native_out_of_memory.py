@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rlcore.errors import UserError
-from rlcore.types import Sampling
+from rlcore.types import SamplingParams
 from tests.support import plain
 from tests.support.models import open_plain
 from tests.workers.rollout.test_native_engine import DEVICES, answers, build, requests_of
@@ -22,7 +22,7 @@ from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.runners import PagedRunner
 from workers.rollout.native.sampler import Sampler
 
-REQUESTS = requests_of(Sampling(5, top_p=0.9), (7, 20, 34), samples=3)
+REQUESTS = requests_of(SamplingParams(5, top_p=0.9), (7, 20, 34), samples=3)
 
 
 @cache

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from rlcore.types import Sampling
+from rlcore.types import SamplingParams
 from tests.support.models import make_model, open_plain
 from tests.workers.rollout.test_native_engine import (
     DEVICES,
@@ -28,7 +28,7 @@ def holds_no_weights(engine):
 @pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "mamba"])  # tied, untied with sinks, and unpackable
 def test_weights_exist_only_between_a_sync_and_the_next_sleep(model_path, architecture, device):
     engine = build(model_path(architecture), device, keeps_weights=False)
-    requests = requests_of(Sampling(4), (5, 9))
+    requests = requests_of(SamplingParams(4), (5, 9))
     assert not engine.footprint.keeps_weights
     for version in (1, 2):
         assert holds_no_weights(engine)
@@ -45,7 +45,7 @@ def test_weights_exist_only_between_a_sync_and_the_next_sleep(model_path, archit
 
 def test_a_request_continues_after_a_sleep_without_weights(model_path):
     model = open_plain(model_path())
-    requests = requests_of(Sampling(30), [9])
+    requests = requests_of(SamplingParams(30), [9])
 
     async def scenario(engine):
         await engine.load_weights(weights_of(model), 1)
@@ -77,7 +77,7 @@ def test_waking_or_stepping_without_all_the_weights_is_an_error(model_path):
 @pytest.mark.gpu
 def test_cuda_graphs_are_captured_again_for_weights_at_new_addresses(model_path):
     engine = build(model_path("qwen3"), "cuda", keeps_weights=False, enforce_eager=False)
-    requests = requests_of(Sampling(20), samples=5)
+    requests = requests_of(SamplingParams(20), samples=5)
     in_the_old_places = []
     for version in (1, 2, 3):
         model = make_model("qwen3", seed=version)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from rlcore.types import Request, Sampling
+from rlcore.types import Request, SamplingParams
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.pages import SCRATCH_PAGE, PagePool
 from workers.rollout.native.scheduler import Scheduler
@@ -10,7 +10,7 @@ from workers.rollout.native.sequence import Sequence
 
 
 def group(first_id, prompt, samples, max_tokens=4):
-    return [Sequence(Request(first_id + i, prompt, Sampling(max_tokens), 0)) for i in range(samples)]
+    return [Sequence(Request(first_id + i, prompt, SamplingParams(max_tokens), 0)) for i in range(samples)]
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from rlcore.errors import UserError, suggest
 from rlcore.settings.schema.roles import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
-from rlcore.types import Sampling
+from rlcore.types import SamplingParams
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class EngineLaunch:
 
 
 @dataclass(frozen=True)
-class Leg:
+class PartialOutput:
     """The tokens of one call to the engine. It may end early, by an abort or at a stop token of the engine's own."""
 
     token_ids: list[int]
@@ -53,7 +53,9 @@ class Leg:
 class Backend(Protocol):
     """It starts awake. No leg is in it when its cache or memory change. When its weights do, any legs are frozen."""
 
-    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str) -> Leg:
+    async def generate(
+        self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
+    ) -> PartialOutput:
         """Legs share cached prefixes only if they have one `salt`."""
 
     async def abort(self, names: list[str]) -> None: ...
@@ -77,6 +79,6 @@ class Backend(Protocol):
     async def begin_sync(self) -> list[str]:
         """This and the next two return the faults that the engine's ranks found."""
 
-    async def deliver(self, parcels: bytes) -> list[str]: ...
+    async def deliver(self, ipc_buckets: bytes) -> list[str]: ...
 
     async def end_sync(self) -> list[str]: ...

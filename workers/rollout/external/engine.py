@@ -28,8 +28,8 @@ from workers.model.architecture import Architecture
 from workers.model.loading import compute_type, save_config
 from workers.rollout.external.backend import EngineLaunch
 from workers.rollout.external.footprint import external_footprint
-from workers.rollout.external.ipc_buckets import Parcel, packed
-from workers.rollout.external.tensor_parallel import Team
+from workers.rollout.external.ipc_buckets import IpcBucket, packed
+from workers.rollout.external.tensor_parallel import TensorParallelGroup
 from workers.rollout.interface import check_request
 from workers.weight_sync.buckets import Bucket, WeightSyncError, checked
 
@@ -53,11 +53,11 @@ class ExternalEngine:
         longest_sequence: int,
         memory: DeviceMemory,
         device_thread: Executor,
-        team: Team,
+        tp_group: TensorParallelGroup,
     ) -> None:
         """Takes `model` over, and keeps its names and shapes alone."""
         self._settings, self._longest_sequence = settings, longest_sequence
-        self._memory, self._device_thread, self._team = memory, device_thread, team
+        self._memory, self._device_thread, self._tp_group = memory, device_thread, tp_group
         self.dtype, self.notes = compute_type(settings.rollout.dtype, memory.device), list[str]()
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         stored = model.state_dict()  # an engine may keep as a parameter what transformers keeps as a buffer
@@ -68,24 +68,26 @@ class ExternalEngine:
 
         self.footprint = external_footprint(
             settings.rollout,
-            devices=team.size,
+            devices=tp_group.size,
             weight_bytes=sum(shape.numel() for shape in self._shapes.values()) * self.dtype.itemsize,
             token_bytes=architecture.cache_width * self.dtype.itemsize,
-            kv_heads=min((shape.kv_heads for shape in architecture.cache_shapes), default=team.size),
+            kv_heads=min((shape.kv_heads for shape in architecture.cache_shapes), default=tp_group.size),
             vocabulary=model.get_output_embeddings().out_features,
         )
 
     def start(self, cache_bytes: int) -> None:
-        error_log = Path(self._team.server.error_log.remote().future().result())
+        error_log = Path(self._tp_group.server.error_log.remote().future().result())
         launch = self._launch(_config_folder(self._model, self.dtype), cache_bytes)
         try:
-            self._team.server.together.remote("start", self._team.member, launch).future().result()
+            self._tp_group.server.together.remote("start", self._tp_group.member, launch).future().result()
         except RayError as error:
             raise self._failure_to_start(error, error_log) from error
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._longest_sequence, self._in_flight)
-        self._in_flight[request.id] = asyncio.ensure_future(self._answer(self._team.server.generate.remote(request)))
+        self._in_flight[request.id] = asyncio.ensure_future(
+            self._answer(self._tp_group.server.generate.remote(request))
+        )
         try:
             return await self._in_flight[request.id]
         finally:
@@ -94,7 +96,7 @@ class ExternalEngine:
     async def abort(self, request_id: int) -> None:
         result = self._in_flight.get(request_id)
         while result and not result.done():  # Ray may deliver an abort before its request
-            await self._answer(self._team.server.abort.remote(request_id))
+            await self._answer(self._tp_group.server.abort.remote(request_id))
             await asyncio.wait([result], timeout=0.1)
 
     async def pause(self) -> None:
@@ -111,27 +113,27 @@ class ExternalEngine:
         await self._together("wake")
 
     async def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
-        parcels = self._parcels(buckets)
+        ipc_buckets = self._ipc_buckets(buckets)
         try:
             self._require_no(await self._together("begin_sync"))
-            while parcel := await asyncio.wrap_future(self._device_thread.submit(next, parcels, None)):
-                self._require_no(await self._together("deliver", parcel))
+            while ipc_bucket := await asyncio.wrap_future(self._device_thread.submit(next, ipc_buckets, None)):
+                self._require_no(await self._together("deliver", ipc_bucket))
         except WeightSyncError:
             await self._together("end_sync", None)
             raise
         self._require_no(await self._together("end_sync", version))
 
-    def _parcels(self, buckets: Iterable[Bucket]) -> Iterator[Parcel]:
+    def _ipc_buckets(self, buckets: Iterable[Bucket]) -> Iterator[IpcBucket]:
         """Each is good until the next is asked for."""
         for bucket in chain(checked(buckets, self._shapes), [self._buffers] if self._buffers else []):
             # The engines read checkpoints, in which experts are stored one by one.
             with packed(
                 list(revert_weight_conversion(self._model, dict(bucket)).items()), self._memory.device
-            ) as parcel:
-                yield parcel
+            ) as ipc_bucket:
+                yield ipc_bucket
 
     async def _together(self, action: str, argument: Any = None) -> Any:
-        return await self._answer(self._team.server.together.remote(action, self._team.member, argument))
+        return await self._answer(self._tp_group.server.together.remote(action, self._tp_group.member, argument))
 
     async def _answer(self, reference: Any) -> Any:
         try:
@@ -158,7 +160,7 @@ class ExternalEngine:
             self._settings.model.fp32_output_layer,
             dtype=str(self.dtype).removeprefix("torch."),
             longest_sequence=self._longest_sequence,
-            devices=self._team.size,
+            devices=self._tp_group.size,
             on_gpu=on_gpu,
             weight_bytes=self.footprint.weights,
             token_bytes=self.footprint.token,

@@ -18,7 +18,7 @@ _DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; each process has its own numbers
 
 
 @dataclass(frozen=True)
-class Parcel:
+class IpcBucket:
     place: str  # a card's UUID, or "cpu"
     handle: Any
     size: int
@@ -39,17 +39,17 @@ def place_of(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else "cpu"
 
 
-def parcel_for(place: str, parcels: Sequence[Parcel]) -> Parcel:
+def ipc_bucket_for(place: str, ipc_buckets: Sequence[IpcBucket]) -> IpcBucket:
     """Ranks say nothing here: Ray, the trainer and the engine may each order the cards in their own way."""
-    for parcel in parcels:
-        if parcel.place == place:
-            return parcel
-    places = ", ".join(parcel.place for parcel in parcels)
+    for ipc_bucket in ipc_buckets:
+        if ipc_bucket.place == place:
+            return ipc_bucket
+    places = ", ".join(ipc_bucket.place for ipc_bucket in ipc_buckets)
     raise WeightSyncError(f"The engine runs on the device {place}, and its workers on {places}.")
 
 
 @contextmanager
-def packed(bucket: Bucket, device: torch.device) -> Iterator[Parcel]:
+def packed(bucket: Bucket, device: torch.device) -> Iterator[IpcBucket]:
     """Each parcel has new memory, since vLLM keeps a tensor until the rest of its layer has come."""
     *offsets, size = accumulate((-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for _, tensor in bucket), initial=0)
     contents = [(name, t.dtype, t.shape, offset) for (name, t), offset in zip(bucket, offsets, strict=True)]
@@ -62,14 +62,14 @@ def packed(bucket: Bucket, device: torch.device) -> Iterator[Parcel]:
         fill(flat := torch.empty(size, dtype=torch.uint8, device=device))
         torch.cuda.synchronize(device)
         try:
-            yield Parcel(place_of(device), reductions.reduce_tensor(flat)[1], size, contents)
+            yield IpcBucket(place_of(device), reductions.reduce_tensor(flat)[1], size, contents)
         finally:
             del flat
             torch.cuda.ipc_collect()
     else:
         with nameless_file() as path:
             fill(torch.from_file(path, shared=True, size=size, dtype=torch.uint8))
-            yield Parcel(place_of(device), path, size, contents)
+            yield IpcBucket(place_of(device), path, size, contents)
 
 
 @contextmanager

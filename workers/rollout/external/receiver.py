@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from rlcore.errors import first_line
-from workers.rollout.external.ipc_buckets import parcel_for, place_of
+from workers.rollout.external.ipc_buckets import ipc_bucket_for, place_of
 
 
 def mark_parameters(model: nn.Module) -> None:
@@ -18,8 +18,8 @@ def mark_parameters(model: nn.Module) -> None:
         parameter.data[(0,) * parameter.ndim] = torch.nan
 
 
-def load_parcel(model: Any, parcels: bytes, device: torch.device) -> None:
-    model.load_weights(parcel_for(place_of(device), pickle.loads(parcels)).open(device))
+def load_ipc_bucket(model: Any, ipc_buckets: bytes, device: torch.device) -> None:
+    model.load_weights(ipc_bucket_for(place_of(device), pickle.loads(ipc_buckets)).open(device))
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # the sender is about to reuse the memory
 

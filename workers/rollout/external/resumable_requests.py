@@ -11,82 +11,84 @@ _ABORT_AGAIN_SECONDS = 0.1  # an abort may overtake its request on the way into 
 
 
 @dataclass
-class _Flight:
-    may_go: asyncio.Event = field(default_factory=asyncio.Event)
+class _RequestState:
+    may_run: asyncio.Event = field(default_factory=asyncio.Event)
     aborted: bool = False
-    leg: str | None = None  # the engine's name for it, while it is there
+    attempt: str | None = None  # the engine's name for it, while it is there
 
 
-class Flights:
+class ResumableRequests:
     """A request is flown in legs. `ground` aborts them, and each then goes on from its prompt and its tokens so far.
 
     The engines seed a token by its position, so a stop changes no draw. `freeze` ends no leg.
     """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._flights, self._leg_numbers = backend, dict[int, _Flight](), count()
-        self.cleared, self._frozen, self._groundings = False, False, 0
+        self._backend, self._requests, self._attempt_numbers = backend, dict[int, _RequestState](), count()
+        self.running, self._frozen, self._pauses = False, False, 0
         self.syncs = 0  # so that no leg starts from a prefix that other weights cached
 
     async def generate(self, request: Request) -> Completion:
-        flight = self._flights[request.id] = _Flight()
+        state = self._requests[request.id] = _RequestState()
         tokens, logprobs, versions = list[int](), list[float](), list[int]()
         try:
-            while not (reason := _finish_reason(request, tokens, flight.aborted)):
-                if not self.cleared:
-                    flight.may_go.clear()
-                    await flight.may_go.wait()
+            while not (reason := _finish_reason(request, tokens, state.aborted)):
+                if not self.running:
+                    state.may_run.clear()
+                    await state.may_run.wait()
                     continue
                 sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(tokens))
-                prompt, groundings = request.prompt_ids + tokens, self._groundings
-                flight.leg = f"{next(self._leg_numbers)}."  # SGLang aborts every name that begins with the given one
-                leg = await self._backend.generate(flight.leg, prompt, sampling, request.seed, str(self.syncs))
-                flight.leg = None
-                if not (leg.token_ids or flight.aborted or groundings != self._groundings):
+                prompt, pauses = request.prompt_ids + tokens, self._pauses
+                state.attempt = (
+                    f"{next(self._attempt_numbers)}."  # SGLang aborts every name that begins with the given one
+                )
+                attempt = await self._backend.generate(state.attempt, prompt, sampling, request.seed, str(self.syncs))
+                state.attempt = None
+                if not (attempt.token_ids or state.aborted or pauses != self._pauses):
                     raise RuntimeError(f"The engine gave request {request.id} no token.")
-                tokens += leg.token_ids
-                logprobs += leg.logprobs
-                versions += leg.weight_versions
+                tokens += attempt.token_ids
+                logprobs += attempt.logprobs
+                versions += attempt.weight_versions
         finally:
-            flight.leg = None
-            del self._flights[request.id]
+            state.attempt = None
+            del self._requests[request.id]
         return Completion(request.id, tokens, logprobs, versions, reason)
 
     async def abort(self, request_id: int) -> None:
-        if flight := self._flights.get(request_id):
-            flight.aborted = True
-            flight.may_go.set()
-            await self._land([flight])
+        if state := self._requests.get(request_id):
+            state.aborted = True
+            state.may_run.set()
+            await self._abort_attempts([state])
 
-    async def ground(self) -> None:
+    async def pause(self) -> None:
         """Returns when the engine has no request."""
-        self.cleared = False
-        self._groundings += 1
+        self.running = False
+        self._pauses += 1
         await self._thaw()  # a frozen SGLang ends no request
-        await self._land(list(self._flights.values()))
+        await self._abort_attempts(list(self._requests.values()))
 
     async def freeze(self) -> None:
-        self.cleared = False
+        self.running = False
         if not self._frozen:
             self._frozen = True
             await self._backend.freeze()
 
     async def clear(self) -> None:
         await self._thaw()
-        self.cleared = True
-        for flight in self._flights.values():
-            flight.may_go.set()
+        self.running = True
+        for state in self._requests.values():
+            state.may_run.set()
 
     async def _thaw(self) -> None:
         if self._frozen:
             self._frozen = False
             await self._backend.thaw()
 
-    async def _land(self, flights: list[_Flight]) -> None:
-        while legs := [flight.leg for flight in flights if flight.leg]:
-            await self._backend.abort(legs)
+    async def _abort_attempts(self, states: list[_RequestState]) -> None:
+        while attempts := [state.attempt for state in states if state.attempt]:
+            await self._backend.abort(attempts)
             for _ in range(20):
-                if any(flight.leg for flight in flights):
+                if any(state.attempt for state in states):
                     await asyncio.sleep(_ABORT_AGAIN_SECONDS / 20)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 from rlcore.errors import UserError, WorkersLost, first_line
 from rlcore.types import Completion, Request
 from workers.rollout.external.backend import Backend, EngineLaunch
-from workers.rollout.external.ipc_buckets import Parcel
-from workers.rollout.external.resumable_requests import Flights
+from workers.rollout.external.ipc_buckets import IpcBucket
+from workers.rollout.external.resumable_requests import ResumableRequests
 
 
 class EngineServer:
@@ -28,11 +28,11 @@ class EngineServer:
 
     async def generate(self, request: Request) -> Completion:
         with _as_plain_errors():
-            return await self._flights.generate(request)
+            return await self._requests.generate(request)
 
     async def abort(self, request_id: int) -> None:
         with _as_plain_errors():
-            await self._flights.abort(request_id)
+            await self._requests.abort(request_id)
 
     async def together(self, action: str, member: int, argument: Any) -> Any:
         """Waits until every member has asked for `action`, and does it once, with all their arguments."""
@@ -49,19 +49,19 @@ class EngineServer:
 
     async def _start(self, launches: list[EngineLaunch]) -> None:
         self._backend = _start_backend(launches[0])
-        self._flights = Flights(self._backend)
+        self._requests = ResumableRequests(self._backend)
         await self._backend.sleep()
 
     async def _pause(self, _: object) -> None:
         self._paused = True
-        await self._flights.ground()
+        await self._requests.pause()
 
     async def _resume(self, _: object) -> None:
         self._paused = False
         await self._go_on()
 
     async def _sleep(self, _: object) -> None:
-        await self._flights.ground()
+        await self._requests.pause()
         if self._has_weights:
             if not self._has_cache:  # vLLM sleeps only from fully awake
                 await self._backend.wake_cache()
@@ -78,16 +78,16 @@ class EngineServer:
 
     async def _begin_sync(self, _: object) -> list[str]:
         if self._has_cache:
-            await self._flights.freeze()
+            await self._requests.freeze()
         self._weights_are_whole = False
-        self._flights.syncs += 1
+        self._requests.syncs += 1
         if not self._has_weights:
             await self._backend.wake_weights()
             self._has_weights = True
         return await self._backend.begin_sync()
 
-    async def _deliver(self, parcels: list[Parcel]) -> list[str]:
-        return await self._backend.deliver(pickle.dumps(parcels))
+    async def _deliver(self, ipc_buckets: list[IpcBucket]) -> list[str]:
+        return await self._backend.deliver(pickle.dumps(ipc_buckets))
 
     async def _end_sync(self, versions: list[int | None]) -> list[str]:
         """A member whose sync has failed gives no version."""
@@ -100,7 +100,7 @@ class EngineServer:
 
     async def _go_on(self) -> None:
         if self._has_cache and self._weights_are_whole and not self._paused:
-            await self._flights.clear()
+            await self._requests.clear()
 
 
 def _start_backend(launch: EngineLaunch) -> Backend:

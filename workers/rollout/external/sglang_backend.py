@@ -15,11 +15,11 @@ from sglang.srt.managers import io_struct as io
 from sglang.srt.server_args import ServerArgs
 from torch import Tensor, nn
 
-from rlcore.types import Sampling
+from rlcore.types import SamplingParams
 from workers.memory.device import GIB
-from workers.rollout.external.backend import EngineLaunch, Leg
+from workers.rollout.external.backend import EngineLaunch, PartialOutput
 from workers.rollout.external.ipc_buckets import nameless_file
-from workers.rollout.external.receiver import check_marks, fault_of, load_parcel, mark_parameters
+from workers.rollout.external.receiver import check_marks, fault_of, load_ipc_bucket, mark_parameters
 
 _RECEIVER = f"{__name__}.receive"
 _CONTEXT_MARGIN = 8  # SGLang keeps a few positions for itself
@@ -90,7 +90,9 @@ class SglangBackend:
         self._manager = self._engine.tokenizer_manager
         self._manager.auto_create_handle_loop()
 
-    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str) -> Leg:
+    async def generate(
+        self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
+    ) -> PartialOutput:
         parameters = {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
@@ -107,7 +109,7 @@ class SglangBackend:
         results = [result async for result in self._manager.generate_request(request, None)]
         scored, spans = (results[-1]["meta_info"].get(key, []) for key in ("output_token_logprobs", "weight_versions"))
         versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
-        return Leg([token for _, token, _ in scored], [logprob for logprob, _, _ in scored], versions)
+        return PartialOutput([token for _, token, _ in scored], [logprob for logprob, _, _ in scored], versions)
 
     async def abort(self, names: list[str]) -> None:
         for name in names:
@@ -142,18 +144,18 @@ class SglangBackend:
         begun, message = await self._manager.begin_weight_update(io.BeginWeightUpdateReqInput())
         return await self._on_ranks("mark") if begun else [message]
 
-    async def deliver(self, parcels: bytes) -> list[str]:
-        return await self._on_ranks("load", parcels)
+    async def deliver(self, ipc_buckets: bytes) -> list[str]:
+        return await self._on_ranks("load", ipc_buckets)
 
     async def end_sync(self) -> list[str]:
         faults = await self._on_ranks("check")
         ended, message = await self._manager.end_weight_update(io.EndWeightUpdateReqInput())
         return faults if ended else [*faults, message]
 
-    async def _on_ranks(self, action: str, parcels: bytes = b"") -> list[str]:
+    async def _on_ranks(self, action: str, ipc_buckets: bytes = b"") -> list[str]:
         """SGLang gives a custom loader tensors and takes no result, so the message is a tensor and the reply a file."""
         with nameless_file() as reply:
-            message = torch.frombuffer(bytearray(pickle.dumps((action, parcels, reply))), dtype=torch.uint8).clone()
+            message = torch.frombuffer(bytearray(pickle.dumps((action, ipc_buckets, reply))), dtype=torch.uint8).clone()
             request = io.UpdateWeightsFromTensorReqInput(
                 serialized_named_tensors=self._engine.serialize_tensors_per_rank([("message", message)], None),
                 load_format=_RECEIVER,
@@ -166,10 +168,10 @@ class SglangBackend:
 def receive(model: nn.Module, tensors: list[tuple[str, Tensor]]) -> None:
     """Runs in each of SGLang's ranks, which has moved the message [bytes] to its device."""
     ((_, message),) = tensors
-    action, parcels, reply = pickle.loads(message.cpu().numpy().tobytes())
+    action, ipc_buckets, reply = pickle.loads(message.cpu().numpy().tobytes())
     actions = {
         "mark": lambda: mark_parameters(model),
-        "load": lambda: load_parcel(model, parcels, message.device),
+        "load": lambda: load_ipc_bucket(model, ipc_buckets, message.device),
         "check": lambda: check_marks(model),
     }
     if fault := fault_of(actions[action]):

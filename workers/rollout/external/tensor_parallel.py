@@ -18,7 +18,7 @@ from workers.rollout.external.server import EngineServer
 
 
 @dataclass(frozen=True)
-class Team:
+class TensorParallelGroup:
     server: Any  # an actor of EngineServer
     size: int
     member: int

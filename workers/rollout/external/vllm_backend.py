@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
-from vllm import SamplingParams
+from vllm import SamplingParams as VllmSamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rlcore.types import Sampling
-from workers.rollout.external.backend import EngineLaunch, Leg
-from workers.rollout.external.receiver import check_marks, fault_of, load_parcel, mark_parameters
+from rlcore.types import SamplingParams
+from workers.rollout.external.backend import EngineLaunch, PartialOutput
+from workers.rollout.external.receiver import check_marks, fault_of, load_ipc_bucket, mark_parameters
 
 
 def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
@@ -58,8 +58,10 @@ class VllmBackend:
     def __init__(self, launch: EngineLaunch) -> None:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(launch)))
 
-    async def generate(self, name: str, prompt_ids: list[int], sampling: Sampling, seed: int, salt: str) -> Leg:
-        parameters = SamplingParams(
+    async def generate(
+        self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
+    ) -> PartialOutput:
+        parameters = VllmSamplingParams(
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
@@ -78,7 +80,9 @@ class VllmBackend:
         tokens = list(output.token_ids)
         logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)]
         spans = output.weight_versions or []
-        return Leg(tokens, logprobs, [int(span.version) for span in spans for _ in range(span.start, span.end)])
+        return PartialOutput(
+            tokens, logprobs, [int(span.version) for span in spans for _ in range(span.start, span.end)]
+        )
 
     async def abort(self, names: list[str]) -> None:
         await self._llm.abort(names)
@@ -109,8 +113,8 @@ class VllmBackend:
     async def begin_sync(self) -> list[str]:
         return await self._on_ranks("rlcore_begin_sync")
 
-    async def deliver(self, parcels: bytes) -> list[str]:
-        return await self._on_ranks("rlcore_deliver", parcels)
+    async def deliver(self, ipc_buckets: bytes) -> list[str]:
+        return await self._on_ranks("rlcore_deliver", ipc_buckets)
 
     async def end_sync(self) -> list[str]:
         return await self._on_ranks("rlcore_end_sync")
@@ -127,9 +131,9 @@ class WeightReceiver:
         with set_current_vllm_config(self.vllm_config):
             return fault_of(lambda: mark_parameters(model)) or fault_of(lambda: start_reload(model))
 
-    def rlcore_deliver(self: Any, parcels: bytes) -> str | None:
+    def rlcore_deliver(self: Any, ipc_buckets: bytes) -> str | None:
         with set_current_vllm_config(self.vllm_config):
-            return fault_of(lambda: load_parcel(self.model_runner.get_model(), parcels, self.device))
+            return fault_of(lambda: load_ipc_bucket(self.model_runner.get_model(), ipc_buckets, self.device))
 
     def rlcore_end_sync(self: Any) -> str | None:
         def finish() -> None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from workers.weight_sync.group import Link, LinkAddress, messages_for
+from workers.weight_sync.group import WeightSyncAddress, WeightSyncGroup, messages_for
 
 CPU = torch.device("cpu")
 CUDA = torch.device("cuda", 0)
@@ -23,7 +23,7 @@ BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 class Engine:
     def __init__(self):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self.address = LinkAddress("link", ("127.0.0.1", self._store.port), receivers=1)
+        self.address = WeightSyncAddress("link", ("127.0.0.1", self._store.port), receivers=1)
 
     def die(self):
         del self._store
@@ -62,7 +62,7 @@ def stalled_nccl(monkeypatch):
 def connect(engine):
     """The two ends of a link over gloo."""
     with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(lambda rank: Link(engine.address, rank, CPU, 60), range(2)))
+        return list(threads.map(lambda rank: WeightSyncGroup(engine.address, rank, CPU, 60), range(2)))
 
 
 def test_the_weights_arrive(engine):
@@ -85,38 +85,38 @@ def test_a_receiver_whose_sender_has_gone_raises(engine):
 def test_an_engine_that_is_dead_already_is_a_failure_of_the_link(engine):
     engine.die()
     with pytest.raises(dist.DistNetworkError, match="Cannot connect to the engine"):
-        Link(engine.address, 0, CPU, 600)
+        WeightSyncGroup(engine.address, 0, CPU, 600)
 
 
 def test_an_engines_death_aborts_the_broadcast_without_waiting_for_the_timeout(engine, stalled_nccl):
-    link = Link(engine.address, 0, CUDA, 3600)
+    sync_group = WeightSyncGroup(engine.address, 0, CUDA, 3600)
     engine.die()
     with pytest.raises(dist.DistNetworkError, match="engine died"):
-        link.send(messages_for(BUCKET, CPU))
-    assert link._group.is_aborted
+        sync_group.send(messages_for(BUCKET, CPU))
+    assert sync_group._group.is_aborted
 
 
 def test_a_broadcast_that_hangs_times_out_and_is_aborted(engine, stalled_nccl):
-    link = Link(engine.address, 0, CUDA, 0.05)
+    sync_group = WeightSyncGroup(engine.address, 0, CUDA, 0.05)
     with pytest.raises(dist.DistBackendError, match="timed out"):
-        link.send(messages_for(BUCKET, CPU))
-    assert link._group.is_aborted
+        sync_group.send(messages_for(BUCKET, CPU))
+    assert sync_group._group.is_aborted
 
 
 def test_a_receiver_never_reads_a_buffer_that_was_not_filled(engine, stalled_nccl):
-    link = Link(engine.address, 1, CUDA, 0.05)
-    link._device = CPU  # for its buffers
+    sync_group = WeightSyncGroup(engine.address, 1, CUDA, 0.05)
+    sync_group._device = CPU  # for its buffers
     with pytest.raises(dist.DistBackendError, match="timed out"):
-        next(link.receive())
-    assert link._group.is_aborted
+        next(sync_group.receive())
+    assert sync_group._group.is_aborted
 
 
 def test_a_communicator_that_fails_to_connect_is_aborted(engine, stalled_nccl):
-    link = Link(engine.address, 0, CUDA, 600)
-    link._group.broadcast = mock.Mock(side_effect=dist.DistBackendError("NCCL timeout"))
+    sync_group = WeightSyncGroup(engine.address, 0, CUDA, 600)
+    sync_group._group.broadcast = mock.Mock(side_effect=dist.DistBackendError("NCCL timeout"))
     with pytest.raises(dist.DistBackendError, match="NCCL timeout"):
-        link.send(messages_for(BUCKET, CPU))
-    assert link._group.is_aborted
+        sync_group.send(messages_for(BUCKET, CPU))
+    assert sync_group._group.is_aborted
 
 
 @pytest.mark.parametrize("users_value", [None, "0"])
@@ -124,7 +124,7 @@ def test_only_the_links_group_goes_without_a_watchdog(engine, stalled_nccl, monk
     monkeypatch.delenv(BLOCKING_WAIT, raising=False)
     if users_value is not None:
         monkeypatch.setenv(BLOCKING_WAIT, users_value)
-    group = Link(engine.address, 0, CUDA, 300)._group
+    group = WeightSyncGroup(engine.address, 0, CUDA, 300)._group
     assert not group.has_watchdog
     assert os.environ.get(BLOCKING_WAIT) == users_value
     assert group.options.config.blocking == 0
