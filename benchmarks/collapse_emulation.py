@@ -21,7 +21,7 @@ def emulated(inputs: PolicyInputs, settings: Any, bfloat16_weights: bool, sequen
     loss = vanilla(inputs, settings).loss
     if not sequences_a_card:
         return loss
-    _, cards, tokens = (inputs._rows // sequences_a_card).unique(return_inverse=True, return_counts=True)
+    _, cards, tokens = (inputs._episodes // sequences_a_card).unique(return_inverse=True, return_counts=True)
     return loss * len(loss) / (len(tokens) * tokens[cards])
 
 

@@ -1,6 +1,13 @@
-"""The vocabulary of a run, from a row of data to a graded sample."""
+"""The vocabulary of a run, from a row of data to a graded episode.
 
+A `Task` goes to a rollout function. That sends each `Request` to an engine and gets a `Completion` back, and returns
+an `Episode` of one or more `TrainingRow`. The reward reads the episode as a `Response`, and gives it a `Grade`.
+"""
+
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
 from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -9,10 +16,10 @@ History = list[tuple[int, Metrics]]  # by step
 
 
 @dataclass(frozen=True)
-class Prompt:
-    """One row of data, tokenised."""
+class Task:
+    """One row of data, with its prompt tokenised. For example, a question and its ground truth."""
 
-    token_ids: list[int]
+    prompt_ids: list[int]
     data_source: str
     ground_truth: Any
     extra_info: dict[str, Any]
@@ -68,7 +75,7 @@ class Response:
     ground_truth: Any
     extra_info: dict[str, Any] = field(default_factory=dict)
     cut_off: bool = False
-    columns: dict[str, Any] = field(default_factory=dict)  # as in `Prompt`
+    columns: dict[str, Any] = field(default_factory=dict)  # as in `Task`
     starts_in_thinking: bool = False  # the prompt ends inside a `<think>` block, which the response continues
 
 
@@ -87,17 +94,54 @@ class Grade:
         return 0.0 if self.error else self.parts.get("acc", self.score)
 
 
+UNGRADED = Grade(math.nan, error="it has not been graded")
+
+
 @dataclass(frozen=True)
-class Trajectory:
-    """A graded response. `group` is its prompt's position in the run, which its siblings share."""
+class TrainingRow:
+    """One sequence for the trainer: a prompt, and a response whose sampled tokens are trained on.
+
+    In a single turn every token of the response was sampled. Over several turns the response also holds what came
+    between them, such as a tool's output, and that is masked. The last four lists have one length.
+    """
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    loss_mask: list[bool]  # true where the policy sampled the token
+    logprobs: list[float]  # the sampler's, and 0 where masked
+    weight_versions: list[int]  # of the weights that sampled each token, or that first read a masked one
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task: one or more training rows, and one reward for them all.
+
+    For example, one of a prompt's `rollout.n` answers is an episode of one row. Episodes of one task form a group,
+    and `group` is the task's position in the run.
+    """
 
     group: int
-    prompt: Prompt
-    completion: Completion
-    text: str
-    grade: Grade
+    task: Task
+    rows: list[TrainingRow]
+    finish_reason: FinishReason  # of the last turn
+    num_turns: int = 1  # how often the policy was sampled
+    text: str = ""  # the response, as the reward read it
+    grade: Grade = UNGRADED
     greedy: bool = False  # it is its group's baseline, and is not trained on
 
     @property
-    def cut_off(self) -> bool:
-        return self.completion.finish_reason == "length"
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+    @cached_property
+    def sampled_ids(self) -> list[int]:
+        """The tokens that the policy sampled, over all rows. Their number is the episode's length."""
+        return [token for row in self.rows for token in compress(row.response_ids, row.loss_mask)]
+
+    @property
+    def sampled_versions(self) -> list[int]:
+        """The version of the weights that sampled each of `sampled_ids`."""
+        return [version for row in self.rows for version in compress(row.weight_versions, row.loss_mask)]
+
+
+Group = list[Episode]  # the episodes of one task

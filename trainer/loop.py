@@ -16,7 +16,7 @@ from trainer.observability.profiler import Profiler
 from trainer.observability.recorder import Recorder
 from trainer.observability.speed import Speedometer
 from trainer.observability.stopwatch import Stopwatch
-from trainer.rollout.experience import Experience
+from trainer.rollout.buffer import RolloutBuffer
 from trainer.signals import Signals
 from trainer.update.learner import Learner
 from workers.roles.rollout import OUT_OF_MEMORY_METRIC
@@ -24,7 +24,7 @@ from workers.roles.rollout import OUT_OF_MEMORY_METRIC
 
 @dataclass
 class Loop:
-    experience: Experience
+    buffer: RolloutBuffer
     learner: Learner
     validator: Validator
     best: BestModel
@@ -61,7 +61,7 @@ class Loop:
             raise
 
     def _train(self) -> None:
-        self.experience.publish_weights(self.progress.step)
+        self.buffer.publish_weights(self.progress.step)
         with self.recorder.console.progress(self.total_steps, self.progress.step) as bar:
             if self.progress.unvalidated is not None:
                 self._close_step()
@@ -75,18 +75,18 @@ class Loop:
         cpu_seconds = time.process_time()
         with self.profiled(step), self.timed("step"):
             with self.timed("gen"), self.signals.safe_point():
-                samples = self.experience.take()
+                episodes = self.buffer.take()
             with self.timed("health"):
-                metrics = self.monitor.measure(samples)
-            metrics |= sample_metrics(samples) | self.learner.learn(step, samples) | {"training/global_step": step}
+                metrics = self.monitor.measure(episodes)
+            metrics |= sample_metrics(episodes) | self.learner.learn(step, episodes) | {"training/global_step": step}
             self._complete_update(step, metrics)  # an error from here on does not cost this step
             with self.timed("update_weights"):
-                metrics |= self.experience.publish_weights(step)
+                metrics |= self.buffer.publish_weights(step)
         self._warn_if_generation_shrank(metrics)
         with self.timed("write_samples"):
-            self.recorder.record_samples(step, samples.reported)
+            self.recorder.record_samples(step, episodes.reported)
         metrics |= self.timed.take() | {"perf/driver_cpu_s": time.process_time() - cpu_seconds}
-        metrics |= self.speed.measure(samples, metrics)
+        metrics |= self.speed.measure(episodes, metrics)
         self._complete_update(step, metrics)
 
     def _complete_update(self, step: int, metrics: Metrics) -> None:
@@ -95,7 +95,7 @@ class Loop:
             kl_coefficient=self.learner.kl_coefficient,
             rollbacks=self.monitor.rollbacks,
             unvalidated=metrics,
-            **self.experience.place(),
+            **self.buffer.place(),
         )
         self._completed_optimizer_steps = self.learner.optimizer_steps
 

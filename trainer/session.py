@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
+from rlcore.data.responses import ResponseReader
 from rlcore.errors import WorkersLost, writing_files
 from rlcore.origin import Origin
 from rlcore.settings.schema import Settings
@@ -16,7 +17,7 @@ from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.saver import Saver
 from trainer.checkpoints.schedule import SaveSchedule
 from trainer.checkpoints.trained_weights import weights_to_validate
-from trainer.evaluation.validation import BestModel, Validator, validation_spec, validation_steps
+from trainer.evaluation.validation import BestModel, Validator, validation_steps
 from trainer.health.monitor import Monitor
 from trainer.loop import Loop
 from trainer.observability.console import Console
@@ -25,12 +26,12 @@ from trainer.observability.recorder import Recorder
 from trainer.observability.speed import Speedometer
 from trainer.observability.stopwatch import Stopwatch
 from trainer.observability.tracking import Tracking
-from trainer.rollout.collector import Collector
+from trainer.rollout.buffer import RolloutBuffer
+from trainer.rollout.collector import Collector, Grading
 from trainer.rollout.engines import Engines
-from trainer.rollout.experience import Experience, SynchronousExperience, training_spec
-from trainer.rollout.prompt_source import PromptSource
 from trainer.rollout.reward_model import RewardModel
-from trainer.rollout.streaming import StreamingExperience
+from trainer.rollout.spec import training_spec, validation_spec
+from trainer.rollout.task_source import TaskSource
 from trainer.setup.preflight import Inputs
 from trainer.setup.worker_groups import WorkerGroups, WorkerGroupStarter
 from trainer.signals import Signals
@@ -65,7 +66,7 @@ class Session:
             step = groups.workers.call(ValidationWorker.step_of_weights)
             groups.engines.publish_weights(step)
             self.tracking.start(step, [])
-            _, validator = self._sampling_parts(groups.engines, events, timed)
+            validator = self._validator(self._collector(groups.engines, events, timed), timed)
             metrics = validator.validate(step, required=True) | timed.take()
             self.recorder.record_metrics(step, metrics)
             self.monitor.watch(step, metrics)
@@ -114,24 +115,34 @@ class Session:
                     save_model(target)
                     Origin(step=steps, starting_model=identity.models["actor"]).write(target)
 
-            collector, validator = self._sampling_parts(groups.engines, events, timed)
+            collector = self._collector(groups.engines, events, timed)
             rates, costs = group.call(TrainingWorker.costs)
+            learner = Learner(
+                workers=group,
+                settings=settings,
+                total_steps=steps,
+                timed=timed,
+                warn=self.console.warn,
+                kl_coefficient=start.kl_coefficient,
+                lr_scale=self.monitor.lr_scale,
+            )
+            profile_folder = self.folder.path / "profile"
             loop = Loop(
-                self._experience(groups, collector, start),
-                Learner(group, settings, steps, timed, self.console.warn, start.kl_coefficient, self.monitor.lr_scale),
-                validator,
-                BestModel(self.folder, save_model, settings.trainer),
-                saver,
-                self.recorder,
-                self.monitor,
-                self.signals,
-                timed,
-                steps,
-                validations,
-                Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
-                Profiler(settings.trainer, self.folder.path / "profile", timed.spans, groups.groups, self.console.say),
-                write_final_model,
-                start,
+                buffer=self._buffer(groups, collector, start),
+                learner=learner,
+                validator=self._validator(collector, timed),
+                best=BestModel(self.folder, save_model, settings.trainer),
+                saver=saver,
+                recorder=self.recorder,
+                monitor=self.monitor,
+                signals=self.signals,
+                timed=timed,
+                total_steps=steps,
+                validation_steps=validations,
+                speed=Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
+                profiled=Profiler(settings.trainer, profile_folder, timed.spans, groups.by_name, self.console.say),
+                write_final_model=write_final_model,
+                progress=start,
             )
             try:
                 with self.signals.deferred():
@@ -152,18 +163,38 @@ class Session:
         self.console.say(describe_resume(checkpoint, self.settings, identity))
         return progress_of(checkpoint, self.settings)
 
-    def _experience(self, groups: WorkerGroups, collector: Collector, start: Progress) -> Experience:
-        settings, prompts = self.settings, PromptSource(self.inputs.training, self.settings, start)
-        parts = groups.engines, collector, prompts, training_spec(settings, self.inputs.stop_ids), settings
-        if settings.streams:
-            return StreamingExperience(*parts, self.console.warn, start.step, self.total_steps, groups.balance)
-        return SynchronousExperience(*parts, self.console.warn)
+    def _buffer(self, groups: WorkerGroups, collector: Collector, start: Progress) -> RolloutBuffer:
+        settings = self.settings
+        return RolloutBuffer(
+            engines=groups.engines,
+            collector=collector,
+            tasks=TaskSource(self.inputs.training, settings.data.train_batch_size, settings.data_seed, start),
+            spec=training_spec(settings, self.inputs.stop_ids),
+            settings=settings,
+            steps_done=start.step,
+            total_steps=self.total_steps,
+            balance=groups.balance,
+            warn=self.console.warn,
+        )
 
-    def _sampling_parts(
-        self, engines: Engines, events: asyncio.AbstractEventLoop, timed: Stopwatch
-    ) -> tuple[Collector, Validator]:
-        settings, inputs = self.settings, self.inputs
-        judge = RewardModel(engines, inputs.reward_reader, settings.reward, timed) if inputs.reward_reader else None
-        collector = Collector(engines, events, self.rewards, inputs.chat_tokenizer, settings, self.console.warn, judge)
-        draw = validation_spec(settings, training_spec(settings, inputs.stop_ids).sampling.stop_ids)
-        return collector, Validator(collector, inputs.validation, draw, self.recorder, timed)
+    def _collector(self, engines: Engines, events: asyncio.AbstractEventLoop, timed: Stopwatch) -> Collector:
+        settings = self.settings
+        reward_reader = self.inputs.reward_reader
+        grading = Grading(
+            reader=ResponseReader(self.inputs.chat_tokenizer),
+            pool=self.rewards,
+            reward_model=RewardModel(engines, reward_reader, settings.reward, timed) if reward_reader else None,
+            failure_score=settings.reward.failure_score,
+        )
+        return Collector(
+            engines=engines,
+            events=events,
+            grading=grading,
+            seed=settings.sampling_seed,
+            max_model_len=settings.actor_rollout_ref.rollout.max_model_len,
+            warn=self.console.warn,
+        )
+
+    def _validator(self, collector: Collector, timed: Stopwatch) -> Validator:
+        spec = validation_spec(self.settings, self.inputs.stop_ids)
+        return Validator(collector, self.inputs.validation, spec, self.recorder, timed)

@@ -14,7 +14,7 @@ from rlcore.settings.schema.algorithm import AlgorithmSettings
 
 @dataclass(frozen=True)
 class Estimator:
-    estimate: Callable[..., Tensor]  # from `Rollouts` and `AlgorithmSettings` to [responses] or [tokens]
+    estimate: Callable[..., Tensor]  # from `Rollouts` and `AlgorithmSettings` to [episodes] or [tokens]
     greedy: bool = False  # each prompt also gets a greedy response, which is not trained on
 
 
@@ -36,7 +36,8 @@ def rloo(rollouts: Rollouts, _: AlgorithmSettings) -> Tensor:
 
 
 def opo(rollouts: Rollouts, _: AlgorithmSettings) -> Tensor:
-    return _centred(rollouts, weights=rollouts.lengths)
+    lengths = rollouts.lengths if rollouts.sampled_lengths is None else rollouts.sampled_lengths
+    return _centred(rollouts, weights=lengths)
 
 
 def gpg(rollouts: Rollouts, _: AlgorithmSettings) -> Tensor:
@@ -70,7 +71,7 @@ def lambda_returns(rollouts: Rollouts, settings: AlgorithmSettings) -> Tensor:
 
 
 def _centred(rollouts: Rollouts, weights: Tensor | None = None) -> Tensor:
-    """Each reward less its group's mean under `weights` [responses]. A group of one has the mean 0."""
+    """Each reward less its group's mean under `weights` [episodes]. A group of one has the mean 0."""
 
     def centre(rewards: Tensor, weights: Tensor) -> Tensor:
         if len(rewards) == 1:
@@ -83,7 +84,7 @@ def _centred(rollouts: Rollouts, weights: Tensor | None = None) -> Tensor:
 
 
 def _scaled(advantages: Tensor, rollouts: Rollouts, settings: AlgorithmSettings) -> Tensor:
-    """`advantages` is [responses]."""
+    """`advantages` is [episodes]."""
     if not settings.norm_adv_by_std_in_grpo:
         return advantages
     spread = rollouts.by_group(lambda rewards: rewards.std() if len(rewards) > 1 else 1.0, rollouts.rewards)

@@ -12,9 +12,9 @@ from rlcore.settings.kinds import AggregationMode
 
 
 def loss_weights(mini_batch: Batch, mode: AggregationMode, scale_factor: float) -> Tensor:
-    """[response tokens], 0 where masked. Fully masked rows count as sequences."""
+    """[response tokens], 0 where masked. A sequence is an episode, and a fully masked one counts too."""
     mask = mini_batch.loss_mask.float()
-    sequences = len(mini_batch)
+    sequences = mini_batch.episode_count
     divisor: Tensor | float
     match mode:
         case "token-mean":
@@ -24,7 +24,7 @@ def loss_weights(mini_batch: Batch, mode: AggregationMode, scale_factor: float) 
         case "seq-mean-token-sum":
             divisor = sequences
         case "seq-mean-token-mean":
-            divisor = sequences * mini_batch.per_token(mini_batch.per_row_sum(mask).clamp(min=1))
+            divisor = sequences * mini_batch.per_token(mini_batch.per_episode_sum(mask).clamp(min=1))
         case "seq-mean-token-sum-norm":
             divisor = sequences * scale_factor
     return mask / divisor

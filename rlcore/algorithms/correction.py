@@ -1,6 +1,6 @@
 """Truncated importance weights, for the gap between the policy that sampled and the policy that is trained.
 
-A weight depends on its own response alone, so the loss computes it in each micro-batch. Only batch normalisation
+A weight depends on its own episode alone, so the loss computes it in each micro-batch. Only batch normalisation
 needs the whole step's log-probs beforehand.
 """
 
@@ -12,25 +12,25 @@ from rlcore.settings.schema.algorithm import CorrectionSettings
 
 
 def importance_ratios(
-    old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, rows: Tensor, settings: CorrectionSettings
+    old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, episodes: Tensor, settings: CorrectionSettings
 ) -> Tensor:
-    """The trainer's probability over the sampler's, before the cap, of each token or of the response that it is in.
+    """The trainer's probability over the sampler's, before the cap, of each token or of the episode that it is in.
 
-    All tensors are [tokens], of whole responses. `rows` gives each token's response, and `mask` the trained tokens.
+    All tensors are [tokens], of whole episodes. `episodes` gives each token's episode, and `mask` the trained tokens.
     """
     log_ratio = torch.where(mask, old_logprobs - sampler_logprobs, 0)
     if settings.rollout_is == "sequence":
-        responses, response_of_token = rows.unique_consecutive(return_inverse=True)
-        sums = log_ratio.new_zeros(len(responses)).index_add(0, response_of_token, log_ratio)
-        log_ratio = sums[response_of_token]
+        distinct, episode_of_token = episodes.unique_consecutive(return_inverse=True)
+        sums = log_ratio.new_zeros(len(distinct)).index_add(0, episode_of_token, log_ratio)
+        log_ratio = sums[episode_of_token]
     return log_ratio.clamp(-20, 20).exp()
 
 
 def averaging_shares(batch: Batch, settings: CorrectionSettings) -> Tensor:
-    """Each token's share [response tokens] in a mean of the weights, which is over trained tokens or responses."""
+    """Each token's share [response tokens] in a mean of the weights, which is over trained tokens or episodes."""
     shares = batch.loss_mask.float()
     if settings.rollout_is == "sequence":
-        shares = shares / batch.per_token(batch.per_row_sum(shares).clamp(min=1))
+        shares = shares / batch.per_token(batch.per_episode_sum(shares).clamp(min=1))
     return shares / shares.sum().clamp(min=1)
 
 
@@ -42,7 +42,7 @@ def importance_divisor(batch: Batch, settings: CorrectionSettings) -> float:
         old_logprobs=batch.columns["old_logprobs"],
         sampler_logprobs=batch.columns["sampler_logprobs"],
         mask=batch.loss_mask,
-        rows=batch.per_token(torch.arange(len(batch))),
+        episodes=batch.episode_of_token,
         settings=settings,
     )
     weights = ratios.clamp(max=settings.rollout_is_threshold)

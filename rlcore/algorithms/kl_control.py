@@ -23,15 +23,15 @@ class KLPenalty:
 
     def __call__(self, batch: Batch, logprobs: Tensor, step: int) -> tuple[Tensor, Metrics]:
         """`logprobs` and the result are [response tokens]. The batch has `ref_logprobs`."""
-        control, lengths = self._control, batch.per_row_sum(batch.loss_mask.long())
+        control, lengths = self._control, batch.per_episode_sum(batch.loss_mask.long())
         if control.type == "linear":
             self.coefficient = _linear(control.kl_coef, control.final_kl_coef, step, self._total_steps)
         kl = kl_estimate(logprobs, batch.columns["ref_logprobs"], self._form).double() * batch.loss_mask
-        coefficient, mean = self.coefficient, float((batch.per_row_sum(kl) / lengths.clamp(min=1)).mean())
+        coefficient, mean = self.coefficient, float((batch.per_episode_sum(kl) / lengths.clamp(min=1)).mean())
         if control.type == "adaptive":
             error = min(max(mean / control.target_kl - 1, -0.2), 0.2)
             # A step of over five horizons would turn the penalty into a bonus.
-            self.coefficient *= max(1 + error * len(batch) / control.horizon, 0.1)
+            self.coefficient *= max(1 + error * batch.episode_count / control.horizon, 0.1)
         return coefficient * kl, {"actor/reward_kl_penalty": mean, "actor/reward_kl_penalty_coeff": coefficient}
 
 

@@ -1,7 +1,7 @@
 """What a trained model minimises.
 
 The driver prepares a whole mini-batch. After that the loss is a weighted sum over tokens, so workers may take
-the rows in any parts.
+the episodes in any parts.
 """
 
 from collections.abc import Mapping
@@ -105,7 +105,7 @@ class ActorObjective:
             loss_weights=weights,
             policy_weights=loss_weights(mini_batch, fixed, scale) if fixed else weights,
             mean_weights=loss_weights(mini_batch, "token-mean", scale),
-            rows=mini_batch.per_token(torch.arange(len(mini_batch), dtype=torch.int32)),
+            episodes=mini_batch.episode_of_token.int(),
             picked=picked,
             live=mask & ((columns["advantages"] != 0) | picked | always),
         )
@@ -115,7 +115,7 @@ class ActorObjective:
         own = columns.get("old_logprobs", logprobs.detach())
         old = sampled if self.correction.bypass_mode else own
         mask = columns["mean_weights"] > 0
-        inputs = PolicyInputs(logprobs, old, columns["advantages"], mask, columns["rows"], columns["picked"])
+        inputs = PolicyInputs(logprobs, old, columns["advantages"], mask, columns["episodes"], columns["picked"])
         policy = self._policy(inputs)
 
         means = {f"actor/{name}": values for name, values in ({"ppo_kl": -inputs.log_ratio} | policy.metrics).items()}
@@ -149,7 +149,7 @@ class ActorObjective:
             old_logprobs=inputs.old_logprobs,
             sampler_logprobs=columns["sampler_logprobs"],
             mask=inputs.mask,
-            rows=columns["rows"],
+            episodes=columns["episodes"],
             settings=self.correction,
         )
         weights = ratios.clamp(max=self.correction.rollout_is_threshold)

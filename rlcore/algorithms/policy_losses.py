@@ -11,13 +11,13 @@ from rlcore.settings.schema.roles import ActorSettings
 
 @dataclass(frozen=True)
 class PolicyInputs:
-    """Whole responses, with their tokens laid end to end. Every field is [tokens]."""
+    """Whole episodes, with their response tokens laid end to end. Every field is [tokens]."""
 
     logprobs: Tensor  # with a gradient
     old_logprobs: Tensor  # before this step's updates
     advantages: Tensor
     mask: Tensor  # true where a token is trained on
-    _rows: Tensor  # each token's response
+    _episodes: Tensor  # the number of each token's episode
     _picked: Tensor | None = None  # by the loss's `pick`
 
     @property
@@ -26,11 +26,12 @@ class PolicyInputs:
         return (self.logprobs - self.old_logprobs).clamp(-20, 20)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
-        """Gives each token the mean of `values` [tokens] over the trained tokens of its response."""
-        distinct, rows = self._rows.unique_consecutive(return_inverse=True)
+        """Gives each token the mean of `values` [tokens] over the trained tokens of its episode."""
+        distinct, episode_of_token = self._episodes.unique_consecutive(return_inverse=True)
         weights = self.mask.to(values.dtype)
-        sums, counts = (x.new_zeros(len(distinct)).index_add(0, rows, x) for x in (values * weights, weights))
-        return (sums / counts.clamp(min=1))[rows]
+        sums = values.new_zeros(len(distinct)).index_add(0, episode_of_token, values * weights)
+        counts = weights.new_zeros(len(distinct)).index_add(0, episode_of_token, weights)
+        return (sums / counts.clamp(min=1))[episode_of_token]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What an estimator is given, and the sums over groups and responses that it may need."""
+"""What an estimator is given, and the sums over groups and episodes that it may need."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,18 +12,19 @@ from rlcore.batching.batch import Batch
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A step's responses, with their tokens laid end to end. Numbers are float64."""
+    """A step's episodes, with the response tokens of all their rows laid end to end. Numbers are float64."""
 
     _batch: Batch
-    scores: Tensor  # [responses], before any KL penalty
+    scores: Tensor  # [episodes], before any KL penalty
     penalties: Tensor | None = None  # [tokens], the KL penalty
-    greedy_rewards: Tensor | None = None  # [responses], of the greedy response to each one's prompt
+    greedy_rewards: Tensor | None = None  # [episodes], of the greedy response to each one's prompt
     values: Tensor | None = None  # [tokens], the critic's
+    sampled_lengths: Tensor | None = None  # [episodes], if some response tokens were not sampled
 
     @property
     def groups(self) -> Tensor:
-        """[responses]. The samples of one prompt have one number, and are neighbours."""
-        return self._batch.groups
+        """[episodes]. The samples of one prompt have one number, and are neighbours."""
+        return self._batch.episode_groups
 
     @property
     def mask(self) -> Tensor:
@@ -32,31 +33,38 @@ class Rollouts:
 
     @property
     def lengths(self) -> Tensor:
-        """[responses], in tokens."""
-        return self._batch.response_lengths
+        """[episodes], in response tokens, masked or not."""
+        return self._batch.episode_lengths
 
     @cached_property
-    def _trained(self) -> Tensor:
-        """[responses], how many of their tokens are."""
-        return self._batch.per_row_sum(self.mask.long())
+    def _trained_tokens(self) -> Tensor:
+        """[episodes], the number of trained tokens in each."""
+        return self._batch.per_episode_sum(self.mask.long())
 
     @cached_property
     def rewards(self) -> Tensor:
-        """[responses]: the score less the KL penalty."""
-        return self.scores if self.penalties is None else self.scores - self._batch.per_row_sum(self.penalties)
+        """[episodes]: the score less the KL penalty."""
+        return self.scores if self.penalties is None else self.scores - self._batch.per_episode_sum(self.penalties)
 
     @cached_property
     def token_rewards(self) -> Tensor:
-        """[tokens]: the score at a response's last token, less each token's KL penalty."""
+        """[tokens]: the score at an episode's last trained token, less each token's KL penalty.
+
+        On a masked token the score would be lost to every return. An episode that has no trained token has it last.
+        """
+        places = self.lengths.cumsum(0) - 1
+        is_trained = self._trained_tokens > 0
+        trained_places = self.mask.nonzero()[:, 0]
+        places[is_trained] = trained_places[self._trained_tokens.cumsum(0)[is_trained] - 1]
         rewards = self.scores.new_zeros(len(self.mask)) if self.penalties is None else -self.penalties
-        return rewards.index_add(0, self._batch.response_lengths.cumsum(0) - 1, self.scores)
+        return rewards.index_add(0, places, self.scores)
 
     def per_token(self, values: Tensor) -> Tensor:
-        """From [responses] to [tokens]."""
+        """From [episodes] to [tokens]."""
         return self._batch.per_token(values)
 
     def by_group(self, function: Callable[..., Tensor | float], *values: Tensor) -> Tensor:
-        """Calls `function` with each group's part of `values`, each [responses]. Returns [responses].
+        """Calls `function` with each group's part of `values`, each [episodes]. Returns [episodes].
 
         It returns a number for each member, or one for all.
         """
@@ -73,9 +81,9 @@ class Rollouts:
         return (values - trained[0] - shifted.mean()) / (shifted.var() + 1e-8).sqrt()
 
     def sum_to_go(self, values: Tensor, discount: float = 1.0) -> Tensor:
-        """Each trained token's entry of `values` [tokens], plus the discounted ones after it in its response."""
-        sums, order = values[self.mask], self._trained.argsort(descending=True)
-        lasts, lengths = (self._trained.cumsum(0) - 1)[order], self._trained[order].tolist()
+        """Each trained token's entry of `values` [tokens], plus the discounted ones after it in its episode."""
+        sums, order = values[self.mask], self._trained_tokens.argsort(descending=True)
+        lasts, lengths = (self._trained_tokens.cumsum(0) - 1)[order], self._trained_tokens[order].tolist()
         longer = len(lengths)
         for back in range(1, max(lengths, default=0)):
             while lengths[longer - 1] <= back:
@@ -85,7 +93,7 @@ class Rollouts:
         return torch.zeros_like(values).masked_scatter(self.mask, sums)
 
     def following(self, values: Tensor) -> Tensor:
-        """The next trained token's entry of `values` [tokens], and 0 at a response's end."""
+        """The next trained token's entry of `values` [tokens], and 0 at an episode's end."""
         shifted = values[self.mask].roll(-1)
-        shifted[self._trained.cumsum(0)[self._trained > 0] - 1] = 0
+        shifted[self._trained_tokens.cumsum(0)[self._trained_tokens > 0] - 1] = 0
         return torch.zeros_like(values).masked_scatter(self.mask, shifted)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlcore.types import Trajectory
+from rlcore.types import Episode
 
 
 def spans(starts: Tensor, lengths: Tensor) -> Tensor:
@@ -25,11 +25,17 @@ def offsets_of(lengths: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
-    """Rows of prompt and response. Neighbouring rows of one group have the same prompt."""
+    """Rows of prompt and response, laid end to end.
+
+    Three things relate rows, and each is kept apart. An episode is a run of neighbouring rows that has one reward.
+    A group is the episodes whose rewards are compared. Neighbouring rows with one prompt compute it once.
+    """
 
     token_ids: Tensor  # [tokens], each row's prompt and then its response
     offsets: Tensor  # [rows + 1], into token_ids
     prompt_lengths: Tensor  # [rows]
+    prompt_numbers: Tensor  # [rows]; rows with the same number have the same prompt
+    starts_episode: Tensor  # [rows], true for the first row of each episode
     groups: Tensor  # [rows]
     loss_mask: Tensor  # [response tokens], true where a token is trained on
     columns: dict[str, Tensor] = field(default_factory=dict)  # each [response tokens]
@@ -38,25 +44,40 @@ class Batch:
     def from_rows(
         cls, prompts: Sequence[Sequence[int]], responses: Sequence[Sequence[int]], groups: Sequence[int]
     ) -> Self:
+        """Makes each row an episode of its own, whose whole response is trained on."""
         rows = list(zip(prompts, responses, strict=True))
+        is_new_prompt = [row == 0 or prompts[row] != prompts[row - 1] for row in range(len(rows))]
         return cls(
             token_ids=torch.from_numpy(np.fromiter(chain.from_iterable(chain(*rows)), np.int64)),
             offsets=offsets_of(torch.tensor([len(p) + len(r) for p, r in rows], dtype=torch.long)),
             prompt_lengths=torch.tensor([len(prompt) for prompt in prompts], dtype=torch.long),
+            prompt_numbers=torch.tensor(is_new_prompt, dtype=torch.long).cumsum(0),
+            starts_episode=torch.ones(len(rows), dtype=torch.bool),
             groups=torch.tensor(groups, dtype=torch.long),
             loss_mask=torch.ones(sum(map(len, responses)), dtype=torch.bool),
         )
 
     @classmethod
-    def from_trajectories(cls, trajectories: Sequence[Trajectory]) -> Self:
-        logprobs = chain.from_iterable(t.completion.logprobs for t in trajectories)
-        return cls.from_rows(
-            [t.prompt.token_ids for t in trajectories],
-            [t.completion.token_ids for t in trajectories],
-            [t.group for t in trajectories],
-        ).with_columns(sampler_logprobs=torch.from_numpy(np.fromiter(logprobs, np.float32)))
+    def from_episodes(cls, episodes: Sequence[Episode]) -> Self:
+        """The batch has the column `sampler_logprobs`."""
+        rows = [row for episode in episodes for row in episode.rows]
+        batch = cls.from_rows(
+            prompts=[row.prompt_ids for row in rows],
+            responses=[row.response_ids for row in rows],
+            groups=[episode.group for episode in episodes for _ in episode.rows],
+        )
+        starts_episode = [number == 0 for episode in episodes for number in range(len(episode.rows))]
+        loss_mask = np.fromiter(chain.from_iterable(row.loss_mask for row in rows), np.bool_)
+        logprobs = np.fromiter(chain.from_iterable(row.logprobs for row in rows), np.float32)
+        return replace(
+            batch,
+            starts_episode=torch.tensor(starts_episode, dtype=torch.bool),
+            loss_mask=torch.from_numpy(loss_mask),
+            columns={"sampler_logprobs": torch.from_numpy(logprobs)},
+        )
 
     def __len__(self) -> int:
+        """The number of rows."""
         return len(self.groups)
 
     @property
@@ -64,27 +85,60 @@ class Batch:
         """[rows]"""
         return self.offsets.diff() - self.prompt_lengths
 
+    @property
+    def episode_count(self) -> int:
+        return int(self.starts_episode.sum())
+
+    @property
+    def episode_offsets(self) -> Tensor:
+        """Each episode's first row, and then the number of rows: [episodes + 1]."""
+        return torch.cat([self.starts_episode.nonzero()[:, 0], torch.tensor([len(self)])])
+
+    @property
+    def episode_lengths(self) -> Tensor:
+        """The response tokens of all rows of each episode, masked or not: [episodes]."""
+        return offsets_of(self.response_lengths)[self.episode_offsets].diff()
+
+    @property
+    def episode_groups(self) -> Tensor:
+        """[episodes]"""
+        return self.groups[self.starts_episode]
+
+    @property
+    def episode_of_token(self) -> Tensor:
+        """The number of the episode that each response token is in: [response tokens]."""
+        return self.per_token(torch.arange(self.episode_count))
+
     def with_columns(self, **columns: Tensor) -> Self:
         """Adds or replaces columns, each [response tokens]."""
         return replace(self, columns=self.columns | columns)
 
     def per_token(self, values: Tensor) -> Tensor:
-        """Gives each response token its row's entry of `values` [rows]: [response tokens]."""
-        return values.repeat_interleave(self.response_lengths)
+        """Gives each response token its episode's entry of `values` [episodes]: [response tokens]."""
+        return values.repeat_interleave(self.episode_lengths)
 
-    def per_row_sum(self, values: Tensor) -> Tensor:
-        """Sums `values` [response tokens] over each row: [rows]."""
-        return values.new_zeros(len(self)).index_add(0, self.per_token(torch.arange(len(self))), values)
+    def per_episode_sum(self, values: Tensor) -> Tensor:
+        """Sums `values` [response tokens] over each episode: [episodes]."""
+        return values.new_zeros(self.episode_count).index_add(0, self.episode_of_token, values)
+
+    def select_episodes(self, episodes: Sequence[int]) -> Self:
+        """A copy that has these episodes, in this order. One that is named twice becomes two episodes."""
+        index = torch.tensor(episodes, dtype=torch.long)
+        offsets = self.episode_offsets
+        return self.select(spans(offsets[index], offsets.diff()[index]).tolist())
 
     def select(self, rows: Sequence[int]) -> Self:
-        """A copy that has these rows, in this order."""
+        """A copy that has these rows, in this order. They must make up whole episodes."""
         index = torch.tensor(rows, dtype=torch.long)
-        lengths, response_lengths = self.offsets.diff()[index], self.response_lengths
+        lengths = self.offsets.diff()[index]
+        response_lengths = self.response_lengths
         response_tokens = spans(offsets_of(response_lengths)[index], response_lengths[index])
         return type(self)(
             token_ids=self.token_ids[spans(self.offsets[index], lengths)],
             offsets=offsets_of(lengths),
             prompt_lengths=self.prompt_lengths[index],
+            prompt_numbers=self.prompt_numbers[index],
+            starts_episode=self.starts_episode[index],
             groups=self.groups[index],
             loss_mask=self.loss_mask[response_tokens],
             columns={name: column[response_tokens] for name, column in self.columns.items()},

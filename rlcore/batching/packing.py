@@ -1,6 +1,7 @@
 """Lays sequences end to end as one row of tokens.
 
-The prompts' opening is present once, as is each group's prompt, and whatever some of its responses begin with.
+Shared tokens are present once: the prefix that all prompts have, a prompt that neighbouring rows have, and whatever
+their responses begin with.
 """
 
 from collections.abc import Sequence
@@ -44,20 +45,34 @@ class Packed(Row):
 
 def pack(batch: Batch) -> Packed:
     """Packs a batch that has at least one row, each with a prompt and a response."""
-    rows, prompt_lengths = batch.token_ids.split(batch.offsets.diff().tolist()), batch.prompt_lengths.tolist()
-    groups = [list(run) for _, run in groupby(range(len(batch)), batch.groups.tolist().__getitem__)]
-    prompts = [rows[members[0]][: prompt_lengths[members[0]]] for members in groups]
-    layout, predictors = _Layout(prompts), {}
-    for prompt, members in zip(prompts, groups, strict=True):
-        places = layout.add(prompt, layout.shared_prefix_places) if len(members) > 1 else layout.shared_prefix_places
-        previous, fed = prompt[: len(places)], {member: rows[member][:-1] for member in members}
+    rows = batch.token_ids.split(batch.offsets.diff().tolist())
+    prompt_lengths = batch.prompt_lengths.tolist()
+    prompt_numbers = batch.prompt_numbers.tolist()
+    rows_by_prompt = [list(run) for _, run in groupby(range(len(batch)), key=lambda row: prompt_numbers[row])]
+    prompts = [rows[members[0]][: prompt_lengths[members[0]]] for members in rows_by_prompt]
+
+    layout = _Layout(prompts)
+    predictors = {}
+    for prompt, members in zip(prompts, rows_by_prompt, strict=True):
+        places = layout.shared_prefix_places
+        if len(members) > 1:
+            places = layout.add(prompt, places)
+        previous = prompt[: len(places)]
+        inputs = {member: rows[member][:-1] for member in members}
         # In this order, a row has the most in common with the one just before it.
-        for member, tokens in sorted(fed.items(), key=lambda entry: entry[1].numpy().tobytes()):
-            places, previous = layout.add(tokens, places[: _common_length([previous, tokens])]), tokens
+        for member, tokens in sorted(inputs.items(), key=lambda entry: entry[1].numpy().tobytes()):
+            places = layout.add(tokens, places[: _common_length([previous, tokens])])
+            previous = tokens
             predictors[member] = places[len(prompt) - 1 :]
-    row, in_order = layout.row(), torch.cat([predictors[member] for member in range(len(batch))])
-    labels = torch.cat([tokens[length:] for tokens, length in zip(rows, prompt_lengths, strict=True)])
-    return Packed(row.token_ids, row.positions, row.segments, in_order, labels)
+
+    row = layout.row()
+    return Packed(
+        token_ids=row.token_ids,
+        positions=row.positions,
+        segments=row.segments,
+        predictors=torch.cat([predictors[member] for member in range(len(batch))]),
+        labels=torch.cat([tokens[length:] for tokens, length in zip(rows, prompt_lengths, strict=True)]),
+    )
 
 
 def pack_prompts(prompts: Sequence[Tensor]) -> tuple[Row, Tensor]:

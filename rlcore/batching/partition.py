@@ -1,29 +1,36 @@
 """Cuts a batch into runs of neighbouring rows by token count, for ranks and for micro-batches.
 
-A run pays for each of its prompts once. Keeping the order keeps groups together, and lets the
-parts' results be joined by concatenation.
+An episode is never divided, since a loss may look at all of its tokens. A run pays for each of its prompts once.
+Keeping the order keeps groups together, and lets the parts' results be joined by concatenation.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 from itertools import pairwise
 
-from rlcore.batching.batch import Batch
+from rlcore.batching.batch import Batch, offsets_of
 
 Split = Callable[[Batch, int], list[range]]  # from a batch and a token budget to runs of rows
 
 
 def split_by_budget(batch: Batch, budget: int) -> list[range]:
-    """The fewest runs of at most `budget` tokens. A row over the budget goes alone."""
+    """The fewest runs of at most `budget` tokens. An episode over the budget goes alone."""
+    follows_same_prompt = batch.prompt_numbers == batch.prompt_numbers.roll(1)
+    shared_tokens = batch.prompt_lengths * follows_same_prompt
+    bounds = batch.episode_offsets
+    first_rows = bounds[:-1]
+    tokens_after_previous = offsets_of(batch.offsets.diff() - shared_tokens)[bounds].diff()
+    tokens_alone = tokens_after_previous + shared_tokens[first_rows]
+
     starts: list[int] = []
-    used, previous_group = 0, None
-    rows = zip(batch.groups.tolist(), batch.prompt_lengths.tolist(), batch.response_lengths.tolist(), strict=True)
-    for row, (group, prompt, response) in enumerate(rows):
-        used += response if group == previous_group else prompt + response
+    used = 0
+    for row, added, alone in zip(
+        first_rows.tolist(), tokens_after_previous.tolist(), tokens_alone.tolist(), strict=True
+    ):
+        used += added
         if not starts or used > budget:
             starts.append(row)
-            used = prompt + response
-        previous_group = group
+            used = alone
     return [range(start, end) for start, end in pairwise([*starts, len(batch)])]
 
 

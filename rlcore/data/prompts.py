@@ -15,7 +15,7 @@ from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema.data import DataSettings
-from rlcore.types import Prompt
+from rlcore.types import Task
 
 ROWS_AT_ONCE = 256
 ALWAYS_TOKENISED = 8192
@@ -38,7 +38,7 @@ class PromptSet:
         self._chat_tokenizer = chat_tokenizer
         self._settings = settings
         self.data_sources: Counter[str] = Counter()
-        self.column_names = {"prompt"}  # those that `Prompt.columns` has for at least one row
+        self.column_names = {"prompt"}  # those that `Task.columns` has for at least one row
         self.plain_strings = 0
         self.own_system_prompts = 0
         self.rows_without_ground_truth = 0
@@ -71,15 +71,15 @@ class PromptSet:
     def __len__(self) -> int:
         return len(self._kept)
 
-    def __getitem__(self, index: int) -> Prompt:
+    def __getitem__(self, index: int) -> Task:
         row, limit = self._rows[self._kept[index]], self._settings.max_prompt_length
         (ids,) = self._tokenise([row])
         if len(ids) > limit:  # under `error`, only a row that the bound was wrong about: it must not end the run
             side = self._settings.truncation
             ids = self._chat_tokenizer.truncate(ids, limit, "left" if side == "error" else side)
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        return Prompt(
-            token_ids=ids,
+        return Task(
+            prompt_ids=ids,
             data_source=row.data_source,
             ground_truth=row.ground_truth,
             extra_info=row.extra_info,

@@ -4,7 +4,7 @@ import re
 
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.tags import ANY_TAG, THINKING
-from rlcore.types import Completion, Prompt, Response
+from rlcore.types import Episode, Response
 
 # Tokenizers spell these in many ways: `<think>`, `[TOOL_CALLS]`, `<|tool_call|>`.
 _TAG_FOR_REWARDS = re.compile(r"(?<![a-z])(?:think|thinking|answer|tools?)(?![a-z])", re.IGNORECASE)
@@ -27,32 +27,33 @@ class ResponseReader:
         self._shown_ids = frozenset(self._tokenizer.get_vocab().values()).difference(hidden)
         self._tag_ids = {token_id for token_id, token in added.items() if ANY_TAG.fullmatch(token.content)}
 
-    def read(self, prompt: Prompt, completion: Completion) -> Response:
+    def read(self, episode: Episode) -> Response:
         """The response to grade. Its stop token is left out, unless that is a tag such as `</answer>`."""
-        stopped = completion.finish_reason == "stop"
-        token_ids = completion.token_ids
+        task = episode.task
+        stopped = episode.finish_reason == "stop"
+        token_ids = [token_id for row in episode.rows for token_id in row.response_ids]
         if stopped and self._tag_ids.isdisjoint(token_ids[-1:]):
             token_ids = token_ids[:-1]
         return Response(
             text=self._decode([token_id for token_id in token_ids if token_id in self._shown_ids]),
-            data_source=prompt.data_source,
-            ground_truth=prompt.ground_truth,
-            extra_info=prompt.extra_info,
+            data_source=task.data_source,
+            ground_truth=task.ground_truth,
+            extra_info=task.extra_info,
             cut_off=not stopped,
-            columns=prompt.columns,
-            starts_in_thinking=self._ends_in_thinking(prompt),
+            columns=task.columns,
+            starts_in_thinking=self._ends_in_thinking(episode.rows[0].prompt_ids),
         )
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
-    def _ends_in_thinking(self, prompt: Prompt) -> bool:
+    def _ends_in_thinking(self, prompt_ids: list[int]) -> bool:
         """Whether the prompt opens a thinking block for the model to continue.
 
         The opening tag must end the prompt, or start an unfinished assistant turn. Anywhere else, the instructions
         only mention it.
         """
-        text = self._decode(prompt.token_ids[-_PROMPT_END_TOKENS:])
+        text = self._decode(prompt_ids[-_PROMPT_END_TOKENS:])
         tags = list(ANY_TAG.finditer(text))
         if not tags or tags[-1][0] not in THINKING:
             return False

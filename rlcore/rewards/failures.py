@@ -7,57 +7,57 @@ from dataclasses import replace
 from statistics import fmean
 
 from rlcore.rewards.grades import NoGrades
-from rlcore.types import Grade, Trajectory
+from rlcore.types import Episode, Grade
 
 # The parts of a reward that say whether an answer was right. Left out for a failure, their means would be too high.
 _ACCURACY_PARTS = ("acc", "accuracy")
 
 
-def require_a_grade(trajectories: Sequence[Trajectory]) -> None:
+def require_a_grade(episodes: Sequence[Episode]) -> None:
     """Raises `NoGrades` if the reward failed on every sample. A greedy baseline is not a sample."""
-    samples = [trajectory for trajectory in trajectories if not trajectory.greedy]
+    samples = [episode for episode in episodes if not episode.greedy]
     if samples and all(sample.grade.error for sample in samples):
         raise NoGrades(
             f"The reward function failed on all {len(samples)} samples. On the first, {samples[0].grade.error}"
         )
 
 
-def settle_failures(trajectories: Sequence[Trajectory], failure_score: float | None = None) -> list[Trajectory]:
+def settle_failures(episodes: Sequence[Episode], failure_score: float | None = None) -> list[Episode]:
     """Gives each failed grade an accuracy of 0 and `failure_score`.
 
     Without a `failure_score` it gets the lower of 0 and its data source's lowest score, so that a failure never
     pays more than an answer that was graded.
     """
-    require_a_grade(trajectories)
+    require_a_grade(episodes)
     graded = defaultdict(list)
-    for trajectory in trajectories:
-        if not trajectory.grade.error:
-            graded[trajectory.prompt.data_source].append(trajectory.grade)
+    for episode in episodes:
+        if not episode.grade.error:
+            graded[episode.task.data_source].append(episode.grade)
     worst = {source: _worst_of(grades) for source, grades in graded.items()}
 
-    def settle(trajectory: Trajectory) -> Trajectory:
-        grade = trajectory.grade
-        stand_in = worst.get(trajectory.prompt.data_source, Grade(0.0))
+    def settle(episode: Episode) -> Episode:
+        grade = episode.grade
+        stand_in = worst.get(episode.task.data_source, Grade(0.0))
         if failure_score is not None:
             score = failure_score
         elif math.isnan(grade.score):
             score = stand_in.score
         else:  # a built-in reward has scored it as an unparsable answer
             score = min(grade.score, stand_in.score)
-        return replace(trajectory, grade=replace(grade, score=score, parts=grade.parts | stand_in.parts))
+        return replace(episode, grade=replace(grade, score=score, parts=grade.parts | stand_in.parts))
 
-    return [settle(trajectory) if trajectory.grade.error else trajectory for trajectory in trajectories]
-
-
-def failure_share(trajectories: Sequence[Trajectory]) -> float:
-    return fmean(trajectory.grade.error is not None for trajectory in trajectories)
+    return [settle(episode) if episode.grade.error else episode for episode in episodes]
 
 
-def ungraded_sources(trajectories: Sequence[Trajectory]) -> dict[str, str]:
+def failure_share(episodes: Sequence[Episode]) -> float:
+    return fmean(episode.grade.error is not None for episode in episodes)
+
+
+def ungraded_sources(episodes: Sequence[Episode]) -> dict[str, str]:
     """The data sources whose every sample failed to be graded, each with one cause."""
-    samples = [trajectory for trajectory in trajectories if not trajectory.greedy]
-    graded = {sample.prompt.data_source for sample in samples if not sample.grade.error}
-    return {s.prompt.data_source: str(s.grade.error) for s in samples if s.prompt.data_source not in graded}
+    samples = [episode for episode in episodes if not episode.greedy]
+    graded = {sample.task.data_source for sample in samples if not sample.grade.error}
+    return {s.task.data_source: str(s.grade.error) for s in samples if s.task.data_source not in graded}
 
 
 def _worst_of(grades: Sequence[Grade]) -> Grade:

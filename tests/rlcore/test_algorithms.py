@@ -139,7 +139,7 @@ def test_one_gradient_for_any_split_into_ranks_and_micro_batches(mode, aggregati
         got, summed = gradient_in_parts(objective, batch, [*parts, range(0)])
         torch.testing.assert_close(got, want)
         assert summed == pytest.approx(metrics, abs=1e-4) and not want[:, ~batch.loss_mask].any()
-        live = (batch.per_row_sum(batch.columns["live"].long()) > 0).nonzero()[:, 0].tolist()
+        live = (batch.per_episode_sum(batch.columns["live"].long()) > 0).nonzero()[:, 0].tolist()
         torch.testing.assert_close(gradient_in_parts(objective, batch, [live])[0], want)
 
 

@@ -6,7 +6,8 @@ from itertools import count, pairwise
 import pytest
 
 from rlcore.errors import UserError
-from rlcore.pipeline.schedule import Schedule
+from rlcore.pipeline.deadline_schedule import DeadlineSchedule
+from rlcore.pipeline.in_order_schedule import InOrderSchedule
 from rlcore.pipeline.split import Split, choose_split
 from rlcore.settings.schema.pipeline import PipelineSettings
 from tests.support.settings import settings_of
@@ -19,7 +20,7 @@ def simulate(rng, when_full):
     limits = {"max_generating": rng.choice([None, 1, 7, 50]), "max_queued": rng.choice([None, batch, 3 * batch])}
     settings = PipelineSettings(max_lag=lag, when_full=when_full, **limits)
     most_generating, most_queued = settings.limits(batch)
-    schedule, numbers = Schedule(settings, batch, first, last), count()
+    schedule, numbers = DeadlineSchedule(settings, batch, first, last), count()
     slots, step_ticks, tie_share = rng.choice([1, 4, 100]), rng.choice([1, 5, 60]), rng.choice([0, 0, 0.4])
     lengths, versions, steps, dropped, tied = {}, {}, [], [], []
     step, busy, stalled = first, 0, 0
@@ -38,13 +39,14 @@ def simulate(rng, when_full):
                 del lengths[group]
                 if rng.random() < tie_share:
                     tied.append(group)
-                    schedule.forget(group)
+                    schedule.reject(group, group, versions[group][0])
                 else:
                     schedule.finish(group, group, versions[group][0])
         if busy:
             if not (busy := busy - 1) and (step - schedule.version >= interval or rng.random() < 0.1):
-                schedule.version = step
-        elif groups := schedule.take():
+                schedule.publish(step)
+        elif taken := schedule.take():
+            groups, _ = taken
             step, busy = step + 1, rng.randint(1, step_ticks)
             assert len(groups) == batch and groups == sorted(groups)
             assert lag < 0 or all(step - 1 - version <= lag for group in groups for version in versions[group])
@@ -67,19 +69,47 @@ def test_the_lag_is_kept_memory_is_bounded_and_every_group_is_trained_or_counted
     assert sum(overtaken) > 50
 
 
+@pytest.mark.parametrize("most_drawn", [None, 12])
+def test_in_order_a_step_takes_the_first_useful_groups_whichever_ends_first(most_drawn):
+    for seed in range(300):
+        rng = random.Random(seed)
+        batch_size = rng.randint(1, 4)
+        at_once = batch_size + rng.choice([0, 1, 8])
+        share = rng.choice([0.15, 0.5, 1])
+        useful = [group for group in range(1000) if rng.random() < share]
+        schedule = InOrderSchedule(batch_size, at_once, most_drawn, rng.choice([None, 2]), total_steps=2)
+        assert schedule.room() == 0
+        schedule.publish(0)
+        generating, started = [], 0
+        while (taken := schedule.take()) is None:
+            for _ in range(schedule.room()):
+                schedule.start(started)
+                generating.append(started)
+                started += 1
+            assert 0 < len(generating) <= at_once
+            group = generating.pop(rng.randrange(len(generating)))
+            (schedule.finish if group in useful else schedule.reject)(group, group, 0)
+
+        want = [group for group in useful if group < (most_drawn or 1000)][:batch_size]
+        drawn = want[-1] + 1 if len(want) == batch_size else most_drawn
+        assert taken == (want, list(range(drawn, started)))
+        assert list(schedule.rejected) == [group for group in range(drawn) if group not in useful]
+        assert schedule.room() == 0 and not schedule.pending
+
+
 def test_a_step_overtakes_a_slow_group_only_while_that_has_time():
-    schedule = Schedule(PipelineSettings(max_lag=1), 1, 0, 9)
+    schedule = DeadlineSchedule(PipelineSettings(max_lag=1), 1, 0, 9)
     assert schedule.room() == 2
     for group in (0, 1):
         schedule.start(group)
     schedule.finish(1, "quick", 0)
-    assert schedule.take() == ["quick"] and schedule.room() == 0
-    schedule.version = 1
+    assert schedule.take() == (["quick"], []) and schedule.room() == 0
+    schedule.publish(1)
     schedule.start(2)
     schedule.finish(2, "later", 1)
     assert schedule.take() is None
     schedule.finish(0, "slow", 0)
-    assert schedule.take() == ["slow"]
+    assert schedule.take() == (["slow"], [])
 
 
 @pytest.mark.parametrize(

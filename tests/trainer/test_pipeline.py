@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from benchmarks import toy_task
 from rlcore.errors import RunStopped
-from rlcore.types import Completion, Grade, Prompt, Trajectory
 from tests.support import plain
+from tests.support.episodes import single_turn
 from tests.support.models import open_plain
 from tests.support.settings import sums, write_rows
 from tests.support.workers import ReusableWorker, engine_weights, read_lines, samples, weights
@@ -210,8 +210,8 @@ def test_the_log_says_once_if_long_answers_are_dropped_more(dropped_mean, warnin
 
     def groups(mean):
         lengths = (1 + int(rng.expovariate(1 / mean)) for _ in range(16))
-        completions = [Completion(0, [1] * n, [0.0] * n, [0] * n, "stop") for n in lengths]
-        return [[Trajectory(0, Prompt([1], "", "", {}), c, "", Grade(0)) for c in completions[i::4]] for i in range(4)]
+        episodes = [single_turn(tokens=length) for length in lengths]
+        return [episodes[i::4] for i in range(4)]
 
     log = StalenessTracker(said.append)
     for step in range(1, 60):

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tests.support import plain
 from tests.support.models import EOS, PAD, make_tokenizer, open_plain, save_model, scripted_model
 from tests.support.settings import sums
 from tests.support.workers import read_lines, samples
+from trainer.rollout.spec import training_spec
 
 
 def responses(folder, step=1):
@@ -254,10 +256,48 @@ def test_the_run_folder(run, model_path):
     sample = samples(folder, 2)[0]
     assert set(sample) == {
         *("input", "output", "gts", "score", "step", "data_source", "acc"),
-        *("group", "index", "prompt_ids", "response_ids", "logprobs", "finish_reason"),
+        *(
+            "group",
+            "episode",
+            "num_turns",
+            "response_mask",
+            "index",
+            "prompt_ids",
+            "response_ids",
+            "logprobs",
+            "finish_reason",
+        ),
     }
     assert [(m["training/global_step"], m["training/epoch"]) for m in metrics] == [(1, 0), (2, 1), (3, 2)]
     assert sample["input"].startswith("u:") and sample["step"] == 2
     assert AutoTokenizer.from_pretrained(folder / "final").chat_template == make_tokenizer().chat_template
     assert len({path.stat().st_mode for path in (folder / "final").iterdir()}) == 1
     assert "step 3/3" in Path(folder / "log.txt").read_text()
+
+
+def test_a_rollout_function_of_several_turns_trains_on_exactly_what_was_sampled(run, model_path, monkeypatch):
+    async def three_turns(task, client):
+        first = await client.generate(task.prompt_ids)
+        second = await client.generate([*task.prompt_ids, *first.token_ids, 7, 8])  # as after a tool's output
+        await client.generate([9, *second.token_ids])  # as after a summary
+        return client.episode()
+
+    def short_turns(*arguments):
+        spec = training_spec(*arguments)
+        return replace(spec, sampling=replace(spec.sampling, max_tokens=4), rollout=three_turns)
+
+    monkeypatch.setattr("trainer.session.training_spec", short_turns)
+    folder = run("algorithm.norm_adv_by_std_in_grpo=false", workers=2)
+    rows, model = samples(folder), open_plain(model_path())
+    assert [row["episode"] for row in rows] == [number // 2 for number in range(24)]
+    assert all(row["num_turns"] == 3 and row["response_mask"].count(0) == 2 for row in rows[::2])
+    terms = []
+    for row in rows:
+        mask = torch.tensor(row["response_mask"], dtype=torch.bool)
+        logprobs = plain.logprobs(model, row["prompt_ids"], row["response_ids"])
+        assert row["logprobs"] == pytest.approx((logprobs * mask).tolist(), abs=1e-4)
+        baseline = sum(other["score"] for other in rows if other["group"] == row["group"]) / 8
+        terms.append((baseline - row["score"]) * logprobs[mask])
+    torch.cat(terms).mean().backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    assert read_lines(folder / "metrics.jsonl")[0]["actor/grad_norm"] == pytest.approx(float(norm), rel=1e-4)

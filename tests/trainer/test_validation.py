@@ -11,8 +11,9 @@ import torch
 from rlcore.data.records import make_row
 from rlcore.sample_statistics import best_of, majority, worst_of
 from rlcore.seeds import derive_seed
-from rlcore.types import Completion, Grade, Prompt, SamplingParams, Trajectory
+from rlcore.types import Grade, SamplingParams
 from tests.support import plain
+from tests.support.episodes import single_turn
 from tests.support.models import EOS, make_tokenizer, open_plain, scripted_model
 from tests.support.settings import settings_of, sums, write_rows
 from tests.support.workers import read_lines
@@ -48,9 +49,8 @@ def test_majority(values, answers, want):
 
 def answered(source, group, *answers):
     """The right answer is "7"."""
-    prompt, completion = Prompt([1], source, "7", {}), Completion(0, [1, 2], [], [], "stop")
     grades = (Grade(2.0 * (a == "7") - 1, {"acc": a == "7", "wrong_format": a is None}, answer=a) for a in answers)
-    return [Trajectory(group, prompt, completion, "", grade) for grade in grades]
+    return [single_turn(grade, group, source, tokens=2) for grade in grades]
 
 
 def test_each_source_has_its_own_figures():

@@ -8,15 +8,15 @@ from statistics import fmean, pstdev
 
 from rlcore.rewards.failures import failure_share
 from rlcore.sample_statistics import best_of, majority, standard_error, worst_of
-from rlcore.types import Grade, Metrics, Trajectory
+from rlcore.types import Episode, Grade, Metrics
 from trainer.observability.metrics import cut_off_share, grader_errors, part_means
 
 
-def validation_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
     """Every prompt has the same number of samples, which follow one another."""
     by_source = defaultdict(list)
-    for trajectory in trajectories:
-        by_source[trajectory.prompt.data_source].append(trajectory)
+    for episode in episodes:
+        by_source[episode.task.data_source].append(episode)
     return {
         f"val-{'core' if is_core else 'aux'}/{source}/{name}": value
         for source, members in by_source.items()
@@ -29,16 +29,16 @@ def _accuracy_among_others(grade: Grade) -> float:
     return grade.accuracy if "acc" in grade.parts else min(max(grade.accuracy, 0.0), 1.0)
 
 
-def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
+def _figures(members: list[Episode]) -> Iterator[tuple[str, float, bool]]:
     """Each one's name and value, and whether it is among the few that verl calls core."""
     yield "reward/errors", grader_errors(members), False
     yield "reward/error_share", failure_share(members), False
     if grader_errors(members) == len(members):  # their scores are all stand-ins
         return
-    groups = [[t.grade for t in group] for _, group in groupby(members, attrgetter("group"))]
+    groups = [[episode.grade for episode in group] for _, group in groupby(members, attrgetter("group"))]
     n, parts = len(groups[0]), part_means(members)
     sizes = [k for k in range(2, n + 1) if k == n or k.bit_count() == 1]
-    has_answers = "wrong_format" in parts or any(t.grade.answer is not None for t in members)
+    has_answers = "wrong_format" in parts or any(episode.grade.answer is not None for episode in members)
 
     series = {"reward": [[grade.score for grade in group] for group in groups]}
     if "acc" in parts:
@@ -63,5 +63,5 @@ def _figures(members: list[Trajectory]) -> Iterator[tuple[str, float, bool]]:
     yield from ((f"{headline}/pass@{k}", fmean(best_of(group, k) for group in passes), k == n) for k in sizes)
 
     yield from ((f"{name}/mean@{n}", mean, False) for name, mean in parts.items() if name not in series)
-    yield f"response_length/mean@{n}", fmean(len(t.completion.token_ids) for t in members), False
+    yield f"response_length/mean@{n}", fmean(len(episode.sampled_ids) for episode in members), False
     yield f"cut_off/mean@{n}", cut_off_share(members), False

@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -13,22 +12,15 @@ from rlcore.rewards.failures import ungraded_sources
 from rlcore.rewards.grades import NoGrades
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.trainer import TrainerSettings
-from rlcore.types import Metrics, SamplingParams
+from rlcore.types import Metrics
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.evaluation.metrics import validation_metrics
 from trainer.health.curves import held_out_failure_share, held_out_reward, mean_rewards
 from trainer.observability.metrics_file import metrics_line
 from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch
-from trainer.rollout.collector import Collector, RolloutSpec
-
-
-def validation_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
-    held_out = settings.actor_rollout_ref.rollout.val_kwargs
-    sampling = SamplingParams(settings.validation_tokens, temperature=0, stop_ids=stop_ids)
-    if not held_out.greedy:
-        sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)
-    return RolloutSpec(sampling, held_out.n, "validation")
+from trainer.rollout.collector import Collector
+from trainer.rollout.spec import RolloutSpec
 
 
 class Validator:
@@ -38,11 +30,11 @@ class Validator:
         self,
         collector: Collector,
         prompts: PromptSet,
-        draw: RolloutSpec,
+        spec: RolloutSpec,
         recorder: Recorder,
         timed: Stopwatch,
     ) -> None:
-        self._collector, self._prompts, self._draw = collector, prompts, draw
+        self._collector, self._prompts, self._spec = collector, prompts, spec
         self._recorder, self._timed = recorder, timed
 
     def validate(self, step: int, required: bool = False) -> Metrics:
@@ -50,16 +42,16 @@ class Validator:
         prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
         try:
             with self._timed("testing"):
-                trajectories = self._collector.collect(prompts, self._draw)
+                episodes = self._collector.collect(prompts, self._spec)
         except NoGrades as error:
             if required or step == 0:
                 raise
             self._recorder.console.warn(f"step {step} has no validation. {error}")  # not worth the training so far
             return {f"val-aux/{source}/reward/error_share": 1.0 for source in {p.data_source for p in prompts.values()}}
-        for source, cause in ungraded_sources(trajectories).items():
+        for source, cause in ungraded_sources(episodes).items():
             self._recorder.console.warn(f"held-out {source} has no figures: every grade failed, one since {cause}")
-        self._recorder.record_validation(step, trajectories)
-        return validation_metrics(trajectories)
+        self._recorder.record_validation(step, episodes)
+        return validation_metrics(episodes)
 
 
 def validation_steps(settings: Settings, last_step: int) -> set[int]:

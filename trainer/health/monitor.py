@@ -6,7 +6,7 @@ from rlcore.checkpoint import Progress
 from rlcore.errors import RunStopped
 from rlcore.repetition import loops
 from rlcore.settings.schema import Settings
-from rlcore.types import History, Metrics, Trajectory
+from rlcore.types import Episode, History, Metrics
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.health.collapse import sound_steps
 from trainer.health.curves import CHANGED, Curves, comparable
@@ -16,13 +16,13 @@ from trainer.health.stall import StallGuard
 from trainer.observability.console import Console
 from trainer.observability.metrics import health_metrics
 from trainer.observability.tracking import Tracking
-from trainer.rollout.experience import Samples
+from trainer.rollout.step_episodes import StepEpisodes
 from trainer.wording import count, shorten
 
 _SHOWN_BY = {
-    "repetition": lambda t: loops(t.completion.token_ids),
-    "truncation": lambda t: t.cut_off,
-    "failed_grades": lambda t: t.grade.error is not None,
+    "repetition": lambda episode: loops(episode.sampled_ids),
+    "truncation": lambda episode: episode.truncated,
+    "failed_grades": lambda episode: episode.grade.error is not None,
     **dict.fromkeys(["dead_reward", "no_signal", "entropy"], lambda _: True),
 }
 
@@ -40,7 +40,7 @@ class Monitor:
     def __init__(self, settings: Settings, folder: RunFolder, tracking: Tracking, console: Console) -> None:
         self._settings, self._folder, self._tracking, self._console = settings, folder, tracking, console
         self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder.path), 0
-        self._samples: Sequence[Trajectory] = []
+        self._samples: Sequence[Episode] = []
         self._changed = False
         self._stall_guard = StallGuard()
 
@@ -61,7 +61,7 @@ class Monitor:
         if self._settings.health.action != "warn" and (ending := self._judge()):  # as after a stop
             raise ending
 
-    def measure(self, samples: Samples) -> Metrics:
+    def measure(self, samples: StepEpisodes) -> Metrics:
         """Comes before the step's `watch`."""
         self._samples, changed, self._changed = samples.reported, self._changed, False
         return health_metrics(samples, self._settings) | ({CHANGED: 1} if changed else {})

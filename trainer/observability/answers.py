@@ -7,7 +7,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rlcore.errors import UserError
 from rlcore.paths import replace_text
-from rlcore.types import Trajectory
+from rlcore.types import Episode
 from trainer.wording import excerpt
 
 ANSWERS = "answers.json"
@@ -46,20 +46,20 @@ class Answers:
     def __init__(self, folder: Path) -> None:
         self._folder, self._followed = folder, {entry.question: entry for entry in read_answers(folder)}
 
-    def note(self, step: int, firsts: Sequence[Trajectory]) -> None:
-        for t in firsts:
-            question = excerpt(t.prompt.question, _CHARACTERS)
+    def note(self, step: int, firsts: Sequence[Episode]) -> None:
+        for episode in firsts:
+            question = excerpt(episode.task.question, _CHARACTERS)
             if question not in self._followed and len(self._followed) < _PROMPTS:
                 self._followed[question] = Followed(
-                    question=question, expected=excerpt(str(t.prompt.ground_truth), 200)
+                    question=question, expected=excerpt(str(episode.task.ground_truth), 200)
                 )
             if entry := self._followed.get(question):
                 answer = Answer(
                     step=step,
-                    text=excerpt(t.text, _CHARACTERS),
-                    score=t.grade.score,
-                    cut_off=t.cut_off,
-                    grade_failed=bool(t.grade.error),
+                    text=excerpt(episode.text, _CHARACTERS),
+                    score=episode.grade.score,
+                    cut_off=episode.truncated,
+                    grade_failed=bool(episode.grade.error),
                 )
                 entry.answers = [*(first for first in entry.answers[:1] if first.step < step), answer]
 

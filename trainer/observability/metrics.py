@@ -12,42 +12,42 @@ from rlcore.repetition import loops
 from rlcore.rewards.failures import failure_share
 from rlcore.settings.names import GROUP_ESTIMATORS
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics, Trajectory
+from rlcore.types import Episode, Metrics
 from trainer.health.curves import FAILURE_SHARE, REPEATING, TIED
-from trainer.rollout.experience import Samples
+from trainer.rollout.step_episodes import StepEpisodes
 
 
-def sample_metrics(samples: Samples) -> Metrics:
-    if not (trajectories := samples.reported):
+def sample_metrics(samples: StepEpisodes) -> Metrics:
+    if not (episodes := samples.reported):
         return samples.metrics
     series: dict[str, Sequence[float]] = {
-        "critic/score": [t.grade.score for t in trajectories],
-        "critic/greedy_score": [t.grade.score for t in samples.greedy],
-        "prompt_length": [len(t.prompt.token_ids) for t in trajectories],
-        "response_length": [len(t.completion.token_ids) for t in trajectories],
+        "critic/score": [episode.grade.score for episode in episodes],
+        "critic/greedy_score": [episode.grade.score for episode in samples.greedy],
+        "prompt_length": [len(episode.task.prompt_ids) for episode in episodes],
+        "response_length": [len(episode.sampled_ids) for episode in episodes],
     }
-    metrics = {FAILURE_SHARE: failure_share(trajectories)} | samples.metrics  # a group filter counts all that it drew
+    metrics = {FAILURE_SHARE: failure_share(episodes)} | samples.metrics  # a group filter counts all that it drew
     for name, values in series.items():
         metrics |= spread(name, torch.tensor(values, dtype=torch.float64))
-    metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(trajectories).items()}
+    metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(episodes).items()}
     return metrics | {
-        "response_length/clip_ratio": cut_off_share(trajectories),
-        "reward/errors": grader_errors([*trajectories, *samples.greedy]),
+        "response_length/clip_ratio": cut_off_share(episodes),
+        "reward/errors": grader_errors([*episodes, *samples.greedy]),
         "reward/ungraded_samples": len(samples.ungraded),
         "perf/total_num_tokens": sum(series["prompt_length"]) + sum(series["response_length"]),
     }
 
 
-def health_metrics(samples: Samples, settings: Settings) -> Metrics:
+def health_metrics(samples: StepEpisodes, settings: Settings) -> Metrics:
     """What the detectors need of the samples. A tie matters only where a group's rewards are compared."""
     if not samples.trained:
         return {}
-    metrics = {REPEATING: fmean(loops(t.completion.token_ids) for t in samples.trained)}
+    metrics = {REPEATING: fmean(loops(episode.sampled_ids) for episode in samples.trained)}
     compares = settings.algorithm.adv_estimator in GROUP_ESTIMATORS and settings.actor_rollout_ref.rollout.n > 1
     if compares or samples.greedy:
         scores = defaultdict(set)
-        for trajectory in (*samples.trained, *samples.greedy):
-            scores[trajectory.group].add(trajectory.grade.score)
+        for episode in (*samples.trained, *samples.greedy):
+            scores[episode.group].add(episode.grade.score)
         metrics[TIED] = fmean(len(distinct) == 1 for distinct in scores.values())
     return metrics
 
@@ -66,18 +66,18 @@ def spread(name: str, values: Tensor) -> Metrics:
     return {f"{name}/{figure}": float(getattr(values, figure)()) for figure in ("mean", "max", "min") if len(values)}
 
 
-def part_means(trajectories: Sequence[Trajectory]) -> Metrics:
+def part_means(episodes: Sequence[Episode]) -> Metrics:
     """Each over the samples that have the part."""
     parts = defaultdict(list)
-    for trajectory in trajectories:
-        for name, value in trajectory.grade.parts.items():
+    for episode in episodes:
+        for name, value in episode.grade.parts.items():
             parts[name].append(value)
     return {name: fmean(values) for name, values in parts.items()}
 
 
-def cut_off_share(trajectories: Sequence[Trajectory]) -> float:
-    return fmean(t.cut_off for t in trajectories)
+def cut_off_share(episodes: Sequence[Episode]) -> float:
+    return fmean(episode.truncated for episode in episodes)
 
 
-def grader_errors(trajectories: Sequence[Trajectory]) -> int:
-    return sum(t.grade.error is not None for t in trajectories)
+def grader_errors(episodes: Sequence[Episode]) -> int:
+    return sum(episode.grade.error is not None for episode in episodes)

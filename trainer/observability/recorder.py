@@ -4,6 +4,7 @@ import random
 import traceback
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -11,7 +12,7 @@ from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import first_line
 from rlcore.rewards.failures import failure_share
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics, Trajectory
+from rlcore.types import Episode, Metrics
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.health.curves import FAILURE_SHARE, mean_rewards
 from trainer.health.failed_grades import beside_reward, percent
@@ -60,23 +61,23 @@ class Recorder:
     ) -> None:
         self.console, self._folder, self._tracking, self._chat_tokenizer = console, folder, tracking, chat_tokenizer
         self._settings, self._streams, self._total_steps = settings.trainer, settings.streams, total_steps
-        self._validations: dict[int, Sequence[Trajectory]] = {}  # the first and the latest, by step
+        self._validations: dict[int, Sequence[Episode]] = {}  # the first and the latest, by step
         self._answers, self._validates = (
             Answers(folder.path),
             settings.data.val_files and settings.trainer.test_freq > 0,
         )
 
-    def record_samples(self, step: int, trajectories: Sequence[Trajectory]) -> None:
-        self._folder.write_samples("rollouts", step, self._records(step, trajectories))
+    def record_samples(self, step: int, episodes: Sequence[Episode]) -> None:
+        self._folder.write_samples("rollouts", step, self._records(step, episodes))
         if not self._validates:
-            self._answers.note(step, _first_samples(trajectories))
+            self._answers.note(step, _first_samples(episodes))
 
-    def record_validation(self, step: int, trajectories: Sequence[Trajectory]) -> None:
+    def record_validation(self, step: int, episodes: Sequence[Episode]) -> None:
         """Comes before the step's metrics."""
-        self._folder.write_samples("validation", step, self._records(step, trajectories))
-        self._validations = dict(list(self._validations.items())[:1]) | {step: trajectories}
+        self._folder.write_samples("validation", step, self._records(step, episodes))
+        self._validations = dict(list(self._validations.items())[:1]) | {step: episodes}
         if self._validates or self._settings.val_only:
-            self._answers.note(step, _first_samples(trajectories))
+            self._answers.note(step, _first_samples(episodes))
 
     def record_metrics(self, step: int, metrics: Metrics, time_left: str = "") -> None:
         shown = self._choose(self._validations.get(step, []))
@@ -121,10 +122,10 @@ class Recorder:
         firsts = {step: _first_samples(answers) for step, answers in self._validations.items()}
         for versions in list(zip(*firsts.values(), strict=True))[: self._settings.show_answers]:
             self._show(dict(zip(firsts, versions, strict=True)))
-        means = [
-            f"{fmean(t.grade.score for t in samples):.3f}{beside_reward(failure_share(samples))} at step {step}"
-            for step, samples in self._validations.items()
-        ]
+        means = []
+        for step, episodes in self._validations.items():
+            mean = fmean(episode.grade.score for episode in episodes)
+            means.append(f"{mean:.3f}{beside_reward(failure_share(episodes))} at step {step}")
         self.console.say(f"\nHeld-out reward: {', '.join(means)}.")
 
     def _lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
@@ -147,47 +148,56 @@ class Recorder:
                 figures.append(f" | failed grades {errors} ({percent(metrics[f'{aux}/reward/error_share'])})")
             yield f"{label}held-out {source}: {''.join(figures)}"
 
-    def _choose(self, validation: Sequence[Trajectory]) -> list[Trajectory]:
+    def _choose(self, validation: Sequence[Episode]) -> list[Episode]:
         """Answers to the same prompts each time."""
         answers = _first_samples(validation)
         return random.Random(self._settings.seed).sample(answers, min(self._settings.log_val_generations, len(answers)))
 
-    def _show(self, versions: dict[int, Trajectory]) -> None:
-        prompt = next(iter(versions.values())).prompt
+    def _show(self, versions: dict[int, Episode]) -> None:
+        prompt = next(iter(versions.values())).task
         self.console.say(f"\n{shorten(prompt.question)}  (expected: {shorten(str(prompt.ground_truth))})")
         for step, answer in versions.items():
-            cut = " [cut off]" if answer.cut_off else ""
+            cut = " [cut off]" if answer.truncated else ""
             failed = " [grade failed]" if answer.grade.error else ""
             self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{cut}{failed}")
 
-    def _table(self, step: int, answers: Sequence[Trajectory]) -> list[Sample]:
+    def _table(self, step: int, answers: Sequence[Episode]) -> list[Sample]:
         return [
             record | {"gts": str(record["gts"])} for record in self._records(step, answers)
         ]  # a column has one type
 
-    def _records(self, step: int, trajectories: Sequence[Trajectory]) -> Iterator[dict[str, Any]]:
+    def _records(self, step: int, episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
+        """The lines of a samples file: one for each training row. Every row repeats what belongs to its episode."""
         decode = cache(self._chat_tokenizer.decode)
-        for t in trajectories:
-            record = {
-                "input": decode(tuple(t.prompt.token_ids)),
-                "output": t.text,
-                "gts": t.prompt.ground_truth,
-                "score": t.grade.score,
-                "step": step,
-                "data_source": t.prompt.data_source,
-                "group": t.group,
-                "index": t.prompt.index,
-                "prompt_ids": t.prompt.token_ids,
-                "response_ids": t.completion.token_ids,
-                "logprobs": t.completion.logprobs,
-                **({"weight_versions": t.completion.weight_versions} if self._streams else {}),
-                "finish_reason": t.completion.finish_reason,
-                **({} if t.grade.answer is None else {"pred": t.grade.answer}),
-                **({"grader_error": t.grade.error} if t.grade.error else {}),
-            }
-            own = t.grade.parts | t.grade.texts
-            yield {f"reward_{name}" if name in record else name: value for name, value in own.items()} | record
+        for number, episode in enumerate(episodes):
+            for row in episode.rows:
+                record = {
+                    "input": decode(tuple(row.prompt_ids)),
+                    "output": episode.text,
+                    "gts": episode.task.ground_truth,
+                    "score": episode.grade.score,
+                    "step": step,
+                    "data_source": episode.task.data_source,
+                    "group": episode.group,
+                    "episode": number,
+                    "index": episode.task.index,
+                    "num_turns": episode.num_turns,
+                    "prompt_ids": row.prompt_ids,
+                    "response_ids": row.response_ids,
+                    "response_mask": list(map(int, row.loss_mask)),
+                    "logprobs": row.logprobs,
+                    "finish_reason": episode.finish_reason,
+                }
+                if self._streams:
+                    record["weight_versions"] = row.weight_versions
+                if episode.grade.answer is not None:
+                    record["pred"] = episode.grade.answer
+                if episode.grade.error:
+                    record["grader_error"] = episode.grade.error
+                own = episode.grade.parts | episode.grade.texts
+                yield {f"reward_{name}" if name in record else name: value for name, value in own.items()} | record
 
 
-def _first_samples(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    return [t for index, t in enumerate(trajectories) if not index or t.group != trajectories[index - 1].group]
+def _first_samples(episodes: Sequence[Episode]) -> list[Episode]:
+    """The first episode of each group."""
+    return [next(group) for _, group in groupby(episodes, key=lambda episode: episode.group)]

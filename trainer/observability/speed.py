@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -9,8 +10,8 @@ import torch
 from rlcore import roofline
 from rlcore.batching.packing import shared_prefix
 from rlcore.settings.schema import Settings
-from rlcore.types import Metrics, Trajectory
-from trainer.rollout.experience import Samples
+from rlcore.types import Episode, Metrics
+from trainer.rollout.step_episodes import StepEpisodes
 from workers.cluster.devices import Devices
 
 
@@ -22,19 +23,19 @@ class Speedometer:
     training: Devices
     workers: int  # any that only generate included
 
-    def measure(self, samples: Samples, metrics: Metrics) -> Metrics:
+    def measure(self, samples: StepEpisodes, metrics: Metrics) -> Metrics:
         """`metrics` are the step's, with its timings."""
         seconds = {
             name.removeprefix("timing_s/"): value for name, value in metrics.items() if name.startswith("timing_s/")
         }
-        generated = sum(len(t.completion.token_ids) for t in samples.trained)
-        total = generated + sum(len(t.prompt.token_ids) for t in samples.trained)
+        generated = sum(len(episode.sampled_ids) for episode in samples.trained)
+        total = generated + sum(len(episode.task.prompt_ids) for episode in samples.trained)
         tokens = {"gen": generated, **dict.fromkeys(["ref", "values", "update_critic", "update_actor"], total)}
         speeds = {"perf/time_per_step": seconds["step"], "perf/throughput": total / seconds["step"] / self.workers}
         speeds |= {f"timing_per_token_ms/{p}": 1000 * seconds[p] / n for p, n in tokens.items() if p in seconds and n}
         return speeds | (self._beside_the_roofline(samples, seconds, metrics) if samples.trained else {})
 
-    def _beside_the_roofline(self, samples: Samples, seconds: Metrics, metrics: Metrics) -> Metrics:
+    def _beside_the_roofline(self, samples: StepEpisodes, seconds: Metrics, metrics: Metrics) -> Metrics:
         settings, rates, devices, actor = self.settings, self.rates, self.training.workers, self.models["actor"]
         work, rooflines, shares = _work(samples.trained), Metrics(), Metrics()
         for phase, role in {"old_log_prob": "actor", "ref": "actor", "values": "critic"}.items():
@@ -57,10 +58,15 @@ class Speedometer:
         return shares | {f"perf/floor_s/{phase}": value for phase, value in rooflines.items()}
 
 
-def _work(trajectories: Sequence[Trajectory]) -> roofline.Work:
-    groups, prompts, lengths = np.array(
-        [(t.group, len(t.prompt.token_ids), len(t.completion.token_ids)) for t in trajectories]
-    ).T
-    by_group = {t.group: t.prompt.token_ids for t in trajectories}
-    opening = shared_prefix([torch.tensor(token_ids) for token_ids in by_group.values()])
-    return roofline.Work(np.unique(groups, return_inverse=True)[1], prompts, lengths, len(opening))
+def _work(episodes: Sequence[Episode]) -> roofline.Work:
+    """Neighbouring rows with one prompt compute it once."""
+    rows = [row for episode in episodes for row in episode.rows]
+    prompts = [row.prompt_ids for row in rows]
+    is_new_prompt = [number == 0 or prompt != prompts[number - 1] for number, prompt in enumerate(prompts)]
+    prefix = shared_prefix([torch.tensor(prompt) for prompt in compress(prompts, is_new_prompt)])
+    return roofline.Work(
+        groups=np.cumsum(is_new_prompt) - 1,
+        prompt_lengths=np.array([len(prompt) for prompt in prompts]),
+        lengths=np.array([len(row.response_ids) for row in rows]),
+        opening=len(prefix),
+    )

@@ -1,67 +1,59 @@
-"""From prompts to graded trajectories. Grading starts as each response finishes, while the rest generate."""
+"""From tasks to graded episodes. Each episode is graded as it ends, while the others still generate."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import partial
 from typing import Any, TypeVar
 
 from rlcore.data.responses import ResponseReader
-from rlcore.data.tokenize import ChatTokenizer
 from rlcore.rewards.failures import settle_failures
 from rlcore.secrets.redaction import redact
 from rlcore.seeds import derive_seed
-from rlcore.settings.schema import Settings
-from rlcore.types import Completion, Grade, Prompt, Request, Response, SamplingParams, Trajectory
+from rlcore.types import Completion, Episode, Grade, Group, Response, SamplingParams, Task
+from trainer.rollout.client import EpisodeClient, RequestBatcher
 from trainer.rollout.engines import Engines
 from trainer.rollout.reward_model import RewardModel
+from trainer.rollout.spec import RolloutSpec
 from workers.reward.pool import RewardPool
 
-Group = list[Trajectory]
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class RolloutSpec:
-    """How each prompt is answered."""
+class Grading:
+    """All that it takes to give an episode its reward."""
 
-    sampling: SamplingParams
-    samples: int
-    purpose: str = "sample"  # each has seeds of its own
-    greedy: bool = False  # one more response, in the same pass and on the same prefill
-
-
-def _without_secrets(grade: Grade) -> Grade:
-    """A reward's error or strings may quote its key, and they are saved with the sample."""
-    return replace(
-        grade,
-        error=grade.error and redact(grade.error),
-        texts={name: redact(text) for name, text in grade.texts.items()},
-    )
+    reader: ResponseReader
+    pool: RewardPool
+    reward_model: RewardModel | None
+    failure_score: float | None
 
 
 class Collector:
-    """Generation and grading go on in `events`, on a thread of their own. `start` and the coroutines are for there."""
+    """Runs rollout functions and rewards on the event loop `events`, which has a thread of its own.
+
+    Call `start` and the coroutines on that loop, and the other methods on the main thread. Tasks are given by their
+    positions in the run, which seed their episodes.
+    """
 
     def __init__(
         self,
         engines: Engines,
         events: asyncio.AbstractEventLoop,
-        rewards: RewardPool,
-        chat_tokenizer: ChatTokenizer,
-        settings: Settings,
+        grading: Grading,
+        seed: int,
+        max_model_len: int | None,
         warn: Callable[[str], None],
-        reward_model: RewardModel | None = None,
     ) -> None:
-        self._engines, self._rewards, self._reward_model = engines, rewards, reward_model
-        self._reader = ResponseReader(chat_tokenizer)
-        self._events, self._seed, self._warn = events, settings.sampling_seed, warn
-        self._failure_score = settings.reward.failure_score
-        self._max_model_len = settings.actor_rollout_ref.rollout.max_model_len
-        self._request_ids, self._in_flight = count(), set[int]()
-        self._streams: set[asyncio.Future[None]] = set()
+        self._engines = engines
+        self._events = events
+        self._grading = grading
+        self._seed = seed
+        self._warn = warn
+        self._batcher = RequestBatcher(engines, max_model_len)
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Waits for `work`, with the engines awake."""
@@ -75,113 +67,107 @@ class Collector:
             self._engines.wake()
         return result.result()
 
-    def tell(self, work: Coroutine[Any, Any, None]) -> None:
-        """For `work` that waits for no engine."""
+    def run_without_engines(self, work: Coroutine[Any, Any, None]) -> None:
+        """Waits for `work`, which must wait for no engine."""
         asyncio.run_coroutine_threadsafe(work, self._events).result()
 
-    def collect(self, prompts: Mapping[int, Prompt], draw: RolloutSpec) -> list[Trajectory]:
-        """`prompts` is keyed by position in the run. The result is in that order, then by sample number."""
+    def collect(self, tasks: Mapping[int, Task], spec: RolloutSpec) -> list[Episode]:
+        """Returns the tasks' episodes with their final rewards, in the order of the tasks."""
 
-        async def groups() -> list[Group]:
-            return await asyncio.gather(*self.start(prompts, draw).values())
+        async def all_groups() -> list[Group]:
+            return await asyncio.gather(*self.start(tasks, spec).values())
 
-        return self.finish([trajectory for group in self.run(groups()) for trajectory in group])
+        return self.finish([episode for group in self.run(all_groups()) for episode in group])
 
-    async def sample(self, prompts: Mapping[int, Prompt], sampling: SamplingParams, purpose: str) -> list[Completion]:
-        """One response to each prompt, with no grade."""
-        groups = [
-            [self._request(prompt, sampling, derive_seed(self._seed, purpose, group))]
-            for group, prompt in prompts.items()
-        ]
-        return await asyncio.gather(*self._generate(groups).values())
-
-    def start(self, prompts: Mapping[int, Prompt], draw: RolloutSpec) -> dict[int, asyncio.Future[Group]]:
-        """Adds the prompts to what the engines are doing. Each group comes as it is graded, and is yet to `finish`."""
-        greedy = replace(draw.sampling, temperature=0, top_p=1.0, top_k=-1)
-        requests = {
-            group: [
-                self._request(prompt, how, derive_seed(self._seed, draw.purpose, group, i))
-                for i, how in enumerate([draw.sampling] * draw.samples + [greedy] * draw.greedy)
+    def start(self, tasks: Mapping[int, Task], spec: RolloutSpec) -> dict[int, asyncio.Future[Group]]:
+        """Starts the tasks' episodes. Each group is done once the reward functions have graded it."""
+        running = {
+            position: [
+                asyncio.create_task(self._roll_out(task, position, number, sampling, spec))
+                for number, sampling in enumerate(spec.sampling_of_episodes())
             ]
-            for group, prompt in prompts.items()
+            for position, task in tasks.items()
         }
-        arrivals = self._generate(list(requests.values()))
 
-        async def graded(groups: Sequence[int]) -> dict[int, Group]:
-            owners = {request.id: group for group in groups for request in requests[group]}
-            responses: dict[int, Response] = {}
+        async def group_of(graded: asyncio.Future[list[Episode]], position: int) -> Group:
+            return [episode for episode in await graded if episode.group == position]
 
-            async def as_they_finish() -> AsyncIterator[tuple[int, Response]]:
-                for arrival in asyncio.as_completed([arrivals[number] for number in owners]):
-                    number = (completion := await arrival).request_id
-                    responses[number] = self._reader.read(prompts[owners[number]], completion)
-                    yield number, responses[number]
+        # The `batch` reward manager gets all the groups in one call.
+        calls = [list(tasks)] if self._grading.pool.all_at_once else [[position] for position in tasks]
+        groups: dict[int, asyncio.Future[Group]] = {}
+        for positions in calls:
+            episodes = [episode for position in positions for episode in running[position]]
+            graded = asyncio.create_task(self._grade(episodes))
+            graded.add_done_callback(partial(_cancel, episodes))
+            groups |= {position: asyncio.create_task(group_of(graded, position)) for position in positions}
+        return groups
 
-            grades = await self._rewards.grade(as_they_finish())
-            return {
-                group: [
-                    Trajectory(
-                        group,
-                        prompts[group],
-                        arrivals[r.id].result(),
-                        responses[r.id].text,
-                        _without_secrets(grades[r.id]),
-                        i == draw.samples,
-                    )
-                    for i, r in enumerate(requests[group])
-                ]
-                for group in groups
-            }
-
-        async def member(call: asyncio.Future[dict[int, Group]], group: int) -> Group:
-            return (await call)[group]
-
-        together = [list(prompts)] if self._rewards.all_at_once else [[group] for group in prompts]
-        calls = [(asyncio.ensure_future(graded(groups)), groups) for groups in together]
-        return {group: asyncio.ensure_future(member(call, group)) for call, groups in calls for group in groups}
-
-    async def stop(self) -> None:
-        """Aborts what is still being generated, and waits until the engines are idle."""
-        while self._streams:
-            if self._in_flight:  # again and again, since an abort may overtake its request
-                self._engines.abort(list(self._in_flight))
-            await asyncio.wait(self._streams, timeout=1)
-
-    def finish(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-        """Adds the reward model's scores, and gives each failed grade one."""
-        if self._reward_model:
-            trajectories = self._reward_model.add_scores(trajectories)
-        settled = settle_failures(trajectories, self._failure_score)
-        if failures := [t.grade for t in settled if t.grade.error]:
+    def finish(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Adds the reward model's scores, and gives each failed grade its score. Both need all of a step's episodes."""
+        if self._grading.reward_model:
+            episodes = self._grading.reward_model.add_scores(episodes)
+        settled = settle_failures(episodes, self._grading.failure_score)
+        if failures := [episode.grade for episode in settled if episode.grade.error]:
             self._warn(
                 f"the reward failed on {len(failures)} of {len(settled)} samples. "
                 f"The first was given the score {failures[0].score:g}, since {failures[0].error}"
             )
         return settled
 
-    def _request(self, prompt: Prompt, sampling: SamplingParams, seed: int) -> Request:
-        """As in verl, `max_model_len` shortens the response of a long prompt."""
-        if self._max_model_len:
-            room = self._max_model_len - len(prompt.token_ids)
-            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
-        return Request(next(self._request_ids), prompt.token_ids, sampling, seed)
+    async def sample(self, tasks: Mapping[int, Task], sampling: SamplingParams, purpose: str) -> list[Completion]:
+        """One completion of each task's prompt, with no rollout function and no grade."""
+        results = [
+            self._batcher.submit(position, task.prompt_ids, sampling, derive_seed(self._seed, purpose, position))
+            for position, task in tasks.items()
+        ]
+        return await asyncio.gather(*results)
 
-    def _generate(self, groups: list[list[Request]]) -> dict[int, asyncio.Future[Completion]]:
-        arrivals = {request.id: self._events.create_future() for group in groups for request in group}
-        self._in_flight.update(arrivals)
+    async def abort_all(self) -> None:
+        """Aborts what is still being generated, and waits until the engines are idle."""
+        await self._batcher.abort_all()
 
-        async def deliver() -> None:
-            try:
-                async for completions in self._engines.generate(groups):
-                    for completion in completions:
-                        self._in_flight.discard(completion.request_id)
-                        if not (arrival := arrivals[completion.request_id]).done():
-                            arrival.set_result(completion)
-            except Exception as error:
-                for arrival in arrivals.values():
-                    if not arrival.done():
-                        arrival.set_exception(error)
+    async def _roll_out(
+        self, task: Task, position: int, number: int, sampling: SamplingParams, spec: RolloutSpec
+    ) -> Episode:
+        def seed_of_turn(turn: int) -> int:
+            place = (position, number, turn) if turn else (position, number)
+            return derive_seed(self._seed, spec.purpose, *place)
 
-        self._streams.add(stream := asyncio.ensure_future(deliver()))
-        stream.add_done_callback(self._streams.discard)
-        return arrivals
+        episode = await spec.rollout(task, EpisodeClient(self._batcher, task, position, sampling, seed_of_turn))
+        return replace(episode, greedy=number == spec.samples)
+
+    async def _grade(self, running: Sequence[asyncio.Task[Episode]]) -> list[Episode]:
+        """Hands each episode to the reward as it ends. Returns them all, in their order."""
+        numbers = {episode: number for number, episode in enumerate(running)}
+        ended: asyncio.Queue[asyncio.Task[Episode]] = asyncio.Queue()
+        for episode in running:
+            episode.add_done_callback(ended.put_nowait)
+        texts: dict[int, str] = {}
+
+        async def responses() -> AsyncIterator[tuple[int, Response]]:
+            for _ in running:
+                episode = await ended.get()
+                response = self._grading.reader.read(episode.result())
+                texts[numbers[episode]] = response.text
+                yield numbers[episode], response
+
+        grades = await self._grading.pool.grade(responses())
+        return [
+            replace(episode.result(), text=texts[number], grade=_without_secrets(grades[number]))
+            for episode, number in numbers.items()
+        ]
+
+
+def _cancel(episodes: Sequence[asyncio.Task[Episode]], _: object) -> None:
+    """Ends the episodes of a group that has failed or was cancelled, so that they start no further turn."""
+    for episode in episodes:
+        episode.cancel()
+
+
+def _without_secrets(grade: Grade) -> Grade:
+    """A reward's error or strings may quote its key, and they are saved with the sample."""
+    return replace(
+        grade,
+        error=grade.error and redact(grade.error),
+        texts={name: redact(text) for name, text in grade.texts.items()},
+    )

@@ -11,7 +11,7 @@ from rlcore.pretrained import locate, open_config, open_tokenizer
 from rlcore.rewards.grades import failed
 from rlcore.settings.schema.reward import RewardModelSettings, RewardSettings
 from rlcore.settings.schema.roles import ModelSettings
-from rlcore.types import Grade, Trajectory
+from rlcore.types import Episode, Grade
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.engines import Engines
 
@@ -55,17 +55,17 @@ class RewardModel:
         self._engines, self._reader, self._timed = engines, reader, timed
         self._weight, self._alone = settings.weights.get("reward_model", 1.0), not settings.function_weights
 
-    def add_scores(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    def add_scores(self, episodes: Sequence[Episode]) -> list[Episode]:
         with self._timed("reward_model"):
             rows = self._reader.encode(
-                [[*t.prompt.messages, {"role": "assistant", "content": t.text}] for t in trajectories]
+                [[*episode.task.messages, {"role": "assistant", "content": episode.text}] for episode in episodes]
             )
             order = sorted(range(len(rows)), key=lambda row: len(rows[row]))  # so that little is padded
             batch = Batch.from_rows([rows[row] for row in order], [[]] * len(order), order)
             scores = dict(zip(order, self._engines.judge(batch).tolist(), strict=True))
         return [
-            replace(t, grade=self._with_score(t.grade, scores[row], self._reader.is_full(rows[row])))
-            for row, t in enumerate(trajectories)
+            replace(episode, grade=self._with_score(episode.grade, scores[row], self._reader.is_full(rows[row])))
+            for row, episode in enumerate(episodes)
         ]
 
     def _with_score(self, grade: Grade, score: float, truncated: bool) -> Grade:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlcore.types import Metrics
-from trainer.rollout.collector import Group
+from rlcore.types import Group, Metrics
 
 _FEWEST_GROUPS, _NOTABLE_RATIO, _STANDARD_ERRORS = 32, 1.1, 3
 
@@ -48,7 +47,7 @@ class StalenessTracker:
         versions = list[int]()
         for group in trained:
             self._trained.add(_lengths(group))
-            versions += [version for t in group if not t.greedy for version in t.completion.weight_versions]
+            versions += [version for episode in group if not episode.greedy for version in episode.sampled_versions]
         self._compare()
         metrics: Metrics = {"pipeline/dropped_samples": self._lost}
         if self._lost:
@@ -74,4 +73,4 @@ class StalenessTracker:
 
 
 def _lengths(group: Group) -> list[int]:
-    return [len(t.completion.token_ids) for t in group if not t.greedy]
+    return [len(episode.sampled_ids) for episode in group if not episode.greedy]

@@ -75,7 +75,7 @@ def open_inputs(settings: Settings) -> Inputs:
             "Lower the batch size, or add rows."
         )
     check_validation_size(settings, len(validation))
-    check_room_to_respond(settings, (len(p[row].token_ids) for p in (training, validation) for row in range(len(p))))
+    check_room_to_respond(settings, (len(p[row].prompt_ids) for p in (training, validation) for row in range(len(p))))
     sources = Counter() if settings.custom_reward_function.path else training.data_sources + validation.data_sources
     graders = {source: name for source, _ in sources.most_common() if (name := grader_name(source, settings.reward))}
     if reader:  # a template that refuses these prompts does so before any weights load

@@ -34,7 +34,7 @@ class WorkerGroups:
     balance: Balance | None = None
     replicas: Sequence[Replica] = ()
 
-    def groups(self) -> dict[str, WorkerGroup]:
+    def by_name(self) -> dict[str, WorkerGroup]:
         """Those that are at work, by what their workers are called."""
         engines = {f"engine {number} worker": r.workers for number, r in enumerate(self.replicas) if r.serves}
         return {"worker": self.workers, **engines}

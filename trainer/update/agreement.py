@@ -1,7 +1,6 @@
 """Checks at each step that the engine and the trainer hold one policy."""
 
 import math
-from collections.abc import Mapping
 
 import torch
 
@@ -10,21 +9,11 @@ from rlcore.batching.batch import Batch
 from rlcore.errors import RunStopped
 from rlcore.settings.schema.roles import WorkerSettings
 from rlcore.settings.verl_keys import ROLLOUT
-from rlcore.types import Metrics, Prompt, SamplingParams
-from trainer.rollout.collector import Collector
+from rlcore.types import Metrics
 
-PROBE_PROMPTS, _PROBE_TOKENS = 8, 32
 PROBE_METRIC = "pipeline/probe_logprobs_diff_mean"
 # Far above rounding, and far below what other weights give.
 _FLOAT32_LIMIT, _BFLOAT16_LIMIT = 0.01, 0.3
-
-
-async def draw_probe(collector: Collector, prompts: Mapping[int, Prompt], sampling: SamplingParams) -> Batch:
-    """Short samples with no truncation or penalty, for an engine whose log-probs would include those."""
-    plain = SamplingParams(min(sampling.max_tokens, _PROBE_TOKENS), sampling.temperature, stop_ids=sampling.stop_ids)
-    completions = await collector.sample(prompts, plain, "probe")
-    rows = Batch.from_rows([p.token_ids for p in prompts.values()], [c.token_ids for c in completions], list(prompts))
-    return rows.with_columns(sampler_logprobs=torch.tensor([value for c in completions for value in c.logprobs]))
 
 
 def probe_gaps(probe: Batch, logprobs: torch.Tensor) -> Metrics:

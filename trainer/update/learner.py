@@ -25,7 +25,7 @@ from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from trainer.observability.metrics import critic_metrics, cut_off_share, spread
 from trainer.observability.stopwatch import Stopwatch
-from trainer.rollout.experience import Samples
+from trainer.rollout.step_episodes import StepEpisodes
 from trainer.update.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
 from trainer.update.updater import Updater
 from workers.cluster.group import WorkerGroup
@@ -65,30 +65,35 @@ class Learner:
         adapts = self._algorithm.use_kl_in_reward and self._algorithm.kl_ctrl.type == "adaptive"
         return self._kl_penalty.coefficient if adapts else None
 
-    def learn(self, step: int, samples: Samples) -> Metrics:
-        seed_globals(derive_seed(self._settings.trainer.seed, "driver", step))
-        if not samples.trained:
+    def learn(self, step: int, episodes: StepEpisodes) -> Metrics:
+        settings = self._settings
+        seed_globals(derive_seed(settings.trainer.seed, "driver", step))
+        if not episodes.trained:
             return {}
-        settings, actor_step = self._settings, step - self._critic_only_steps
-        batch = Batch.from_trajectories(samples.trained)
+        actor_step = step - self._critic_only_steps
+        batch = Batch.from_episodes(episodes.trained)
         if self._algorithm.cut_off.mask:
-            batch = replace(batch, loss_mask=batch.per_token(torch.tensor([not t.cut_off for t in samples.trained])))
-        scores = torch.tensor([t.grade.score for t in samples.trained], dtype=torch.float64)
-        rows: Sequence[int] = range(len(batch))
+            is_finished = torch.tensor([not episode.truncated for episode in episodes.trained])
+            batch = replace(batch, loss_mask=batch.loss_mask & batch.per_token(is_finished))
+        scores = torch.tensor([episode.grade.score for episode in episodes.trained], dtype=torch.float64)
+        chosen: Sequence[int] = range(batch.episode_count)
         if self._algorithm.use_pf_ppo:
-            rows = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
+            chosen = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
 
-        batch = self._score(batch, len(list(self._actor.minibatches(rows, step))) if actor_step > 0 else 0)
-        batch, metrics = self._estimate(batch, scores, samples, step)
+        actor_updates = len(list(self._actor.minibatches(batch, chosen, step))) if actor_step > 0 else 0
+        batch = self._score(batch, actor_updates)
+        batch, metrics = self._estimate(batch, scores, episodes, step)
         if self._algorithm.cut_off.mask:
-            metrics["training/masked_share"] = cut_off_share(samples.trained)
+            metrics["training/masked_share"] = cut_off_share(episodes.trained)
         if settings.uses_critic:
             objective = CriticObjective(settings.critic_like_actor, settings.data.max_response_length)
             with self._timed("update_critic"):
-                metrics |= critic_metrics(batch) | self._critic.update(batch, rows, objective, step)
+                metrics |= critic_metrics(batch) | self._critic.update(batch, chosen, objective, step)
         if actor_step > 0:
             with self._timed("update_actor"):
-                metrics |= self._update_actor(batch, rows, actor_step, samples.probe, partial(self._guard.check, step))
+                metrics |= self._update_actor(
+                    batch, chosen, actor_step, episodes.probe, partial(self._guard.check, step)
+                )
         return metrics
 
     def _score(self, batch: Batch, actor_updates: int) -> Batch:
@@ -106,23 +111,25 @@ class Learner:
                     batch = batch.with_columns(**{column: self._workers.call(method, batch)})
         return batch
 
-    def _estimate(self, batch: Batch, scores: torch.Tensor, samples: Samples, step: int) -> tuple[Batch, Metrics]:
-        """Adds `advantages`, and with a critic `returns`. `scores` is [rows]."""
+    def _estimate(self, batch: Batch, scores: torch.Tensor, episodes: StepEpisodes, step: int) -> tuple[Batch, Metrics]:
+        """Adds `advantages`, and with a critic `returns`. `scores` is [episodes]."""
         columns, penalties, metrics = batch.columns, None, Metrics()
         if self._algorithm.use_kl_in_reward:
             penalties, metrics = self._kl_penalty(batch, columns.get("old_logprobs", columns["sampler_logprobs"]), step)
-        by_group = {t.group: t.grade.score for t in samples.greedy}
-        greedy = scores.new_tensor([by_group[t.group] for t in samples.trained]) if by_group else None
+        by_group = {episode.group: episode.grade.score for episode in episodes.greedy}
+        greedy = scores.new_tensor([by_group[episode.group] for episode in episodes.trained]) if by_group else None
         values = columns["values"].double() if "values" in columns else None
-        rollouts = Rollouts(batch, scores, penalties, greedy, values)
-        batch = batch.with_columns(advantages=(advantages := estimate_advantages(rollouts, self._algorithm)))
+        sampled_lengths = torch.tensor([len(episode.sampled_ids) for episode in episodes.trained])
+        rollouts = Rollouts(batch, scores, penalties, greedy, values, sampled_lengths)
+        advantages = estimate_advantages(rollouts, self._algorithm)
+        batch = batch.with_columns(advantages=advantages)
         if values is not None:
             batch = batch.with_columns(returns=lambda_returns(rollouts, self._algorithm).float())
         metrics |= spread("critic/rewards", rollouts.rewards) | spread("critic/advantages", advantages[batch.loss_mask])
         return batch, metrics
 
     def _update_actor(
-        self, batch: Batch, rows: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]
+        self, batch: Batch, chosen: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]
     ) -> Metrics:
         actor, limit = self._settings.actor_rollout_ref.actor, self._settings.data.max_response_length
         coefficient, metrics = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps), Metrics()
@@ -140,6 +147,8 @@ class Learner:
         lags = self._settings.lags
         gaps = probe_gaps(probe, self._workers.call(TrainingWorker.actor_logprobs, probe)) if probe else {}
         # Older samples differ from the trainer by what it has learned since, so only a probe shows a fault.
-        metrics |= self._actor.update(batch, rows, objective, step, lambda first: check(gaps if lags else first | gaps))
+        metrics |= self._actor.update(
+            batch, chosen, objective, step, lambda first: check(gaps if lags else first | gaps)
+        )
         metrics = with_effective_sample_sizes(metrics)
         return metrics | ({PROBE_METRIC: gaps[GAP_METRIC]} if lags and gaps else gaps)

@@ -3,12 +3,12 @@
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from statistics import fmean
 
 from rlcore.algorithms.lr_schedule import learning_rate
 from rlcore.algorithms.objective import Objective
-from rlcore.batching.batch import Batch
+from rlcore.batching.batch import Batch, offsets_of
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema import Settings
@@ -33,18 +33,21 @@ class Updater:
     ) -> None:
         self._workers, self._role, self._total_steps, self._warn = workers, role, total_steps, warn
         self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
-        self._samples, self._seed, self._lr_scale = (
-            settings.actor_rollout_ref.rollout.n,
-            settings.trainer.seed,
-            lr_scale,
-        )
+        self._seed = settings.trainer.seed
+        self._lr_scale = lr_scale
         self.optimizer_steps = 0  # that have started, so a failed one counts
 
-    def minibatches(self, rows: Sequence[int], step: int) -> Iterator[list[int]]:
-        """Each update's rows. They go a group's worth at a time, and are sorted so that a group shares its prompt."""
-        size, epochs = self._settings.ppo_mini_batch_size, self._settings.ppo_epochs
+    def minibatches(self, batch: Batch, episodes: Sequence[int], step: int) -> Iterator[list[int]]:
+        """Each update's episodes, in rising order so that a group shares its prompt.
+
+        `episodes` are all of the batch's, or as many drawn from them. `ppo_mini_batch_size` counts groups, so they
+        are handed out as many at a time as each of the batch's groups has.
+        """
+        size = self._settings.ppo_mini_batch_size
+        epochs = self._settings.ppo_epochs
         assert size and epochs
-        groups = [rows[start : start + self._samples] for start in range(0, len(rows), self._samples)]
+        _, group_sizes = batch.episode_groups.unique_consecutive(return_counts=True)
+        groups = [episodes[start:end] for start, end in pairwise(offsets_of(group_sizes).tolist())]
         for epoch in range(epochs):
             if self._settings.shuffle:
                 random.Random(derive_seed(self._seed, "mini-batches", step, epoch)).shuffle(groups)
@@ -54,15 +57,17 @@ class Updater:
     def update(
         self,
         batch: Batch,
-        rows: Sequence[int],
+        episodes: Sequence[int],
         objective: Objective,
         step: int,
         check_first: Callable[[Metrics], None] | None = None,
     ) -> Metrics:
         """`step` counts this model's own steps, from 1. `check_first` sees a mini-batch's figures before any change."""
         rate, updates = self._lr_scale * learning_rate(self._settings.optim, step, self._total_steps), []
-        for number, chosen in enumerate(self.minibatches(rows, step)):
-            mini_batch = objective.prepare(batch.select(chosen), derive_seed(self._seed, "picks", step, number))
+        for number, chosen in enumerate(self.minibatches(batch, episodes, step)):
+            mini_batch = objective.prepare(
+                batch.select_episodes(chosen), derive_seed(self._seed, "picks", step, number)
+            )
             metrics = self._accumulate(mini_batch, objective)
             if check_first and number == 0:
                 check_first(metrics)
@@ -75,14 +80,13 @@ class Updater:
         return means | {f"{self._role}/lr": rate, f"{self._role}/skipped_updates": len(updates) - len(applied)}
 
     def _accumulate(self, mini_batch: Batch, objective: Objective) -> Metrics:
-        """Only rows that may have a gradient take the backward pass, and masked ones take no pass at all."""
-        live, trained = (
-            mini_batch.per_row_sum(x.long()) > 0 for x in (mini_batch.columns["live"], mini_batch.loss_mask)
-        )
-        # Even with no rows: AdamW steps on a gradient of 0, and not on none.
-        shares = [self._backward(mini_batch.select(live.nonzero()[:, 0].tolist()), objective)]
+        """Only episodes that may have a gradient take the backward pass, and fully masked ones take no pass."""
+        live = mini_batch.per_episode_sum(mini_batch.columns["live"].long()) > 0
+        trained = mini_batch.per_episode_sum(mini_batch.loss_mask.long()) > 0
+        # The backward pass is made even with no episode, since AdamW steps on a gradient of 0 and not on none.
+        shares = [self._backward(mini_batch.select_episodes(live.nonzero()[:, 0].tolist()), objective)]
         if (idle := trained & ~live).any():
-            rows = mini_batch.select(idle.nonzero()[:, 0].tolist())
+            rows = mini_batch.select_episodes(idle.nonzero()[:, 0].tolist())
             shares.append(self._workers.call(TrainingWorker.forward, rows, objective, self._role))
         # With no trained token there is no entropy or KL to tell of, and a 0 would read as a collapse.
         metrics = {name: value for name, value in add_up(shares).items() if trained.any() or name in _LOSSES}

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import pack
 from rlcore.batching.partition import split_by_budget, split_padded
+from rlcore.errors import UserError
 from workers.model.attention import route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
@@ -30,6 +31,8 @@ class TokenScorer(nn.Module):
             route_attention(model)
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, ...]:
+        if len(batch) > 1 and not self.takes_several:
+            raise UserError("This model runs one sequence at a time, so it cannot train on an episode of several rows.")
         packed = pack(batch)
         self.last_pass_tokens = len(packed.token_ids)
         layout = {}

@@ -40,7 +40,7 @@ def plain(*texts):
 
 def texts(loaded):
     tokenizer = make_tokenizer()
-    return [tokenizer.decode(prompt.token_ids) for prompt in loaded]
+    return [tokenizer.decode(prompt.prompt_ids) for prompt in loaded]
 
 
 def is_plain(value):
@@ -55,7 +55,7 @@ def is_plain(value):
 )
 def test_a_prompt_has_one_bos_if_the_tokenizer_adds_one(load, adds_bos, template_has_bos, chat):
     tokenizer = make_tokenizer(adds_bos, "{{ bos_token }}" * template_has_bos + CHAT_TEMPLATE)
-    ids = load([make_row("x", "hi", "1", chat=chat)], tokenizer)[0].token_ids
+    ids = load([make_row("x", "hi", "1", chat=chat)], tokenizer)[0].prompt_ids
     assert ids == [BOS] * adds_bos + make_tokenizer().encode("u:hi a:" if chat else "hi")
 
 
@@ -138,7 +138,7 @@ def test_an_overlong_prompt_is_refused_dropped_or_cut(load):
     assert (len(kept), kept.dropped) == (1, 1)
     for side, text in {"left": "6789", "right": "0123", "middle": "0189"}.items():
         cut = load(rows, max_prompt_length=4, truncation=side)
-        assert (make_tokenizer().decode(cut[1].token_ids), cut.truncated) == (text, 1)
+        assert (make_tokenizer().decode(cut[1].prompt_ids), cut.truncated) == (text, 1)
 
 
 @pytest.mark.parametrize(("side", "text"), [("left", "<s>6789"), ("right", "<s>0123"), ("middle", "<s>0789")])
@@ -146,7 +146,7 @@ def test_cutting_keeps_the_bos(load, side, text):
     tokenizer = make_tokenizer(adds_bos=True)
     for limit, kept in {5: text, 1: "<s>"}.items():
         cut = load(plain("0123456789"), tokenizer, max_prompt_length=limit, truncation=side)
-        assert tokenizer.decode(cut[0].token_ids) == kept
+        assert tokenizer.decode(cut[0].prompt_ids) == kept
 
 
 @pytest.mark.parametrize("kind", [ByteLevelBPETokenizer, SentencePieceBPETokenizer])
@@ -174,7 +174,7 @@ def test_the_length_bound_drops_the_rows_that_tokenising_would(load, monkeypatch
     limit = sorted(map(len, every))[rng.randrange(100, 250)]
 
     loaded = load(plain(*made), tokenizer, max_prompt_length=limit, filter_overlong_prompts=True)
-    assert [prompt.token_ids for prompt in loaded] == [ids for ids in every if len(ids) <= limit]
+    assert [prompt.prompt_ids for prompt in loaded] == [ids for ids in every if len(ids) <= limit]
     assert loaded.dropped == sum(len(ids) > limit for ids in every) > 0
 
 

@@ -9,7 +9,8 @@ from rlcore.data.tokenize import ChatTokenizer
 from rlcore.rewards.scorer import Scorer
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
-from rlcore.types import Completion, Prompt
+from rlcore.types import Task
+from tests.support.episodes import single_turn
 
 TAGS = ["<think>", "</think>", "<answer>", "</answer>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"]
 QUESTION = "<|im_start|>user\nWhat is 2 + 3?<|im_end|>\n<|im_start|>assistant\n"
@@ -30,9 +31,9 @@ def tokenizer(request):
 
 
 def read(tokenizer, prompt, text, more_ids=()):
-    prompt = Prompt(tokenizer.encode(prompt), "lighteval/MATH", "5", {})
-    completion = Completion(0, [*more_ids, *tokenizer.encode(text)], [], [], "stop")
-    return ResponseReader(ChatTokenizer(tokenizer, DataSettings())).read(prompt, completion)
+    task = Task(tokenizer.encode(prompt), "lighteval/MATH", "5", {})
+    episode = single_turn(task=task, token_ids=[*more_ids, *tokenizer.encode(text)])
+    return ResponseReader(ChatTokenizer(tokenizer, DataSettings())).read(episode)
 
 
 def parts(response):

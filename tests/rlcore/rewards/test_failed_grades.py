@@ -4,25 +4,21 @@ from dataclasses import replace
 
 import pytest
 
-from rlcore.algorithms.selection import shape_reward, ties
+from rlcore.algorithms.selection import shape_reward
 from rlcore.rewards.failures import settle_failures
 from rlcore.rewards.grades import NoGrades, failed, grade_from
-from rlcore.types import Completion, Grade, Prompt, Trajectory
+from rlcore.types import Grade
+from tests.support.episodes import single_turn
 from tests.support.settings import settings_of
 from trainer.evaluation.metrics import validation_metrics
 from trainer.health.curves import Curves, held_out_reward
 from trainer.health.detectors import detect
 from trainer.health.stall import MOST_STALLED_STEPS, StallGuard
 from trainer.observability.metrics import sample_metrics
-from trainer.rollout.experience import Samples
-from trainer.rollout.group_filter import Tally
+from trainer.rollout.group_filter import GroupFilter
+from trainer.rollout.step_episodes import StepEpisodes
 
 FAILED = failed("it raised KeyError")
-
-
-def sample(grade, group=0, source="x", tokens=1, finish="stop"):
-    completion = Completion(0, [1] * tokens, [0.0] * tokens, [0] * tokens, finish)
-    return Trajectory(group, Prompt([1], source, "1", {}), completion, "", grade)
 
 
 def scores(samples, failure_score=None):
@@ -31,25 +27,25 @@ def scores(samples, failure_score=None):
 
 def validation(right, wrong, failures):
     grades = [grade_from(1)] * right + [grade_from(0)] * wrong + [FAILED] * failures
-    return validation_metrics(settle_failures([sample(grade, group) for group, grade in enumerate(grades)]))
+    return validation_metrics(settle_failures([single_turn(grade, group) for group, grade in enumerate(grades)]))
 
 
 def test_a_failure_gets_the_lower_of_zero_and_its_sources_lowest_score():
-    positive = [sample(Grade(3)), sample(FAILED), sample(Grade(2), group=1)]
-    negative = [sample(Grade(1), 2, "other"), sample(FAILED, 2, "other"), sample(Grade(-4), 3, "other")]
+    positive = [single_turn(Grade(3)), single_turn(FAILED), single_turn(Grade(2), group=1)]
+    negative = [single_turn(Grade(1), 2, "other"), single_turn(FAILED, 2, "other"), single_turn(Grade(-4), 3, "other")]
     assert scores(positive + negative) == [3, 0, 2, 1, -4, -4]
     assert scores(positive + negative, failure_score=-1) == [3, -1, 2, 1, -1, -4]
 
 
 def test_a_built_in_rewards_failure_is_never_above_a_wrong_answer():
     unparsable = replace(FAILED, score=-0.5)
-    assert scores([sample(Grade(1)), sample(unparsable)]) == [1, -0.5]
-    assert scores([sample(Grade(-1)), sample(unparsable)]) == [-1, -1]
+    assert scores([single_turn(Grade(1)), single_turn(unparsable)]) == [1, -0.5]
+    assert scores([single_turn(Grade(-1)), single_turn(unparsable)]) == [-1, -1]
 
 
 def test_a_reward_that_raises_on_bad_answers_does_not_look_solved():
-    samples = settle_failures([sample(grade_from(1))] * 3 + [sample(FAILED)] * 117)
-    metrics = sample_metrics(Samples(samples))
+    samples = settle_failures([single_turn(grade_from(1))] * 3 + [single_turn(FAILED)] * 117)
+    metrics = sample_metrics(StepEpisodes(samples))
     assert metrics["critic/score/mean"] == metrics["reward/acc/mean"] == pytest.approx(0.025)
     assert metrics["reward/error_share"] == pytest.approx(0.975)
     held_out = validation(right=3, wrong=0, failures=117)
@@ -61,13 +57,18 @@ def test_a_reward_that_raises_on_bad_answers_does_not_look_solved():
 
 def test_failing_on_every_sample_is_an_error_even_if_the_greedy_baseline_has_a_grade():
     with pytest.raises(NoGrades, match=r"all 2 samples.*it raised KeyError"):
-        settle_failures([sample(FAILED), sample(FAILED), replace(sample(Grade(1)), greedy=True)])
+        settle_failures([single_turn(FAILED), single_turn(FAILED), replace(single_turn(Grade(1)), greedy=True)])
 
 
 def test_a_source_with_no_grade_left_is_reported_and_not_trained_on():
-    drawn = [sample(Grade(1)), sample(FAILED), sample(FAILED, 1, "broken"), sample(FAILED, 1, "broken")]
-    samples = Samples.of(settle_failures(drawn), settings_of(), {}, None)
-    assert [t.prompt.data_source for t in samples.trained] == ["x", "x"]
+    drawn = [
+        single_turn(Grade(1)),
+        single_turn(FAILED),
+        single_turn(FAILED, 1, "broken"),
+        single_turn(FAILED, 1, "broken"),
+    ]
+    samples = StepEpisodes.of(settle_failures(drawn), settings_of(), {}, None)
+    assert [t.task.data_source for t in samples.trained] == ["x", "x"]
     metrics = sample_metrics(samples)
     assert (metrics["critic/score/mean"], metrics["reward/error_share"]) == (0.25, 0.75)
     assert metrics["reward/ungraded_samples"] == 2
@@ -83,26 +84,25 @@ def test_a_validation_with_many_failures_is_neither_the_best_nor_a_collapse(fail
 
 def test_a_result_without_acc_cannot_push_the_accuracy_out_of_its_range():
     grades = [grade_from({"score": 1, "acc": 1}), grade_from({"score": -5})]
-    metrics = validation_metrics([sample(grade, group) for group, grade in enumerate(grades)])
+    metrics = validation_metrics([single_turn(grade, group) for group, grade in enumerate(grades)])
     assert metrics["val-core/x/acc/mean@1"] == 0.5
 
 
 def test_the_group_filter_ignores_failures_and_its_metrics_count_them():
     settings = settings_of("rollout.n=2", "data.train_batch_size=1", "algorithm.filter_groups.enable=true")
-    tied = [sample(grade_from(1)), sample(FAILED)]
-    assert ties(tied, settings)
-    tally = Tally(settings, print)
-    tally.add(tied, teaches=False)
-    tally.add([sample(grade_from(1), 1), sample(grade_from(0), 1)], teaches=True)
-    metrics = tally.report()
+    group_filter = GroupFilter(settings, print)
+    tied = [single_turn(grade_from(1)), single_turn(FAILED)]
+    assert group_filter.rejects(tied)
+    group_filter.count_rejected(tied, has_useful_group=False)
+    metrics = group_filter.end_step([[single_turn(grade_from(1), 1), single_turn(grade_from(0), 1)]])
     assert (metrics["filter_groups/score_mean"], metrics["reward/error_share"]) == (0.5, 0.25)
 
 
 def test_a_group_filter_that_has_drawn_only_failures_stops_the_step():
-    tally = Tally(settings_of("rollout.n=2", "algorithm.filter_groups.enable=true"), print)
-    tally.add([sample(FAILED), sample(FAILED)], teaches=False)
+    group_filter = GroupFilter(settings_of("rollout.n=2", "algorithm.filter_groups.enable=true"), print)
+    group_filter.count_rejected([single_turn(FAILED), single_turn(FAILED)], has_useful_group=False)
     with pytest.raises(NoGrades):
-        tally.report()
+        group_filter.end_step([])
 
 
 @pytest.mark.parametrize("score", [-1, 0, 1])
@@ -110,7 +110,7 @@ def test_a_group_filter_that_has_drawn_only_failures_stops_the_step():
 def test_length_never_raises_a_reward(score, shaping):
     settings = settings_of(shaping)
     endings = [(100, "stop"), (500, "stop"), (512, "length")]
-    shaped = [shape_reward(sample(Grade(score), tokens=n, finish=end), settings).grade.score for n, end in endings]
+    shaped = [shape_reward(single_turn(Grade(score), tokens=n, finish=end), settings).grade.score for n, end in endings]
     assert score >= shaped[0] >= shaped[1] >= shaped[2]
     assert (shaped[2] < shaped[0]) == (score > 0)
 

@@ -18,9 +18,10 @@ from rlcore.rewards.failures import settle_failures
 from rlcore.rewards.grades import grade_from
 from rlcore.rewards.scorer import Scorer
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
-from rlcore.types import Completion, Grade, Prompt, Response, Trajectory
+from rlcore.types import Grade, Response
+from tests.support.episodes import single_turn
 from trainer.observability.metrics import sample_metrics
-from trainer.rollout.experience import Samples
+from trainer.rollout.step_episodes import StepEpisodes
 
 PUZZLE = {"numbers": [3, 8, 3, 8], "target": 24}
 
@@ -31,8 +32,7 @@ def grade(text, source="openai/gsm8k", truth="42", cut_off=False, **settings):
 
 
 def metrics_of(grades):
-    prompt, completion = Prompt([1], "x", "1", {}), Completion(0, [1], [0.0], [0], "stop")
-    return sample_metrics(Samples(settle_failures([Trajectory(0, prompt, completion, "", grade) for grade in grades])))
+    return sample_metrics(StepEpisodes(settle_failures([single_turn(grade) for grade in grades])))
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from tests.support.settings import sums, write_rows
 from tests.support.workers import Borrowed, ReusableWorker, samples
 from trainer import export
 from trainer.evaluation.validation import Validator
-from trainer.rollout.experience import SynchronousExperience
+from trainer.rollout.buffer import RolloutBuffer
 from trainer.update.learner import Learner
 from workers.fsdp import checkpointing
 from workers.roles.hybrid import HybridWorker
@@ -232,19 +232,19 @@ def test_training_waits_for_a_save_in_pieces_which_follows_the_steps_metrics(run
     group = group_of(1)
     folder = tmp_path / "run"
     real_call_aside = group.call_aside
-    real_take = SynchronousExperience.take
+    real_take = RolloutBuffer.take
     events = []
 
     def call_aside(*arguments):
         events.append(("write", figures(folder)[-1]["step"]))
         return real_call_aside(*arguments)
 
-    def take(experience):
+    def take(buffer):
         events.append(("generate", saved(folder)))
-        return real_take(experience)
+        return real_take(buffer)
 
     monkeypatch.setattr(group, "call_aside", call_aside)
-    monkeypatch.setattr(SynchronousExperience, "take", take)
+    monkeypatch.setattr(RolloutBuffer, "take", take)
     with saving_in_pieces(group):
         run(*steps(2))
     assert events == [("generate", []), ("write", 1), ("generate", ["1"]), ("write", 2)]
@@ -344,7 +344,7 @@ def test_disable_moves_the_run_aside_and_a_path_picks_any_checkpoint(run, capsys
 
 @pytest.mark.parametrize(
     ("owner", "method", "call", "logged"),
-    [(Learner, "learn", 2, [0, 1]), (Validator, "validate", 2, [0, 1]), (SynchronousExperience, "take", 3, [0, 1, 2])],
+    [(Learner, "learn", 2, [0, 1]), (Validator, "validate", 2, [0, 1]), (RolloutBuffer, "take", 3, [0, 1, 2])],
 )
 def test_a_signal_saves_at_the_nearest_safe_point(run, tmp_path, monkeypatch, owner, method, call, logged):
     settings = [*steps(3, -1), f"data.val_files={write_rows(tmp_path, sums(3), 'test')}", "trainer.test_freq=2"]

@@ -1,0 +1,219 @@
+"""The rollout buffer, from which the training loop takes each step's episodes."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from rlcore.batching.batch import Batch
+from rlcore.pipeline.deadline_schedule import DeadlineSchedule
+from rlcore.pipeline.in_order_schedule import InOrderSchedule
+from rlcore.pipeline.schedule import Schedule
+from rlcore.settings.schema import Settings
+from rlcore.types import Episode, Group, Metrics
+from trainer.rollout.balance import Balance
+from trainer.rollout.collector import Collector
+from trainer.rollout.engines import Engines
+from trainer.rollout.group_filter import GroupFilter
+from trainer.rollout.probe import PROBE_TASKS, ProbeSchedule, draw_probe
+from trainer.rollout.spec import RolloutSpec
+from trainer.rollout.staleness import StalenessTracker
+from trainer.rollout.step_episodes import StepEpisodes
+from trainer.rollout.task_source import TaskSource
+
+
+class RolloutBuffer:
+    """Starts groups of episodes as its schedule allows, and keeps the finished ones until a step takes them.
+
+    Synchronous training is this buffer at a staleness of 0. The public methods are for the main thread. The
+    schedule, the filter and the tasks are touched on the collector's event loop alone.
+    """
+
+    def __init__(
+        self,
+        engines: Engines,
+        collector: Collector,
+        tasks: TaskSource,
+        spec: RolloutSpec,
+        settings: Settings,
+        steps_done: int,
+        total_steps: int,
+        balance: Balance | None,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._engines = engines
+        self._collector = collector
+        self._tasks = tasks
+        self._spec = spec
+        self._settings = settings
+        self._first_step = steps_done
+        self._steps_done = steps_done
+        self._total_steps = total_steps
+        self._balance = balance
+        self._filter = GroupFilter(settings, warn)
+        self._schedule = _choose_schedule(settings, self._filter, steps_done, total_steps)
+        self._staleness = StalenessTracker(warn)
+        self._probes = ProbeSchedule(settings.lags, settings.actor_rollout_ref.rollout.exact_logprobs)
+        self._probe: asyncio.Future[Batch] | None = None
+        self._generating: dict[int, asyncio.Future[Group]] = {}  # by the task's position
+        self._drawn: list[int] = []  # the positions that have started since the last step, for a redraw
+        self._attempt = 0  # of the coming step; above 0 after a redraw
+        self._changed = asyncio.Event()
+        self._failure: BaseException | None = None
+        self._place = tasks.place()
+
+    def publish_weights(self, step: int) -> Metrics:
+        """Offers the engines the weights after `step`. Where the run generates ahead, new groups start at once."""
+        metrics = self._engines.publish_weights(step)
+        if self._settings.streams and self._engines.version == step:
+            self._collector.run_without_engines(self._use_weights(step))
+        if self._balance and step > self._first_step:
+            metrics |= self._balance.end_step()
+        return metrics
+
+    def take(self) -> StepEpisodes:
+        """Waits for the next step's episodes. Afterwards the trainer has its devices, until `publish_weights`."""
+        if self._balance:
+            self._balance.begin_step()
+        groups, metrics, probe = self._collector.run(self._take())
+        if self._balance:
+            dropped = metrics["pipeline/dropped_samples"]
+            trained = self._settings.data.train_batch_size * self._spec.samples
+            self._balance.begin_training(dropped_share=dropped / (dropped + trained))
+        episodes = self._finish(groups)
+
+        redraw = self._settings.algorithm.redraw
+        while self._attempt + 1 < redraw.attempts and not _has_good_episode(episodes, redraw.good_accuracy):
+            self._attempt += 1
+            groups, metrics = self._collector.run(self._redraw())
+            episodes = self._finish(groups)
+        if redraw.attempts > 1:
+            metrics["training/redraws"] = self._attempt
+
+        self._attempt = 0
+        self._steps_done += 1
+        self._engines.sleep()
+        return StepEpisodes.of(episodes, self._settings, metrics, probe)
+
+    def place(self) -> dict[str, Any]:
+        """The place in the data as of the last `take`, as fields of `Progress`."""
+        return self._place
+
+    def _finish(self, groups: list[Group]) -> list[Episode]:
+        return self._collector.finish(list(chain(*groups))) if groups else []
+
+    async def _use_weights(self, version: int) -> None:
+        self._schedule.publish(version)
+        if version < self._total_steps and self._probes.claim(version):
+            probe = draw_probe(self._collector, self._tasks.peek(PROBE_TASKS), self._spec.sampling)
+            self._probe = asyncio.create_task(probe)
+            await asyncio.sleep(0)  # so that it reaches the engines before the new groups
+        self._start_groups()
+
+    async def _take(self) -> tuple[list[Group], Metrics, Batch | None]:
+        self._drawn.clear()
+        queue_depth = self._schedule.queued
+        if not self._settings.streams:  # validation and saving have had the devices until now
+            await self._use_weights(self._steps_done)
+        probe = await self._probe if self._probe else None
+        self._probe = None
+        groups, metrics = await self._wait_for_step()
+        if self._settings.streams:
+            metrics |= self._staleness.measure(self._steps_done + 1, groups)
+            metrics["pipeline/queue_depth"] = queue_depth
+        return groups, metrics, probe
+
+    async def _redraw(self) -> tuple[list[Group], Metrics]:
+        """Makes the step's groups again, from the same tasks and with other seeds."""
+        self._tasks.give_back(self._drawn)
+        self._drawn.clear()
+        self._schedule.publish(self._steps_done)
+        self._start_groups()
+        return await self._wait_for_step()
+
+    async def _wait_for_step(self) -> tuple[list[Group], Metrics]:
+        while True:
+            if self._failure:
+                raise self._failure
+            if taken := self._schedule.take():
+                break
+            self._changed.clear()
+            await self._changed.wait()
+        groups, unused = taken
+        await self._give_back(unused)
+        self._count_discarded()
+        metrics = self._filter.end_step(groups) | {"training/epoch": self._tasks.epoch}
+        self._place = self._tasks.place(self._schedule.pending)
+        self._start_groups()
+        return groups, metrics
+
+    async def _give_back(self, positions: list[int]) -> None:
+        """Ends groups that the step did not need, so that a later step draws their tasks again."""
+        self._tasks.give_back(positions)
+        unfinished = [self._generating.pop(position) for position in positions if position in self._generating]
+        for group in unfinished:
+            group.cancel()
+        if unfinished:
+            await self._collector.abort_all()
+
+    def _start_groups(self) -> None:
+        spec = replace(self._spec, purpose=f"redraw {self._attempt}") if self._attempt else self._spec
+        # No more than one round starts at once, since the `batch` reward manager grades together what starts together.
+        while count := min(self._schedule.room(), self._filter.at_once):
+            for position, group in self._collector.start(self._tasks.take(count), spec).items():
+                self._schedule.start(position)
+                self._generating[position] = group
+                self._drawn.append(position)
+                group.add_done_callback(partial(self._on_graded, position))
+
+    def _on_graded(self, position: int, result: asyncio.Future[Group]) -> None:
+        if self._generating.get(position) is result:  # or it has been given back
+            del self._generating[position]
+            self._guarded(lambda: self._queue(position, result.result()))
+            # Groups that end together are replaced together.
+            asyncio.get_running_loop().call_soon(self._guarded, self._start_groups)
+
+    def _guarded(self, callback: Callable[[], None]) -> None:
+        """Calls `callback` on the event loop. The step that waits gets its error."""
+        try:
+            if not self._failure:
+                callback()
+        except (Exception, asyncio.CancelledError) as error:
+            self._failure = error
+        self._changed.set()
+
+    def _queue(self, position: int, group: Group) -> None:
+        oldest_version = min(row.weight_versions[0] for episode in group for row in episode.rows)
+        if self._filter.rejects(group):
+            self._schedule.reject(position, group, oldest_version)
+        else:
+            self._schedule.finish(position, group, oldest_version)
+        self._count_discarded()
+
+    def _count_discarded(self) -> None:
+        schedule = self._schedule
+        while schedule.rejected:
+            self._filter.count_rejected(schedule.rejected.popleft(), has_useful_group=schedule.queued > 0)
+        while schedule.dropped:
+            self._staleness.drop(schedule.dropped.popleft())
+
+
+def _choose_schedule(
+    settings: Settings, group_filter: GroupFilter, steps_done: int, total_steps: int
+) -> Schedule[Group]:
+    batch_size = settings.data.train_batch_size
+    if settings.lags:
+        return DeadlineSchedule(settings.pipeline, batch_size, steps_done, total_steps, group_filter.most_drawn)
+    return InOrderSchedule(
+        batch_size=batch_size,
+        at_once=group_filter.at_once,
+        most_drawn=group_filter.most_drawn,
+        most_generating=settings.pipeline.max_generating if settings.streams else None,
+        total_steps=total_steps,
+    )
+
+
+def _has_good_episode(episodes: list[Episode], good_accuracy: float) -> bool:
+    return any(episode.grade.accuracy >= good_accuracy for episode in episodes if not episode.greedy)

@@ -1,0 +1,50 @@
+"""Says how the episodes of a task are made, in training and in validation."""
+
+from dataclasses import dataclass, replace
+
+from rlcore.algorithms.advantages import ESTIMATORS
+from rlcore.settings.schema import Settings
+from rlcore.types import SamplingParams
+from trainer.rollout.client import RolloutFunction, single_turn
+
+
+@dataclass(frozen=True)
+class RolloutSpec:
+    sampling: SamplingParams
+    samples: int  # episodes for each task
+    purpose: str = "sample"  # each purpose has seeds of its own
+    greedy: bool = False  # each task gets one more episode, which is greedy
+    rollout: RolloutFunction = single_turn
+
+    def sampling_of_episodes(self) -> list[SamplingParams]:
+        """The sampling parameters of each episode of a group. Any greedy one is last."""
+        sampled = [self.sampling] * self.samples
+        if not self.greedy:
+            return sampled
+        return [*sampled, replace(self.sampling, temperature=0, top_p=1.0, top_k=-1)]
+
+
+def training_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
+    rollout = settings.actor_rollout_ref.rollout
+    sampling = SamplingParams(
+        max_tokens=settings.data.max_response_length,
+        temperature=rollout.temperature,
+        top_p=rollout.top_p,
+        top_k=rollout.top_k,
+        repetition_penalty=rollout.repetition_penalty,
+        stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
+    )
+    return RolloutSpec(sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy)
+
+
+def validation_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
+    rollout = settings.actor_rollout_ref.rollout
+    held_out = rollout.val_kwargs
+    sampling = SamplingParams(
+        max_tokens=settings.validation_tokens,
+        temperature=0,
+        stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
+    )
+    if not held_out.greedy:
+        sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)
+    return RolloutSpec(sampling, held_out.n, purpose="validation")

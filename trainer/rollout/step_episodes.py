@@ -1,0 +1,41 @@
+"""What the rollout buffer hands to the trainer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from rlcore.algorithms.selection import shape_reward
+from rlcore.batching.batch import Batch
+from rlcore.rewards.failures import ungraded_sources
+from rlcore.settings.schema import Settings
+from rlcore.types import Episode, Metrics
+
+
+@dataclass(frozen=True)
+class StepEpisodes:
+    """One step's episodes, after reward shaping."""
+
+    trained: list[Episode]  # whole groups, in the order of their tasks
+    greedy: list[Episode] = field(default_factory=list)  # one baseline for each of those groups, or none
+    metrics: Metrics = field(default_factory=dict)  # of how they were chosen
+    probe: Batch | None = None  # stands in for them where the sampler's log-probs are compared with the trainer's
+    ungraded: list[Episode] = field(default_factory=list)  # of data sources whose every grade failed
+
+    @classmethod
+    def of(cls, graded: Sequence[Episode], settings: Settings, metrics: Metrics, probe: Batch | None) -> Self:
+        shaped = [shape_reward(episode, settings) for episode in graded]
+        failed_sources = ungraded_sources(graded)
+        usable = [episode for episode in shaped if episode.task.data_source not in failed_sources]
+        unusable = [episode for episode in shaped if episode.task.data_source in failed_sources]
+        return cls(
+            trained=[episode for episode in usable if not episode.greedy],
+            greedy=[episode for episode in usable if episode.greedy],
+            metrics=metrics,
+            probe=probe,
+            ungraded=[episode for episode in unusable if not episode.greedy],
+        )
+
+    @property
+    def reported(self) -> list[Episode]:
+        """The episodes that the step's metrics and its samples file describe, whether or not they are trained on."""
+        return [*self.trained, *self.ungraded]
