@@ -30,6 +30,10 @@ import zlib
 def compute_score(solution_str, ground_truth, **_):
     return 0 if int(ground_truth) % 2 else zlib.crc32(solution_str.encode()) % 97 / 96
 """
+COUNTS_A_LETTER = """
+def compute_score(solution_str, **_):
+    return solution_str.count("e")
+"""
 
 
 @pytest.fixture
@@ -79,6 +83,7 @@ def test_with_no_lag_the_weights_are_the_hybrid_engines(run, engines, damped_ada
         torch.testing.assert_close(load_file(folder / "final/model.safetensors"), want, atol=2e-6, rtol=0)
         for line in read_lines(folder / "metrics.jsonl"):
             assert line["pipeline/lag_max"] == 0 and line["pipeline/ess"] == pytest.approx(1)
+        assert "actor_logprobs" not in run.calls
 
 
 @pytest.mark.parametrize("mode", ["pipelined", "partial"])
@@ -104,23 +109,55 @@ def test_the_lag_is_bounded_and_every_prompt_is_trained_on_once(run, engines, mo
         assert all(0 <= line[f"pipeline/{side}_idle_share"] <= 1 for line in lines for side in ("trainer", "rollout"))
 
 
-def test_the_loss_and_the_sample_size_go_by_the_samplers_logprobs(run, engines):
-    """The second update is computed again here. Its samples are from the starting weights."""
-    settings = ["actor.optim.lr=0.003", "pipeline.max_lag=1", "pipeline.weight_update_interval=2"]
+def second_step_under_lag(run, engines, *overrides):
+    """Runs two steps on samples from the starting weights, and scores the second step's with plain transformers.
+
+    Returns that step's metrics, the model before it, and each token's log-prob, sampler's log-prob and GRPO advantage.
+    """
+    settings = ["actor.optim.lr=0.01", "pipeline.max_lag=1", "pipeline.weight_update_interval=2", *overrides]
     folder = run(*settings, "trainer.total_training_steps=2", "trainer.save_freq=1", engines=engines)
     export_checkpoint(open_checkpoint(folder / "global_step_1"), folder / "after_1")
-    model, second = open_plain(folder / "after_1"), samples(folder, 2)
+    model = open_plain(folder / "after_1")
+    second = samples(folder, 2)
+    logprobs = torch.cat([plain.logprobs(model, s["prompt_ids"], s["response_ids"]) for s in second])
+    sampled = torch.tensor([value for s in second for value in s["logprobs"]])
     scores = torch.tensor([s["score"] for s in second]).view(3, 4)
     advantages = ((scores - scores.mean(1, keepdim=True)) / (scores.std(1, keepdim=True) + 1e-6)).flatten()
-    with torch.no_grad():
-        own = [plain.logprobs(model, s["prompt_ids"], s["response_ids"]) for s in second]
-    ratio = (torch.cat(own) - torch.tensor([value for s in second for value in s["logprobs"]])).exp()
-    a = advantages.repeat_interleave(torch.tensor([len(each) for each in own]))
-    loss = torch.maximum(-a * ratio, -a * ratio.clamp(0.8, 1.2))
-    line = read_lines(folder / "metrics.jsonl")[1]
-    assert line["actor/pg_loss"] == pytest.approx(
-        float(torch.where(a < 0, loss.minimum(-3 * a), loss).mean()), abs=1e-5
-    )
+    advantages = advantages.repeat_interleave(torch.tensor([len(s["response_ids"]) for s in second]))
+    return read_lines(folder / "metrics.jsonl")[1], model, logprobs, sampled, advantages
+
+
+def test_under_lag_the_gradient_is_weighted_by_the_capped_ratio_to_the_sampler(run, engines):
+    line, model, logprobs, sampled, advantages = second_step_under_lag(run, engines)
+    ratio = (logprobs.detach() - sampled).exp()
+    capped = ratio.clamp(max=2)
+    assert ratio.max() > 2 and ratio.min() < 0.8
+    (-capped * advantages * logprobs).mean().backward()
+    gradient = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    assert line["actor/grad_norm"] == pytest.approx(float(gradient.norm()), rel=1e-4)
+    assert line["actor/pg_loss"] == pytest.approx(float((-capped * advantages).mean()), abs=1e-5)
+    assert line["actor/pg_clipfrac"] == 0
+    assert line["pipeline/ess"] == pytest.approx(float(ratio.mean() ** 2 / ratio.square().mean()), abs=1e-5)
+    assert line["rollout_corr/rollout_is_mean"] == pytest.approx(float(capped.mean()), abs=1e-5)
+    assert "timing_s/old_log_prob" not in line
+
+
+def test_under_lag_the_kl_in_the_reward_is_the_trainers_own(run, engines, tmp_path):
+    """The samples are from the reference's weights, so the sampler's log-probs would give a KL of 0."""
+    line, _, logprobs, sampled, _ = second_step_under_lag(run, engines, "algorithm.use_kl_in_reward=true")
+    lengths = [len(sample["response_ids"]) for sample in samples(tmp_path / "run", 2)]
+    want = fmean(float(response.mean()) for response in (logprobs.detach() - sampled).split(lengths))
+    assert abs(want) > 0.01
+    assert line["actor/reward_kl_penalty"] == pytest.approx(want, abs=1e-5)
+
+
+def test_in_bypass_mode_the_loss_clips_against_the_samplers_logprobs(run, engines):
+    bypass = "algorithm.rollout_correction.bypass_mode=true"
+    line, _, logprobs, sampled, advantages = second_step_under_lag(run, engines, bypass)
+    ratio = (logprobs.detach() - sampled).exp()
+    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
+    loss = torch.where(advantages < 0, loss.minimum(-3 * advantages), loss)
+    assert line["actor/pg_loss"] == pytest.approx(float(loss.mean()), abs=1e-5)
     assert line["pipeline/ess"] == pytest.approx(float(ratio.mean() ** 2 / ratio.square().mean()), abs=1e-5)
     assert line["pipeline/ess"] < 0.99
 
@@ -234,6 +271,39 @@ def test_the_log_says_once_if_long_answers_are_dropped_more(dropped_mean, warnin
 def test_the_side_that_waits_gives_up_workers(trainer_idle, engines_idle, split, workers, words):
     text = advice(trainer_idle, engines_idle, split, range(1, workers), workers)
     assert words in text if words else text is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("estimator", ["remax", "grpo"])
+def test_at_lag_2_a_run_learns_nearly_as_fast_as_the_synchronous_one(run, engines, estimator):
+    """The mean is over steps in which the reward still climbs. Once it has levelled off, a slow run looks the same."""
+    common = [
+        f"algorithm.adv_estimator={estimator}",
+        "data.train_batch_size=12",  # with very few prompts, two seeds differ by more than the two modes do
+        "rollout.n=8",
+        "actor.optim.lr=0.001",
+        "trainer.total_training_steps=25",
+    ]
+    means = {"synchronous": [], "pipelined": []}
+    for seed in range(2):
+        for mode, rewards in means.items():
+            folder = run(
+                *common,
+                f"trainer.seed={seed}",
+                reward=COUNTS_A_LETTER,
+                rows=sums(24),
+                name=f"{mode}{seed}",
+                engines=engines[:1] if mode == "pipelined" else (),
+            )
+            lines = read_lines(folder / "metrics.jsonl")
+            curve = [line["critic/score/mean"] for line in lines]
+            rewards.append(fmean(curve))
+            if mode == "pipelined":
+                assert fmean(line["pipeline/lag_mean"] for line in lines) > 1.5
+            else:
+                assert fmean(curve[15:]) > 1.5 * fmean(curve[5:15])
+    print(means)
+    assert fmean(means["pipelined"]) >= 0.8 * fmean(means["synchronous"])
 
 
 @pytest.fixture(scope="module")
