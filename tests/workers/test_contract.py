@@ -247,7 +247,11 @@ def test_a_parameter_of_the_engines_that_no_tensor_reaches_is_named(engine, monk
 
 @pytest.mark.parametrize(
     "case",
-    [on(name, 2, embeddings, slow=embeddings == "tied") for name in EXTERNAL for embeddings in ("untied", "tied")],
+    [
+        on(name, 2, embeddings, slow=(name, embeddings) != ("vllm", "untied"))
+        for name in EXTERNAL
+        for embeddings in ("untied", "tied")
+    ],
 )
 def test_a_rank_whose_vocabulary_is_all_padding_takes_a_sync(cluster, tmp_path, case):
     """The engines pad 20 tokens to 64 before they split them, which leaves the second rank no real row."""

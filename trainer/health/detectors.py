@@ -116,13 +116,15 @@ def engine_mismatch(curves: Curves, settings: Settings) -> Iterator[Finding]:
         return
     gap, float32 = curve.values[-1], roles.rollout.dtype == roles.actor.fsdp_config.dtype == "float32"
     if gap > 0.1 or (gap > 1e-3 and (float32 or gap > 10 * max(curve.opening))):
+        remedy = f"Set {MODEL}.fp32_output_layer=true"
+        if not settings.correction.rollout_is:
+            remedy += ", or algorithm.rollout_correction.rollout_is=token"
         yield _finding(
             curves,
             "engine_mismatch",
             f"the engine's log-probs differ from the trainer's by {gap:.3g} on average, and did by "
             f"{curve.values[0]:.3g} at the start. That is more than rounding usually gives, so the gradient is biased. "
-            f"The engine computes in too coarse a type, or has old weights. Set {MODEL}.fp32_output_layer=true, or "
-            "algorithm.rollout_correction.rollout_is=token.",
+            f"The engine computes in too coarse a type, or has old weights. {remedy}.",
         )
 
 
