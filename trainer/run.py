@@ -14,6 +14,7 @@ from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.run_layout import check_run_path
 from trainer.evaluation.validation import BestModel
+from trainer.health.curves import MOST_FAILURES
 from trainer.health.failed_grades import beside_reward
 from trainer.health.finding import Finding
 from trainer.health.monitor import Monitor, RollBack
@@ -32,6 +33,7 @@ from trainer.setup.preflight import open_inputs
 from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.agreement import Disagreement
+from trainer.wording import count
 from workers.cluster.connection import connect
 from workers.cluster.devices import choose_devices
 from workers.reward.pool import RewardPool
@@ -148,6 +150,9 @@ def _closing_words(settings: Settings, folder: Path, best: BestModel | None) -> 
     if best.step is not None:
         reward = f"{best.reward:.3f}{beside_reward(best.failure_share)}"
         lines.append(f"The best on held-out data, with {reward} at step {best.step}, is in {folder / 'best'}")
+    if best.uncounted and settings.keeps_best:
+        validations = count(best.uncounted, "validation")
+        lines.append(f"{validations} did not count towards best/, because over {MOST_FAILURES:.0%} of grades failed.")
     if settings.trainer.closing_note:
         lines.append(f"\n{settings.trainer.closing_note.rstrip()}")
     return "\n".join(lines)

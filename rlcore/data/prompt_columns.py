@@ -36,6 +36,9 @@ class PromptColumns:
             for name in _AGENT_FIELDS:
                 if name in extra_info and not is_empty(extra_info[name]):
                     raise DataError(f"{place} has extra_info.{name}, but {_NO_AGENTS}.\n{_RENAME}")
+        for name, value in record.items():
+            if _is_stored_media(value):
+                raise DataError(f"{place} has a media file in the column {brief(name)}, but {_NO_MEDIA}.\n{_RENAME}")
         if self._name_set.isdisjoint(record):
             return prompt
         for name, value in record.items():
@@ -48,6 +51,12 @@ class PromptColumns:
                     f"{place} has {brief(value)} in the column {brief(name)}, but {self._reasons[name]}.\n{_RENAME}"
                 )
         return prompt
+
+
+def _is_stored_media(value: Any) -> bool:
+    """Whether it is an image or a sound, or a list of them, as the `datasets` library stores one."""
+    first = value[0] if type(value) is list and value else value
+    return type(first) is dict and first.keys() == {"bytes", "path"} and any(first.values())
 
 
 def _with_system_message(place: Place, prompt: str | Messages, column: str, text: Any) -> str | Messages:

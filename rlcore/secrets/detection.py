@@ -22,7 +22,7 @@ _ORDINARY_QUALIFIERS = {
     *("fn", "reward", "score", "metric", "column", "field", "source", "sort", "group", "index", "cache", "public"),
     *("image", "video", "audio", "text", "content", "message", "messages", "tools", "function"),
     *("eos", "bos", "pad", "unk", "sep", "cls", "mask", "stop", "start", "end", "think", "special", "max", "min"),
-    *("yes", "no", "good", "bad", "positive", "negative"),
+    *("yes", "no", "good", "bad", "positive", "negative", "correct", "incorrect", "right", "wrong", "gt", "gold"),
 }
 # A name that ends in one of these is about a secret and holds none, as api_key_file does.
 _DESCRIPTIVE_LAST_WORDS = {
@@ -53,7 +53,7 @@ def is_secret(name: str, value: object) -> bool:
         return False
     if is_secret_name(name):
         return True
-    if not _is_ambiguous_name(name):
+    if not _is_ambiguous_name(name) or _is_readable_name(value):
         return False
     if _words(name)[-1] == "token":  # a tokenizer's is markup or a short word, such as </s>, #### or Yes
         return looks_generated(value) or re.fullmatch(r"\w{6,}", value) is not None
@@ -129,6 +129,13 @@ def _may_be_secret(value: str) -> bool:
 def _is_ambiguous_name(name: str) -> bool:
     words = _words(name)
     return bool(_AMBIGUOUS_LAST_WORDS.intersection(words[-1:])) and _ORDINARY_QUALIFIERS.isdisjoint(words[-2:-1])
+
+
+def _is_readable_name(value: str) -> bool:
+    """Whether it is a capitalised word, or a name with a version, as in Correct, rubric_v2 and gpt-4o-mini."""
+    is_readable = re.fullmatch(r"[A-Z][a-z]{1,11}|(?:[a-z]{1,12}[_-])+v?\d(?:\.\d)?[a-z]?(?:[_-][a-z]{1,12})*", value)
+    mentions_a_secret = is_secret_name(value) or not {"tok", *_AMBIGUOUS_LAST_WORDS}.isdisjoint(_words(value))
+    return bool(is_readable) and not mentions_a_secret
 
 
 def _is_descriptive_name(name: str) -> bool:

@@ -75,12 +75,15 @@ class BestModel:
         self.step: int | None = None
         self.reward = -math.inf
         self.failure_share = 0.0
+        self.uncounted = 0  # validations with too many failed grades
         with suppress(FileNotFoundError, ValueError):
             figures = json.loads((folder.path / "best/validation.json").read_bytes())
             self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
             self.failure_share = held_out_failure_share(figures) or 0.0
 
     def offer(self, step: int, metrics: Metrics) -> None:
+        if held_out_reward(metrics) is None:
+            self.uncounted += 1
         if self._wanted and (held_out := held_out_reward(metrics)) and held_out[0] > self.reward:
             with self._folder.writing_model("best") as target:
                 self._save(target)

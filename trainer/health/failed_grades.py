@@ -6,10 +6,7 @@ from rlcore.settings.schema import Settings
 from trainer.health.curves import FAILURE_SHARE, HELD_OUT_FAILURE_SHARE, MOST_FAILURES, Curves
 from trainer.health.finding import Finding
 
-_REMEDY = (
-    "log.txt has the errors, and grader_error marks each such sample. Mend the reward, or have it return a score for "
-    "an answer that it cannot read."
-)
+_REMEDY = "log.txt has the errors. Fix the reward, or have it return a score for an answer that it cannot read."
 
 
 def failed_grades(curves: Curves, _: Settings) -> Iterator[Finding]:

@@ -97,7 +97,8 @@ class Monitor:
 
     def _tell(self, finding: Finding) -> None:
         shows = _SHOWN_BY.get(finding.kind, lambda _: False)
-        if sample := next(filter(shows, self._samples), None):
+        is_of_training = finding.topic[:2] != ("failed_grades", "validation")
+        if is_of_training and (sample := next(filter(shows, self._samples), None)):
             finding = finding.model_copy(update={"sample": shorten(sample.text, 600)})
         if finding.collapse:
             finding = finding.model_copy(update={"sound_until": sound_steps(self._curves)[finding.kind]})

@@ -48,6 +48,9 @@ def _progress(run: RunRecord) -> str:
     if score:
         start, end = fmean(score.opening), fmean(score.values[-len(score.opening) :])
         change = f"went from {start:.3f} to {end:.3f}" if len(score.values) > 2 else f"was {end:.3f}"
+        validations = run.curves.by_name.get(HELD_OUT_FAILURE_SHARE)
+        if validations and len(validations.values) > 1:
+            return f"Over {steps} the training reward {change}. Too many grades failed to compare its validations."
         return f"Over {steps} the training reward {change}. There are no two validations to compare."
     if held_out:
         return f"The held-out reward is {held_out.values[0]:.3f}."

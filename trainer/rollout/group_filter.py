@@ -15,6 +15,8 @@ from trainer.health.failed_grades import beside_reward
 # A step with no limit on its draws gives up after this many rounds of nothing but ties, and at least so many groups.
 _MOST_TIED_ROUNDS = 20
 _MOST_TIED_GROUPS = 256
+# A step that has some useful groups already takes the reward for broken after this many groups with no grade in a row.
+_MOST_UNGRADED_GROUPS = 32
 
 
 class GroupFilter:
@@ -34,22 +36,30 @@ class GroupFilter:
             self.most_drawn = options.max_num_gen_batches * self.at_once
         self._rejected: list[Episode] = []
         self._rejected_groups = 0
+        self._streak: list[Group] = []  # the groups that were rejected since the last useful one
 
     def rejects(self, group: Group) -> bool:
-        return self._is_on and ties(group, self._settings)
+        if self._is_on and ties(group, self._settings):
+            return True
+        self._streak = []
+        return False
 
     def count_rejected(self, group: Group, has_useful_group: bool) -> None:
-        """Raises if the step has no useful group so far, and little hope of one."""
+        """Raises if there is little hope of filling the step, because every grade fails or every group ties."""
         self._rejected += group
         self._rejected_groups += 1
-        if has_useful_group or self._rejected_groups < self._batch_size:
-            return
-        require_a_grade(self._rejected)
-        if not self.most_drawn and self._rejected_groups >= max(_MOST_TIED_ROUNDS * self.at_once, _MOST_TIED_GROUPS):
-            scores = [episode.grade.score for episode in self._rejected if not episode.grade.error]
+        self._streak.append(group)
+        if not has_useful_group and self._rejected_groups >= self._batch_size:
+            require_a_grade(self._rejected)
+        enough = max(self._batch_size, _MOST_UNGRADED_GROUPS)
+        if len(self._streak) % enough == 0:
+            require_a_grade(list(chain(*self._streak[-enough:])))
+        if not self.most_drawn and len(self._streak) >= max(_MOST_TIED_ROUNDS * self.at_once, _MOST_TIED_GROUPS):
+            episodes = list(chain(*self._streak))
+            scores = [episode.grade.score for episode in episodes if not episode.grade.error]
             raise UserError(
-                f"algorithm.filter_groups dropped {self._rejected_groups:,} groups in a row, whose scores were from "
-                f"{min(scores):g} to {max(scores):g}{beside_reward(failure_share(self._rejected))}. The prompts are "
+                f"algorithm.filter_groups dropped {len(self._streak):,} groups in a row, whose scores were from "
+                f"{min(scores):g} to {max(scores):g}{beside_reward(failure_share(episodes))}. The prompts are "
                 "all too hard or too easy, or the reward does not find the answers. Check the rollouts, or set "
                 "algorithm.filter_groups.max_num_gen_batches to go on."
             )
@@ -60,6 +70,7 @@ class GroupFilter:
         episodes = [*chain(*kept), *self._rejected]
         self._rejected = []
         self._rejected_groups = 0
+        self._streak = []
         if not (self._is_on and drawn_groups):
             return {}
         settled = settle_failures(episodes, self._settings.reward.failure_score)

@@ -15,6 +15,7 @@ _STRING = r""""[^"\\]*+(?:\\.[^"\\]*+)*+"?|'[^'\\]*+(?:\\.[^'\\]*+)*+'?"""
 # A string or a closing bracket, and the gap after it if another item follows with no comma, as numpy prints arrays.
 _ITEM_END = re.compile(rf"""(?P<end>{_STRING}|[\]}}])(?P<gap>\s*(?=["'\[{{]))?""", re.DOTALL)
 _ESCAPED_SLASH = re.compile(r"(\\\\)|\\(/)")
+_NUMPY_CONSTRUCTOR = re.compile(r"array|np\.(?:str_|u?int\d+|float\d+)")
 _WORDS = {"true": True, "false": False, "null": None, "NaN": math.nan, "nan": math.nan, "Infinity": math.inf}
 
 
@@ -66,6 +67,6 @@ def _value_of(node: ast.expr | None) -> Any:
         return _WORDS[node.id]
     elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         return -_value_of(node.operand)
-    elif isinstance(node, ast.Call) and ast.unparse(node.func) == "array" and len(node.args) == 1:
+    elif isinstance(node, ast.Call) and _NUMPY_CONSTRUCTOR.fullmatch(ast.unparse(node.func)) and len(node.args) == 1:
         return _value_of(node.args[0])
     raise ValueError("not a plain value")

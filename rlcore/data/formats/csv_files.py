@@ -17,7 +17,8 @@ _SEPARATORS = "\t;,|"  # where a header has several, the first counts, since a c
 _ANY_SEPARATOR = re.compile(f"[{_SEPARATORS}]")
 _SNIFFED_CHARACTERS = 2000
 # A list of strings or a record. `[1, 2]` and `{1, 2}` stay text, since they may be an interval and a set.
-_SAVED_ANSWERS = re.compile(r"""\s*[\[{]\s*["']""")
+# `[1 2]`, as pandas writes a numpy array, is neither, and is refused when it fails to parse.
+_SAVED_ANSWERS = re.compile(r"""\s*(?:[\[{]\s*(?:["']|np\.)|\[\s*[-\d.e+]++(?:\s++[-\d.e+]++)++\s*\]\s*\Z)""")
 
 
 class _Line(NamedTuple):

@@ -21,6 +21,10 @@ _REJECTED_ANSWER = re.compile(
     r"(?:(?![.,;] |answer|####).)*+",
     re.IGNORECASE,
 )
+# In `the chance of a wrong answer is 1/4`, a wrong answer is what the question is about.
+_IS_ITS_SUBJECT = re.compile(
+    r"\b(?:of|for|per|each|every|getting|giving|choosing|picking)(?: an?| the)? \Z", re.IGNORECASE
+)
 _OR = re.compile(r"\W*+or(?: maybe| perhaps| possibly)?\W*+", re.IGNORECASE)
 
 _RESPONSES: ContextVar[tuple[Response, ...]] = ContextVar("responses_being_graded", default=())
@@ -63,12 +67,20 @@ def final_answer(text: str) -> FinalAnswer:
         return FinalAnswer()
     before, opened, after = spoken.rpartition(ANSWER)
     if not opened:
-        return FinalAnswer(_REJECTED_ANSWER.sub("", spoken), turn=turn)
+        return FinalAnswer(_without_rejected_answers(spoken), turn=turn)
     inside, closed, _ = after.partition(END_ANSWER)
     earlier, closed_earlier, between = before.rpartition(END_ANSWER)
     if closed_earlier and _OR.fullmatch(between) and earlier.rpartition(ANSWER)[2].strip() != inside.strip():
         return FinalAnswer(turn=turn)  # it offers a choice of answers
-    return FinalAnswer(_REJECTED_ANSWER.sub("", inside).strip(), is_answer_block=bool(closed), turn=turn)
+    return FinalAnswer(_without_rejected_answers(inside).strip(), is_answer_block=bool(closed), turn=turn)
+
+
+def _without_rejected_answers(text: str) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        is_subject = _IS_ITS_SUBJECT.search(text, max(match.start() - 20, 0), match.start())
+        return match[0] if is_subject else ""
+
+    return _REJECTED_ANSWER.sub(replacement, text)
 
 
 def _starts_in_thinking(text: str) -> bool:

@@ -22,6 +22,10 @@ _AFTER_HASHES = re.compile(r"#{4,}+((?:(?!####).)*+)")
 # What follows the number in `#### 2. Add the tax`, and in `#### 2 Add the tax`.
 _TITLE_AFTER_PUNCTUATION = re.compile(r"(?:[.):]| [-\u2013\u2014]) ++[*_]*+[^\W\d]")
 _TITLE = re.compile(r" [A-Z][a-z]+ [A-Za-z]")
+# What follows the number in `#### 18. I hope this helps!`, which is a sentence and not a title.
+_CLOSING_SENTENCE = re.compile(
+    r"\. ++(?:I|Hope|Thanks?|Let me know|(?:That|This|It)(?: is|'s)|She|He|They)\b.*[.!] *\Z"
+)
 _HEADING_NUMBER = re.compile(r"^ ?#{1,6} ?\d+(?:\.\d+)*+(?=[.):] +[^\W\d])", re.MULTILINE)
 _ENDS_IN_OR = re.compile(r"\bor(?: maybe| perhaps| possibly)?\W*\Z", re.IGNORECASE)
 _UNIT_AND_OR = re.compile(r"(?: ?[A-Za-z%]+)??[ ,(]++or(?: maybe| perhaps| possibly)?[ #]++", re.IGNORECASE)
@@ -37,7 +41,10 @@ def marked_number(final: FinalAnswer, ground_truth: Any) -> Verdict:
     last_line_start = final.text.rstrip().rfind("\n")
     for place, mark in reversed(list(enumerate(marks))):
         number, rest = _leading_number(mark[1])
-        is_heading = _TITLE_AFTER_PUNCTUATION.match(rest) or (_TITLE.match(rest) and mark.end() <= last_line_start)
+        if mark.end() > last_line_start:
+            is_heading = _TITLE_AFTER_PUNCTUATION.match(rest) and not _CLOSING_SENTENCE.match(rest)
+        else:
+            is_heading = _TITLE_AFTER_PUNCTUATION.match(rest) or _TITLE.match(rest)
         if number and not is_heading:
             is_one_of_two = place > 0 and _ENDS_IN_OR.search(marks[place - 1][1])
             return _judge_number(number, right) if is_unit(rest) and not is_one_of_two else UNPARSABLE

@@ -2,7 +2,7 @@
 
 import re
 
-_SCALE = r"(?:hundred|thousand|[mb]illion|trillion|dozen|lakh|crore)(?:s|ths?)?|bn|mn"
+_SCALE = r"(?:hundred|thousand|[mb]illion|trillion|dozen|lakh|crore)(?:s|ths?)?|bn|mn|mil"
 _PARTS = r"thirds|fourths|fifths|sixths|sevenths|eighths|ninths|tenths"
 _FUNCTION_OR_CONSTANT = r"pi|sqrt|root of|sin|cos|tan|log|ln|exp|alpha|beta|gamma|theta"
 _POWERS = r"squared|cubed|factorial|to the power"
@@ -12,7 +12,7 @@ _NUMBER_WORD = (
 )
 # These change the value only directly after the number. In `cm squared` and `per dozen` they are part of a unit.
 _CHANGES_THE_VALUE = re.compile(
-    rf"(?: ?k|[KMB])\b|[ (\\-]*+(?i:{_SCALE}|{_PARTS}|{_FUNCTION_OR_CONSTANT}|{_POWERS})\b| ?\u03c0"
+    rf"(?: ?k|[KMB])\b| [MB]\b(?![/^])|[ (\\-]*+(?i:{_SCALE}|{_PARTS}|{_FUNCTION_OR_CONSTANT}|{_POWERS})\b| ?\u03c0"
 )
 _ADDS_A_NUMBER = re.compile(
     rf"\b(?:plus|minus|divided|multiplied|(?:and|to|times|point|over|not) (?:an? )?(?:{_NUMBER_WORD}))\b", re.IGNORECASE

@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from rlcore.rewards import last_boxed
 from rlcore.rewards.built_in.graders import GRADERS
 from rlcore.rewards.built_in.verdict import BadGroundTruth, Verdict
 
@@ -17,12 +18,14 @@ _GROUPED_DIGITS = re.compile(r"-?\d{1,3}(?:,\d{3})+")
 
 
 def judge_response(grader: str, response: str, ground_truth: Any) -> Verdict:
-    """A built-in reward's verdict. As in verl, an unusable ground truth or an undecidable answer is simply wrong."""
+    """A built-in reward's verdict. As in verl, an undecidable answer is wrong, and an odd ground truth is text."""
     try:
         return GRADERS[grader].judge(response, ground_truth)
     except TimeoutError:
         return Verdict("unparsable")
     except BadGroundTruth:
+        if last_boxed(response) == str(ground_truth).strip():
+            return Verdict("correct", str(ground_truth))
         verdict = judge_response(grader, response, "0")
         return Verdict("wrong", verdict.answer) if verdict.outcome == "correct" else verdict
 

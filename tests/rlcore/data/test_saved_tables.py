@@ -30,6 +30,7 @@ def ground_truth_in(folder, cell):
     ("cell", "meant"),
     [
         ("['1' '2']", ["1", "2"]),
+        ("[np.str_('1'), np.str_('2')]", ["1", "2"]),
         ("['1' \"it's\"\n '3']", ["1", "it's", "3"]),
         ("{'numbers': array([1, -2]), 'names': array(['a'], dtype=object)}", {"numbers": [1, -2], "names": ["a"]}),
         (r'["\sqrt{2}", "\pi"]', [r"\sqrt{2}", r"\pi"]),
@@ -185,3 +186,9 @@ def test_terminal_escapes_are_shown_as_text(tmp_path, name, text):
     with pytest.raises(UserError, match=r"\\x1b") as refusal:
         read(save(tmp_path, name, text))
     assert str(refusal.value).replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("cell", ["[1 2]", "[1.  2.5]", "[ 1 -2]"])
+def test_numbers_as_numpy_prints_them_are_refused_as_a_ground_truth(tmp_path, cell):
+    with pytest.raises(UserError, match="line 2, column 'ground_truth'"):
+        ground_truth_in(tmp_path, cell)

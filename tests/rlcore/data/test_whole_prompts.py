@@ -183,3 +183,8 @@ def test_each_further_column_has_a_digest_of_its_own(load):
 def test_the_digest_is_the_one_that_released_checkpoints_store(load):
     row = json.dumps([HI, "1", {"n": 1}], sort_keys=True).encode()
     assert load({"extra_info": {"n": 1}, "level": 3}).digest == hashlib.sha256(row + bytes(8)).hexdigest()
+
+
+def test_a_stored_image_is_refused_under_any_column_name(load):
+    with pytest.raises(UserError, match="media file in the column 'decoded'"):
+        load({"decoded": [{"bytes": None, "path": "a.png"}]})

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from rlcore.algorithms.selection import shape_reward
+from rlcore.errors import UserError
 from rlcore.rewards.failures import settle_failures
 from rlcore.rewards.grades import NoGrades, failed, grade_from
 from rlcore.types import Grade
@@ -121,3 +122,13 @@ def test_a_long_stretch_of_steps_that_change_nothing_stops_the_run(metrics):
     steps = [metrics] * (MOST_STALLED_STEPS - 1) + [{"actor/grad_norm": 0.0}] + [metrics] * MOST_STALLED_STEPS
     stops = [step for step, values in enumerate(steps, 1) if guard.check(step, values)]
     assert stops == [len(steps)]
+
+
+@pytest.mark.parametrize(("grade", "error", "words"), [(FAILED, NoGrades, "KeyError"), (Grade(0), UserError, "256")])
+def test_a_group_filter_gives_up_on_a_step_that_began_well(grade, error, words):
+    settings = settings_of("rollout.n=2", "data.train_batch_size=4", "algorithm.filter_groups.enable=true")
+    group_filter = GroupFilter(settings, print)
+    assert not group_filter.rejects([single_turn(Grade(0)), single_turn(Grade(1))])
+    with pytest.raises(error, match=words):
+        for _ in range(256):
+            group_filter.count_rejected([single_turn(grade)] * 2, has_useful_group=True)

@@ -270,3 +270,22 @@ def test_each_gsm8k_solution_earns_its_own_answer(split):
         solutions = [json.loads(line)["answer"] for line in lines]
     for method in ("strict", "flexible"):
         assert [text for text in solutions if not rewards.gsm8k_score(text, text.split("#### ")[1], method)] == []
+
+
+@pytest.mark.parametrize(
+    ("grader", "text", "truth", "is_right"),
+    [
+        ("gsm8k", "#### 18. I hope this helps!", "18", True),
+        ("gsm8k", "#### 18\nWait, that is wrong.\n#### 20. That is the total.", "18", False),
+        ("gsm8k", "#### 18. Add the tax.", "18", False),
+        ("gsm8k", "#### 18 M", "18", False),
+        ("gsm8k", "#### 18 mil", "18", False),
+        ("gsm8k", "#### 18 m", "18", True),
+        ("math", r"So the probability of getting the wrong answer is therefore $\boxed{\frac{3}{4}}$.", "3/4", True),
+        ("last_number", "The penalty for each wrong answer is 5 points.", "5", True),
+        ("last_number", "The wrong answer is 5.", "5", False),
+        ("math", r"\boxed{1 2}", "3", False),
+    ],
+)
+def test_the_words_around_an_answer(grader, text, truth, is_right):
+    assert (GRADERS[grader].judge(text, truth).outcome == "correct") == is_right

@@ -44,6 +44,7 @@ def evaluate(user):
         ("gsm8k.extract_solution('it is 5')", None),
         (r"math.compute_score(r'\boxed{\dfrac12}', r'\frac{1}{2}')", 1.0),
         (r"math.compute_score(r'\boxed{0}', '')", 0.0),
+        (r"math.compute_score(r'\boxed{None}', 'None')", 1.0),
         (r"math_reward.last_boxed_only_string(r'\boxed{1} or \boxed{\frac{1}{2}}.')", r"\boxed{\frac{1}{2}}"),
         ("math_reward.last_boxed_only_string('5')", None),
         (r"math_reward.remove_boxed(r'\boxed{x^{2}}')", "x^{2}"),

@@ -140,6 +140,10 @@ def test_ordinary_values_are_stored_as_they_are(monkeypatch):
         ("judges: [{model: a, token: SECRET}]", "judges: [{model: a, token: SECRET}]", True),
         ("judges: [{model: a, token: SECRET}]", "judges: [{model: b, token: SECRET}]", False),
         ("answer_key: gold", "answer_key: silver", False),
+        ("rubric_key: rubric_v1", "rubric_key: rubric_v2", False),
+        ("first_pass: gpt-4o-mini", "first_pass: gpt-4o", False),
+        ("verdict_token: Correct", "verdict_token: Incorrect", False),
+        ("judge_key: my-key-1", "judge_key: my-key-2", True),
     ],
 )
 def test_an_old_checkpoints_plain_secret_is_neither_a_change_nor_shown(stored, current, same, secret, monkeypatch):
