@@ -15,12 +15,13 @@ from rlcore.paths import absolute
 from rlcore.secrets.redaction import printable
 from rlcore.settings.schema.roles import WeightsSettings
 from trainer.checkpoints.store import CheckpointStore
+from trainer.observability.messages import showing_messages
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     """`path` is a checkpoint, or a run folder for its newest."""
     store = CheckpointStore(path)
-    newest = None if (path / MANIFEST).exists() else store.newest(_warn)[0]
+    newest = None if (path / MANIFEST).exists() else store.newest()[0]
     if newest is None and (path / "config.yaml").exists():
         raise UserError(f"The run folder {path} has no checkpoint. A finished run's model is in its final/.")
     return newest or Checkpoint.open(path)
@@ -71,10 +72,6 @@ def _copy_model_files(checkpoint: Checkpoint, target: Path) -> None:
             shutil.copyfile(checkpoint.path / name, copy)
 
 
-def _warn(text: str) -> None:
-    print(printable(text), file=sys.stderr)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m trainer.export", description=__doc__)
     parser.add_argument("checkpoint", type=absolute, help="a global_step_N folder, or a run folder for its newest")
@@ -83,7 +80,7 @@ def main() -> None:
     parser.add_argument("--base_model", help="under LoRA, where the starting model is, if it has moved")
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
     options = parser.parse_args()
-    with exit_on_user_error():
+    with exit_on_user_error(), showing_messages(lambda text: print(printable(text), file=sys.stderr)):
         if options.target.exists() and not (options.target.is_dir() and not any(options.target.iterdir())):
             raise UserError(f"{options.target} exists already. Name a new folder.")
         checkpoint = open_checkpoint(options.checkpoint)

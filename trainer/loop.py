@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from trainer.rollout.buffer import RolloutBuffer
 from trainer.signals import Signals
 from trainer.update.learner import Learner
 from workers.roles.rollout import OUT_OF_MEMORY_METRIC
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -102,7 +105,7 @@ class Loop:
     def _warn_if_generation_shrank(self, metrics: Metrics) -> None:
         if (errors := metrics.get(OUT_OF_MEMORY_METRIC, 0)) > self._generation_errors:
             self._generation_errors = errors
-            self.recorder.console.warn(
+            logger.warning(
                 "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
                 "changed. log.txt has the new limits."
             )

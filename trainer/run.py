@@ -1,5 +1,6 @@
 """Sets a run up, cheapest check first. Then it trains or only validates, with new workers for any that die."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ from trainer.health.failed_grades import beside_reward
 from trainer.health.finding import Finding
 from trainer.health.monitor import Monitor, RollBack
 from trainer.observability.console import Console
+from trainer.observability.messages import showing_messages
 from trainer.observability.recorder import Recorder
 from trainer.observability.tracking import Tracking
 from trainer.plan.describe import check_sharding, describe_plan, total_steps
@@ -38,11 +40,20 @@ from workers.cluster.connection import connect
 from workers.cluster.devices import choose_devices
 from workers.reward.pool import RewardPool
 
+logger = logging.getLogger(__name__)
+
 Result = TypeVar("Result")
 
 
 def run(launch: Launch, console: Console) -> None:
-    settings, trainer, signals = launch.settings, launch.settings.trainer, Signals(console.say)
+    with showing_messages(console.say):
+        _run(launch, console)
+
+
+def _run(launch: Launch, console: Console) -> None:
+    settings = launch.settings
+    trainer = settings.trainer
+    signals = Signals()
     check_run_path(trainer)
     open_plugins(settings)
     inputs = open_inputs(settings)
@@ -55,7 +66,6 @@ def run(launch: Launch, console: Console) -> None:
             log=console.log.write,
             plugins=trainer.plugins,
             columns=inputs.training.column_names | inputs.validation.column_names,
-            say=console.say,
         )
         stack.enter_context(rewards)
         rewards.check()
@@ -71,7 +81,7 @@ def run(launch: Launch, console: Console) -> None:
             if not trainer.val_only:
                 check_launch(checkpoint, settings, identity, steps)
 
-        folder = stack.enter_context(RunFolder(settings, console.warn, check))
+        folder = stack.enter_context(RunFolder(settings, check))
         if folder.start and folder.has_finished(steps):
             models = model_fingerprints(inputs.roles)
             check_finished(folder.start, settings, identity.model_copy(update={"models": models}))
@@ -80,15 +90,29 @@ def run(launch: Launch, console: Console) -> None:
         console.log.attach(folder.log_path)
         if folder.earlier_run:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
-        tracking = stack.enter_context(Tracking(settings, folder.path, console, folder.run_id))
+        tracking = stack.enter_context(Tracking(settings, folder.path, console.log, folder.run_id))
         stack.callback(lambda: tracking.abandon() if signals.urgent else None)
         recorder = Recorder(console, folder, tracking, inputs.chat_tokenizer, settings, steps)
         starter = WorkerGroupStarter(
-            settings, inputs.roles, devices, folder.path, Restarts(trainer.max_restarts), console
+            settings=settings,
+            roles=inputs.roles,
+            devices=devices,
+            run_folder=folder.path,
+            restarts=Restarts(trainer.max_restarts),
+            log=console.log,
         )
-        monitor = Monitor(settings, folder, tracking, console)
         session = Session(
-            settings, inputs, identity, starter, steps, rewards, folder, tracking, recorder, monitor, console, signals
+            settings=settings,
+            inputs=inputs,
+            identity=identity,
+            starter=starter,
+            total_steps=steps,
+            rewards=rewards,
+            folder=folder,
+            tracking=tracking,
+            recorder=recorder,
+            monitor=Monitor(settings, folder.path, tracking),
+            signals=signals,
         )
         with _reporting(session):
             best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
@@ -112,7 +136,7 @@ def _reporting(session: Session) -> Iterator[None]:
         raise
     finally:
         if not (session.signals.urgent or session.folder.is_untouched) and session.recorder.write_report(ending):
-            session.console.say(f"\nThe report is in {session.folder.path / REPORT}")
+            logger.info(f"\nThe report is in {session.folder.path / REPORT}")
 
 
 def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]) -> Result:
@@ -129,7 +153,7 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]
                 raise KeyboardInterrupt from None
         except WorkersLost as loss:
             if session.signals.received:
-                session.console.warn(f"{loss}\nSo nothing more is saved.")
+                logger.warning(f"{loss}\nSo nothing more is saved.")
                 raise KeyboardInterrupt from loss
             checkpoint = session.folder.last_checkpoint()
             place = f"step {checkpoint.step}" if checkpoint else "the start, since there is no checkpoint"
@@ -138,7 +162,7 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]
                     f"{loss}\ntrainer.max_restarts={trainer.max_restarts} allows no more restarts. "
                     f"{trainer.resuming_command} goes on from {place}."
                 ) from loss
-            session.console.warn(f"{loss}\n{restart}, from {place}.")
+            logger.warning(f"{loss}\n{restart}, from {place}.")
 
 
 def _closing_words(settings: Settings, folder: Path, best: BestModel | None) -> str:

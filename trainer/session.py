@@ -1,6 +1,7 @@
 """What one set of workers does, from its start to the run's end or its own."""
 
 import asyncio
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from trainer.checkpoints.trained_weights import weights_to_validate
 from trainer.evaluation.validation import BestModel, Validator, validation_steps
 from trainer.health.monitor import Monitor
 from trainer.loop import Loop
-from trainer.observability.console import Console
 from trainer.observability.profiler import Profiler
 from trainer.observability.recorder import Recorder
 from trainer.observability.speed import Speedometer
@@ -41,6 +41,8 @@ from workers.reward.pool import RewardPool
 from workers.roles.training import TrainingWorker
 from workers.roles.validation import ValidationWorker
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass
 class Session:
@@ -56,7 +58,6 @@ class Session:
     tracking: Tracking
     recorder: Recorder
     monitor: Monitor
-    console: Console
     signals: Signals
 
     def validate_alone(self, checkpoint: Checkpoint | None) -> None:
@@ -87,7 +88,7 @@ class Session:
             )
             start, tokenizer = manifest.progress, inputs.chat_tokenizer.tokenizer
             disk = DiskBudget(self.folder.checkpoints, settings, *group.call(TrainingWorker.bytes_on_disk))
-            disk.check(start.step, steps, self.console.warn)
+            disk.check(start.step, steps)
             self.folder.spare_bytes = disk.spare_bytes
             other_measure = bool(checkpoint and changes_the_measure(checkpoint, settings, identity))
             history = self.folder.rewind(start, keep_best=not other_measure)
@@ -101,7 +102,7 @@ class Session:
                 settings=settings,
                 schedule=SaveSchedule(settings.trainer, steps),
                 disk=disk,
-                console=self.console,
+                sound_steps=lambda: self.monitor.sound_steps,
                 timed=timed,
             )
 
@@ -122,7 +123,6 @@ class Session:
                 settings=settings,
                 total_steps=steps,
                 timed=timed,
-                warn=self.console.warn,
                 kl_coefficient=start.kl_coefficient,
                 lr_scale=self.monitor.lr_scale,
             )
@@ -140,7 +140,7 @@ class Session:
                 total_steps=steps,
                 validation_steps=validations,
                 speed=Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
-                profiled=Profiler(settings.trainer, profile_folder, timed.spans, groups.by_name, self.console.say),
+                profiled=Profiler(settings.trainer, profile_folder, timed.spans, groups.by_name),
                 write_final_model=write_final_model,
                 progress=start,
             )
@@ -160,7 +160,7 @@ class Session:
         if checkpoint is None:
             return Progress()
         group.call(TrainingWorker.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))
-        self.console.say(describe_resume(checkpoint, self.settings, identity))
+        logger.info(describe_resume(checkpoint, self.settings, identity))
         return progress_of(checkpoint, self.settings)
 
     def _buffer(self, groups: WorkerGroups, collector: Collector, start: Progress) -> RolloutBuffer:
@@ -174,7 +174,6 @@ class Session:
             steps_done=start.step,
             total_steps=self.total_steps,
             balance=groups.balance,
-            warn=self.console.warn,
         )
 
     def _collector(self, engines: Engines, events: asyncio.AbstractEventLoop, timed: Stopwatch) -> Collector:
@@ -192,7 +191,6 @@ class Session:
             grading=grading,
             seed=settings.sampling_seed,
             max_model_len=settings.actor_rollout_ref.rollout.max_model_len,
-            warn=self.console.warn,
         )
 
     def _validator(self, collector: Collector, timed: Stopwatch) -> Validator:

@@ -1,10 +1,13 @@
 """Turns the signals that would end a run into a stop at the nearest point where the run can be saved."""
 
+import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 _ALWAYS_HANDLED = (signal.SIGINT, signal.SIGTERM)
 # A closed terminal, a scheduler's notice and a CPU time limit. They are left alone where they would not end the
@@ -15,10 +18,10 @@ _HANDLED_IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXC
 class Signals:
     """A signal raises KeyboardInterrupt, which asyncio and Ray both let through. Inside `deferred` it waits."""
 
-    def __init__(self, say: Callable[[str], None]) -> None:
+    def __init__(self) -> None:
         self.received: int | None = None
         self.urgent = False  # a second SIGINT: nothing more is saved
-        self._say, self._deferring = say, False
+        self._deferring = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -28,7 +31,7 @@ class Signals:
         try:
             yield
         except KeyboardInterrupt:
-            self._say("Interrupted.")
+            logger.info("Interrupted.")
             raise SystemExit(128 + (self.received or signal.SIGINT)) from None
         finally:
             for number, handler in earlier.items():
@@ -59,4 +62,4 @@ class Signals:
             raise KeyboardInterrupt
         # From another thread, since the signal may have come in the middle of a write to the same stream.
         notice = "Stopping after this update, with a checkpoint. Ctrl-C now exits at once."
-        threading.Thread(target=self._say, args=[notice], daemon=True).start()
+        threading.Thread(target=logger.info, args=[notice], daemon=True).start()

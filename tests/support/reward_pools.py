@@ -12,13 +12,13 @@ QUICK_RETRIES = "import rlcore.rewards.retries\nrlcore.rewards.retries.PATIENCE_
 
 
 @contextmanager
-def open_pool(folder, source, log=print, say=print, columns=(), options=None, as_plugin=False, **settings):
+def open_pool(folder, source, log=print, columns=(), options=None, as_plugin=False, **settings):
     file = folder / "my_reward.py"
     file.write_text(source)
     custom = CustomRewardSettings(path=None if as_plugin else str(file), reward_kwargs=options or {})
     reward = RewardSettings(**{"num_workers": 1} | settings)
     plugins = [str(file)] if as_plugin else []
-    with RewardPool(custom, reward, [], log, plugins=plugins, columns=columns, say=say) as pool:
+    with RewardPool(custom, reward, [], log, plugins=plugins, columns=columns) as pool:
         pool.check()
         yield pool
 

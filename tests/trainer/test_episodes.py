@@ -161,7 +161,7 @@ def learn(request, group_of, model_path, tmp_path):
         task = episodes[0].task
         greedy = [Episode(group, task, [], "stop", grade=Grade(score)) for group, score in enumerate(GREEDY_SCORES)]
         workers = WithoutOptimizerSteps(group)
-        learner = Learner(workers, settings_of(*common, *overrides), 1, Stopwatch(), print, None)
+        learner = Learner(workers, settings_of(*common, *overrides), 1, Stopwatch(), None)
         learner.learn(1, StepEpisodes(episodes, greedy))
         return workers.gradient
 

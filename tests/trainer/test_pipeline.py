@@ -242,20 +242,20 @@ def test_a_probe_finds_an_engine_that_keeps_old_weights(run, engines):
 
 
 @pytest.mark.parametrize(("dropped_mean", "warnings"), [(100, 0), (160, 1)])
-def test_the_log_says_once_if_long_answers_are_dropped_more(dropped_mean, warnings):
-    rng, said = random.Random(0), []
+def test_the_log_says_once_if_long_answers_are_dropped_more(caplog, dropped_mean, warnings):
+    rng = random.Random(0)
 
     def groups(mean):
         lengths = (1 + int(rng.expovariate(1 / mean)) for _ in range(16))
         episodes = [single_turn(tokens=length) for length in lengths]
         return [episodes[i::4] for i in range(4)]
 
-    log = StalenessTracker(said.append)
+    log = StalenessTracker()
     for step in range(1, 60):
         for group in groups(dropped_mean):
             log.drop(group)
         log.measure(step, groups(100))
-    assert len(said) == warnings and all("pipeline.when_full=wait" in text for text in said)
+    assert len(caplog.messages) == warnings and all("pipeline.when_full=wait" in text for text in caplog.messages)
 
 
 @pytest.mark.parametrize(

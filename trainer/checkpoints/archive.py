@@ -1,7 +1,8 @@
 """Moves what a run would overwrite to earlier/N/ in its folder."""
 
+import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from trainer.checkpoints.store import LATEST, CheckpointStore
 from trainer.health.finding import FINDINGS
 from trainer.observability.answers import ANSWERS
 from trainer.wording import listing
+
+logger = logging.getLogger(__name__)
 
 _MODELS = ("final", "final.partial", "final.replaced", "best", "best.partial", "best.replaced")
 _ENTRIES = (
@@ -31,22 +34,24 @@ _ENTRIES = (
 
 
 class RunArchive:
-    def __init__(self, path: Path, samples: Mapping[str, Path], warn: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, samples: Mapping[str, Path]) -> None:
         """`samples` has this run's folders for them, by kind."""
-        self._path, self._samples, self._warn, self._checkpoints = path, samples, warn, CheckpointStore(path)
+        self._path = path
+        self._samples = samples
+        self._checkpoints = CheckpointStore(path)
 
     def what_follows(self, step: int, keep_best: bool) -> None:
         """Later checkpoints, and models that the run would replace, are kept with the record of how they came about."""
         names = ["final"] if keep_best and not self._after(step) else ["final", "best"]
         if moving := [*self._after(step), *(path for name in names if (path := self._path / name).exists())]:
             aside = self._move(step, moving)
-            self._warn(
+            logger.warning(
                 f"{listing([path.name for path in moving])} moved to {aside}, since the run goes on from step {step}."
             )
 
     def undone_steps(self, step: int) -> None:
         aside = self._move(step, self._after(step))
-        self._warn(f"the run goes back to step {step}. What came after is in {aside}.")
+        logger.warning(f"the run goes back to step {step}. What came after is in {aside}.")
 
     def _after(self, step: int) -> list[Path]:
         return [self._checkpoints.path(other) for other in self._checkpoints.steps() if other > step]
@@ -59,7 +64,7 @@ class RunArchive:
         for kind, folder in self._samples.items():
             _move_into(aside / kind, [file for file in _samples_in(folder) if int(file.stem) > step])
         _move_into(aside, moving)
-        self._checkpoints.tidy([], self._warn)
+        self._checkpoints.tidy([])
         return aside
 
     def _new_place(self) -> Path:

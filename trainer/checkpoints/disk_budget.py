@@ -1,13 +1,15 @@
 """Keeps room on the run folder's disk for the trained model and for recovery checkpoints. Sizes are in bytes."""
 
+import logging
 import shutil
-from collections.abc import Callable
 
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from trainer.checkpoints.store import CheckpointStore
 from trainer.wording import count
 from workers.memory.device import GIB
+
+logger = logging.getLogger(__name__)
 
 _MIB = 2**20
 _SMALL_FILES = _MIB  # configs, metrics, the log and the report
@@ -23,7 +25,7 @@ class DiskBudget:
         self._model_bytes = model_bytes
         self._keeps_best = settings.keeps_best
 
-    def check(self, start_step: int, total_steps: int, warn: Callable[[str], None]) -> None:
+    def check(self, start_step: int, total_steps: int) -> None:
         """Refuses a run that could not store its result, or the checkpoints that keep its work."""
         free = self._free()
         steps_left = total_steps - start_step
@@ -36,7 +38,7 @@ class DiskBudget:
             raise UserError(self._describe_shortage(free, needed, checkpoints))
         regular = self._regular_checkpoints_to_come(start_step, total_steps)
         if free < self._bytes_for_models() + regular * self._checkpoint_bytes:
-            warn(
+            logger.warning(
                 f"a checkpoint takes {_size(self._checkpoint_bytes)}, and {self._store.folder} has {_size(free)} "
                 f"free, which is too little for {regular} more. Once the disk is nearly full, the run keeps no "
                 "further regular checkpoints. Free some space, or lower trainer.max_actor_ckpt_to_keep."

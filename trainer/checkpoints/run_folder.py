@@ -3,11 +3,12 @@
 import errno
 import fcntl
 import json
+import logging
 import math
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -22,6 +23,8 @@ from trainer.checkpoints.run_layout import SAMPLE_KEYS, run_path, sample_folders
 from trainer.checkpoints.store import CheckpointStore
 from trainer.observability.metrics_file import MetricsFile
 
+logger = logging.getLogger(__name__)
+
 
 class RunFolder:
     """Held by one run at a time. It goes on with the run that is there, or moves that aside."""
@@ -32,20 +35,19 @@ class RunFolder:
     def __init__(
         self,
         settings: Settings,
-        warn: Callable[[str], None] = print,
         check: Callable[[Checkpoint], None] = lambda _: None,
     ) -> None:
         """`check` may refuse the checkpoint to start from, and nothing has changed by then."""
-        trainer, self._settings, self._warn = settings.trainer, settings, warn
+        trainer = settings.trainer
+        self._settings = settings
         self.path = run_path(trainer)
         self.log_path, self.checkpoints = self.path / "log.txt", CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
         self._samples, self._damaged = sample_folders(trainer.model_dump()), list[Path]()
         self._check = check
         self._rejected: dict[Path, str] = {}  # the damage that workers have found, by the checkpoint's resolved path
-        self.sound_steps: set[int] = set()  # from the health monitor
         self.spare_bytes: Callable[[], float] = lambda: math.inf  # the room that the run's result leaves for samples
-        self._archive = RunArchive(self.path, self._samples, warn)
+        self._archive = RunArchive(self.path, self._samples)
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
         try:
@@ -69,7 +71,7 @@ class RunFolder:
         """For a restart."""
         if not self._has_begun:
             return self.start
-        checkpoint, self._damaged = self.checkpoints.newest(self._warn, self._open_checkpoint)
+        checkpoint, self._damaged = self.checkpoints.newest(self._open_checkpoint)
         if checkpoint is None and self.start:
             return self._open_checkpoint(self.start.path)
         return checkpoint
@@ -94,10 +96,10 @@ class RunFolder:
             self._archive.undone_steps(self.start.step if self.start else kept)
         return self.last_checkpoint()
 
-    def protected(self) -> set[Path]:
-        """The checkpoints that rotation must leave: one that the launch names, and those that a rollback may need."""
+    def protected(self, sound_steps: Collection[int]) -> set[Path]:
+        """The checkpoints that rotation must leave: one that the launch names, and the last up to each sound step."""
         steps = self.checkpoints.steps()
-        needed = (max((step for step in steps if step <= sound), default=0) for sound in self.sound_steps)
+        needed = (max((step for step in steps if step <= sound), default=0) for sound in sound_steps)
         return self._named | {self.checkpoints.path(step).resolve() for step in needed}
 
     def has_finished(self, total_steps: int) -> bool:
@@ -108,7 +110,7 @@ class RunFolder:
     def rewind(self, progress: Progress, keep_best: bool) -> History:
         """Makes the folder that of a run which has come as far as `progress`. Returns the metrics up to there."""
         with writing_files(self.path):
-            self.checkpoints.tidy(self._damaged, self._warn)
+            self.checkpoints.tidy(self._damaged)
             self._damaged, self._has_begun = [], True
             self._rejected.clear()  # new checkpoints will have the same paths
             if not (best := self.path / "best").exists() and (replaced := self.path / "best.replaced").exists():
@@ -130,7 +132,7 @@ class RunFolder:
             if path.stat().st_dev == self.path.stat().st_dev and self.spare_bytes() < 0:
                 raise OSError(errno.ENOSPC, "the rest of the disk is reserved for the model and its checkpoints")
         except OSError as error:
-            self._warn(f"{path} was not written: {error.strerror}.")
+            logger.warning(f"{path} was not written: {error.strerror}.")
             with suppress(OSError):
                 path.unlink()
 
@@ -204,7 +206,7 @@ class RunFolder:
             self.start = self._own_since(trainer.resume_from_path) or self._open_checkpoint(named)
         elif trainer.resume_mode == "auto":  # a validation alone reads the training run's
             store = CheckpointStore(absolute(trainer.default_local_dir))
-            self.start, self._damaged = store.newest(self._warn, self._open_checkpoint)
+            self.start, self._damaged = store.newest(self._open_checkpoint)
         if self.start:
             self._check(self.start)
 
@@ -217,9 +219,9 @@ class RunFolder:
     def _own_since(self, named: str | None) -> Checkpoint | None:
         """The folder's last checkpoint, if it came of resuming from `named`, as after a requeue."""
         try:
-            last, damaged = self.checkpoints.newest(self._warn, self._open_checkpoint)
+            last, damaged = self.checkpoints.newest(self._open_checkpoint)
         except UserError as error:
-            self._warn(first_line(error))
+            logger.warning(first_line(error))
             return None
         stored = last.manifest.settings["trainer"] if last else {}
         if (stored.get("resume_mode"), stored.get("resume_from_path")) == ("resume_path", named):

@@ -1,8 +1,9 @@
 """Saves checkpoints, while training goes on if the workers have room for a copy of their state."""
 
+import logging
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +15,12 @@ from trainer.background import in_background
 from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.schedule import SaveSchedule
-from trainer.observability.console import Console
 from trainer.observability.stopwatch import Stopwatch
 from workers.cluster.group import WorkerGroup
 from workers.memory.device import GIB
 from workers.roles.training import TrainingWorker
+
+logger = logging.getLogger(__name__)
 
 
 class Saver:
@@ -33,10 +35,13 @@ class Saver:
         settings: Settings,
         schedule: SaveSchedule,
         disk: DiskBudget,
-        console: Console,
+        sound_steps: Callable[[], set[int]],
         timed: Stopwatch,
     ) -> None:
-        """Each checkpoint gets `manifest`, with its own progress and files."""
+        """Each checkpoint gets `manifest`, with its own progress and files.
+
+        `sound_steps` gives the steps that a rollback may return to, whose checkpoints must stay.
+        """
         self._workers = workers
         self._folder = folder
         self._store = folder.checkpoints
@@ -46,7 +51,7 @@ class Saver:
         self._patience = settings.actor_rollout_ref.nccl_timeout
         self._schedule = schedule
         self._disk = disk
-        self._console = console
+        self._sound_steps = sound_steps
         self._timed = timed
         self._writing: Future[str | None] | None = None
 
@@ -68,13 +73,13 @@ class Saver:
             return
         self.wait()
         if progress.step not in self._store.steps():
-            self._console.say(f"Saving step {progress.step}.")
+            logger.info(f"Saving step {progress.step}.")
             with self._saving(progress, is_last=True):
                 pass
             self.wait()
         if progress.step not in self._store.steps():
             raise UserError(f"The run could not save step {progress.step} before it stopped.")
-        self._console.say(
+        logger.info(
             f"Saved in {self._store.path(progress.step)}. {self._settings.resuming_command} goes on from there."
         )
 
@@ -95,7 +100,7 @@ class Saver:
         self.settle()
         steps = self._store.steps()
         last = f"The last checkpoint is of step {steps[-1]}." if steps else "There is no checkpoint."
-        self._console.warn(f"no new checkpoint was written: {obstacle}. {last}")
+        logger.warning(f"no new checkpoint was written: {obstacle}. {last}")
 
     @contextmanager
     def _saving(self, progress: Progress, is_last: bool) -> Iterator[None]:
@@ -126,9 +131,9 @@ class Saver:
         if not (recovery or is_last or self._disk.has_room_for_regular_checkpoint()):
             shortage = f"{self._store.folder} is nearly full, and the rest is reserved for the run's result."
             if not self._schedule.autosaves:
-                self._console.warn(f"{shortage} Step {step} gets no checkpoint.")
+                logger.warning(f"{shortage} Step {step} gets no checkpoint.")
                 return None
-            self._console.warn(f"{shortage} Step {step} gets a recovery checkpoint, which the next one replaces.")
+            logger.warning(f"{shortage} Step {step} gets a recovery checkpoint, which the next one replaces.")
             recovery = True
         return self._manifest.model_copy(update={"progress": progress, "recovery": recovery})
 
@@ -140,7 +145,7 @@ class Saver:
                 )
             fault, self._writing = self._writing.result(), None
             if fault:
-                self._console.warn(fault)
+                logger.warning(fault)
 
     def settle(self) -> None:
         """Waits, whatever comes of it, so that nothing touches the folder after this."""
@@ -154,7 +159,7 @@ class Saver:
             earlier, written = written, self._store.unfinished_bytes()
             if written == earlier:
                 return False
-            self._console.say(f"Waiting for a checkpoint, of which {written / GIB:.3g} GiB is written.")
+            logger.info(f"Waiting for a checkpoint, of which {written / GIB:.3g} GiB is written.")
         return True
 
     def _write(self, manifest: Manifest) -> str | None:
@@ -171,7 +176,7 @@ class Saver:
                     self._store.commit(unfinished, manifest.model_copy(update={"files": files}))
                 finally:
                     free = shutil.disk_usage(self._store.folder).free  # before the unfinished files go
-            self._store.rotate(self._settings.checkpoints_kept, self._folder.protected())
+            self._store.rotate(self._settings.checkpoints_kept, self._folder.protected(self._sound_steps()))
         except (UserError, OSError) as error:
             cause = "the disk is full" if free is not None and free < 2**20 else first_line(error)
             if progress.step in self._store.steps():

@@ -1,5 +1,6 @@
 """The checkpoints of one run folder. Each has its name only while it is whole."""
 
+import logging
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
@@ -10,6 +11,8 @@ from pathlib import Path
 from rlcore.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest, describe_file, is_ours, not_ours
 from rlcore.errors import UserError
 from rlcore.paths import flush_to_disk, replace_text
+
+logger = logging.getLogger(__name__)
 
 LATEST = "latest_checkpointed_iteration.txt"
 _NAME = re.compile(r"global_step_(\d+)")
@@ -34,7 +37,7 @@ class CheckpointStore:
                 raise UserError(not_ours(path))
 
     def newest(
-        self, warn: Callable[[str], None], open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint.open
+        self, open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint.open
     ) -> tuple[Checkpoint | None, list[Path]]:
         """Returns the last checkpoint that opens, and the damaged ones after it. It is an error if all are damaged."""
         faults: dict[Path, str] = {}
@@ -45,19 +48,19 @@ class CheckpointStore:
                 faults[self.path(step)] = str(fault)
                 continue
             for fault_text in faults.values():
-                warn(f"{fault_text} Falling back to the checkpoint of step {step}.")
+                logger.warning(f"{fault_text} Falling back to the checkpoint of step {step}.")
             return checkpoint, list(faults)
         if faults:
             remedy = "No checkpoint is whole. Restore one, or start afresh with trainer.resume_mode=disable."
             raise UserError("\n".join([*faults.values(), remedy]))
         return None, []
 
-    def tidy(self, damaged: Collection[Path], warn: Callable[[str], None]) -> None:
+    def tidy(self, damaged: Collection[Path]) -> None:
         """Clears the way for the saves to come. What is damaged is kept, under another name."""
         for path in damaged:
             path.rename(next(p for n in count(1) if not (p := path.with_name(f"{path.name}.damaged-{n}")).exists()))
         for path in self.folder.glob(f"global_step_*{_UNFINISHED}"):
-            warn(f"{path.name} was never finished, and is removed.")
+            logger.warning(f"{path.name} was never finished, and is removed.")
             shutil.rmtree(path, ignore_errors=True)
         self._point_to_latest()
 

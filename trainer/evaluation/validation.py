@@ -1,6 +1,7 @@
 """Answers the held-out prompts, and keeps the model that does best on them."""
 
 import json
+import logging
 import math
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,8 @@ from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.collector import Collector
 from trainer.rollout.spec import RolloutSpec
+
+logger = logging.getLogger(__name__)
 
 
 class Validator:
@@ -46,10 +49,10 @@ class Validator:
         except NoGrades as error:
             if required or step == 0:
                 raise
-            self._recorder.console.warn(f"step {step} has no validation. {error}")  # not worth the training so far
+            logger.warning(f"step {step} has no validation. {error}")  # not worth the training so far
             return {f"val-aux/{source}/reward/error_share": 1.0 for source in {p.data_source for p in prompts.values()}}
         for source, cause in ungraded_sources(episodes).items():
-            self._recorder.console.warn(f"held-out {source} has no figures: every grade failed, one since {cause}")
+            logger.warning(f"held-out {source} has no figures: every grade failed, one since {cause}")
         self._recorder.record_validation(step, episodes)
         return validation_metrics(episodes)
 

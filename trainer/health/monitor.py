@@ -1,23 +1,25 @@
 """Runs the detectors after each step, tells of what is new, and decides what a collapse leads to."""
 
+import logging
 from collections.abc import Sequence
+from pathlib import Path
 
 from rlcore.checkpoint import Progress
 from rlcore.errors import RunStopped
 from rlcore.repetition import loops
 from rlcore.settings.schema import Settings
 from rlcore.types import Episode, History, Metrics
-from trainer.checkpoints.run_folder import RunFolder
 from trainer.health.collapse import sound_steps
 from trainer.health.curves import CHANGED, Curves, comparable
 from trainer.health.detectors import detect
 from trainer.health.finding import Finding, read_findings, write_findings
 from trainer.health.stall import StallGuard
-from trainer.observability.console import Console
 from trainer.observability.metrics import health_metrics
 from trainer.observability.tracking import Tracking
 from trainer.rollout.step_episodes import StepEpisodes
 from trainer.wording import count, shorten
+
+logger = logging.getLogger(__name__)
 
 _SHOWN_BY = {
     "repetition": lambda episode: loops(episode.sampled_ids),
@@ -37,9 +39,12 @@ class RollBack(Exception):
 
 
 class Monitor:
-    def __init__(self, settings: Settings, folder: RunFolder, tracking: Tracking, console: Console) -> None:
-        self._settings, self._folder, self._tracking, self._console = settings, folder, tracking, console
-        self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder.path), 0
+    def __init__(self, settings: Settings, folder: Path, tracking: Tracking) -> None:
+        self._settings = settings
+        self._folder = folder
+        self._tracking = tracking
+        self.sound_steps: set[int] = set()  # those that a rollback may return to
+        self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder), 0
         self._samples: Sequence[Episode] = []
         self._changed = False
         self._stall_guard = StallGuard()
@@ -53,11 +58,11 @@ class Monitor:
         self._curves, self._changed = Curves([] if conditions_changed else comparable(history)), conditions_changed
         self.findings = [f for f in self.findings if f.rollback or (history and f.step <= history[-1][0])]
         self.rollbacks = max([progress.rollbacks, *(f.rollback or 0 for f in self.findings)])
-        write_findings(self._folder.path, self.findings)
-        self._protect_checkpoints()
+        write_findings(self._folder, self.findings)
+        self._note_sound_steps()
         if self.rollbacks:
             after = count(self.rollbacks, "rollback")
-            self._console.say(f"After {after}, the actor's learning rate is {self.lr_scale:g} times the set one.")
+            logger.info(f"After {after}, the actor's learning rate is {self.lr_scale:g} times the set one.")
         if self._settings.health.action != "warn" and (ending := self._judge()):  # as after a stop
             raise ending
 
@@ -69,7 +74,7 @@ class Monitor:
     def watch(self, step: int, metrics: Metrics) -> Exception | None:
         """Returns what ends this stretch of the run, if anything does."""
         self._curves.add(step, metrics)
-        self._protect_checkpoints()
+        self._note_sound_steps()
         return self._judge() or self._stall_guard.check(step, metrics)
 
     def _judge(self) -> Exception | None:
@@ -92,7 +97,7 @@ class Monitor:
 
     def record(self, finding: Finding) -> None:
         self.findings.append(finding)
-        write_findings(self._folder.path, self.findings)
+        write_findings(self._folder, self.findings)
         self._tracking.tell(finding.step, finding.kind, _describe(finding))
 
     def _tell(self, finding: Finding) -> None:
@@ -103,11 +108,11 @@ class Monitor:
         if finding.collapse:
             finding = finding.model_copy(update={"sound_until": sound_steps(self._curves)[finding.kind]})
         self.record(finding)
-        self._console.say(f"{'Collapse' if finding.collapse else 'Finding'}: {_describe(finding)}")
+        logger.info(f"{'Collapse' if finding.collapse else 'Finding'}: {_describe(finding)}")
 
-    def _protect_checkpoints(self) -> None:
+    def _note_sound_steps(self) -> None:
         if self._settings.health.action != "warn":
-            self._folder.sound_steps = set(sound_steps(self._curves).values())
+            self.sound_steps = set(sound_steps(self._curves).values())
 
     def _stop(self, collapses: list[str], sound: int) -> Collapsed:
         health, step, kinds = self._settings.health, self._curves.step, " and ".join(collapses)

@@ -78,9 +78,6 @@ class Console:
         self._screen.print(text.encode(encoding, "backslashreplace").decode(encoding), soft_wrap=True)
         self.log.write(f"{text}\n")
 
-    def warn(self, text: str) -> None:
-        self.say(f"Warning: {text}")
-
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Sends what libraries and workers print, and any traceback, to the log alone."""

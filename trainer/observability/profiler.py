@@ -1,6 +1,7 @@
 """Writes a step's trace in Chrome's JSON format, which Perfetto opens."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.spans import Span, Spans
 from workers.cluster.group import WorkerGroup
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Profiler:
@@ -19,7 +22,6 @@ class Profiler:
     folder: Path
     driver: Spans
     groups: Callable[[], Mapping[str, WorkerGroup]]  # those that are up, by what their workers are called
-    say: Callable[[str], None]
 
     @contextmanager
     def __call__(self, step: int) -> Iterator[None]:
@@ -39,7 +41,7 @@ class Profiler:
             spans |= {f"{name} {rank}": its for rank, its in enumerate(group.stop_trace())}
         with writing_files(path := self.folder / f"step_{step}.json"):
             path.write_text(json.dumps({"traceEvents": list(_events(spans))}), encoding="utf-8")
-        self.say(f"The trace of step {step} is in {path}. Open it at https://ui.perfetto.dev")
+        logger.info(f"The trace of step {step} is in {path}. Open it at https://ui.perfetto.dev")
 
 
 def _events(spans: Mapping[str, list[Span]]) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Tells of each step: on the console, in the run folder and to the trackers."""
 
+import logging
 import random
 import traceback
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,8 @@ from trainer.observability.tracking import Tracking
 from trainer.report.page import REPORT, write_report
 from trainer.report.record import read_run
 from trainer.wording import shorten
+
+logger = logging.getLogger(__name__)
 
 _STEP_LINE = {
     "response_length/mean": "length {:.1f}",
@@ -89,17 +92,17 @@ class Recorder:
             for answer in shown:
                 self._show({step: answer})
         if ungraded := metrics.get("reward/ungraded_samples"):
-            self.console.warn(
+            logger.warning(
                 f"step {step} did not train on {ungraded} samples, since every grade of their data source failed."
             )
         if metrics.get("training/masked_share") == 1:
-            self.console.warn(
+            logger.warning(
                 f"every sample of step {step} was cut off and masked, so nothing was learned. "
                 "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
             )
         for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
             if skipped := metrics.get(f"{role}/skipped_updates"):
-                self.console.warn(
+                logger.warning(
                     f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
                     f"skipped. If this goes on, lower {section}.optim.lr or compute in float32."
                 )
@@ -111,7 +114,7 @@ class Recorder:
             write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
         except Exception as error:
             traceback.print_exc(file=self.console.log)
-            self.console.warn(f"{REPORT} was not written: {first_line(error)}")
+            logger.warning(f"{REPORT} was not written: {first_line(error)}")
             return False
         return True
 

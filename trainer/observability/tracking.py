@@ -1,5 +1,6 @@
 """Feeds each tracker from a thread of its own, so that one that fails or hangs cannot end or hold up a run."""
 
+import logging
 import queue
 import threading
 import traceback
@@ -12,8 +13,10 @@ from rlcore.errors import first_line
 from rlcore.secrets.redaction import redact
 from rlcore.settings.schema import Settings
 from rlcore.types import History, Metrics
-from trainer.observability.console import Console
+from trainer.observability.console import Log
 from trainer.observability.trackers import TRACKERS, UPLOAD_SECONDS, Sample, Tracker
+
+logger = logging.getLogger(__name__)
 
 CLOSE_SECONDS = UPLOAD_SECONDS + 30
 # The pause before another attempt to open a tracker. It doubles after each failure.
@@ -26,14 +29,15 @@ _REMEDIES = {
 
 
 class Tracking:
-    def __init__(self, settings: Settings, folder: Path, console: Console, run_id: str) -> None:
+    def __init__(self, settings: Settings, folder: Path, log: Log, run_id: str) -> None:
         self._opening = settings, folder, run_id
-        self._console, self._feeds = console, list[_Feed]()
+        self._log = log
+        self._feeds: list[_Feed] = []
 
     def start(self, next_step: int, history: History) -> None:
         """At the run's start, and each time that it goes back to a checkpoint. `history` has the steps before."""
         self._feeds = self._feeds or [
-            _Feed(name, partial(open_tracker, *self._opening), self._console)
+            _Feed(name, partial(open_tracker, *self._opening), self._log)
             for name, open_tracker in TRACKERS.items()
             if name in self._opening[0].trainer.logger
         ]
@@ -70,9 +74,9 @@ class _Feed:
     If a call fails, the later ones are still made. Each of the two failures gets one warning.
     """
 
-    def __init__(self, name: str, open_tracker: Callable[[], Tracker], console: Console) -> None:
+    def __init__(self, name: str, open_tracker: Callable[[], Tracker], log: Log) -> None:
         self._name = name
-        self._console = console
+        self._log = log
         self._warned: set[str] = set()
         self._closing = threading.Event()
         self._calls: queue.SimpleQueue[Callable[[Tracker], None] | None] = queue.SimpleQueue()
@@ -91,14 +95,14 @@ class _Feed:
     def wait(self) -> None:
         self._thread.join(CLOSE_SECONDS)
         if self._thread.is_alive():
-            self._console.warn(f"{self._name} had not finished after {CLOSE_SECONDS} s. metrics.jsonl has every step.")
+            logger.warning(f"{self._name} had not finished after {CLOSE_SECONDS} s. metrics.jsonl has every step.")
 
     def _serve(self, open_tracker: Callable[[], Tracker]) -> None:
         tracker = self._open_with_retries(open_tracker)
         if tracker is None:
-            self._console.warn(f"{self._name} never started, so it has none of this run. metrics.jsonl has every step.")
+            logger.warning(f"{self._name} never started, so it has none of this run. metrics.jsonl has every step.")
             return
-        self._console.say(f"Logging to {self._name}: {tracker.place}")
+        logger.info(f"Logging to {self._name}: {tracker.place}")
         for call in iter(self._calls.get, None):
             try:
                 call(tracker)
@@ -122,5 +126,5 @@ class _Feed:
     def _warn_once(self, error: Exception, outcome: str) -> None:
         if outcome not in self._warned:
             self._warned.add(outcome)
-            traceback.print_exc(file=self._console.log)
-            self._console.warn(f"{self._name} failed: {first_line(error)}\n{outcome}")
+            traceback.print_exc(file=self._log)
+            logger.warning(f"{self._name} failed: {first_line(error)}\n{outcome}")

@@ -1,10 +1,13 @@
 """How long each side of a pipelined run waits for the other, and which split would waste less."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from rlcore.types import Metrics
+
+logger = logging.getLogger(__name__)
 
 _STEPS = 10
 _MOSTLY, _WORTH_SAYING = 0.5, 1.1
@@ -19,11 +22,10 @@ class Balance:
         split: int,
         splits: Sequence[int],
         workers: int,
-        say: Callable[[str], None],
     ) -> None:
         """`split` is how many of the `workers` generate, and `splits` are the numbers that could."""
         self._busy_seconds, self._split, self._splits, self._workers = busy_seconds, split, splits, workers
-        self._say, self._has_said = say, False
+        self._has_said = False
         self._recent = deque[tuple[float, float, float]](
             maxlen=_STEPS
         )  # a step's time, and what each side wasted of it
@@ -43,7 +45,7 @@ class Balance:
             total, trainer, engines = map(sum, zip(*self._recent, strict=True))
             if text := advice(trainer / total, engines / total, self._split, self._splits, self._workers):
                 self._has_said = True
-                self._say(text)
+                logger.info(text)
         return {
             "pipeline/trainer_idle_share": self._waited / seconds,
             "pipeline/rollout_idle_share": engines_idle / seconds,

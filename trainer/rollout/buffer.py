@@ -41,7 +41,6 @@ class RolloutBuffer:
         steps_done: int,
         total_steps: int,
         balance: Balance | None,
-        warn: Callable[[str], None],
     ) -> None:
         self._engines = engines
         self._collector = collector
@@ -52,9 +51,9 @@ class RolloutBuffer:
         self._steps_done = steps_done
         self._total_steps = total_steps
         self._balance = balance
-        self._filter = GroupFilter(settings, warn)
+        self._filter = GroupFilter(settings)
         self._schedule = _choose_schedule(settings, self._filter, steps_done, total_steps)
-        self._staleness = StalenessTracker(warn)
+        self._staleness = StalenessTracker()
         self._probes = ProbeSchedule(settings.lags, settings.actor_rollout_ref.rollout.exact_logprobs)
         self._probe: asyncio.Future[Batch] | None = None
         self._generating: dict[int, asyncio.Future[Group]] = {}  # by the task's position

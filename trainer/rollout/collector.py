@@ -1,7 +1,8 @@
 """From tasks to graded episodes. Each episode is graded as it ends, while the others still generate."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+import logging
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,8 @@ from trainer.rollout.engines import Engines
 from trainer.rollout.reward_model import RewardModel
 from trainer.rollout.spec import RolloutSpec
 from workers.reward.pool import RewardPool
+
+logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 _POLL_SECONDS = 0.2
@@ -46,13 +49,11 @@ class Collector:
         grading: Grading,
         seed: int,
         max_model_len: int | None,
-        warn: Callable[[str], None],
     ) -> None:
         self._engines = engines
         self._events = events
         self._grading = grading
         self._seed = seed
-        self._warn = warn
         self._batcher = RequestBatcher(engines, max_model_len)
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
@@ -108,7 +109,7 @@ class Collector:
             episodes = self._grading.reward_model.add_scores(episodes)
         settled = settle_failures(episodes, self._grading.failure_score)
         if failures := [episode.grade for episode in settled if episode.grade.error]:
-            self._warn(
+            logger.warning(
                 f"the reward failed on {len(failures)} of {len(settled)} samples. "
                 f"The first was given the score {failures[0].score:g}, since {failures[0].error}"
             )

@@ -1,6 +1,7 @@
 """The engines of a pipelined run. Each is a worker group of its own, so one can die and come back alone."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Container, Sequence
@@ -21,6 +22,8 @@ from workers.cluster.group import WorkerGroup
 from workers.roles.pipelined import ReceivingWorker, SendingWorker
 from workers.roles.worker import Worker
 
+logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.05
 _ONE_LOSS_SECONDS = 10  # engines that die so close together went with one node, and take one restart
 
@@ -35,9 +38,10 @@ class DisaggregatedEngines:
         interval: int,
         validation_steps: Container[int],
         restarts: Restarts,
-        warn: Callable[[str], None],
     ) -> None:
-        self._trainers, self._replicas, self._restarts, self._warn = trainers, replicas, restarts, warn
+        self._trainers = trainers
+        self._replicas = replicas
+        self._restarts = restarts
         self._interval, self._validation_steps = interval, validation_steps
         self.version = self._trainer_version = -interval
         self._last_restart, self._given_up = -math.inf, set[int]()
@@ -123,13 +127,15 @@ class DisaggregatedEngines:
                 restart = self._restarts.take()
                 self._last_restart = time.monotonic() if restart else -math.inf
             if restart:
-                self._warn(f"engine {number}: {loss}\n{restart}: that engine alone. The others take its requests.")
+                logger.warning(f"engine {number}: {loss}\n{restart}: that engine alone. The others take its requests.")
                 replica.start()
                 continue
             self._given_up.add(number)
             if len(self._given_up) == len(self._replicas):
                 raise EnginesLost(f"engine {number}: {loss}")
-            self._warn(f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it.")
+            logger.warning(
+                f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it."
+            )
 
     def _broadcast(self, replicas: dict[int, Replica]) -> Metrics:
         replicas = {number: replica for number, replica in replicas.items() if replica.answers()}

@@ -1,6 +1,7 @@
 """DAPO's dynamic sampling: a group whose rewards tie is rejected, and the next task takes its place at once."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
 
@@ -12,6 +13,8 @@ from rlcore.types import Episode, Group, Metrics
 from trainer.health.curves import FAILURE_SHARE
 from trainer.health.failed_grades import beside_reward
 
+logger = logging.getLogger(__name__)
+
 # A step with no limit on its draws gives up after this many rounds of nothing but ties, and at least so many groups.
 _MOST_TIED_ROUNDS = 20
 _MOST_TIED_GROUPS = 256
@@ -22,10 +25,9 @@ _MOST_UNGRADED_GROUPS = 32
 class GroupFilter:
     """Says which groups to reject, and keeps count for the coming step. Switched off, it rejects none."""
 
-    def __init__(self, settings: Settings, warn: Callable[[str], None]) -> None:
+    def __init__(self, settings: Settings) -> None:
         options = settings.algorithm.filter_groups
         self._settings = settings
-        self._warn = warn
         self._is_on = options.enable
         self._batch_size = settings.data.train_batch_size
         self.at_once = self._batch_size  # groups that are drawn in one round
@@ -76,7 +78,7 @@ class GroupFilter:
         settled = settle_failures(episodes, self._settings.reward.failure_score)
         drawn = [episode for episode in settled if not episode.greedy]
         if len(kept) < self._batch_size and self.most_drawn and self.most_drawn > self.at_once:
-            self._warn(
+            logger.warning(
                 f"only {len(kept):,} of {drawn_groups:,} groups did not tie, so this step has fewer than "
                 f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the draws."
             )

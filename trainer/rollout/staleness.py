@@ -1,12 +1,15 @@
 """How old a step's samples are, and what was dropped on their way."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlcore.types import Group, Metrics
+
+logger = logging.getLogger(__name__)
 
 _FEWEST_GROUPS, _NOTABLE_RATIO, _STANDARD_ERRORS = 32, 1.1, 3
 
@@ -33,8 +36,8 @@ class _Lengths:
 
 
 class StalenessTracker:
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self._warn, self._has_warned = warn, False
+    def __init__(self) -> None:
+        self._has_warned = False
         self._trained, self._dropped = _Lengths(), _Lengths()
         self._lost = self._lost_tokens = 0  # since the last step
 
@@ -65,7 +68,7 @@ class StalenessTracker:
         error = math.sqrt(trained.variance_of_mean + dropped.variance_of_mean)
         if dropped.mean > max(_NOTABLE_RATIO * trained.mean, trained.mean + _STANDARD_ERRORS * error):
             self._has_warned = True
-            self._warn(
+            logger.warning(
                 f"long answers are dropped more often than short ones: the {dropped.count:,} dropped groups average "
                 f"{dropped.mean:,.0f} tokens an answer, and the trained ones {trained.mean:,.0f}. "
                 "Set pipeline.when_full=wait, which drops none, or raise pipeline.max_lag."

@@ -1,5 +1,6 @@
 """Starts a run's workers: one group that does everything, or a trainer and a fleet of engines."""
 
+import logging
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from rlcore.pipeline.split import choose_split, possible_splits
 from rlcore.settings.schema import Settings
-from trainer.observability.console import Console
+from trainer.observability.console import Log
 from trainer.plan.describe import plan_rows
 from trainer.restarts import NEW_NODE_SECONDS, Restarts
 from trainer.rollout.balance import Balance
@@ -25,6 +26,8 @@ from workers.roles.hosted import Roles
 from workers.roles.hybrid import HybridWorker
 from workers.roles.pipelined import ReceivingWorker, SendingWorker
 from workers.roles.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class WorkerGroupStarter:
     devices: Devices
     run_folder: Path
     restarts: Restarts
-    console: Console
+    log: Log
 
     @contextmanager
     def shared(self, worker: type = HybridWorker, *arguments: object) -> Iterator[WorkerGroups]:
@@ -73,17 +76,15 @@ class WorkerGroupStarter:
             rows = group.call(Worker.describe)
             own = [row for row in replicas[0].workers.call(Worker.describe) if row not in rows]
             self._tell([*rows, *((label.replace("Memory", "Engines"), text) for label, text in own)])
-            engines = DisaggregatedEngines(
-                group, replicas, interval, validation_steps, self.restarts, self.console.warn
-            )
+            engines = DisaggregatedEngines(group, replicas, interval, validation_steps, self.restarts)
             splits = list(possible_splits(self.settings, whole.nodes, whole.per_node))
-            balance = Balance(engines.busy_seconds, split.generating, splits, whole.workers, self.console.say)
+            balance = Balance(engines.busy_seconds, split.generating, splits, whole.workers)
             yield WorkerGroups(group, engines, balance, replicas)
 
     def _start_engine(self, devices: Devices) -> WorkerGroup:
         group = self._start(self._reserve(devices), ReceivingWorker, replace(self.roles, reward_model=None))
         for process in group.call(ReceivingWorker.process_id):
-            self.console.log.write(f"Process {process} is a worker of an engine.\n")
+            self.log.write(f"Process {process} is a worker of an engine.\n")
         return group
 
     def _reserve(self, devices: Devices) -> ResourcePool:
@@ -99,10 +100,10 @@ class WorkerGroupStarter:
 
     def _start(self, pool: ResourcePool, worker: type, *arguments: object) -> WorkerGroup:
         timeout = self.settings.actor_rollout_ref.nccl_timeout
-        return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout, report=self.console.warn)
+        return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout, report=logger.warning)
 
     def _announce(self) -> None:
-        self.console.say("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
+        logger.info("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
 
     def _tell(self, rows: list[tuple[str, str]]) -> None:
-        self.console.say("\n".join(["Plan, on the devices", *plan_rows(rows), ""]))
+        logger.info("\n".join(["Plan, on the devices", *plan_rows(rows), ""]))

@@ -39,15 +39,14 @@ class Learner:
         settings: Settings,
         total_steps: int,
         timed: Stopwatch,
-        warn: Callable[[str], None],
         kl_coefficient: float | None,
         lr_scale: float = 1.0,
     ) -> None:
         self._workers, self._settings, self._total_steps, self._timed = workers, settings, total_steps, timed
         self._algorithm, self._correction = settings.algorithm, settings.correction
         self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
-        self._actor = Updater(workers, "actor", settings, total_steps, warn, lr_scale)
-        self._critic = Updater(workers, "critic", settings, total_steps, warn)
+        self._actor = Updater(workers, "actor", settings, total_steps, lr_scale)
+        self._critic = Updater(workers, "critic", settings, total_steps)
         self._guard = AgreementGuard(settings.actor_rollout_ref)
         self._kl_penalty = KLPenalty(settings.algorithm, total_steps)
         self._critic_only_steps = max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0

@@ -1,5 +1,6 @@
 """Takes one model through a step's mini-batches."""
 
+import logging
 import math
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,8 @@ from workers.cluster.group import WorkerGroup
 from workers.fsdp.model import OUT_OF_MEMORY
 from workers.roles.training import TrainedRole, TrainingWorker
 
+logger = logging.getLogger(__name__)
+
 _LOSSES = ("actor/pg_loss", "critic/vf_loss")
 
 
@@ -28,10 +31,11 @@ class Updater:
         role: TrainedRole,
         settings: Settings,
         total_steps: int,
-        warn: Callable[[str], None],
         lr_scale: float = 1.0,
     ) -> None:
-        self._workers, self._role, self._total_steps, self._warn = workers, role, total_steps, warn
+        self._workers = workers
+        self._role = role
+        self._total_steps = total_steps
         self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
         self._seed = settings.trainer.seed
         self._lr_scale = lr_scale
@@ -102,5 +106,7 @@ class Updater:
                     "recomputation.\nTurn on param_offload and optimizer_offload, lower the length limits, "
                     "or use more devices."
                 )
-            self._warn(f"the {self._role}'s update ran out of memory. It goes on in {size}. The result is the same.")
+            logger.warning(
+                f"the {self._role}'s update ran out of memory. It goes on in {size}. The result is the same."
+            )
         return metrics

@@ -1,14 +1,13 @@
 """Hands calls to the reward processes, and replaces a process that ends."""
 
 import asyncio
+import logging
 import os
 import pickle
 import time
 from collections import OrderedDict
-from collections.abc import Callable
 from itertools import count
 from multiprocessing.connection import Connection
-from typing import Any
 
 from rlcore.errors import UserError
 from rlcore.rewards.grades import SERVICE_UNAVAILABLE, RewardUnresponsive, failed
@@ -19,6 +18,8 @@ from workers.reward.messages import Graded, Loaded, LoadFailed, Ready, RewardSpe
 from workers.reward.outage import Diagnosis, OutageDetector
 from workers.reward.progress import Progress
 
+logger = logging.getLogger(__name__)
+
 _TICK_SECONDS = 0.2
 _RELOAD_PAUSE_SECONDS = 1.0
 # When it is unknown which call ended a process, its calls are made again in sets that are this many times smaller.
@@ -28,10 +29,9 @@ _SPLIT_FACTOR = 8
 class Dispatcher:
     """Every method but the constructor runs on one event loop, the one on which `run` does."""
 
-    def __init__(self, spec: RewardSpec, output: Connection, say: Callable[[str], Any]) -> None:
+    def __init__(self, spec: RewardSpec, output: Connection) -> None:
         self._spec = spec
         self._output = output
-        self._say = say
         self._process_count = spec.settings.num_workers or min(os.cpu_count() or 1, 8)
         self._timeout_error = f"it ran past reward.timeout_seconds={spec.settings.timeout_seconds:g}"
         self._processes: list[ProcessHandle] = []
@@ -40,7 +40,7 @@ class Dispatcher:
         self._unfinished_responses = 0
         self._call_numbers = count()
         self._outage = OutageDetector()
-        self._progress = Progress(say)
+        self._progress = Progress()
         self._tasks = asyncio.TaskGroup()
         self._first_load_over = asyncio.Event()
         self._used_columns: set[str] = set()
@@ -219,7 +219,7 @@ class Dispatcher:
     def _give_up(self, last_error: str) -> None:
         """Fails every open group, and leaves the pool ready for new ones."""
         summary = f"The reward has given no answer to {len(self._outage.unanswered):,} calls in a row"
-        self._say(f"{summary}, so the remaining calls are not made.")
+        logger.info(f"{summary}, so the remaining calls are not made.")
         error = (
             f"{summary}. On the last, {last_error}\n"
             "Check the service or program that it waits for. If that is only slow, raise reward.timeout_seconds "

@@ -1,6 +1,7 @@
 """Grades responses in a pool of processes, each grade under a deadline."""
 
 import asyncio
+import logging
 import math
 import multiprocessing
 import threading
@@ -18,6 +19,8 @@ from workers.reward.calls import CallGroup
 from workers.reward.dispatcher import Dispatcher
 from workers.reward.messages import RewardSpec
 from workers.reward.output import relay_output
+
+logger = logging.getLogger(__name__)
 
 # Each name becomes a metric, so a reward that makes new names up for each response has to be bounded.
 MAX_PART_NAMES = 1_000
@@ -37,16 +40,14 @@ class RewardPool:
         log: Callable[[str], Any],
         plugins: Sequence[str] = (),
         columns: Collection[str] = (),
-        say: Callable[[str], Any] = print,
     ) -> None:
         """`graders` names the built-in rewards in use, and `columns` the columns of the data.
 
-        `log` gets what the reward prints, and its tracebacks. `say` gets messages for the user, such as progress.
+        `log` gets what the reward prints, and its tracebacks.
         """
         self.all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
         self.used_columns: set[str] = set()  # the columns that the reward takes, once `check` has run
         self._settings = settings
-        self._say = say
         self._always_runs_user_code = custom.path is not None or bool(plugins and settings.function_weights)
         self._part_names = {"acc", *settings.weights}
         self._has_dropped_parts = False
@@ -62,7 +63,7 @@ class RewardPool:
             columns=set(columns),
             preload=slow_modules(graders),
         )
-        self._dispatcher = Dispatcher(spec, self._output, say)
+        self._dispatcher = Dispatcher(spec, self._output)
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._dispatcher.run())
         self._thread = threading.Thread(target=self._serve, daemon=True)
@@ -112,7 +113,9 @@ class RewardPool:
             return grade
         if not self._has_dropped_parts:
             self._has_dropped_parts = True
-            self._say(f"The reward has returned numbers under {MAX_PART_NAMES:,} names. Further names are not logged.")
+            logger.info(
+                f"The reward has returned numbers under {MAX_PART_NAMES:,} names. Further names are not logged."
+            )
         return replace(grade, parts={name: value for name, value in grade.parts.items() if name in self._part_names})
 
     def _serve(self) -> None:

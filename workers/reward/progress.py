@@ -1,10 +1,12 @@
 """Tells the user how grading is going, while it is slow."""
 
+import logging
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rlcore.types import Grade
+
+logger = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 30
 
@@ -12,8 +14,7 @@ PROGRESS_SECONDS = 30
 class Progress:
     """Counts grades, and reports them whenever responses have been waiting for `PROGRESS_SECONDS` without a break."""
 
-    def __init__(self, say: Callable[[str], Any]) -> None:
-        self._say = say
+    def __init__(self) -> None:
         self._quiet_since = time.monotonic()
         self.reset()
 
@@ -37,4 +38,4 @@ class Progress:
         elif now - self._quiet_since >= PROGRESS_SECONDS:
             self._quiet_since = now
             counts = f"Grading: {self._graded:,} graded, {self._failed:,} failed, {waiting:,} waiting."
-            self._say(f"{counts} On the last that failed, {self._last_error}" if self._last_error else counts)
+            logger.info(f"{counts} On the last that failed, {self._last_error}" if self._last_error else counts)

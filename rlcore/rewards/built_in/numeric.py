@@ -42,9 +42,9 @@ def marked_number(final: FinalAnswer, ground_truth: Any) -> Verdict:
     for place, mark in reversed(list(enumerate(marks))):
         number, rest = _leading_number(mark[1])
         if mark.end() > last_line_start:
-            is_heading = _TITLE_AFTER_PUNCTUATION.match(rest) and not _CLOSING_SENTENCE.match(rest)
+            is_heading = bool(_TITLE_AFTER_PUNCTUATION.match(rest)) and not _CLOSING_SENTENCE.match(rest)
         else:
-            is_heading = _TITLE_AFTER_PUNCTUATION.match(rest) or _TITLE.match(rest)
+            is_heading = bool(_TITLE_AFTER_PUNCTUATION.match(rest) or _TITLE.match(rest))
         if number and not is_heading:
             is_one_of_two = place > 0 and _ENDS_IN_OR.search(marks[place - 1][1])
             return _judge_number(number, right) if is_unit(rest) and not is_one_of_two else UNPARSABLE

@@ -172,7 +172,7 @@ def disposition():
 def test_a_signal_that_would_end_the_process_waits_for_a_safe_point(disposition, name):
     number = getattr(signal, name)
     disposition(number, signal.SIG_DFL)
-    signals = Signals(lambda _: None)
+    signals = Signals()
     reached = []
     with pytest.raises(SystemExit, match=str(128 + number)), signals.handled(), signals.deferred():
         assert signal.getsignal(number) != signal.SIG_DFL
@@ -185,7 +185,7 @@ def test_a_signal_that_would_end_the_process_waits_for_a_safe_point(disposition,
 
 def test_under_nohup_a_hangup_is_ignored(disposition):
     disposition(signal.SIGHUP, signal.SIG_IGN)
-    signals = Signals(lambda _: None)
+    signals = Signals()
     with signals.handled():
         os.kill(os.getpid(), signal.SIGHUP)
     assert signals.received is None

@@ -67,10 +67,11 @@ def budget(tmp_path, monkeypatch):
         ("trainer.autosave_minutes=0 trainer.save_freq=100", 14, "trainer.save_freq=-1"),
     ],
 )
-def test_a_disk_without_room_for_the_result_is_refused(budget, overrides, needed_gib, words):
-    budget(needed_gib + 0.1, *overrides.split()).check(0, 10, pytest.fail)
+def test_a_disk_without_room_for_the_result_is_refused(budget, caplog, overrides, needed_gib, words):
+    budget(needed_gib + 0.1, *overrides.split()).check(0, 10)
+    assert not caplog.messages
     with pytest.raises(UserError, match=f"needs {needed_gib} GiB.*\n?.*{words}"):
-        budget(needed_gib - 0.1, *overrides.split()).check(0, 10, pytest.fail)
+        budget(needed_gib - 0.1, *overrides.split()).check(0, 10)
 
 
 def test_regular_checkpoints_may_not_take_the_room_of_the_result(budget):

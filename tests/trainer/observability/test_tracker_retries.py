@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.settings import settings_of
 from trainer.observability import tracking
-from trainer.observability.console import Console
+from trainer.observability.console import Log
+from trainer.observability.messages import showing_messages
 from trainer.observability.trackers import TRACKERS
 from trainer.observability.tracking import Tracking
 
@@ -71,7 +72,7 @@ def server(monkeypatch, tmp_path):
 
 def test_wandb_gets_every_step_once_its_server_is_back(server, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(tracking, "FIRST_RETRY_SECONDS", 0.01)
-    with Tracking(settings_of("trainer.logger=wandb"), tmp_path, Console(), "id") as trackers:
+    with showing_messages(print), Tracking(settings_of("trainer.logger=wandb"), tmp_path, Log(), "id") as trackers:
         trackers.start(2, [(1, {"x": 10})])
         assert server.has_refused.wait(60)
         trackers.log(2, {"x": 20})
@@ -98,7 +99,7 @@ def test_the_end_of_the_run_brings_one_last_attempt(tmp_path, monkeypatch, capsy
 
     monkeypatch.setitem(TRACKERS, "wandb", open_tracker)
     monkeypatch.setattr(tracking, "FIRST_RETRY_SECONDS", 3600)
-    with Tracking(settings_of("trainer.logger=wandb"), tmp_path, Console(), "id") as trackers:
+    with showing_messages(print), Tracking(settings_of("trainer.logger=wandb"), tmp_path, Log(), "id") as trackers:
         trackers.start(1, [])
         assert has_failed.wait(60)
         trackers.log(1, {"x": 1})

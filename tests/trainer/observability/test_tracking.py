@@ -14,7 +14,8 @@ from rlcore.data.records import make_row
 from tests.support.settings import settings_of, write_rows
 from tests.support.workers import read_lines
 from trainer.observability import tracking
-from trainer.observability.console import Console
+from trainer.observability.console import Log
+from trainer.observability.messages import showing_messages
 from trainer.observability.trackers import SAMPLE_COLUMNS, TRACKERS
 from trainer.observability.tracking import Tracking
 
@@ -93,7 +94,10 @@ def test_a_models_text_stays_text_in_tensorboard(tmp_path):
     from tensorboard.plugin_util import markdown_to_safe_html
 
     text = "</pre></td></table>\n\n# a | b\n\n![x](x.png) <img src=x.png> *c* `d` &amp; \\(e\\)"
-    with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console(), "id") as trackers:
+    with (
+        showing_messages(print),
+        Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Log(), "id") as trackers,
+    ):
         trackers.start(0, [])
         trackers.log(1, {}, [dict.fromkeys(SAMPLE_COLUMNS, "") | {"output": text}])
     (event,) = tensorboard_events(tmp_path / "tensorboard").Tensors("val/generations/text_summary")
@@ -111,7 +115,10 @@ def test_trackers_that_cannot_start_do_not_end_the_run(run, monkeypatch, capsys)
 
 
 def test_a_tracker_that_fails_midway_is_told_of_once_and_gets_the_later_steps(tmp_path, capsys):
-    with Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Console(), "id") as trackers:
+    with (
+        showing_messages(print),
+        Tracking(settings_of("trainer.logger=tensorboard"), tmp_path, Log(), "id") as trackers,
+    ):
         trackers.start(0, [])
         for step, value in enumerate([1.0, None, None, 4.0]):
             trackers.log(step, {"x": value})
@@ -122,7 +129,7 @@ def test_a_tracker_that_fails_midway_is_told_of_once_and_gets_the_later_steps(tm
 def test_a_tracker_that_hangs_is_left_behind(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(TRACKERS, "wandb", lambda *_: threading.Event().wait())
     monkeypatch.setattr(tracking, "CLOSE_SECONDS", 0.1)
-    with Tracking(settings_of("trainer.logger=wandb"), tmp_path, Console(), "id") as trackers:
+    with showing_messages(print), Tracking(settings_of("trainer.logger=wandb"), tmp_path, Log(), "id") as trackers:
         trackers.start(0, [])
         trackers.log(1, {"x": 1})
     assert "wandb had not finished" in capsys.readouterr().out
@@ -144,7 +151,10 @@ def test_a_resumed_run_is_the_same_run_with_each_step_once(run):
 
 
 def test_a_finding_reaches_both_trackers_as_text(tmp_path):
-    with Tracking(settings_of("trainer.logger=[wandb,tensorboard]"), tmp_path, Console(), "id") as trackers:
+    with (
+        showing_messages(print),
+        Tracking(settings_of("trainer.logger=[wandb,tensorboard]"), tmp_path, Log(), "id") as trackers,
+    ):
         trackers.start(0, [])
         trackers.tell(7, "repetition", "loops\n<b>so so</b>")
     (event,) = tensorboard_events(tmp_path / "tensorboard").Tensors("findings/repetition/text_summary")

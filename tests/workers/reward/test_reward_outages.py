@@ -1,5 +1,6 @@
 """A reward that hangs or cannot reach its service: retries, progress, and giving up."""
 
+import logging
 import re
 
 import pytest
@@ -25,16 +26,17 @@ def groups_of(word, groups, size=8):
     return [[f"{word} {group} {number}" for number in range(size)] for group in range(groups)]
 
 
-def test_when_every_call_hangs_the_pool_shows_progress_gives_up_and_stays_usable(tmp_path, monkeypatch):
+def test_when_every_call_hangs_the_pool_shows_progress_gives_up_and_stays_usable(caplog, tmp_path, monkeypatch):
     monkeypatch.setattr("workers.reward.progress.PROGRESS_SECONDS", 0.1)
-    log, said = [], []
-    with open_pool(tmp_path, HANGING, log.append, said.append, **SHORT_DEADLINE) as pool:
+    caplog.set_level(logging.INFO)
+    log = []
+    with open_pool(tmp_path, HANGING, log.append, **SHORT_DEADLINE) as pool:
         with pytest.raises(NoGrades, match=r"no answer to \d+ calls in a row.*reward.timeout_seconds=0.3"):
             grade_groups(pool, *groups_of("hang", 128))
         assert outcomes(grade_groups(pool, ["fine"] * 3)) == [1] * 3
     assert "".join(log).count("called") < 40
-    assert any(re.match(r"Grading: 0 graded, \d+ failed, [\d,]+ waiting", line) for line in said)
-    assert any("remaining calls are not made" in line for line in said)
+    assert any(re.match(r"Grading: 0 graded, \d+ failed, [\d,]+ waiting", line) for line in caplog.messages)
+    assert any("remaining calls are not made" in line for line in caplog.messages)
 
 
 @pytest.mark.slow  # each deadline costs a new process

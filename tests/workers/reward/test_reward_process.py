@@ -1,5 +1,6 @@
 """What a reward may do in its process, what it is sent, and the limits on what it sends back."""
 
+import logging
 import sys
 import threading
 
@@ -99,9 +100,10 @@ def compute_score(solution_str):
 """
 
 
-def test_what_a_reward_prints_and_returns_is_bounded(tmp_path):
-    log, said = [], []
-    with open_pool(tmp_path, FLOODING, log.append, said.append) as pool:
+def test_what_a_reward_prints_and_returns_is_bounded(caplog, tmp_path):
+    caplog.set_level(logging.INFO)
+    log = []
+    with open_pool(tmp_path, FLOODING, log.append) as pool:
         error, *scores = outcomes(grade_groups(pool, ["huge error", "one line"] + ["many lines"] * 20))
         with_new_names = grade_groups(pool, list("abcdefghij"))
     assert scores == [1] * 21 and len(error) < 3000
@@ -111,4 +113,4 @@ def test_what_a_reward_prints_and_returns_is_bounded(tmp_path):
     assert logged.count("printed over 10 MB") == 1
     assert outcomes(with_new_names) == [1] * 10
     assert len({name for grade in with_new_names for name in grade.parts}) <= 1000
-    assert sum("1,000 names" in line for line in said) == 1
+    assert sum("1,000 names" in line for line in caplog.messages) == 1
