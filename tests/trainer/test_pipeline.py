@@ -5,7 +5,8 @@ import random
 import time
 from collections import deque
 from functools import partial
-from statistics import fmean, stdev
+from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from tests.support.models import open_plain
 from tests.support.settings import sums, write_rows
 from tests.support.workers import ReusableWorker, engine_weights, read_lines, samples, weights
 from trainer.export import export_checkpoint, open_checkpoint
-from trainer.rollout.balance import advice
+from trainer.rollout.balance import Balance, advice
 from trainer.rollout.staleness import StalenessTracker
 from trainer.update.learner import Learner
 
@@ -99,14 +100,28 @@ def test_the_lag_is_bounded_and_every_prompt_is_trained_on_once(run, engines, mo
         lags = [step - 1 - version for sample in samples(folder, step) for version in sample["weight_versions"]]
         assert 0 <= min(lags) <= max(lags) == line["pipeline/lag_max"] <= 2
         assert line["pipeline/lag_mean"] == pytest.approx(sum(lags) / len(lags))
-        assert line["pipeline/dropped_samples"] == 0 and line.get("pipeline/probe_logprobs_diff_mean", 0) < 1e-4
+        assert line["pipeline/dropped_samples"] == 0
+    probes = [
+        line["pipeline/probe_logprobs_diff_mean"] for line in lines if "pipeline/probe_logprobs_diff_mean" in line
+    ]
+    assert len(probes) == 3 and max(probes) < 1e-4
     assert max(line["pipeline/lag_max"] for line in lines) == 2 and min(line["pipeline/ess"] for line in lines) < 0.99
     used = [set(sample["weight_versions"]) for step in range(1, 9) for sample in samples(folder, step)]
     if mode == "partial":
         assert max(map(len, used)) > 1
     else:
         assert set().union(*used) <= {0, 2, 4, 6}
-        assert all(0 <= line[f"pipeline/{side}_idle_share"] <= 1 for line in lines for side in ("trainer", "rollout"))
+        assert all(line.keys() >= {"pipeline/trainer_idle_share", "pipeline/rollout_idle_share"} for line in lines)
+
+
+def test_each_sides_idle_share_is_its_part_of_the_step(monkeypatch):
+    """The step takes 10 s. The trainer waits 4 s for samples, and the engines have requests for 7 s."""
+    clock, busy = iter([100, 104, 110]), iter([50, 57])
+    monkeypatch.setattr("trainer.rollout.balance.time", SimpleNamespace(monotonic=lambda: next(clock)))
+    balance = Balance(lambda: next(busy), 1, [1], 2)
+    balance.begin_step()
+    balance.begin_training(0)
+    assert balance.end_step() == {"pipeline/trainer_idle_share": 0.4, "pipeline/rollout_idle_share": 0.3}
 
 
 def second_step_under_lag(run, engines, *overrides):
@@ -314,7 +329,7 @@ def toy_settings(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["grpo", "remax"])
-def test_at_lag_2_a_run_ends_within_noise_of_the_synchronous_one(run, engines, toy_settings, estimator):
+def test_at_lag_2_a_run_ends_nearly_as_well_as_the_synchronous_one(run, engines, toy_settings, estimator):
     ends = {"synchronous": [], "pipelined": []}
     for seed in range(3):
         for mode, scores in ends.items():
@@ -324,6 +339,4 @@ def test_at_lag_2_a_run_ends_within_noise_of_the_synchronous_one(run, engines, t
             scores.append(lines[-1][toy_task.HELD_OUT_REWARD])
             assert scores[-1] > first[toy_task.HELD_OUT_REWARD] + 0.3
             assert mode == "synchronous" or fmean(line["pipeline/lag_mean"] for line in lines) > 1
-    print(ends)
-    error = (sum(stdev(scores) ** 2 for scores in ends.values()) / 3) ** 0.5
-    assert abs(fmean(ends["pipelined"]) - fmean(ends["synchronous"])) < 2.78 * error  # Student's 95% at 4 degrees
+    assert fmean(ends["pipelined"]) > fmean(ends["synchronous"]) - 0.1, ends

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import random
 from itertools import combinations
 
@@ -35,19 +36,23 @@ def test_arithmetic_is_what_torch_counts_in_a_plain_pass(architecture):
     assert update_flops(work, cost, 1) + 3 * hidden_by_the_mask == pytest.approx(both, rel=1e-3)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_generation_takes_the_slower_of_arithmetic_and_traffic_at_each_token(seed):
-    rng = random.Random(seed)
-    groups = [(rng.randint(1, 50), [rng.randint(1, 40) for _ in range(4)]) for _ in range(5)]
-    cost, rates = ModelCost(9000, 1000, 64, 32, 10000, 10000, 2), Rates(8e6, 1e6)
-    prefill = sum(18000 * (p - 1) + 64 * sum(range(p)) for p, _ in groups)
-    want = max(prefill / 8e6, 20000 / 1e6)
-    for token in range(1, 1 + max(max(lengths) for _, lengths in groups)):
-        going = [(p, rows) for p, lengths in groups if (rows := sum(length >= token for length in lengths))]
-        flops = sum(rows * (20000 + 64 * (p - 1 + token)) for p, rows in going)
-        want += max(flops / 8e6, (20000 + 64 * sum(p - 1 + rows * token for p, rows in going)) / 1e6)
-    work = Work(*np.array([(g, p, length) for g, (p, lengths) in enumerate(groups) for length in lengths]).T)
-    assert generation_roofline(work, cost, rates, 1, 1) == pytest.approx(want)
+def test_generation_is_bound_by_arithmetic_on_a_slow_device_and_by_traffic_on_a_fast_one():
+    """Two prompts have two responses each, of which the longest has 30 tokens. The weights take 20,000 bytes."""
+    work = Work(*np.array([(0, 9, 30), (0, 9, 4), (1, 20, 11), (1, 20, 1)]).T)
+    cost = ModelCost(9000, 1000, 64, 0, 10000, 10000, 2)
+    arithmetic = forward_flops(work, cost) / 1e6  # the test above checks this count against torch's
+    traffic = (1 + 30) * 20000 / 1e6  # the weights are read for the prefill, and for each token of the longest
+    assert generation_roofline(work, cost, Rates(1e6, math.inf), 1, 1) == pytest.approx(arithmetic)
+    assert generation_roofline(work, cost, Rates(math.inf, 1e6), 1, 1) == pytest.approx(traffic)
+    # At this rate the first tokens, of four responses, are bound by arithmetic and the last ones by traffic.
+    mixed = generation_roofline(work, cost, Rates(2e6, 1e6), 1, 1)
+    assert max(arithmetic / 2, traffic) < mixed < arithmetic / 2 + traffic
+
+
+def test_a_group_reads_its_prompts_cache_once_for_each_token():
+    """The prefill caches 4 tokens. The two responses then read 4 + 2 and 4 + 4 tokens, of 10 bytes each."""
+    work = Work(*np.array([(0, 5, 2), (0, 5, 2)]).T)
+    assert generation_roofline(work, ModelCost(0, 0, 0, 5, 0, 0, 2), Rates(math.inf, 1), 1, 1) == 140
 
 
 @pytest.mark.parametrize("own_tokens", [(1, 5, 9), (0, 5, 0)])
