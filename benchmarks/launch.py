@@ -1,12 +1,11 @@
-"""Runs the trainer as a user would, and reads its figures back."""
+"""Runs the trainer as a user would, and reads its metrics back."""
 
 import json
 import multiprocessing
-import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +31,6 @@ def train(folder: Path, settings: dict[str, Any], *flags: str, module: str = "tr
     """Returns the lines of metrics.jsonl."""
     subprocess.run([*command(folder, settings, module), *flags], check=True)
     return read_lines(folder / "metrics.jsonl")
-
-
-def train_small_runs(runs: Mapping[Path, dict[str, Any]]) -> None:
-    """Side by side, with a core each. A folder whose run has finished is left as it is."""
-
-    def one(folder: Path) -> None:
-        if not (folder / "final").exists():
-            environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}', "OMP_NUM_THREADS": "1"}
-            subprocess.run(command(folder, runs[folder]), check=True, env=environment, stdout=subprocess.DEVNULL)
-
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-        list(threads.map(one, runs))
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:

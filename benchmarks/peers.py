@@ -6,7 +6,6 @@ from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -52,7 +51,10 @@ def time_trl(
     prompts: int,
     settings: dict[str, Any],
 ) -> list[float]:
-    """Each step's seconds, on as many `prompts` of its batch. `settings` go to GRPOConfig."""
+    """Returns the seconds of each step on the first `prompts` of its batch. `settings` go to GRPOConfig.
+
+    It patches transformers to fix the response lengths, so call it in a process of its own.
+    """
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -100,9 +102,10 @@ def time_trl(
         length = lengths_after(len(timer.seconds))[int(request_id.removeprefix("req_"))]  # each step has a new manager
         return add(manager, input_ids, request_id, **arguments | {"max_new_tokens": length, "eos_token_id": -1})
 
-    trainer.model.generate, add = with_set_lengths, ContinuousBatchingManager.add_request
-    with mock.patch.object(ContinuousBatchingManager, "add_request", add_with_set_length):
-        trainer.train()
+    trainer.model.generate = with_set_lengths
+    add = ContinuousBatchingManager.add_request
+    ContinuousBatchingManager.add_request = add_with_set_length
+    trainer.train()
     bounds = range(0, len(timer.seconds) + 1, workload.passes)
     return [sum(timer.seconds[start:end]) for start, end in pairwise(bounds)]
 

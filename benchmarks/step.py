@@ -1,4 +1,4 @@
-"""Times training steps beside the device's floor and beside peers, on one device. Exits 1 on a missed target."""
+"""Times training steps beside the device's roofline and beside peers, on one device. Exits 1 on a missed target."""
 
 import argparse
 import math
@@ -31,7 +31,7 @@ MEMORY_CAPS = {"run-1": 80e9 / GIB, "run-3": 24e9 / GIB}
 PEERS = ["trl", "vllm"]
 PHASES = ["gen", "old_log_prob", "ref", "update_actor", "update_weights", "step"]
 _TYPE_KEYS = [f"actor_rollout_ref.{role}.dtype" for role in ("actor.fsdp_config", "ref.fsdp_config", "rollout")]
-Check = tuple[str, float, float | None, float | None]  # a figure, with the least and the most that it may be on a GPU
+Check = tuple[str, float, float | None, float | None]  # a metric, with the least and the most that it may be on a GPU
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _hold_all_but(gib: float) -> None:
 
 @contextmanager
 def memory_cap(gib: float | None) -> Iterator[None]:
-    """Another process holds the rest of the card."""
+    """Another process holds the rest of the GPU."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         if gib:
             process.submit(_hold_all_but, gib).result()
@@ -70,11 +70,11 @@ def phase_seconds(typical: Callable[[str], float]) -> dict[str, dict[str, float]
 
 
 def print_phases(title: str, seconds: dict[str, dict[str, float]]) -> None:
-    print(f"\n{title}\n  {'seconds':<22}{'taken':>9}{'floor':>9}{'times':>7}")
+    print(f"\n{title}\n  {'seconds':<22}{'taken':>9}{'roofline':>9}{'times':>7}")
     for phase, times in seconds.items():
         taken = times["measured"]
-        floor = times["roofline"]
-        print(f"  {phase:<22}{taken:9.2f}{floor:9.2f}{taken / floor:7.2f}", flush=True)
+        roofline = times["roofline"]
+        print(f"  {phase:<22}{taken:9.2f}{roofline:9.2f}{taken / roofline:7.2f}", flush=True)
 
 
 def measure(name: str, shape: str | None, model: str, options: argparse.Namespace, dtype: str) -> Measurement:
@@ -114,10 +114,10 @@ def measure(name: str, shape: str | None, model: str, options: argparse.Namespac
     gap, most_gap = typical("training/rollout_probs_diff_mean"), 1.25 * plain_gap
     is_timed = name != "run-3"  # which only has to fit
     checks: list[Check] = [
-        ("times the floor", step / typical("perf/floor_s/step"), None, 1.5 if is_timed else None),
+        ("times the roofline", step / typical("perf/floor_s/step"), None, 1.5 if is_timed else None),
         *([("times as fast as TRL", best_trl / step, 5 if is_timed else None, None)] if has_trl else []),
         *([("the same, with that allocator", with_allocator / step, None, None)] if with_allocator else []),
-        ("share spent changing sides", changing / step, None, 0.03 if is_timed else None),
+        ("share in weight sync and sleep", changing / step, None, 0.03 if is_timed else None),
         ("seconds to the first step", start_up, None, 60),
         ("transformers' gap to itself", plain_gap, None, None),
         ("the engine's gap", gap, None, most_gap),

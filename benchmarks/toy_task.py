@@ -1,11 +1,10 @@
-"""A task that a small model learns in seconds: reverse or sort three digits, ramble for a while, and end with a stop.
+"""A task that a small model learns in seconds: reverse three digits, ramble for a while, and end with a stop.
 
 In the supervised data most answers copy the digits instead, so the model learns both behaviours and prefers the
 wrong one. Reinforcement learning, which sees only the reward, has to turn that round.
 """
 
 import random
-from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -18,18 +17,17 @@ from rlcore.data.files import write_splits
 from rlcore.data.records import make_row
 
 DIGITS, FILLERS = "0123456789", ["so", "well", "then", "thus", "hence", "yes"]
-TASKS: dict[str, Callable[[Sequence[str]], Sequence[str]]] = {"reverse": lambda digits: digits[::-1], "sort": sorted}
 HELD_OUT_REWARD = "val-core/held_out/reward/mean@1"
 _SHARE_RIGHT, _CHANCE_TO_GO_ON, _SUPERVISED_STEPS = 0.25, 0.75, 300
 
 
-def prepare(folder: Path, device: str = "cpu", task: str = "reverse") -> dict[str, Any]:
-    """Writes the data and a supervised model. Returns the settings of a sound GRPO run."""
+def prepare(folder: Path, device: str = "cpu") -> dict[str, Any]:
+    """Writes the data and a supervised model. Returns the settings of a GRPO run that learns."""
     questions = list(product(DIGITS, repeat=3))
     random.Random(0).shuffle(questions)
 
     def rows(source: str, chosen: list[tuple[str, ...]]) -> list[dict[str, Any]]:
-        texts = ((f"{' '.join(digits)} =", " ".join(TASKS[task](digits))) for digits in chosen)
+        texts = ((f"{' '.join(digits)} =", " ".join(reversed(digits))) for digits in chosen)
         return [make_row(source, *text, chat=False, index=index) for index, text in enumerate(texts)]
 
     splits = {"train": rows("training", questions[256:]), "test": rows("held_out", questions[:256])}
@@ -40,7 +38,7 @@ def prepare(folder: Path, device: str = "cpu", task: str = "reverse") -> dict[st
         "data.train_batch_size": 16,
         "data.max_prompt_length": 8,
         "data.max_response_length": 24,
-        "actor_rollout_ref.model.path": _supervise(questions[256:], task, device, folder / "model"),
+        "actor_rollout_ref.model.path": _supervise(questions[256:], device, folder / "model"),
         "actor_rollout_ref.rollout.n": 8,
         "actor_rollout_ref.rollout.val_kwargs.temperature": 1,
         "actor_rollout_ref.actor.optim.lr": 1e-4,
@@ -53,7 +51,7 @@ def prepare(folder: Path, device: str = "cpu", task: str = "reverse") -> dict[st
     }
 
 
-def _supervise(questions: list[tuple[str, ...]], task: str, device: str, folder: Path) -> str:
+def _supervise(questions: list[tuple[str, ...]], device: str, folder: Path) -> str:
     torch.manual_seed(0)
     rng, tokenizer = random.Random(0), word_tokenizer([*DIGITS, *FILLERS, "=", "."])
     model = random_model(SMALL, tokenizer, device, torch.float32)
@@ -61,7 +59,7 @@ def _supervise(questions: list[tuple[str, ...]], task: str, device: str, folder:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _SUPERVISED_STEPS)
 
     def example(digits: tuple[str, ...]) -> str:
-        words = [*digits, "=", *(TASKS[task](digits) if rng.random() < _SHARE_RIGHT else digits)]
+        words = [*digits, "=", *(reversed(digits) if rng.random() < _SHARE_RIGHT else digits)]
         while rng.random() < _CHANCE_TO_GO_ON:
             words.append(rng.choice(FILLERS))
         return " ".join([*words, ".", "<eos>"])

@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -43,9 +42,14 @@ class TrlTrials:
         return math.nan if any(map(math.isnan, times)) or min(times) == math.inf else min(times)
 
     def time_with_allocator(self) -> float:
-        """That of rlcore's CPU workers. It is no setting of TRL's, but its users could set the same variables."""
-        with mock.patch.dict(os.environ, allocator_variables("cpu")):
+        """Times TRL's best settings with the allocator variables of rlcore's CPU workers."""
+        original = dict(os.environ)
+        os.environ.update(allocator_variables("cpu"))  # the trial's process inherits them
+        try:
             return self._time("TRL, with rlcore's allocator", self._best)
+        finally:
+            os.environ.clear()
+            os.environ.update(original)
 
     def _time(self, label: str, settings: dict[str, Any]) -> float:
         workload = self._workload

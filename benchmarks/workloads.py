@@ -115,7 +115,7 @@ WORKLOADS = {
     "long-prompt": Workload(32, 8, 1024, 128),
     "long-tail": Workload(64, 8, 128, 4096, median=300, peer_prompts=8, peer_micro_batch=4),
     "run-1": Workload(1024, 3, 100, 1024, kl_coefficient=0.001, mini_batch=80, peer_prompts=80, peer_micro_batch=12),
-    # An eighth of the R1 recipe's step, on one card that has no other to share the model with.
+    # An eighth of the R1 recipe's step, on a single GPU, so the model is not sharded.
     "run-3": Workload(1, 14, 1024, 2048, kl_coefficient=1e-5, passes=3, peer_micro_batch=2),
     "quickstart": Workload(8, 8, 64, 20, peer_micro_batch=64),
     # It checks the benchmark itself in a minute.

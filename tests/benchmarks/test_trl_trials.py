@@ -1,6 +1,7 @@
 """The search for TRL's best settings, on made-up times."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -47,3 +48,19 @@ def test_a_trial_that_does_not_fit_is_passed_over_and_any_other_failure_leaves_t
     best, _, lines = tune("float32", 10.0, 9.0, ValueError("broken"))
     assert math.isnan(best)
     assert lines["TRL, continuous-batching"] == "failed: ValueError: broken (see --trl-tries)"
+
+
+def test_the_allocator_variables_are_set_for_their_trial_alone(monkeypatch, tmp_path):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    before = dict(os.environ)
+    seen = {}
+
+    def trial(*arguments):
+        seen.update(os.environ)
+        return [1000.0, 5.0]
+
+    monkeypatch.setattr("benchmarks.trl_trials.in_new_process", trial)
+    trials = TrlTrials(WORKLOADS["quickstart"], "model", [], "cpu", "float32", tmp_path)
+    assert trials.time_with_allocator() == 5
+    assert "glibc.malloc" in seen["GLIBC_TUNABLES"]
+    assert dict(os.environ) == before
