@@ -1,0 +1,64 @@
+"""The links and the opening examples of the manual."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.docs import CODE_BLOCK, ROOT, code_blocks
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+# These pages do not open with a launch of `trainer.main`. The tutorial has a test of its own.
+WITHOUT_A_LAUNCH = {"architecture", "benchmarks", "data-prep", "memory", "plugins", "settings", "tutorial"}
+GUIDES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in WITHOUT_A_LAUNCH]
+
+
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text())
+
+
+def anchors(page):
+    """GitHub's anchor for each heading: lower case, without punctuation, and with hyphens for spaces."""
+    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    broken = []
+    for link in re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
+        if "://" in link:
+            continue
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    return broken
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_relative_link_and_anchor_resolves(page):
+    assert broken_links(page) == []
+
+
+def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# Will it `fit`?\n[a](#will-it-fit) [b](gone.md) [c](page.md#comment)\n```bash\n# comment\n```\n")
+    assert broken_links(page) == ["gone.md", "page.md#comment"]
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)
+def test_a_guide_opens_with_a_launch_that_passes_a_dry_run(page, tmp_path):
+    example = code_blocks(page, "bash")[0]
+    assert example in page.read_text().split("\n## ")[0]
+    lines = example.replace("\\\n", " ").splitlines()
+    launch = next(line for line in lines if line.startswith("python -m trainer.main"))
+    command = [sys.executable, *shlex.split(launch)[1:], "trainer.dry_run=true"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
