@@ -1,5 +1,6 @@
 """The links and the opening examples of the manual."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -60,5 +61,6 @@ def test_a_guide_opens_with_a_launch_that_passes_a_dry_run(page, tmp_path):
     lines = example.replace("\\\n", " ").splitlines()
     launch = next(line for line in lines if line.startswith("python -m trainer.main"))
     command = [sys.executable, *shlex.split(launch)[1:], "trainer.dry_run=true"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    exported = dict(re.findall(r"^export (\w+)=(\S+)$", example, re.MULTILINE))
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | exported, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
