@@ -231,25 +231,13 @@ def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_blocked_weights_change_no_sample_and_follow_a_sync(model_path, architecture, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
+def test_every_architecture_samples_from_the_new_weights_after_a_sync(model_path, architecture):
     engine, requests = build(model_path(architecture)), requests_of(SamplingParams(4), (5, 9))
     assert_plain(open_plain(model_path(architecture)), requests, asyncio.run(answers(engine, requests)))
-    assert engine.core.blocked._copies
     new_model = make_model(architecture, seed=1)
     new_model.set_attn_implementation("eager")
     asyncio.run(engine.load_weights(weights_of(new_model), 1))
     assert_plain(new_model, requests, asyncio.run(answers(engine, requests)))
-
-
-@pytest.mark.parametrize("call", ["pause", "sleep"])
-def test_an_engine_that_gives_way_frees_its_blocked_weights(model_path, call, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
-    engine = build(model_path())
-    asyncio.run(answers(engine, requests_of(SamplingParams(2))))
-    assert engine.core.blocked._copies
-    asyncio.run(getattr(engine, call)())
-    assert not engine.core.blocked._copies
 
 
 def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):

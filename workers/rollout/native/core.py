@@ -13,7 +13,6 @@ from rlcore.types import Completion, Request
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
 from workers.model.head import LogitTransform
-from workers.rollout.native.blocked import BlockedWeights
 from workers.rollout.native.limits import Stage
 from workers.rollout.native.pages import PagePool
 from workers.rollout.native.runners import Runner
@@ -39,7 +38,6 @@ class EngineCore:
         self.scheduler = scheduler
         self.limits = scheduler.limits
         self.weights = EngineWeights(model)
-        self.blocked = BlockedWeights(model)
         self.out_of_memory_errors = 0
         self._transform = transform
         self._sizer = sizer
@@ -87,7 +85,6 @@ class EngineCore:
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         self.scheduler.drop_shared_prefill()
-        self.blocked.drop()
         self.weights.load(buckets)
         self._weight_version = version
 

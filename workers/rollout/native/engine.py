@@ -43,7 +43,7 @@ class NativeEngine:
 
     async def pause(self) -> None:
         self._paused = True
-        await self._on_device(self.core.blocked.drop)
+        await self._on_device(lambda: None)  # Waits for the step in progress to end.
 
     async def resume(self) -> None:
         self._paused = False
@@ -52,7 +52,6 @@ class NativeEngine:
     async def sleep(self) -> None:
         def free_memory() -> None:
             self.core.free_cache()
-            self.core.blocked.drop()
             if not self.footprint.keeps_weights:
                 self.core.release_weights()
             self._sizer.memory.release()
