@@ -48,8 +48,8 @@ class PackedAttention:
         """The tensors are [tokens, heads, dim]."""
         # On a CPU, float32 attention is faster than bfloat16 over short segments, and as fast over long ones.
         dtype, stacked = torch.float32 if query.is_cpu else query.dtype, self._stacked
-        key, value = (_copies(tensor, stacked.keys, dtype) for tensor in (key, value))
-        return stacked(AttentionCall(_copies(query, stacked.queries, dtype), key, value, rule)).to(query.dtype)
+        key, value = (_copies(tensor, stacked.key_indices, dtype) for tensor in (key, value))
+        return stacked(AttentionCall(_copies(query, stacked.query_indices, dtype), key, value, rule)).to(query.dtype)
 
 
 def _copies(tensor: Tensor, places: Tensor | None, dtype: torch.dtype) -> Tensor:

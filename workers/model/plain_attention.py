@@ -1,4 +1,4 @@
-"""Attention in plain torch: the CPU's path, and the reference for every kernel."""
+"""Attention in plain torch. It runs wherever FlashAttention cannot, and every kernel is tested against it."""
 
 import math
 from collections import defaultdict
@@ -13,70 +13,48 @@ from torch.utils.checkpoint import checkpoint
 from rlcore.batching.packing import Segments
 from workers.model.attention import AttentionCall, ScoreRule
 
-QUERY_BLOCK = 512
-_STACKED_QUERIES = 2048
-_KEYS_A_VECTOR = 16
-_SIZES_AN_OCTAVE = 3  # so that padding adds at most about a quarter
+QUERY_BLOCK = 512  # A segment with more keys than this attends in blocks of this many queries.
+_STACKED_QUERIES = 2048  # Bounds the queries of one stack, and so its mask and scores.
+_SIZES_PER_DOUBLING = 3  # Lengths in a stack then differ by at most about a quarter, which bounds the padding.
 
 
-@dataclass(frozen=True)
-class _Stack:
-    """Segments of about one size, padded by repeating their last token."""
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, rule: ScoreRule) -> Tensor:
+    """Each query attends to the keys of its row up to its own position. Returns [rows, queries, heads, value dim].
 
-    positions: Tensor  # [segments, queries], of each query among its segment's keys
-    keys: int  # for each segment
-    in_blocks: bool  # of queries, for one long segment
-
-
-class StackedSegments:
-    """A packed row's attention. Short segments go in stacks, since a call for each costs more than its arithmetic."""
-
-    def __init__(self, segments: Segments, device: torch.device) -> None:
-        lengths = torch.tensor([segments.query_lengths, segments.key_lengths])
-        starts, self._stacks = lengths.cumsum(1) - lengths, []
-        places: tuple[list[Tensor], list[Tensor]] = [], []
-        for members in _similar(segments):
-            most_queries, most_keys = lengths[:, members].amax(1).tolist()
-            in_blocks = most_keys > QUERY_BLOCK
-            sizes = most_queries, most_keys if in_blocks else in_whole_vectors(most_keys)
-            queries, keys = (
-                torch.arange(size).minimum(n[:, None] - 1) for size, n in zip(sizes, lengths[:, members], strict=True)
-            )
-            earlier = lengths[1, members] - lengths[0, members]
-            self._stacks.append(_Stack((earlier[:, None] + queries).to(device), keys.shape[1], in_blocks))
-            for found, first, own in zip(places, starts[:, members], (queries, keys), strict=True):
-                found.append((first[:, None] + own).flatten())
-        queries, keys = map(torch.cat, places)
-        self.queries = queries.to(device)  # the stacks' places in the row, end to end
-        self.keys = (keys if segments.keys is None else segments.keys[keys]).to(device)
-        # A token's first copy is the real one, and any others pad.
-        self._outputs = torch.from_numpy(np.unique(queries.numpy(), return_index=True)[1]).to(device)
-
-    def __call__(self, call: AttentionCall) -> Tensor:
-        """`call` has the row's tokens at `queries` and `keys`. Returns the row's own [tokens, heads, value dim]."""
-        queries = call.query.split([stack.positions.numel() for stack in self._stacks])
-        sizes = [len(stack.positions) * stack.keys for stack in self._stacks]
-        outputs = []
-        for stack, *parts in zip(self._stacks, queries, call.key.split(sizes), call.value.split(sizes), strict=True):
-            query, key, value = (part.unflatten(0, (len(stack.positions), -1)) for part in parts)
-            if not stack.in_blocks:
-                outputs.append(_attend(query, key, value, stack.positions, call.rule))
-                continue
-            end = stack.keys - query.shape[1]
-            for block, at in zip(query.split(QUERY_BLOCK, 1), stack.positions.split(QUERY_BLOCK, 1), strict=True):
-                start = 0 if call.rule.window is None else max(end - call.rule.window + 1, 0)
-                end += block.shape[1]
-                # Recomputed, or the blocks' saved masks would add up to a tokens-by-tokens one.
-                arguments = (block, key[:, start:end], value[:, start:end], at - start, call.rule)
-                outputs.append(checkpoint(_attend, *arguments, use_reentrant=False))
-        return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, self._outputs)
+    `query` is [rows, queries, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `positions` is
+    [rows, queries].
+    """
+    rows, query_count, heads, _ = query.shape
+    key_count, kv_heads = key.shape[1:3]
+    visible = _visible_keys(positions, key_count, rule.window)
+    # The heads that share a kv head are treated as extra queries of that head, so its keys are never repeated.
+    query = query.unflatten(2, (kv_heads, -1)).transpose(1, 2)
+    key = key.transpose(1, 2)
+    value = value.transpose(1, 2)
+    if rule.needs_explicit_scores:
+        weights = _attention_weights(query, key, visible, rule)
+        output = weights.flatten(2, 3).to(value.dtype) @ value
+    else:
+        mask = visible[:, None].repeat_interleave(heads // kv_heads, 2)
+        output = F.scaled_dot_product_attention(query.flatten(2, 3), key, value, mask, scale=rule.scale)
+    return output.unflatten(2, (query_count, -1)).transpose(1, 2).reshape(rows, query_count, heads, -1)
 
 
-def attention_weights(query: Tensor, key: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
-    """The window is the caller's to put into `visible` [rows, queries, keys].
+def _visible_keys(positions: Tensor, key_count: int, window: int | None) -> Tensor:
+    """The causal mask [rows, queries, keys] for queries at `positions` [rows, queries]."""
+    key_positions = torch.arange(key_count, device=positions.device)
+    query_positions = positions[:, :, None]
+    visible = key_positions <= query_positions
+    if window is not None:
+        visible &= key_positions > query_positions - window
+    return visible
 
-    `query` is [rows, kv heads, queries, heads that share them, dim], and `key` is [rows, kv heads, keys, dim].
-    Returns [rows, kv heads, queries, heads that share them, keys], in float32.
+
+def _attention_weights(query: Tensor, key: Tensor, visible: Tensor, rule: ScoreRule) -> Tensor:
+    """The softmax of the scores, with any soft cap and sinks: [rows, kv heads, queries, group, keys] in float32.
+
+    `query` is [rows, kv heads, queries, group, dim], where a group is the heads that share a kv head. `key` is
+    [rows, kv heads, keys, dim], and `visible` is [rows, queries, keys].
     """
     scores = (query.flatten(2, 3) @ key.mT).float().unflatten(2, query.shape[2:4]) * rule.scale
     if rule.softcap is not None:
@@ -88,43 +66,105 @@ def attention_weights(query: Tensor, key: Tensor, visible: Tensor, rule: ScoreRu
     return torch.cat([scores, sinks], 4).softmax(4)[..., :-1]
 
 
-def in_whole_vectors(keys: int) -> int:
-    """A CPU attends to so many faster than to a few less."""
-    return keys + -keys % _KEYS_A_VECTOR
+@dataclass(frozen=True)
+class _Stack:
+    """Segments of similar length that attend as one batch. Each is padded by repeating its last token."""
+
+    positions: Tensor  # [segments, queries], the position of each query among its segment's keys
+    key_count: int  # per segment, with padding
 
 
-def visible_keys(positions: Tensor, keys: int, window: int | None) -> Tensor:
-    """Which of `keys` the queries at `positions` [rows, queries] see: [rows, queries, keys]."""
-    at, last = torch.arange(keys, device=positions.device), positions[:, :, None]
-    return at <= last if window is None else (at <= last) & (at > last - window)
+class StackedSegments:
+    """Attention over a packed row, with no tokens-by-tokens mask.
 
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, rule: ScoreRule) -> Tensor:
-    """Returns [rows, queries, heads, value dim].
-
-    `query` is [rows, queries, heads, dim], `key` and `value` are [rows, keys, kv heads, dim], and `positions` is
-    [rows, queries].
+    Short segments are batched into stacks, because one call for each would spend most of its time on overhead.
+    A long segment is a stack of its own, and attends one block of queries at a time.
     """
-    (rows, queries, heads, _), (keys, kv_heads) = query.shape, key.shape[1:3]
-    visible = visible_keys(positions, keys, rule.window)
-    # The heads that share keys go as more queries of one head, which reads those keys once.
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query.unflatten(2, (kv_heads, -1)), key, value))
-    if rule.needs_explicit_scores:
-        output = attention_weights(query, key, visible, rule).flatten(2, 3).to(value.dtype) @ value
-    else:
-        visible = visible[:, None].repeat_interleave(heads // kv_heads, 2)
-        output = F.scaled_dot_product_attention(query.flatten(2, 3), key, value, visible, scale=rule.scale)
-    return output.unflatten(2, (queries, -1)).transpose(1, 2).reshape(rows, queries, heads, -1)
+
+    query_indices: Tensor  # the index in the packed row of every stack's queries, concatenated
+    key_indices: Tensor  # the same for the keys
+
+    def __init__(self, segments: Segments, device: torch.device) -> None:
+        query_lengths = torch.tensor(segments.query_lengths)
+        key_lengths = torch.tensor(segments.key_lengths)
+        query_starts = query_lengths.cumsum(0) - query_lengths
+        key_starts = key_lengths.cumsum(0) - key_lengths
+        prefix_lengths = key_lengths - query_lengths
+
+        self._stacks: list[_Stack] = []
+        query_parts = []
+        key_parts = []
+        for members in _group_by_length(segments):
+            query_offsets = _padded_offsets(query_lengths[members])
+            key_offsets = _padded_offsets(key_lengths[members])
+            positions = prefix_lengths[members, None] + query_offsets
+            self._stacks.append(_Stack(positions.to(device), key_count=key_offsets.shape[1]))
+            query_parts.append((query_starts[members, None] + query_offsets).flatten())
+            key_parts.append((key_starts[members, None] + key_offsets).flatten())
+
+        query_indices = torch.cat(query_parts)
+        key_indices = torch.cat(key_parts)
+        if segments.keys is not None:
+            key_indices = segments.keys[key_indices]
+        self.query_indices = query_indices.to(device)
+        self.key_indices = key_indices.to(device)
+        # The first occurrence of a token is the real one. Any later ones are padding.
+        _, first_occurrences = np.unique(query_indices.numpy(), return_index=True)
+        self._output_indices = torch.from_numpy(first_occurrences).to(device)
+
+    def __call__(self, call: AttentionCall) -> Tensor:
+        """Returns the packed row's attention: [tokens, heads, value dim].
+
+        `call` holds the row's queries gathered at `query_indices`, and its keys and values at `key_indices`.
+        """
+        query_sizes = [stack.positions.numel() for stack in self._stacks]
+        key_sizes = [len(stack.positions) * stack.key_count for stack in self._stacks]
+        queries = call.query.split(query_sizes)
+        keys = call.key.split(key_sizes)
+        values = call.value.split(key_sizes)
+        outputs = []
+        for stack, *tensors in zip(self._stacks, queries, keys, values, strict=True):
+            query, key, value = (tensor.unflatten(0, (len(stack.positions), -1)) for tensor in tensors)
+            if stack.key_count > QUERY_BLOCK:
+                outputs += _attend_in_blocks(query, key, value, stack.positions, call.rule)
+            else:
+                outputs.append(causal_attention(query, key, value, stack.positions, call.rule))
+        padded_output = torch.cat([output.flatten(0, 1) for output in outputs])
+        return padded_output.index_select(0, self._output_indices)
 
 
-def _similar(segments: Segments) -> list[list[int]]:
-    """The segments' numbers, stack by stack. One with more than a block of keys is alone."""
-    by_size = defaultdict[tuple[int, ...], list[int]](list)
-    for number, lengths in enumerate(zip(segments.query_lengths, segments.key_lengths, strict=True)):
-        size = tuple(math.ceil(_SIZES_AN_OCTAVE * math.log2(length)) for length in lengths)
-        by_size[size if lengths[1] <= QUERY_BLOCK else (number,)].append(number)
+def _attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, positions: Tensor, rule: ScoreRule) -> list[Tensor]:
+    """Runs `causal_attention` on one long segment, and returns the output of each block of queries."""
+    outputs = []
+    end = key.shape[1] - query.shape[1]
+    for block, block_positions in zip(query.split(QUERY_BLOCK, 1), positions.split(QUERY_BLOCK, 1), strict=True):
+        start = 0 if rule.window is None else max(end - rule.window + 1, 0)
+        end += block.shape[1]
+        arguments = (block, key[:, start:end], value[:, start:end], block_positions - start, rule)
+        # Each block is recomputed in the backward pass. Otherwise the saved masks would add up to tokens by tokens.
+        outputs.append(checkpoint(causal_attention, *arguments, use_reentrant=False))
+    return outputs
+
+
+def _padded_offsets(lengths: Tensor) -> Tensor:
+    """For each of `lengths` [segments], counts from 0 and then repeats the last offset: [segments, longest]."""
+    return torch.arange(int(lengths.max())).minimum(lengths[:, None] - 1)
+
+
+def _group_by_length(segments: Segments) -> list[list[int]]:
+    """The segment indices of each stack. A segment with more than `QUERY_BLOCK` keys gets a stack to itself."""
+    buckets: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, (query_length, key_length) in enumerate(zip(segments.query_lengths, segments.key_lengths, strict=True)):
+        if key_length > QUERY_BLOCK:
+            buckets[(index,)].append(index)
+        else:
+            buckets[_size_class(query_length), _size_class(key_length)].append(index)
     stacks = []
-    for members in by_size.values():
-        most = max(_STACKED_QUERIES // segments.query_lengths[members[0]], 1)
-        stacks += [members[at : at + most] for at in range(0, len(members), most)]
+    for members in buckets.values():
+        stack_size = max(_STACKED_QUERIES // segments.query_lengths[members[0]], 1)
+        stacks += [members[start : start + stack_size] for start in range(0, len(members), stack_size)]
     return stacks
+
+
+def _size_class(length: int) -> int:
+    return math.ceil(_SIZES_PER_DOUBLING * math.log2(length))

@@ -58,10 +58,8 @@ class PagedRunner:
             page_size,
             attention,
         )
-        # A CPU attends in float32, as its trainer does. Plain attention rounds its weights to the cache's type.
-        dtype = torch.float32 if model.device.type == "cpu" else model.dtype
-        self._caches = [LayerCache(shape, page_size, dtype, model.device) for shape in shapes]
-        self.token_bytes = dtype.itemsize * sum(shape.width for shape in shapes)
+        self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
+        self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
         self.notes: list[str] = []
         self.allocated_pages = 0
         self._most_pages = 0
