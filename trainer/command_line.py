@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import hydra
 from hydra._internal.utils import get_args_parser
@@ -20,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from rlcore.errors import UserError, exit_on_user_error, first_line
+from rlcore.patching import replaced_attribute
 from rlcore.paths import absolute
 from rlcore.settings.limits import MOST_NESTING, check_tree_size
 from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys, redacted_argument, register_schema
@@ -54,7 +54,7 @@ def run_command(command: Callable[[Launch], None]) -> None:
             launch = parse_launch(_to_tree(config), overridden_keys(overrides))
             # Hydra has read the arguments by now, and wandb would upload them as they stand in sys.argv.
             sys.argv[1:] = [*flags, *map(redacted_argument, given.overrides)]
-            with mock.patch.object(OmegaConf, "to_yaml", _TO_YAML):  # the user's own code gets the real one
+            with replaced_attribute(OmegaConf, "to_yaml", _TO_YAML):  # the user's own code gets the real one
                 command(launch)
 
     register_schema()
@@ -75,7 +75,7 @@ def run_command(command: Callable[[Launch], None]) -> None:
         sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(given.overrides), *flags]
         try:
             # Hydra has no option for this. Whatever config it prints or saves goes through this one function.
-            with mock.patch.object(OmegaConf, "to_yaml", partial(_redacted_yaml, resolve_all=given.resolve)):
+            with replaced_attribute(OmegaConf, "to_yaml", partial(_redacted_yaml, resolve_all=given.resolve)):
                 compose()
         except MissingConfigException as error:
             recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))

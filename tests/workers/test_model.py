@@ -1,11 +1,13 @@
 """Packed rows through whole models, and the inspection of architectures, in this process."""
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch._dynamo.utils import counters
+from transformers import GenerationConfig
 
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import SHORTEST_SHARED_PREFIX, pack
@@ -14,7 +16,7 @@ from rlcore.settings.schema.roles import ModelSettings
 from tests.support import plain
 from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
 from workers.fsdp.scorers import TokenScorer
-from workers.model import flash, plain_attention
+from workers.model import flash, loading, plain_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
 from workers.model.head import LogitTransform, run_body
@@ -179,3 +181,16 @@ def test_damaged_or_partial_weights_are_refused(tmp_path):
     file.write_bytes(file.read_bytes()[:1000])
     with pytest.raises(UserError, match="Cannot load the weights"):
         open_model(settings)
+
+
+def test_generation_settings_that_transformers_rejects_are_saved_unchanged(tmp_path):
+    model = make_model()
+    model.generation_config = GenerationConfig(top_k=1, temperature=0.5, eos_token_id=[1, 2], custom_entry="kept")
+    expected = json.loads(model.generation_config.to_json_string())
+    with pytest.raises(ValueError, match="top_k"):
+        model.generation_config.save_pretrained(tmp_path / "refused")
+
+    loading.save_generation_config(model, tmp_path / "configs")
+    loading.save_model(model, model.state_dict(), tmp_path / "model", torch.float32)
+    for folder in ("configs", "model"):
+        assert json.loads((tmp_path / folder / "generation_config.json").read_text()) == expected

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
@@ -20,6 +19,7 @@ from ray._private import services
 from ray._private.node import Node
 
 from rlcore.errors import UserError, first_line
+from rlcore.patching import replaced_attribute
 
 CONNECT_SECONDS = 10
 # Ray would keep an idle process for each core. Our workers set their own variables, so they cannot use those.
@@ -63,8 +63,12 @@ def _start() -> subprocess.Popen[bytes]:
         root = Path(get_default_system_temp_dir()).absolute()
         root.mkdir(parents=True, exist_ok=True)
         private_folder = tempfile.mkdtemp(prefix="ray", dir=root)
-        # The API server asks cloud metadata addresses where it is, even with usage reports off.
-        with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):
+        # Ray has no option for either of these. It starts its API server even without a dashboard, and that server
+        # queries cloud metadata addresses even with usage reports off. It starts every process through ConsolePopen.
+        with (
+            replaced_attribute(Node, "start_api_server", lambda *_, **__: None),
+            replaced_attribute(services, "ConsolePopen", in_own_session),
+        ):
             ray.init(
                 address="local",
                 include_dashboard=False,

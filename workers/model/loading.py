@@ -4,12 +4,9 @@ import copy
 import hashlib
 import pickle
 import shutil
-import threading
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from safetensors import SafetensorError
@@ -26,8 +23,6 @@ from transformers.utils import logging
 from rlcore.errors import UserError, first_line
 from rlcore.pretrained import open_config
 from rlcore.settings.schema.roles import WeightsSettings
-
-_PATCHING = threading.Lock()  # a checkpoint is written on one thread, and best/ on another
 
 
 def open_model(settings: WeightsSettings) -> PreTrainedModel:
@@ -88,8 +83,8 @@ def _open(
 
 def save_model(model: PreTrainedModel, state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
     """`state` has whole tensors, whose parameters are of `dtype`."""
-    with _any_generation_config():
-        model.save_pretrained(folder, state_dict=state)
+    model.generation_config = _unvalidated(model.generation_config)
+    model.save_pretrained(folder, state_dict=state)
     save_config(model, folder, dtype)  # save_pretrained wrote the type of the model's own weights
     for weights in folder.rglob("*.safetensors"):  # safetensors ignores the umask, and only the owner could read them
         shutil.copymode(folder / "config.json", weights)
@@ -102,15 +97,22 @@ def save_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> Non
 
 
 def save_generation_config(model: PreTrainedModel, folder: Path) -> None:
-    with _any_generation_config():
-        model.generation_config.save_pretrained(folder)
+    _unvalidated(model.generation_config).save_pretrained(folder)
 
 
-@contextmanager
-def _any_generation_config() -> Iterator[None]:
-    """transformers refuses to save generation settings that it loads with a warning; they are passed on as is."""
-    with _PATCHING, mock.patch.object(GenerationConfig, "validate"):
-        yield
+class _UnvalidatedGenerationConfig(GenerationConfig):
+    """Generation settings that can always be saved.
+
+    transformers loads some settings with only a warning, such as `top_k` without `do_sample`, and may then refuse
+    to save them. rlcore does not sample with these settings, so it passes them on unchanged.
+    """
+
+    def validate(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+def _unvalidated(config: GenerationConfig) -> GenerationConfig:
+    return _UnvalidatedGenerationConfig.from_dict(config.to_dict())
 
 
 def fingerprint(model: PreTrainedModel) -> str:
