@@ -28,7 +28,7 @@ PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
 RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [20, 21, 30, 31], [32, 33, 34], [35, 36], [35, 37]]
 BATCH = Batch.from_rows(PROMPTS, RESPONSES, [0, 0, 0, 1, 2, 2])
 OPENED_PROMPTS = [[*range(40, 40 + SHORTEST_SHARED_PREFIX), *prompt] for prompt in PROMPTS]
-OPENED_BATCH = Batch.from_rows(OPENED_PROMPTS, RESPONSES, BATCH.groups.tolist())
+SHARED_PREFIX_BATCH = Batch.from_rows(OPENED_PROMPTS, RESPONSES, BATCH.groups.tolist())
 
 
 def packed_logprobs(model, transform, batch=BATCH):
@@ -64,7 +64,7 @@ def test_rows_that_share_an_opening_score_as_each_does_alone(model_path, archite
     model = open_model(ModelSettings(path=model_path(architecture)))
     found = inspect_architecture(model, 64)
     route_attention(model)
-    got = packed_logprobs(model, found.logits, OPENED_BATCH)
+    got = packed_logprobs(model, found.logits, SHARED_PREFIX_BATCH)
     assert_same_values_and_gradients(model, got, open_plain(model_path(architecture)), OPENED_PROMPTS)
 
 
@@ -104,7 +104,7 @@ def test_an_output_transform_that_is_not_understood_is_refused():
 
 @pytest.mark.parametrize("window", [None, 4])
 def test_on_a_cpu_bfloat16_attention_is_the_float32_one_rounded_once(window):
-    packed, random = pack(OPENED_BATCH), torch.Generator().manual_seed(0)
+    packed, random = pack(SHARED_PREFIX_BATCH), torch.Generator().manual_seed(0)
     drawn = [torch.randn(len(packed.token_ids), heads, 8, generator=random).bfloat16() for heads in (4, 2, 2, 4)]
     results = []
     for dtype in (torch.bfloat16, torch.float32):
@@ -148,7 +148,7 @@ def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch)
 @pytest.mark.gpu(bfloat16=True)
 @pytest.mark.parametrize("window", [None, 4])
 @pytest.mark.parametrize("kernels", ["torch", "flash_attn"])
-@pytest.mark.parametrize("batch", [BATCH, OPENED_BATCH], ids=["prompts", "opening"])
+@pytest.mark.parametrize("batch", [BATCH, SHARED_PREFIX_BATCH], ids=["prompts", "shared prefix"])
 def test_flash_attention_matches_the_plain_path(batch, window, kernels, monkeypatch):
     package = None if kernels == "torch" else pytest.importorskip("flash_attn")
     monkeypatch.setattr(flash, "_package", lambda: (package, kernels))

@@ -31,11 +31,11 @@ def one_query_at_a_time(segments, query, key, value, rule):
 def test_segments_of_any_sizes_attend_as_each_query_does_alone(seed, features, monkeypatch):
     monkeypatch.setattr(plain_attention, "QUERY_BLOCK", 512 if seed % 2 else 24)
     monkeypatch.setattr(plain_attention, "_STACKED_QUERIES", 40)
-    rng, opening = random.Random(seed), [1] * 16 * (seed % 3 == 0)
+    rng, shared_prefix = random.Random(seed), [1] * 16 * (seed % 3 == 0)
     torch.manual_seed(seed)
     sizes = [1 if seed == 5 else rng.randint(1, 5) for _ in range(5)]
     groups = [group for group, size in enumerate(sizes) for _ in range(size)]
-    prompts = [opening + [2 + group] * rng.randint(1, 12) for group in range(5)]
+    prompts = [shared_prefix + [2 + group] * rng.randint(1, 12) for group in range(5)]
     row = pack(
         Batch.from_rows(
             [prompts[g] for g in groups], [rng.choices([8, 9], k=rng.randint(1, 20)) for _ in groups], groups

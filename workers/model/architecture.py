@@ -19,7 +19,7 @@ from workers.model.packed_attention import PackedAttention
 
 @dataclass(frozen=True)
 class CacheShape:
-    """What one layer keeps of each token."""
+    """The shape of one token's keys and values in one layer's KV cache."""
 
     kv_heads: int
     key_dim: int
@@ -33,14 +33,14 @@ class CacheShape:
 @dataclass(frozen=True)
 class Architecture:
     logits: LogitTransform
-    cache_width: int  # numbers that a cache keeps of each token
+    cache_width: int  # elements per token in the KV cache, over all layers
     cache_shapes: tuple[CacheShape, ...] = ()
     suits_flash: bool = False
     notes: tuple[str, ...] = ()  # for the user, at start-up
 
     @property
     def packs(self) -> bool:
-        """If not, every pass takes one sequence and uses the model's own attention and cache."""
+        """Whether sequences can be packed. If not, each pass runs one, with the model's own attention and cache."""
         return bool(self.cache_shapes)
 
 
@@ -48,7 +48,7 @@ class Architecture:
 def inspect_architecture(
     model: PreTrainedModel, longest_sequence: int, float32_output_layer: bool = False
 ) -> Architecture:
-    """Runs a few tokens through a model that is whole on one device, and leaves it as it was."""
+    """Finds out what an unsharded model needs by running a few tokens through it. The model is left unchanged."""
     logits = replace(LogitTransform.measure(model), float32_layer=float32_output_layer)
     own_attention = model.config._attn_implementation
     try:
@@ -70,7 +70,7 @@ def inspect_architecture(
 
 
 def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
-    """Rules out what a short trial would not show."""
+    """Rejects features that prevent packing, but that a short trial would not reveal."""
     config = model.config.get_text_config(decoder=True)
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         raise UnsupportedAttention(f"it has {' and '.join(sorted(other))} layers")
@@ -80,11 +80,14 @@ def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
 
 
 def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
-    """Checks that a short response, packed behind a sibling, comes out as it does alone."""
+    """Checks that a short response, packed behind a sibling, gives the same hidden states as it does alone."""
     ids = sorted((torch.arange(1, 16) * 7 % model.get_output_embeddings().out_features).tolist())  # as rows are packed
-    prompt, sibling, response = ids[:3], ids[3:10], ids[10:]
+    prompt = ids[:3]
+    sibling = ids[3:10]
+    response = ids[10:]
     packed = pack(Batch.from_rows([prompt, prompt], [sibling, response], [0, 0]))
-    attention, calls = PackedAttention(packed.segments, model.device), []
+    attention = PackedAttention(packed.segments, model.device)
+    calls = []
 
     def attend(call: AttentionCall) -> Tensor:
         calls.append(call)
@@ -94,18 +97,20 @@ def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
         model.config._attn_implementation = "eager"  # the others may leave out soft caps and sinks
         alone, _ = run_body(model, torch.tensor(prompt + response[:-1], device=model.device), use_cache=False)
         route_attention(model)
-        token_ids, positions = packed.token_ids.to(model.device), packed.positions.to(model.device)
+        token_ids = packed.token_ids.to(model.device)
+        positions = packed.positions.to(model.device)
         hidden, _ = run_body(model, token_ids, position_ids=positions[None], use_cache=False, attend=attend)
     except UnsupportedAttention:
         raise
-    except Exception as error:  # model code can object in any way to arguments that it does not expect
+    except Exception as error:  # model code can raise any error on arguments that it does not expect
         logging.getLogger(__name__).warning("The trial of packed attention failed.", exc_info=True)
         raise UnsupportedAttention(f"a packed trial failed ({first_line(error)})") from error
     if not calls:
         raise UnsupportedAttention("it does not use transformers' attention interface")
-    got, want = hidden[1 - len(response) :].float(), alone[len(prompt) :].float()
-    errors = (got - want).norm(dim=1) / want.norm(dim=1)
-    # In bfloat16, rounding alone can send a token to another expert, so the worst token is not the measure.
+    actual = hidden[1 - len(response) :].float()
+    expected = alone[len(prompt) :].float()
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    # In bfloat16, rounding alone can send a token to another expert, so the median error is checked there.
     if not (errors.max() < 1e-3 if model.dtype == torch.float32 else errors.median() < 0.1):
         raise UnsupportedAttention("a packed trial gave other results than a plain one")
     return calls
@@ -113,10 +118,11 @@ def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
 
 def _check_windows(model: PreTrainedModel, calls: list[AttentionCall], longest_sequence: int) -> None:
     config = model.config.get_text_config(decoder=True)
-    window, layer_types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    window = getattr(config, "sliding_window", None)
+    layer_types = getattr(config, "layer_types", None)
     slides = window and window < longest_sequence and (not layer_types or "sliding_attention" in layer_types)
     if slides and all(call.rule.window is None for call in calls):
-        raise UnsupportedAttention("its attention is not told of its sliding window")
+        raise UnsupportedAttention("it does not pass its sliding window to the attention function")
 
 
 def _describe(calls: list[AttentionCall]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Hands a model's attention to an object that travels with the forward call, as its `attend` argument."""
+"""Routes a transformers model's attention to a function, which each forward call passes as `attend`."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -15,13 +15,13 @@ class ScoreRule:
     """How queries and keys become weights. It holds no activations, so a checkpoint that keeps it keeps none."""
 
     scale: float
-    window: int | None = None  # a token sees this many, itself included
+    window: int | None = None  # the sliding window: a token attends to this many, itself included
     softcap: float | None = None  # scores become softcap * tanh(score / softcap)
     sinks: Tensor | None = None  # [heads], the score of a further key whose value is zero
 
     @property
     def needs_explicit_scores(self) -> bool:
-        """torch's fused attention has neither a soft cap nor sinks."""
+        """Whether the scores must be materialised, because torch's fused attention has no soft cap or sinks."""
         return self.softcap is not None or self.sinks is not None
 
 
@@ -37,11 +37,11 @@ class AttentionCall:
 
 class Attend(Protocol):
     def __call__(self, call: AttentionCall) -> Tensor:
-        """[tokens, heads, value dim]"""
+        """Returns one layer's attention output: [tokens, heads, value dim]."""
 
 
 class UnsupportedAttention(Exception):
-    """The model's attention needs something that `AttentionCall` cannot say."""
+    """The model's attention needs something that `AttentionCall` cannot express."""
 
 
 def route_attention(model: PreTrainedModel) -> None:

@@ -41,7 +41,7 @@ def _build(auto_class: Any, settings: WeightsSettings, key: str) -> PreTrainedMo
         with torch.device("meta"):
             dtype = config.dtype or torch.bfloat16  # as the weights are stored
             model = auto_class.from_config(config, dtype=dtype, trust_remote_code=settings.trust_remote_code)
-    except Exception as error:  # model code can object to a config in any way
+    except Exception as error:  # model code can raise any error on a config
         raise UserError(
             f"Cannot build a model from the config of {settings.path}: {first_line(error)}\nCheck {key}."
         ) from error

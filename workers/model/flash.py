@@ -18,7 +18,7 @@ _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varle
 
 @cache
 def _package() -> tuple[ModuleType | None, str]:
-    """With the words for the kernels that will run."""
+    """Returns the flash-attn module, or None if it is unusable, and a description of the kernels that will run."""
     try:
         import flash_attn
         from flash_attn import flash_attn_varlen_func  # noqa: F401  (flash-attn-4 has the package's name, and not this)
@@ -41,20 +41,23 @@ def flash_applies(call: AttentionCall) -> bool:
 
 def describe_kernels(device: torch.device, dtype: torch.dtype, suits: bool) -> str:
     if device.type != "cuda" or dtype != torch.bfloat16:
-        return "torch's plain kernels, since flash-attn and its like need bfloat16 on a GPU"
-    return (
-        _package()[1] if suits else "torch's plain kernels, since flash-attn and its like cannot compute this model's"
-    )
+        return "torch's plain kernels, since flash-attn and similar kernels need bfloat16 on a GPU"
+    if not suits:
+        return "torch's plain kernels, since flash-attn and similar kernels do not support this model's attention"
+    _, description = _package()
+    return description
 
 
 def flash_attention(call: AttentionCall, offsets: Sequence[Tensor], longest: Sequence[int]) -> Tensor:
-    """`offsets`, each [segments + 1], and `longest` are of the queries and of the keys. Returns [tokens, heads, dim].
+    """Runs variable-length causal attention over a packed row. Returns [tokens, heads, dim].
 
-    With more keys than queries, both kernels align their ends, as a shared prompt needs.
+    `offsets` holds the cumulative lengths [segments + 1] of the queries and of the keys, and `longest` their maxima.
+    If a segment has more keys than queries, both kernels align the last of each, as a shared prompt needs.
     """
     arguments = (call.query, call.key, call.value, offsets[0], offsets[1], longest[0], longest[1])
     window = (-1 if call.rule.window is None else call.rule.window - 1, 0)
-    if package := _package()[0]:
+    package, _ = _package()
+    if package:
         return package.flash_attn_varlen_func(
             *arguments, softmax_scale=call.rule.scale, causal=True, window_size=window
         )

@@ -37,11 +37,11 @@ class _Float32Linear(torch.autograd.Function):
         torch.sub(gradient, rounded, out=remainder)
 
         needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad
-        of_inputs = torch.addmm(remainder @ weight, rounded, weight) if needs_inputs else None
+        inputs_grad = torch.addmm(remainder @ weight, rounded, weight) if needs_inputs else None
         # One matmul over both parts adds them up before it rounds, and makes a single tensor of the weight's size.
-        of_weight = parts.flatten(0, 1).T @ inputs.repeat(2, 1) if needs_weight else None
-        of_bias = gradient.sum(0) if needs_bias else None
-        return of_inputs, of_weight, of_bias
+        weight_grad = parts.flatten(0, 1).T @ inputs.repeat(2, 1) if needs_weight else None
+        bias_grad = gradient.sum(0) if needs_bias else None
+        return inputs_grad, weight_grad, bias_grad
 
 
 def _matmul(inputs: Tensor, weight: Tensor) -> Tensor:

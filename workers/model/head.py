@@ -13,15 +13,15 @@ from workers.model.float32_linear import float32_linear
 
 def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
     """Runs `token_ids` [tokens] up to the output layer. Returns its input [tokens, hidden] and the outputs."""
-    seen = []
+    captured = []
 
-    def divert(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-        seen.append(inputs[0])
+    def capture_and_skip(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        captured.append(inputs[0])
         return inputs[0][:, :0]
 
-    with model.get_output_embeddings().register_forward_pre_hook(divert):
+    with model.get_output_embeddings().register_forward_pre_hook(capture_and_skip):
         outputs = model(input_ids=token_ids[None], **arguments)
-    return seen[0].squeeze(0), outputs
+    return captured[0].squeeze(0), outputs
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class LogitTransform:
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
     def backward(self, logits: Tensor, gradient: Tensor) -> Tensor:
-        """From the `gradient` of `logits` to that of the output layer's numbers. Each is [tokens, vocabulary]."""
+        """From the `gradient` of `logits` to that of the output layer's result. Each is [tokens, vocabulary]."""
         gradient = gradient if self.scale == 1 else gradient * self.scale
         return gradient if self.softcap is None else gradient * (1 - (logits / self.softcap) ** 2)
 
     @classmethod
     def measure(cls, model: PreTrainedModel) -> "LogitTransform":
-        """Puts known numbers in place of the output layer's, and sees what the model makes of them."""
+        """Infers the scale and soft cap, by replacing the output layer's result with known values."""
         probes = torch.tensor([2.0**-12, 2.0**30, -40.0, 3.0, 25.0], device=model.device)[:, None]
         layer = model.get_output_embeddings()
         if isinstance(layer, nn.Linear):
@@ -60,7 +60,8 @@ class LogitTransform:
             with layer.register_forward_hook(lambda *_: raw[None].clone()):
                 ids = torch.ones(1, len(probes), dtype=torch.long, device=model.device)
                 logits = model(input_ids=ids, use_cache=False).logits[0].float()
-            scale, largest = float(logits[0, 0] / probes[0]), float(logits[1, 0])
+            scale = float(logits[0, 0] / probes[0])
+            largest = float(logits[1, 0])
             capped = largest < scale * float(probes[1]) / 2
             transform = cls(1.0 if abs(scale - 1) < 1e-6 else scale, largest if capped else None)
             if logits.shape == raw.shape and torch.allclose(transform(raw), logits, rtol=1e-4):

@@ -26,7 +26,7 @@ from rlcore.settings.schema.roles import WeightsSettings
 
 
 def open_model(settings: WeightsSettings) -> PreTrainedModel:
-    """The model on the CPU, in eval mode, which turns every kind of dropout off.
+    """Loads a causal language model on the CPU, in eval mode, which turns every kind of dropout off.
 
     Its weights keep the type they are stored in, so they stay mapped from the files: the workers of a node
     share one copy, and each converts only what it keeps.
@@ -41,15 +41,17 @@ def open_classifier(settings: WeightsSettings) -> PreTrainedModel:
 
 
 def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
-    """A language model, and the layer to put in the place of its output layer.
+    """Loads a language model, and the value layer that will replace its output layer.
 
     That is the `score` layer of a reward model or an earlier critic, if the files have one, and zero otherwise.
     """
-    key, kind = "critic.model.path", "causal language model, or a classifier made from one"
+    key = "critic.model.path"
+    kind = "causal language model, or a classifier made from one"
     model, unused = _open(AutoModelForCausalLM, settings, key, kind, may_lack=["lm_head.weight"])
     if "score.weight" in unused:
         auto_class = AutoModelForTokenClassification if "score.bias" in unused else AutoModelForSequenceClassification
-        if (layer := _open(auto_class, settings, key, kind)[0].score).out_features == 1:
+        layer = _open(auto_class, settings, key, kind)[0].score
+        if layer.out_features == 1:
             return model, layer
     layer = nn.Linear(model.get_output_embeddings().in_features, 1)
     for parameter in layer.parameters():
@@ -60,29 +62,33 @@ def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
 def _open(
     auto_class: Any, settings: WeightsSettings, key: str, kind: str, may_lack: Collection[str] = ()
 ) -> tuple[PreTrainedModel, set[str]]:
-    """With the names of the stored tensors that it has no use for."""
+    """Loads a model. Also returns the names of the stored tensors that the model does not use."""
     logging.disable_progress_bar()
-    config, trust = open_config(settings, key), settings.trust_remote_code
+    config = open_config(settings, key)
     config.dtype = None  # "auto" then reads the type from the weights
     try:
         model, report = auto_class.from_pretrained(
-            settings.path, config=config, dtype="auto", trust_remote_code=trust, output_loading_info=True
+            settings.path,
+            config=config,
+            dtype="auto",
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
         )
     except (OSError, ValueError, RuntimeError, ImportError, SafetensorError, pickle.UnpicklingError) as error:
         raise UserError(
             f"Cannot load the weights of {settings.path}: {first_line(error)}\n"
-            f"Check {key}, and that its files are whole."
+            f"Check {key}, and that its files are complete."
         ) from error
     if missing := sorted(set(report["missing_keys"]) - set(may_lack)):
         raise UserError(
             f"{settings.path} lacks {len(missing)} of its model's weights, such as {missing[0]}.\n"
-            f"{key} must hold a whole {kind}."
+            f"{key} must hold a complete {kind}."
         )
     return model.eval(), set(report["unexpected_keys"])
 
 
 def save_model(model: PreTrainedModel, state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    """`state` has whole tensors, whose parameters are of `dtype`."""
+    """Writes a folder for `from_pretrained`. `state` holds full tensors, with the parameters in `dtype`."""
     model.generation_config = _unvalidated(model.generation_config)
     model.save_pretrained(folder, state_dict=state)
     save_config(model, folder, dtype)  # save_pretrained wrote the type of the model's own weights
@@ -116,7 +122,7 @@ def _unvalidated(config: GenerationConfig) -> GenerationConfig:
 
 
 def fingerprint(model: PreTrainedModel) -> str:
-    """Of the shapes and some values of a whole model's weights, in whatever files and type they were stored."""
+    """Hashes the shapes and a sample of the values of an unsharded model. The file layout does not affect it."""
     digest = hashlib.sha256()
     for parameter in model.parameters():
         values = parameter.detach().flatten()
@@ -126,7 +132,7 @@ def fingerprint(model: PreTrainedModel) -> str:
 
 
 def compute_type(name: str, device: torch.device) -> torch.dtype:
-    """Emulated bfloat16 is several times slower than float32, so a device without the real thing gets float32."""
+    """The dtype to compute in. A device without native bfloat16 gets float32, since emulation is much slower."""
     return torch.bfloat16 if name == "bfloat16" and has_native_bfloat16(device) else torch.float32
 
 
@@ -137,7 +143,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
 
 
 def convert(parameters: Iterable[nn.Parameter], device: torch.device, dtype: torch.dtype) -> None:
-    """Unlike `Module.to`, leaves buffers alone: rotary frequencies must not be rounded to bfloat16."""
+    """Moves and casts parameters. `Module.to` would also round buffers, such as rotary frequencies, to bfloat16."""
     for parameter in parameters:
         parameter.data = parameter.data.to(device, dtype)
 
@@ -153,7 +159,7 @@ def config_size(config: Any, *names: str) -> int:
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """The members of the model's largest module list."""
+    """Finds the transformer layers, as the members of the module list with the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters())))
 

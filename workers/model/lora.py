@@ -15,13 +15,13 @@ from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.loading import open_model
 
 _NAME = "default"
-Whole = Callable[[Tensor], Tensor]  # from a parameter, which may be sharded, to all of it
+FullTensor = Callable[[Tensor], Tensor]  # gathers a parameter that may be sharded
 
 
 class Adapters:
     def __init__(self, model: PreTrainedModel, settings: WeightsSettings, seed: int) -> None:
-        """Changes `model` in place, and freezes all of it but the adapters. Every rank draws the same ones."""
-        import peft  # it takes seconds, and most runs have no use for it
+        """Adds adapters to `model` in place, and freezes the rest. Every rank initialises them identically."""
+        import peft  # The import takes seconds, and most runs do not need it.
 
         output_layer = model.get_output_embeddings()
         torch.manual_seed(seed)
@@ -45,7 +45,7 @@ class Adapters:
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        """peft's own switch changes `requires_grad`, which FSDP reads once and keeps."""
+        """Disables the adapters by scaling them to 0. peft's switch changes `requires_grad`, which FSDP caches."""
         for layer in self._layers.values():
             layer.set_scale(_NAME, 0)
         try:
@@ -54,7 +54,7 @@ class Adapters:
             for layer in self._layers.values():
                 layer.set_scale(_NAME, 1)
 
-    def merge(self, name: str, weight: Tensor, full_tensor: Whole) -> Tensor:
+    def merge(self, name: str, weight: Tensor, full_tensor: FullTensor) -> Tensor:
         """The parameter `name` [any shape] of the plain model with its adapter added in float32, if it has one."""
         layer = self._layers.get(name.removesuffix(".weight"))
         if layer is None:
@@ -67,11 +67,11 @@ class Adapters:
         """Makes the model a plain one again, with the adapters in its weights."""
         self._peft.merge_and_unload()
 
-    def gather(self, full_tensor: Whole) -> dict[str, Tensor]:
+    def gather(self, full_tensor: FullTensor) -> dict[str, Tensor]:
         return {name: full_tensor(p).cpu() for name, p in self._peft.named_parameters() if plain_name(name) is None}
 
     def save(self, gathered: dict[str, Tensor], folder: Path) -> None:
-        """For `PeftModel.from_pretrained`."""
+        """Writes the gathered adapters as a folder that `PeftModel.from_pretrained` opens."""
         self._peft.save_pretrained(str(folder), state_dict=gathered, save_embedding_layers=False)
 
     def save_config(self, folder: Path) -> None:
@@ -87,7 +87,7 @@ def add_empty_adapters(model: PreTrainedModel, settings: WeightsSettings) -> Non
 
 
 def open_merged(settings: WeightsSettings) -> PreTrainedModel:
-    """The model that a run starts from, with any stored adapter in its weights."""
+    """Loads the model that a run starts from, with any stored adapter merged into its weights."""
     model = open_model(settings)
     if settings.lora_adapter_path:
         Adapters(model, settings, seed=0).fold_in()

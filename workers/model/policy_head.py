@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, with a backward pass that needs the output layer's numbers alone."""
+"""Log-probs and entropy from hidden states, without keeping the logits of a whole batch."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,20 +10,26 @@ from torch.utils.checkpoint import checkpoint
 
 from workers.model.head import LogitTransform
 
+# On a CPU the softmax takes this many logits at a time. Its float32 temporaries would otherwise raise a worker's
+# peak memory by over 0.5 GiB, which the allocator never returns.
 CPU_BLOCK_LOGITS = 2**19
 
 
 @dataclass(frozen=True)
 class _Softmax:
-    """`raw` is [tokens, vocabulary], from the output layer. All other tensors are [tokens, 1]."""
+    """The forward and backward pass from the output layer's result to log-probs and entropy.
+
+    `raw` is that result, [tokens, vocabulary]. All other tensors are [tokens, 1].
+    """
 
     transform: LogitTransform
     temperature: float
 
     def forward(self, raw: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The labels' log-probs, the entropy, and the log of the softmax's denominator."""
+        """Returns the labels' log-probs, the entropy, and the log of the softmax's denominator."""
         scaled = self._scaled(self.transform(raw))
-        shifted = scaled - (peak := scaled.amax(1, keepdim=True))
+        peak = scaled.amax(1, keepdim=True)
+        shifted = scaled - peak
         weights = shifted.exp()
         total = weights.sum(1, keepdim=True)
         entropy = total.log() - weights.mul_(shifted).sum(1, keepdim=True) / total
@@ -35,18 +41,19 @@ class _Softmax:
         labels: Tensor,
         entropy: Tensor,
         log_total: Tensor,
-        of_logprobs: Tensor,
-        of_entropy: Tensor | None = None,
+        logprobs_grad: Tensor,
+        entropy_grad: Tensor | None = None,
     ) -> None:
         """Overwrites `raw` with its gradient, given the gradients of the log-probs and of the entropy."""
         logits = self.transform(raw)
         logprobs = self._scaled(logits) - log_total
-        pull = of_logprobs if of_entropy is None else of_logprobs + of_entropy * (logprobs + entropy)
-        gradient = logprobs.exp_().mul_(-pull)
-        if torch.compiler.is_compiling():  # a scatter would cut the one kernel in two, with float32 logits between
-            gradient += torch.where(torch.arange(raw.shape[1], device=raw.device) == labels, of_logprobs, 0)
+        coefficient = logprobs_grad if entropy_grad is None else logprobs_grad + entropy_grad * (logprobs + entropy)
+        gradient = logprobs.exp_().mul_(-coefficient)
+        if torch.compiler.is_compiling():
+            # A scatter would split the fused kernel in two, with float32 logits stored in between.
+            gradient += torch.where(torch.arange(raw.shape[1], device=raw.device) == labels, logprobs_grad, 0)
         else:
-            gradient.scatter_add_(1, labels, of_logprobs)
+            gradient.scatter_add_(1, labels, logprobs_grad)
         raw.copy_(self.transform.backward(logits, self._scaled(gradient)))
 
     def _scaled(self, values: Tensor) -> Tensor:
@@ -59,26 +66,34 @@ class PolicyHead:
     def __init__(
         self, transform: LogitTransform, temperature: float, chunk_logits: int, compiled: bool = False
     ) -> None:
-        self._transform, self._chunk_logits, softmax = transform, chunk_logits, _Softmax(transform, temperature)
-        self._passes = [torch.compile(f, dynamic=True) if compiled else f for f in (softmax.forward, softmax.backward)]
+        self._transform = transform
+        self._chunk_logits = chunk_logits
+        softmax = _Softmax(transform, temperature)
+        self._forward = torch.compile(softmax.forward, dynamic=True) if compiled else softmax.forward
+        self._backward = torch.compile(softmax.backward, dynamic=True) if compiled else softmax.backward
 
     def __call__(self, layer: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and entropy, each [tokens]."""
 
         def score(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            return _Score.apply(self._transform.project(layer, hidden), labels[:, None], *self._passes)
+            raw = self._transform.project(layer, hidden)
+            return _Score.apply(raw, labels[:, None], self._forward, self._backward)
 
-        size = max(self._chunk_logits // layer.out_features, 1)
-        # The short chunk goes first. The last is kept, not recomputed: the backward pass begins with it.
-        bounds = list(range((len(labels) - 1) % size + 1, len(labels), size))
-        *early, last = zip(hidden.tensor_split(bounds), labels.tensor_split(bounds), strict=True)
-        chunks = [*(checkpoint(score, *chunk, use_reentrant=False) for chunk in early), score(*last)]
-        logprobs, entropy = (torch.cat([part[:, 0] for part in parts]) for parts in zip(*chunks, strict=True))
+        chunk_tokens = max(self._chunk_logits // layer.out_features, 1)
+        # The backward pass begins with the last chunk, so that one is kept and the others are recomputed. Putting
+        # the short chunk first makes the kept one a full one.
+        first_chunk_tokens = (len(labels) - 1) % chunk_tokens + 1
+        bounds = list(range(first_chunk_tokens, len(labels), chunk_tokens))
+        *earlier_chunks, last_chunk = zip(hidden.tensor_split(bounds), labels.tensor_split(bounds), strict=True)
+        results = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier_chunks]
+        results.append(score(*last_chunk))
+        logprobs = torch.cat([chunk_logprobs[:, 0] for chunk_logprobs, _ in results])
+        entropy = torch.cat([chunk_entropy[:, 0] for _, chunk_entropy in results])
         return logprobs, entropy
 
 
 class _Score(torch.autograd.Function):
-    """Runs `_Softmax`'s passes. Autograd's own would keep float32 logits, and make three more tensors of that size."""
+    """Connects `_Softmax` to autograd, which would otherwise keep float32 logits and three more such tensors."""
 
     @staticmethod
     def forward(ctx: Any, raw: Tensor, labels: Tensor, forward: Any, backward: Any) -> tuple[Tensor, Tensor]:
@@ -86,21 +101,24 @@ class _Score(torch.autograd.Function):
         blocks = [forward(*block) for block in _blocks(raw, [labels])]
         logprobs, entropy, log_total = map(torch.cat, zip(*blocks, strict=True))
         ctx.save_for_backward(raw, labels, entropy, log_total)
-        ctx.set_materialize_grads(False)  # a loss with no entropy term then pays for none
-        ctx.overwrite = backward
+        ctx.set_materialize_grads(False)  # A loss with no entropy term then skips the entropy's gradient.
+        ctx.overwrite_with_gradient = backward
         return logprobs, entropy
 
     @staticmethod
-    def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor, None, None, None]:
+    def backward(
+        ctx: Any, logprobs_grad: Tensor | None, entropy_grad: Tensor | None
+    ) -> tuple[Tensor, None, None, None]:
         raw, labels, entropy, log_total = ctx.saved_tensors
-        gradients = [torch.zeros_like(entropy) if of_logprobs is None else of_logprobs]
-        gradients += [] if of_entropy is None else [of_entropy]
+        gradients = [torch.zeros_like(entropy) if logprobs_grad is None else logprobs_grad]
+        if entropy_grad is not None:
+            gradients.append(entropy_grad)
         for block in _blocks(raw, [labels, entropy, log_total, *gradients]):
-            ctx.overwrite(*block)
+            ctx.overwrite_with_gradient(*block)
         return raw.detach(), None, None, None
 
 
 def _blocks(raw: Tensor, columns: Iterable[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-    """On a CPU, few enough rows of `raw` [tokens, vocabulary] and `columns` [tokens, 1] to stay in its cache."""
+    """Splits `raw` [tokens, vocabulary] and `columns` [tokens, 1] into blocks of rows. A GPU gets a single block."""
     rows = max(CPU_BLOCK_LOGITS // raw.shape[1] if raw.is_cpu else len(raw), 1)
     return zip(*(tensor.detach().split(rows) for tensor in (raw, *columns)), strict=True)

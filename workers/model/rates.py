@@ -10,25 +10,29 @@ from transformers import PreTrainedModel
 from rlcore.roofline import ModelCost, Rates
 from workers.model.loading import config_size, decoder_layers
 
-_SIDE = {"cuda": 8192, "cpu": 1024}
-_COPIED_BYTES = {"cuda": 2**29, "cpu": 2**26}  # beyond the caches
-_TRIALS_AND_REPEATS = {"cuda": (4, 8), "cpu": (12, 1)}  # other processes start beside it, and slow most of a CPU's
+_MATRIX_SIDE = {"cuda": 8192, "cpu": 1024}
+_COPIED_BYTES = {"cuda": 2**29, "cpu": 2**26}  # larger than the caches
+# A CPU gets many short trials, because other processes are starting at the same time and slow most of them down.
+_TRIALS_AND_REPEATS = {"cuda": (4, 8), "cpu": (12, 1)}
 
 
 @cache
 def measure_rates(device: torch.device, dtype: torch.dtype) -> Rates:
-    side, size = _SIDE[device.type], _COPIED_BYTES[device.type]
-    numbers = torch.Generator(device).manual_seed(0)  # a card multiplies zeros faster, since they take less power
-    left, right, product = torch.randn(3, side, side, dtype=dtype, device=device, generator=numbers)
+    side = _MATRIX_SIDE[device.type]
+    size = _COPIED_BYTES[device.type]
+    # The values are random, because a GPU multiplies zeros faster: they take less power.
+    generator = torch.Generator(device).manual_seed(0)
+    left, right, result = torch.randn(3, side, side, dtype=dtype, device=device, generator=generator)
     source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
     return Rates(
-        2 * side**3 / _best_seconds(lambda: torch.mm(left, right.T, out=product), device),
+        2 * side**3 / _best_seconds(lambda: torch.mm(left, right.T, out=result), device),
         2 * size / _best_seconds(lambda: target.copy_(source), device),
     )
 
 
 def model_cost(model: PreTrainedModel, cache_width: int, dtype: torch.dtype) -> ModelCost:
-    config, layers = model.config.get_text_config(decoder=True), decoder_layers(model)
+    config = model.config.get_text_config(decoder=True)
+    layers = decoder_layers(model)
     heads = config_size(config, "num_attention_heads") or 1
     kv_heads = config_size(config, "num_key_value_heads") or heads
     chosen = config_size(config, "num_experts_per_tok")
@@ -52,7 +56,8 @@ def model_cost(model: PreTrainedModel, cache_width: int, dtype: torch.dtype) -> 
 
 
 def _best_seconds(work: Callable[[], object], device: torch.device) -> float:
-    (trials, repeats), times = _TRIALS_AND_REPEATS[device.type], []
+    trials, repeats = _TRIALS_AND_REPEATS[device.type]
+    times = []
     for _ in range(trials):
         start = time.perf_counter()
         for _ in range(repeats):

@@ -18,7 +18,7 @@ from workers.model.lora import Adapters, stored_name
 
 
 def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: Path) -> PreTrainedModel:
-    """In float32. Under LoRA it needs the `base` model, and writes the adapter alone to `adapter_folder`."""
+    """Loads the policy in float32. LoRA needs the `base` model, and also writes the adapter to `adapter_folder`."""
     checkpoint = checkpoint.verified()
     files = checkpoint.path / MODEL_FILES
     weights = read_weights(checkpoint.path / "actor")
@@ -30,10 +30,10 @@ def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: 
         config._attn_implementation = "eager"
         config._experts_implementation = "eager"
         with torch.device("meta"):
-            kind = type(AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code))
+            model_class = type(AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code))
         transformers.utils.logging.disable_progress_bar()
         generation = GenerationConfig.from_pretrained(files)
-        return kind.from_pretrained(
+        return model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=torch.float32, generation_config=generation
         ).eval()
     model = open_model(base)

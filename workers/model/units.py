@@ -12,7 +12,7 @@ from workers.model.loading import decoder_layers
 
 @dataclass(frozen=True)
 class Units:
-    """What is in none of these forms the root unit, which stays gathered for a whole pass.
+    """A model's FSDP units. All other parameters form the root unit, which stays gathered for a whole pass.
 
     Tied embeddings are in the root unit, since both ends of the pass use them.
     """

@@ -16,14 +16,16 @@ from workers.rollout.native.build import build_native_engine
 def build_engine(
     model: PreTrainedModel, roles: Roles, context: WorkerContext, memory: DeviceMemory, keeps_weights: bool
 ) -> tuple[RolloutEngine, Architecture]:
-    """Takes `model` over. Every rank calls this. Only the native engine can keep its weights while it sleeps."""
-    settings, longest, thread = roles.policy, roles.longest_sequence, context.device_thread
+    """Builds an engine that owns `model`. Every rank calls this. `keeps_weights` applies only to the native engine."""
+    settings = roles.policy
+    longest = roles.longest_sequence
+    thread = context.device_thread
     float32_layer = settings.model.fp32_output_layer
     if settings.rollout.name == "native":
         return build_native_engine(model, settings.rollout, longest, memory, thread, float32_layer, keeps_weights)
     notes = keep_memory_shareable(context.device)
     tp_group = TensorParallelGroup.form(context, settings.rollout.engine_devices(context.devices.per_node))
-    architecture = inspect_architecture(model, longest, float32_layer)  # on the CPU, since no device has it whole
+    architecture = inspect_architecture(model, longest, float32_layer)  # on the CPU, since no GPU has a full copy
     engine = ExternalEngine(model, architecture, settings, longest, memory, thread, tp_group)
     engine.notes += notes
     return engine, architecture

@@ -94,7 +94,7 @@ class CompileInsteadOfLaunch:
         signature = dict(zip(self.kernel.arg_names, map(mangle_type, arguments), strict=False))
         source = ASTSource(self.kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
         built = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-        assert built.asm["cubin"] and built.metadata.shared <= 99 * 1024  # what the smallest recent cards have
+        assert built.asm["cubin"] and built.metadata.shared <= 99 * 1024  # what the smallest recent GPUs have
         print(self.kernel.__name__)
 
 

@@ -42,9 +42,9 @@ def build(path, device="cpu", keeps_weights=True, **settings):
     return engine
 
 
-def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2, opening=()):
+def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2, shared_prefix=()):
     rng = random.Random(0)
-    prompts = [[*opening, *rng.choices(range(3, 64), k=length)] for length in prompt_lengths]
+    prompts = [[*shared_prefix, *rng.choices(range(3, 64), k=length)] for length in prompt_lengths]
     return [Request(i, prompts[i // samples], sampling, 100 + i) for i in range(len(prompts) * samples)]
 
 
@@ -86,7 +86,7 @@ def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, archit
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
 def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(model_path, architecture, device):
     path = model_path(architecture)
-    requests = requests_of(SamplingParams(4), (1, 2, 20), opening=range(3, 6 + SHORTEST_SHARED_PREFIX))
+    requests = requests_of(SamplingParams(4), (1, 2, 20), shared_prefix=range(3, 6 + SHORTEST_SHARED_PREFIX))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
 
 
@@ -110,7 +110,7 @@ def test_chunked_prefills_keep_to_the_budget_and_change_no_sample(model_path, ar
     path = model_path(architecture)
     engine = build(path, device, max_num_batched_tokens=40)
     sizes = record_prefill_passes(monkeypatch)
-    requests = requests_of(SamplingParams(2), (2, 3, 25, 26, 84), opening=range(3, 3 + SHORTEST_SHARED_PREFIX))
+    requests = requests_of(SamplingParams(2), (2, 3, 25, 26, 84), shared_prefix=range(3, 3 + SHORTEST_SHARED_PREFIX))
     assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
     assert sizes[::2] == [(19, 19), (40, 40), (40, 40), (1, 41), (40, 40), (40, 80), (19, 99)]
 

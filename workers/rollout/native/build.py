@@ -30,7 +30,7 @@ def build_native_engine(
     float32_output_layer: bool = False,
     keeps_weights: bool = True,
 ) -> tuple[NativeEngine, Architecture]:
-    """Takes `model` over. This is the one whole copy on the device, so the architecture is inspected here.
+    """Builds an engine that owns `model`. It is the only unsharded copy on the device, so it is inspected here.
 
     Without `keeps_weights`, the engine has no weights until `load_weights`, and frees them again at every `sleep`.
     """

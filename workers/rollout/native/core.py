@@ -24,11 +24,11 @@ from workers.rollout.native.weights import EngineWeights
 from workers.weight_sync.buckets import Bucket
 
 _Result = TypeVar("_Result")
-_Draw = tuple[Sequence, int, float]  # a sequence, its next token and that token's log-prob
+_SampledToken = tuple[Sequence, int, float]  # a sequence, its next token and that token's log-prob
 
 
 class EngineCore:
-    """Not thread-safe: every call comes from the device's thread."""
+    """Generates tokens for a batch of requests. Not thread-safe: every call comes from the device's thread."""
 
     def __init__(
         self, model: PreTrainedModel, transform: LogitTransform, runner: Runner, scheduler: Scheduler, sizer: CacheSizer
@@ -55,13 +55,13 @@ class EngineCore:
         """Gives every running sequence one token. Returns those that finished. An error drops every request."""
         try:
             self.weights.check_loaded()
-            draws = self._shrink_until_it_fits(self._run_step)
+            sampled = self._shrink_until_it_fits(self._run_step)
         except Exception:
             self.scheduler.clear()
             raise
 
         finished = []
-        for sequence, token, logprob in draws:
+        for sequence, token, logprob in sampled:
             if reason := sequence.record(token, logprob, self._weight_version):
                 self.scheduler.remove(sequence.request.id)
                 finished.append(sequence.completion(reason))
@@ -78,7 +78,7 @@ class EngineCore:
         self._shrink_until_it_fits(self._ensure_cache)
 
     def free_cache(self) -> None:
-        """Every running sequence goes back to the queue, and will be prefilled again."""
+        """Frees the KV cache. Every running sequence goes back to the queue, and will be prefilled again."""
         self.scheduler.replace_pool(PagePool(0, self._sizer.page_size))
         self.runner.allocate(0)
         self._has_cache = False
@@ -102,8 +102,8 @@ class EngineCore:
         self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size))
         self._has_cache = True
 
-    def _run_step(self) -> list[_Draw]:
-        """Changes no sequence's tokens or random state, so a step that fails can be run again."""
+    def _run_step(self) -> list[_SampledToken]:
+        """Samples the next tokens without changing any sequence's tokens or random state, so it can be retried."""
         heartbeat.beat()
         self._ensure_cache()
         self._stage = ("cache allocation", 0)
@@ -111,11 +111,11 @@ class EngineCore:
         sequences = step.decode
         if not sequences:
             return []
-        self.runner.reserve(step.reach)
+        self.runner.reserve(step.pages_needed)
 
         rows = min(len(sequences), self.limits.sampled_rows)
         self._stage = ("sampling", rows)
-        samplers = [Sampler(sequences[at : at + rows], self._device) for at in range(0, len(sequences), rows)]
+        samplers = [Sampler(sequences[start : start + rows], self._device) for start in range(0, len(sequences), rows)]
 
         for prefills in step.prefill_passes:
             heartbeat.beat()  # A long prompt may take many passes.
@@ -126,8 +126,9 @@ class EngineCore:
         hidden = self.runner.decode(sequences, step.copies)
 
         self._stage = ("sampling", rows)
-        draws = [sample(self._logits(part)) for sample, part in zip(samplers, hidden.split(rows), strict=True)]
-        tokens, logprobs = (torch.cat(parts).tolist() for parts in zip(*draws, strict=True))
+        sampled = [sample(self._logits(part)) for sample, part in zip(samplers, hidden.split(rows), strict=True)]
+        tokens = torch.cat([part for part, _ in sampled]).tolist()
+        logprobs = torch.cat([part for _, part in sampled]).tolist()
         return list(zip(sequences, tokens, logprobs, strict=True))
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:

@@ -15,14 +15,18 @@ class NativeEngine:
     """A `RolloutEngine`. A control call takes its turn on the device's thread, between two steps."""
 
     def __init__(self, core: EngineCore, sizer: CacheSizer, device_thread: Executor, keeps_weights: bool) -> None:
-        self.core, self._sizer, self._device_thread = core, sizer, device_thread
-        self.dtype, self.notes = core.model.dtype, core.runner.notes
+        self.core = core
+        self._sizer = sizer
+        self._device_thread = device_thread
+        self.dtype = core.model.dtype
+        self.notes = core.runner.notes
         self.footprint = Footprint(core.weights.nbytes, core.runner.token_bytes, keeps_weights)
         self._cache_bytes = 0
         self._arrivals: list[Request] = []
         self._results: dict[int, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
-        self._awake, self._paused = False, False
+        self._awake = False
+        self._paused = False
 
     @property
     def out_of_memory_errors(self) -> int:
@@ -89,7 +93,8 @@ class NativeEngine:
 
     async def _on_device(self, work: Callable[[], list[Completion] | None]) -> None:
         """Hands over the new requests, runs `work`, and delivers the completions that it returns."""
-        arrivals, self._arrivals = self._arrivals, []
+        arrivals = self._arrivals
+        self._arrivals = []
 
         def run() -> list[Completion]:
             for request in arrivals:

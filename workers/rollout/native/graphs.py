@@ -35,7 +35,9 @@ class GraphedDecode:
     """
 
     def __init__(self, decode: Decode, pages_per_row: int, device: torch.device) -> None:
-        self._decode, self._pages_per_row, self._device = decode, pages_per_row, device
+        self._decode = decode
+        self._pages_per_row = pages_per_row
+        self._device = device
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
 
     def drop(self) -> None:

@@ -100,22 +100,24 @@ def _block(size: int) -> int:
 
 
 def paged_attention(call: AttentionCall, cache: LayerCache, paged: PagedRows) -> Tensor:
-    """As its reference, with no host synchronisation. The tensors of `paged` are int64."""
+    """Stores each row's new token and attends to the row, with no host synchronisation. `paged` is in int64."""
     query, key, value = (t.to(cache.keys.dtype).contiguous() for t in (call.query, call.key, call.value))
-    (rows, heads, key_dim), (kv_heads, value_dim) = query.shape, value.shape[1:]
-    rule, where = call.rule, (paged.table, paged.lengths, paged.table.stride(0))
+    rows, heads, key_dim = query.shape
+    kv_heads, value_dim = value.shape[1:]
+    rule = call.rule
+    paging = (paged.table, paged.lengths, paged.table.stride(0))
     for index, new in enumerate((key, value)):
         dim = new[0].numel()
-        _store[(rows,)](new, cache.addresses[index:], *where, DIM=dim, BLOCK=_block(dim), PAGE=cache.page_size)
+        _store[(rows,)](new, cache.addresses[index:], *paging, DIM=dim, BLOCK=_block(dim), PAGE=cache.page_size)
 
     splits = min(triton.next_power_of_2(triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, rows * kv_heads)), _MOST_SPLITS)
-    # 16 KiB of keys a tile, so that the pipeline's stages fit in any card's shared memory.
+    # 16 KiB of keys a tile, so that the pipeline's stages fit in any GPU's shared memory.
     tile = max(2**14 // (_block(max(key_dim, value_dim)) * query.element_size()), 16)
     output = query.new_empty(rows, heads, value_dim)
     parts = query.new_empty(rows, heads, splits, value_dim, dtype=torch.float32) if splits > 1 else output
     lse = query.new_empty(rows, heads, splits, dtype=torch.float32)
     _attend[(kv_heads, rows, splits)](
-        query, query if rule.sinks is None else rule.sinks, parts, lse, cache.addresses, *where, float(rule.scale),
+        query, query if rule.sinks is None else rule.sinks, parts, lse, cache.addresses, *paging, float(rule.scale),
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, KEY_DIM=key_dim, VALUE_DIM=value_dim,
         GROUP_BLOCK=_block(heads // kv_heads), KEY_BLOCK=_block(key_dim), VALUE_BLOCK=_block(value_dim),
         PAGE=cache.page_size, TILE=min(tile, cache.page_size), SPLITS=splits,

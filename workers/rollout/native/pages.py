@@ -1,4 +1,4 @@
-"""Counts who holds each page of the cache."""
+"""Allocates the pages of the KV cache, and counts the references to each."""
 
 from collections.abc import Iterable
 
@@ -9,8 +9,8 @@ SCRATCH_PAGE = 0
 class PagePool:
     def __init__(self, pages: int, page_size: int) -> None:
         self.page_size = page_size
-        self.reach = 0  # no page from here on has been handed out
-        self._holders = [0] * pages
+        self.high_water_mark = 0  # one more than the highest page that has been allocated
+        self._reference_counts = [0] * pages
         self._free = list(range(pages - 1, SCRATCH_PAGE, -1))  # lowest first, so a CPU's cache stays small
 
     @property
@@ -22,16 +22,16 @@ class PagePool:
 
     def take(self, count: int) -> list[int]:
         pages = [self._free.pop() for _ in range(count)]
-        self.reach = max(self.reach, max(pages, default=0) + 1)
+        self.high_water_mark = max(self.high_water_mark, max(pages, default=0) + 1)
         return self.share(pages)
 
     def share(self, pages: list[int]) -> list[int]:
         for page in pages:
-            self._holders[page] += 1
+            self._reference_counts[page] += 1
         return list(pages)
 
     def release(self, pages: Iterable[int]) -> None:
         for page in pages:
-            self._holders[page] -= 1
-            if not self._holders[page]:
+            self._reference_counts[page] -= 1
+            if not self._reference_counts[page]:
                 self._free.append(page)

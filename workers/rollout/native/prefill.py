@@ -20,7 +20,7 @@ class PrefillPass:
     positions: Tensor  # [tokens]
 
     def __init__(self, prefills: list[Prefill], page_size: int, device: torch.device) -> None:
-        row, places = pack_prompts([torch.from_numpy(prefill.token_ids) for prefill in prefills])
+        row, row_indices = pack_prompts([torch.from_numpy(prefill.token_ids) for prefill in prefills])
         slots = torch.cat([_slots(prefill, page_size) for prefill in prefills]).to(device)
         self._cached_tokens = sum(prefill.start for prefill in prefills)
         segments = row.segments
@@ -30,12 +30,13 @@ class PrefillPass:
         self.token_ids = row.token_ids.to(device)
         self.positions = (row.positions + self._cached_tokens).to(device)
         self._slots = slots
-        self._places = places.to(device)  # A shared prefix is in the row once, and in every sequence's pages.
+        # A shared prefix is in the row once, but is stored in every sequence's pages.
+        self._row_indices = row_indices.to(device)
         self._attention = PackedAttention(segments, device)
 
     def attend(self, call: AttentionCall, cache: LayerCache) -> Tensor:
         """Stores one layer's new keys and values, and returns its attention: [tokens, heads, value dim]."""
-        cache.store(self._slots[self._cached_tokens :], call.key[self._places], call.value[self._places])
+        cache.store(self._slots[self._cached_tokens :], call.key[self._row_indices], call.value[self._row_indices])
         if self._cached_tokens:
             key, value = cache.gather(self._slots)
             call = replace(call, key=key, value=value)

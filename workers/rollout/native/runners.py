@@ -19,7 +19,7 @@ from workers.rollout.native.sequence import Sequence
 
 
 class Runner(Protocol):
-    token_bytes: int  # of cache
+    token_bytes: int  # the KV cache that one token takes
     allocated_pages: int  # how many pages the cache takes now, or was growing to when memory ran out
     notes: list[str]
 
@@ -52,25 +52,24 @@ class PagedRunner:
     ) -> None:
         """With `graph_pages_per_row`, the most pages that a sequence can have, it decodes under CUDA graphs."""
         route_attention(model)
-        self._model, self._device, self._page_size, self._attention = (
-            model,
-            model.device,
-            page_size,
-            attention,
-        )
+        self._model = model
+        self._device = model.device
+        self._page_size = page_size
+        self._attention = attention
         self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
         self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
         self.notes: list[str] = []
         self.allocated_pages = 0
-        self._most_pages = 0
+        self._page_limit = 0
         self._grown_to = 1
         self._decode: Decode = self._decode_eagerly
         if graph_pages_per_row is not None:
             self._use_graphs(graph_pages_per_row)
 
     def allocate(self, pages: int) -> None:
-        self._most_pages = pages
-        # A CPU's cache grows with use. Its unused part would stretch the heap, and later tensors would stray there.
+        self._page_limit = pages
+        # On a CPU the cache grows on demand. A full-size one would enlarge the heap by gigabytes, and the process
+        # would come to occupy them all as later tensors reused that space.
         self.allocated_pages = min(self._grown_to, pages) if self._device.type == "cpu" else pages
         for cache in self._caches:
             cache.allocate(self.allocated_pages)
@@ -81,7 +80,7 @@ class PagedRunner:
 
     def reserve(self, pages: int) -> None:
         if pages > self.allocated_pages:
-            self._grown_to = min(pages * 3 // 2, self._most_pages)
+            self._grown_to = min(pages * 3 // 2, self._page_limit)
             self.allocated_pages = self._grown_to
             for cache in self._caches:
                 cache.grow(self.allocated_pages)
@@ -118,7 +117,8 @@ class PagedRunner:
 
     def _decode_eagerly(self, token_ids: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
         token_ids, lengths, table = (tensor.to(self._device) for tensor in (token_ids, lengths, table))
-        caches, rows = iter(self._caches), PagedRows(table, lengths, self._page_size)
+        caches = iter(self._caches)
+        rows = PagedRows(table, lengths, self._page_size)
 
         def attend(call: AttentionCall) -> Tensor:
             return self._attention(call, next(caches), rows)
@@ -137,7 +137,8 @@ class SequentialRunner:
 
     def __init__(self, model: PreTrainedModel, token_bytes: int) -> None:
         """`token_bytes` is an estimate, which only bounds how many sequences run at once."""
-        self._model, self.token_bytes = model, token_bytes
+        self._model = model
+        self.token_bytes = token_bytes
         self.allocated_pages = 0
         self.notes: list[str] = []
         self._caches: dict[Sequence, tuple[int, dict[str, Any]]] = {}  # tokens held, and the model's argument
@@ -164,6 +165,7 @@ class SequentialRunner:
         new_tokens = torch.from_numpy(sequence.tokens[held:]).to(self._model.device)
         hidden, outputs = run_body(self._model, new_tokens, use_cache=True, **cache)
         # A model that returns no cache reads the whole sequence again.
-        if name := next((name for name in self._CACHE_NAMES if name in outputs), None):
+        name = next((name for name in self._CACHE_NAMES if name in outputs), None)
+        if name:
             self._caches[sequence] = (sequence.length, {name: outputs[name]})
         return hidden[-1]

@@ -1,4 +1,4 @@
-"""Draws each sequence's next token by inverting its distribution at the sequence's own uniform number."""
+"""Samples each sequence's next token by inverse transform sampling, from the sequence's own random number."""
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ _BLOCK = 128
 
 
 class Sampler:
-    """One draw for each of some sequences. Made before the model runs, so that its copies wait for nothing."""
+    """Samples one token for each sequence. Build it before the model runs, so its copies to the GPU do not wait."""
 
     def __init__(self, sequences: list[Sequence], device: torch.device) -> None:
         settings = [sequence.sampling for sequence in sequences]
@@ -33,10 +33,12 @@ class Sampler:
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """From `logits` [rows, vocabulary] in float32 to tokens and their log-probs, each [rows]."""
         scaled = logits / self._temperature
-        scores = logprobs = scaled.log_softmax(1)
+        logprobs = scaled.log_softmax(1)
+        scores = logprobs
         if self._seen is not None:
             rows, tokens = self._seen
-            seen, penalty = scaled[rows, tokens], self._penalty[rows, 0].float()
+            seen = scaled[rows, tokens]
+            penalty = self._penalty[rows, 0].float()
             scaled[rows, tokens] = torch.where(seen < 0, seen * penalty, seen / penalty)
             scores = scaled.log_softmax(1)
         likeliest = None if self._greedy is None else scaled.argmax(1, keepdim=True)
@@ -44,7 +46,7 @@ class Sampler:
         del scaled, scores  # Each is as large as the logits, and the sort for top-k and top-p needs the room.
         if self._truncates:
             weights = self._truncate(weights)
-        chosen = _invert(weights, self._uniform)
+        chosen = _inverse_cdf(weights, self._uniform)
         if self._greedy is not None and likeliest is not None:
             chosen = torch.where(self._greedy, likeliest, chosen)
         return chosen[:, 0], logprobs.gather(1, chosen)[:, 0]
@@ -60,22 +62,25 @@ class Sampler:
         return probs.masked_fill_(probs < ranked.gather(1, last), 0)
 
 
-def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+def _inverse_cdf(weights: Tensor, uniform: Tensor) -> Tensor:
     """The token [rows, 1] at which the running sum of `weights` [rows, vocabulary] passes `uniform` [rows, 1].
 
     It finds a block and then a token in it, so that the running sums are short and can be in float64.
     """
     rows, vocabulary = weights.shape
-    blocks = (F.pad(weights, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else weights).view(rows, -1, _BLOCK)
-    block, rest = _find(blocks.sum(2), uniform)
-    offset, _ = _find(blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0], rest)
+    if vocabulary % _BLOCK:
+        weights = F.pad(weights, (0, -vocabulary % _BLOCK))
+    blocks = weights.view(rows, -1, _BLOCK)
+    block, fraction_in_block = _find(blocks.sum(2), uniform)
+    block_weights = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    offset, _ = _find(block_weights, fraction_in_block)
     return (block * _BLOCK + offset).clamp(max=vocabulary - 1)
 
 
-def _find(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-    """Which of `weights` [rows, n] holds the point at `share` [rows, 1] of their sum, and how far into it."""
+def _find(weights: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
+    """Which of `weights` [rows, n] holds the point at `fraction` [rows, 1] of their sum, and how far into it."""
     weights = weights.double()
     ends = weights.cumsum(1)
-    point = share.clamp(0, 1 - 1e-12) * ends[:, -1:]
+    point = fraction.clamp(0, 1 - 1e-12) * ends[:, -1:]
     index = torch.searchsorted(ends, point, right=True).clamp(max=weights.shape[1] - 1)
     return index, 1 - (ends.gather(1, index) - point) / weights.gather(1, index)

@@ -1,4 +1,4 @@
-"""Decides what each step runs: who is admitted, who shares a prefill, and who makes room."""
+"""Decides what each step runs: which sequences are admitted, share a prefill or are preempted."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ class Step:
     prefill_passes: list[list[Prefill]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)  # (from, to)
     decode: list[Sequence] = field(default_factory=list)
-    reach: int = 0  # its pages are all below this
+    pages_needed: int = 0  # every page that the step uses has a lower number
 
 
 class Scheduler:
@@ -73,7 +73,7 @@ class Scheduler:
             self.remove(request_id)
 
     def replace_pool(self, pool: PagePool) -> None:
-        """What was cached is gone, so every running sequence goes back to the queue."""
+        """Switches to a new, empty cache, so every running sequence goes back to the queue."""
         self.drop_shared_prefill()
         while self._running:
             self._preempt_youngest()
@@ -88,11 +88,12 @@ class Scheduler:
         self._grow()
         while self._waiting and len(self._running) < self.limits.sequences and self._admit(step):
             pass
-        step.decode, step.reach = list(self._running.values()), self._pool.reach
+        step.decode = list(self._running.values())
+        step.pages_needed = self._pool.high_water_mark
         return step
 
     def _grow(self) -> None:
-        """Gives each running sequence a place for the token that it feeds in next."""
+        """Gives each running sequence a cache slot for the token that it feeds in next."""
         page_size = self._pool.page_size
         for sequence in [s for s in self._running.values() if s.length > len(s.pages) * page_size]:
             if not self._pool.free:
@@ -110,7 +111,9 @@ class Scheduler:
         self.preemptions += 1
 
     def _admit(self, step: Step) -> bool:
-        pool, sequence = self._pool, self._waiting[0]
+        """Starts the first waiting sequence. Returns False if the cache or the prefill pass has no room for it."""
+        pool = self._pool
+        sequence = self._waiting[0]
         cached = sequence.length - 1
         # A spare page for each running sequence keeps a newcomer from being pre-empted straight away.
         needed = len(self._running) + 1 + (pool.pages_for(cached) if self._prefilled is None else 0)

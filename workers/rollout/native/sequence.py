@@ -8,10 +8,11 @@ from rlcore.types import Completion, FinishReason, Request
 
 
 class Sequence:
-    """The cache holds every token but the last, which the next decode step feeds in."""
+    """A request and its tokens so far. The cache holds all but the last token, which the next step feeds in."""
 
     def __init__(self, request: Request) -> None:
-        self.request, self.sampling = request, request.sampling
+        self.request = request
+        self.sampling = request.sampling
         self.length = len(request.prompt_ids)
         self.pages: list[int] = []
         self._tokens = np.empty(self.length + self.sampling.max_tokens, np.int64)

@@ -19,6 +19,6 @@ class CacheSizer:
         return -(-self.longest_sequence // self.page_size) + 2
 
     def pages(self, planned_bytes: int) -> int:
-        """As many as were planned and are free, for at least one longest sequence and at most a full batch of them."""
+        """The planned pages that fit in free memory: at least one longest sequence, and at most a full batch."""
         fit = min(planned_bytes, self.memory.spare()) // (self.page_size * self.token_bytes)
         return max(min(fit, self.max_sequences * self.fewest_pages + 1), self.fewest_pages)
