@@ -46,7 +46,7 @@ class TokenBudget:
     def shrink(self, longest_row: int) -> bool:
         """Halves the budget while that makes the largest micro-batch smaller, and then recomputes all layers.
 
-        Returns False if nothing is left to give. The budget never grows again.
+        Returns False if neither is possible. The budget never grows again.
         """
         self._limit = 0
         if self.size.token_budget > longest_row:

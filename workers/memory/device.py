@@ -21,9 +21,9 @@ class DeviceMemory:
         return psutil.virtual_memory().total // self.workers_on_node
 
     def release(self) -> None:
-        """Hands back what torch holds unused, so that the other role can have it in one piece."""
+        """Frees the GPU memory that torch has cached, so that the trainer or the engine can allocate it."""
         if self.device.type == "cuda":
-            torch.cuda.ipc_collect()  # an engine may have let go of a parcel only at the end of a sync
+            torch.cuda.ipc_collect()  # an engine may have released an IPC bucket only at the end of a sync
             torch.cuda.empty_cache()
 
     def free_on_gpu(self) -> int:
@@ -31,7 +31,7 @@ class DeviceMemory:
         return torch.cuda.mem_get_info(self.device)[0]
 
     def spare(self) -> int:
-        """What a role may take now. On a CPU it is a fixed share, so that a run's rounding repeats."""
+        """The bytes that may be allocated now. On a CPU it is a fixed share, so that runs are reproducible."""
         if self.device.type == "cpu":
             return self.total() * 2 // 5
         return self.free_on_gpu() - safety_margin(self.total()) // 2

@@ -1,4 +1,4 @@
-"""Parks a device's tensors in host memory between their uses."""
+"""Offloads a device's tensors to host memory between their uses."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,9 +12,10 @@ MOST_ROUNDING = 1 / 256
 
 
 class Offloader:
-    """A parked tensor keeps its identity and loses its storage, so FSDP and the optimizer need not be told.
+    """Moves tensors to the host and back. Only their storage is freed, so FSDP and the optimizer keep working.
 
-    Reading one is a crash. On CUDA the host's copy is pinned, and the copies are queued on the current stream.
+    Reading an offloaded tensor crashes. On CUDA the host's copy is pinned, and the copies are queued on the
+    current stream.
     """
 
     def __init__(self) -> None:
@@ -23,7 +24,7 @@ class Offloader:
         self._offloaded: set[int] = set()
 
     def add(self, tensors: Iterable[Tensor], changing: bool) -> None:
-        """Of any shapes. Those that are not `changing` are copied to the host only once."""
+        """Registers tensors [any shape]. Those that are not `changing` are copied to the host only once."""
         self._tensors |= {id(tensor): (tensor, changing) for tensor in tensors}
 
     def offload(self) -> None:
@@ -46,8 +47,9 @@ class Offloader:
 
     @contextmanager
     def reading(self, tensor: Tensor) -> Iterator[bool]:
-        """Brings back `tensor` [any shape] alone, for a while. Yields whether it goes away again."""
-        if offloaded := id(tensor) in self._offloaded:
+        """Onloads `tensor` [any shape] for the `with` block. Yields whether it will be offloaded again afterwards."""
+        offloaded = id(tensor) in self._offloaded
+        if offloaded:
             self._restore(id(tensor))
         try:
             yield offloaded
@@ -67,7 +69,8 @@ class Offloader:
 
     def _blocks(self, key: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Each block of a tensor's copy, with the same bytes of the tensor's storage. Both are [bytes]."""
-        tensor, copies = self._tensors[key][0], self._copies[key]
+        tensor, _ = self._tensors[key]
+        copies = self._copies[key]
         as_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(_storage(tensor))
         return zip(copies, as_bytes.split([len(copy) for copy in copies]), strict=True)
 

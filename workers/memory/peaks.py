@@ -13,12 +13,13 @@ from workers.memory.device import GIB
 class Peaks:
     def __init__(self, device: torch.device, planned: dict[str, int]) -> None:
         """`planned` has the memory plan's bytes for each phase, which are reported beside the measured ones."""
-        self._device, self._peaks = device, dict[str, int]()
+        self._device = device
+        self._peaks: dict[str, int] = {}
         self.planned = planned
         self._phase: str | None = None
 
     def enter(self, phase: str | None) -> None:
-        """Call it before the last phase's memory is released."""
+        """Ends the current phase and starts `phase`. Call it before the current phase's memory is released."""
         if phase != self._phase:
             peak = self._read_and_reset()
             if self._phase:
@@ -26,8 +27,9 @@ class Peaks:
             self._phase = phase
 
     def take(self) -> Metrics:
-        """Of the phases that have ended since the last call."""
-        peaks, self._peaks = self._peaks, {}
+        """Returns the metrics of the phases that have ended since the last call."""
+        peaks = self._peaks
+        self._peaks = {}
         measured = {f"perf/peak_memory_gb/{phase}": peak / GIB for phase, peak in peaks.items()}
         planned = {f"perf/planned_memory_gb/{p}": size / GIB for p, size in self.planned.items() if p in peaks}
         return measured | planned
@@ -38,7 +40,7 @@ class Peaks:
             torch.cuda.reset_peak_memory_stats()
             return peak
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        with suppress(OSError):  # a sandbox may lack the file, and the figure is then the peak so far
+        with suppress(OSError):  # a sandbox may lack the file, and the metric is then the peak so far
             Path("/proc/self/clear_refs").write_text("5")
         return peak
 

@@ -27,7 +27,7 @@ class Activations:
 
     @property
     def kept_by_layer(self) -> int:
-        """What any other layer keeps."""
+        """What a layer that is not recomputed keeps for the backward pass."""
         shape = self.shape
         norm = 2 * FLOAT32 + self.width  # its input, the normalised input and its output
         norms = norm * shape.norms * shape.hidden
@@ -62,7 +62,7 @@ class Activations:
 
     @property
     def attention_scores(self) -> int:
-        """Not for each token: plain attention's scores or mask for one block of queries, and their gradients."""
+        """Plain attention's scores or mask for one block of queries, with gradients. This is not per token."""
         if self._uses_flash:
             return 0
         return 6 * FLOAT32 * self.shape.heads * QUERY_BLOCK * max(self.longest_sequence, 4 * QUERY_BLOCK)

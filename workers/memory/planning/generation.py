@@ -13,14 +13,14 @@ from workers.rollout.external.footprint import external_footprint
 from workers.rollout.native.limits import ROWS_SAMPLED_AT_ONCE
 
 _USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
-_PAGE_TOKENS = 192  # what whole pages may add to a sequence
+_PAGE_TOKENS = 192  # what rounding up to pages may add to a sequence
 _GRAPH_OUTPUTS = 8  # each CUDA graph keeps its result. All sizes together have this many times the largest one's rows
 
 
 @dataclass(frozen=True)
 class EngineNeeds:
     weights: int
-    token: int  # of cache
+    token: int  # the KV cache of one token
     processes: int  # held outside the worker at all times
     graphs: int  # held for as long as the weights are
     working: int  # for a prefill, a decode step or sampling. vLLM and SGLang take theirs out of the cache's share
@@ -28,7 +28,7 @@ class EngineNeeds:
     useful_cache: int
     full_cache: int  # more could not be used
     asked_cache: int | None  # from gpu_memory_utilization
-    can_keep_weights: bool  # while it sleeps
+    can_keep_weights: bool  # whether the engine can keep its weights while it sleeps
 
     @classmethod
     def of(cls, shape: ModelShape, settings: RolloutSettings, longest_sequence: int, hardware: Hardware) -> Self:
@@ -73,7 +73,7 @@ class EngineNeeds:
         )
 
     def refusal_of_share(self, longest_sequence: int) -> str | None:
-        """If gpu_memory_utilization leaves no room for one sequence."""
+        """The error message if gpu_memory_utilization leaves no room for one sequence, and otherwise None."""
         if self.asked_cache is None or self.asked_cache >= self.least_cache:
             return None
         return (

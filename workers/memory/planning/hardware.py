@@ -30,7 +30,7 @@ class Hardware:
 
     @classmethod
     def measure(cls, memory: DeviceMemory, workers_per_node: int) -> Self:
-        """Every rank calls this, and all get the same answer."""
+        """Measures the devices and the host. Every rank calls this, and all get the same result."""
         device = memory.device
         dist.all_reduce(torch.zeros(1, device=device))  # NCCL allocates its buffers at the first collective
         free = memory.free_on_gpu() if device.type == "cuda" else memory.spare()

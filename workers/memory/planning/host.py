@@ -18,13 +18,13 @@ _RAYS_RESERVE = 0.05
 
 @dataclass(frozen=True)
 class HostPlan:
-    """For the node that needs the most."""
+    """The host memory of the node that needs the most, by purpose."""
 
     processes: int
     offloaded: int  # pinned, for the whole run
     loading: int  # the most at start-up, before the optimizer has any state
     export: int  # one rank has the whole model while it writes best/ or final/
-    checkpoint_copy: int  # with which training goes on during a save
+    checkpoint_copy: int  # the copy that lets training continue during a save
     checkpoint_piece: int  # what a save or a resume holds at once otherwise
     available: int | None  # None if the machine is not known
 
@@ -47,7 +47,7 @@ class HostPlan:
 
 
 def host_memory_for_run(workers_on_node: int) -> int:
-    """In a worker that has just started: what is available, with what the run's own processes hold already."""
+    """The host memory that the run may use, including what it already holds. Call it in a new worker."""
     memory = psutil.virtual_memory()
     limit = min([memory.total, *cgroup_limits()])
     own = DRIVER_BYTES + workers_on_node * psutil.Process().memory_info().rss
@@ -64,5 +64,6 @@ def cgroup_limits(membership: Path = Path("/proc/self/cgroup"), root: Path = Pat
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
             file = root / controllers / folder / name
-            if file.is_file() and (limit := file.read_text().strip()).isdigit():
+            limit = file.read_text().strip() if file.is_file() else ""
+            if limit.isdigit():
                 yield int(limit)

@@ -38,7 +38,7 @@ class HostedModel:
     memory: ModelMemory
     settings: FsdpSettings
     token_budget: int | None = None  # of its update, as the user set it
-    recompute: bool | None = None  # likewise
+    recompute: bool | None = None  # as the user set it
 
     def reshards(self, if_not_sharded: bool) -> bool:
         if self.settings.reshard_after_forward is not None:
@@ -52,7 +52,7 @@ class ScoringPass:
 
     role: str  # of the model that makes it
     token_budget: int | None  # as the user set it
-    follows: str | None  # the role whose update's budget it has otherwise
+    follows: str | None  # the role whose update budget applies if the user set none
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,8 @@ class Needs:
         generates: bool,
         validates_checkpoint: bool = False,
     ) -> Self:
-        policy, critic = roles.policy, roles.critic
+        policy = roles.policy
+        critic = roles.critic
         models: dict[str, HostedModel] = {}
         scoring: dict[str, ScoringPass] = {}
 
@@ -126,7 +127,8 @@ class Needs:
         parts = []
         for role, section in _SECTIONS.items():
             if model := self.models.get(role):
-                memory, settings = model.memory, model.settings
+                memory = model.memory
+                settings = model.settings
                 parts += [
                     Part(role, "weights", memory.weights, settings.param_offload, f"{section}.param_offload"),
                     Part(
@@ -144,7 +146,8 @@ def chunk_logits(hardware: Hardware) -> int:
 
 
 def _model_memory(shape: ModelShape, settings: FsdpSettings, roles: Roles, hardware: Hardware) -> ModelMemory:
-    policy, width = roles.policy, hardware.width(settings.dtype)
+    policy = roles.policy
+    width = hardware.width(settings.dtype)
     # The softmax has three float32 copies of the logits at once, and more for each further step of arithmetic.
     copies = 3 + (policy.rollout.temperature != 1) + 2 * bool(policy.actor.entropy_coeff) + 2 * shape.transforms_logits
     if policy.model.fp32_output_layer:

@@ -8,7 +8,7 @@ from workers.memory.planning.shapes import Count, ModelShape
 
 @dataclass(frozen=True)
 class ModelMemory:
-    """The passes' sizes are of working memory alone, without the shards of weights, gradient and optimizer."""
+    """One model's bytes on a rank. A pass counts only working memory, not the weights, gradient or optimizer."""
 
     activations: Activations
     shards: int
@@ -34,13 +34,14 @@ class ModelMemory:
 
     @property
     def largest_shard(self) -> int:
-        """Of one tensor, as it is stored."""
+        """The bytes of this rank's largest shard of any one tensor, as stored."""
         largest = self.shape.largest_tensor
         return max(FLOAT32 * largest.trained, self._width * largest.total) // self.shards
 
     def scoring(self, tokens: int, reshards: bool) -> int:
         """A pass with no gradient. The output layer stays gathered from one micro-batch to the next."""
-        shape, each = self.shape, self.activations
+        shape = self.shape
+        each = self.activations
         held = self._gathered(reshards) + self._compute(shape.output_layer) + tokens * each.outside_layers
         in_layer = self._gathering(shape.largest_layer) + tokens * each.forward_temporaries + each.attention_scores
         return held + max(
@@ -52,7 +53,8 @@ class ModelMemory:
 
     def training(self, tokens: int, recomputed_layers: int, reshards: bool) -> int:
         """A forward and backward pass. Its peak is at one of four moments, which never coincide."""
-        shape, each = self.shape, self.activations
+        shape = self.shape
+        each = self.activations
         kept_layers = shape.layers - recomputed_layers
         throughout = self._gathered(reshards) + tokens * (each.outside_layers + recomputed_layers * each.layer_input)
         all_kept = tokens * kept_layers * each.kept_by_layer
@@ -78,7 +80,7 @@ class ModelMemory:
         return throughout + max(in_head, reducing_head, in_layer, in_embedding)
 
     def gathering_one_tensor(self, width: int, offloaded: bool) -> int:
-        """For a weight sync or an export, in a type of `width` bytes. The caller still holds the previous tensor."""
+        """The bytes to gather a tensor for a sync or export, at `width` bytes an element, beside the previous one."""
         shape = self.shape
         whole = width * shape.largest_tensor.total
         own = (self.largest_shard if offloaded else 0) + whole // self.shards

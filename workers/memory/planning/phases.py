@@ -63,7 +63,7 @@ class Phases:
         return replace(phase, optimizer=phase.optimizer + memory.gradient, working=phase.working + working)
 
     def _exporting(self) -> int:
-        """Gathering one tensor for best/ or final/, or bringing back an offloaded one for a checkpoint."""
+        """Gathering one tensor for best/ or final/, or onloading an offloaded one for a checkpoint."""
         sizes = [0]
         for role in self.needs.trained_roles:
             memory = self.needs.models[role].memory
@@ -77,7 +77,9 @@ class Phases:
 
     def _at_rest(self, role: str | None, engine_is_awake: bool = False) -> Phase:
         """What stays on the device throughout a phase in which the model of `role` works, or in which none does."""
-        needs, layout, engine = self.needs, self.layout, self.needs.engine
+        needs = self.needs
+        layout = self.layout
+        engine = needs.engine
         if role not in needs.trained_roles and role != "reference" and not engine:
             # With no engine to make room for, the model that worked last is not offloaded.
             role = max(needs.trained_roles, key=lambda other: needs.models[other].memory.weights)

@@ -68,5 +68,5 @@ class MemoryPlan:
 
     @property
     def peak(self) -> int:
-        """The phases take turns, so this is the largest and not the sum."""
+        """The bytes of the largest phase. Phases never overlap, so they are not added up."""
         return max(phase.total for phase in self.phases.values())

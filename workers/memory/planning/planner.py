@@ -25,8 +25,9 @@ def plan_memory(needs: Needs) -> MemoryPlan:
 
 
 def _plan_on_cpu(needs: Needs) -> MemoryPlan:
-    """Offload frees nothing here, so only the user's settings turn it on, and no run is too large."""
-    free, engine = needs.hardware.free, needs.engine
+    """Plans a CPU run. Offload frees nothing there, so only the user turns it on, and no run is refused."""
+    free = needs.hardware.free
+    engine = needs.engine
     layout = Layout(
         offloaded=tuple(part for part in needs.parts() if part.offload),
         streamed=frozenset(),
@@ -47,10 +48,11 @@ def _plan_on_cpu(needs: Needs) -> MemoryPlan:
 
 
 def _plan_on_gpu(needs: Needs) -> MemoryPlan:
-    """A run that fits only by giving up half of the safety margin is accepted, and one that needs more is not."""
+    """Plans a GPU run. It may use up to half of the safety margin, and is refused if it needs more."""
     total = needs.hardware.total
     margin = safety_margin(total)
-    roomy, tight = _Search(needs, total - margin), _Search(needs, total - margin // 2)
+    roomy = _Search(needs, total - margin)
+    tight = _Search(needs, total - margin // 2)
     if plan := roomy.comfortable_plan() or roomy.last_resort() or tight.last_resort():
         return plan
     # The plan that the host would have to hold, if the GPUs are not the obstacle.
@@ -71,7 +73,7 @@ class _Search:
         self._offloads = sorted(_possible_offloads(needs.parts()), key=lambda parts: sum(p.traffic for p in parts))
 
     def comfortable_plan(self) -> MemoryPlan | None:
-        """With the least offload that leaves room for a useful cache and useful micro-batches.
+        """The plan with the least offload that leaves room for a useful cache and useful micro-batches.
 
         Where no offload is enough, the cache first gets less than was asked for, and is then not kept.
         """
@@ -90,7 +92,7 @@ class _Search:
         return None
 
     def last_resort(self, least_offload: bool = False) -> MemoryPlan | None:
-        """With the most offload that the host can hold, if one sequence at a time then fits."""
+        """The plan with the most offload that the host can hold, if one sequence at a time then fits."""
         for offloaded in self._offloads if least_offload else reversed(self._offloads):
             layout = _leanest_layout(offloaded, self._least_cache, keeps_cache=False)
             if self._fits(layout, comfortably=False):
@@ -98,7 +100,7 @@ class _Search:
         return None
 
     def smallest_plan(self) -> MemoryPlan:
-        """Whether or not it fits."""
+        """The plan that needs the least memory, whether or not it fits."""
         needs = self._needs
         phases = Phases(needs, _leanest_layout(self._offloads[-1], self._least_cache, keeps_cache=False))
         updates = {
@@ -165,7 +167,8 @@ class _Search:
         return replace(layout, cache=min(layout.cache + max(left, 0), largest))
 
     def _sized(self, layout: Layout) -> MemoryPlan:
-        needs, phases = self._needs, Phases(self._needs, layout)
+        needs = self._needs
+        phases = Phases(self._needs, layout)
 
         def update_fits(role: str, tokens: int, recomputed_layers: int) -> bool:
             return phases.update(role, tokens, recomputed_layers).total <= self.limit
@@ -181,7 +184,8 @@ class _Search:
         return _assemble(phases, updates, budgets)
 
     def _is_as_fast(self, role: str, plan: MemoryPlan, best: MemoryPlan) -> bool:
-        size, best_size = plan.updates[role], best.updates[role]
+        size = plan.updates[role]
+        best_size = best.updates[role]
         ample = min(best_size.token_budget, self._needs.models[role].token_budget or _AMPLE_BUDGET)
         return size.recomputed_layers <= best_size.recomputed_layers and size.token_budget >= ample
 

@@ -20,7 +20,7 @@ from workers.model.units import Units
 
 @dataclass(frozen=True)
 class Count:
-    """Some parameters."""
+    """A count of parameters: the total, and how many are trained."""
 
     total: int
     trained: int
@@ -39,7 +39,7 @@ class ModelShape:
     plain_parameters: int  # without adapters
     largest_layer: Count
     embedding: Count  # zero if it is in the root unit
-    output_layer: Count  # likewise
+    output_layer: Count  # zero if it is in the root unit
     root: Count
     largest_tensor: Count  # of all parameters, and of the trained ones
     largest_layer_tensor: int
@@ -81,7 +81,7 @@ class ModelShape:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
-        """`model` may be on the meta device. A size that its config lacks gets the usual value."""
+        """Reads the sizes of `model`, which may be on the meta device. A size that its config lacks gets a default."""
         config = model.config.get_text_config(decoder=True)
 
         def size(*names: str, default: int = 0) -> int:
@@ -138,7 +138,7 @@ class ModelShape:
 
 
 def _converted_bytes(model: PreTrainedModel) -> int:
-    """Each process has its own copy of those, in the stored type. All other weights stay mapped from their files."""
+    """The bytes of the weights that transformers rearranges as it loads, which each process must copy."""
     conversions = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightConverter)]
     targets = [pattern for conversion in conversions for pattern in conversion.target_patterns]
     converted = (p for name, p in model.named_parameters() if any(re.search(target, name) for target in targets))

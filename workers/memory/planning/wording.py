@@ -24,7 +24,7 @@ def gib(size: float) -> str:
 
 
 def plan_rows(plan: MemoryPlan, needs: Needs) -> list[tuple[str, str]]:
-    """For the plan that a run prints."""
+    """Describes the memory plan for the summary that a run prints at start-up."""
     rows = [("Memory", describe_layout(plan, needs))]
     if needs.hardware.kind == "cuda":
         peaks = ", ".join(f"{PHASE_NAMES[name]} {phase.total / GIB:.1f}" for name, phase in plan.phases.items())
