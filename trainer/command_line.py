@@ -26,7 +26,7 @@ from rlcore.settings.overrides import RECIPES, force_overrides, overridden_keys,
 from rlcore.settings.parse import Launch, parse_launch
 from rlcore.settings.secrets import redacted_value, remember_secrets_in
 
-_TO_YAML = OmegaConf.to_yaml
+_ORIGINAL_TO_YAML = OmegaConf.to_yaml
 # The run folder is the record of a run, so Hydra keeps none of its own.
 _QUIET_HYDRA = [
     "hydra.run.dir=.",
@@ -54,7 +54,7 @@ def run_command(command: Callable[[Launch], None]) -> None:
             launch = parse_launch(_to_tree(config), overridden_keys(overrides))
             # Hydra has read the arguments by now, and wandb would upload them as they stand in sys.argv.
             sys.argv[1:] = [*flags, *map(redacted_argument, given.overrides)]
-            with replaced_attribute(OmegaConf, "to_yaml", _TO_YAML):  # the user's own code gets the real one
+            with replaced_attribute(OmegaConf, "to_yaml", _ORIGINAL_TO_YAML):  # the user's own code gets the real one
                 command(launch)
 
     register_schema()
@@ -70,19 +70,21 @@ def run_command(command: Callable[[Launch], None]) -> None:
         flags = [argument for argument in sys.argv[1:] if argument not in (*given.overrides, "--resolve")]
         if given.resolve and not (given.cfg or given.help):
             raise UserError("--resolve goes with --cfg job, which prints the settings.")
-        if given.config_path:  # Hydra would read it from this file's folder. In a verl launch, `config` is verl's own
-            flags.append(f"--config-path={RECIPES if given.config_path == 'config' else absolute(given.config_path)}")
+        if given.config_path:
+            # Hydra would resolve the path against this file's folder. In a verl launch, `config` means verl's own.
+            config_path = RECIPES if given.config_path == "config" else absolute(given.config_path)
+            flags.append(f"--config-path={config_path}")
         sys.argv[1:] = [*_QUIET_HYDRA, *force_overrides(given.overrides), *flags]
         try:
-            # Hydra has no option for this. Whatever config it prints or saves goes through this one function.
+            # Hydra has no option to hide secrets. Every config that it prints or saves goes through this one function.
             with replaced_attribute(OmegaConf, "to_yaml", partial(_redacted_yaml, resolve_all=given.resolve)):
                 compose()
         except MissingConfigException as error:
             recipes = ", ".join(sorted(path.stem for path in RECIPES.glob("*.yaml")))
-            raise UserError(
-                f"{first_line(error)}\nThe built-in recipes are {recipes}. For your own, add --config-dir FOLDER."
-                + " There is no Megatron trainer: training is by FSDP2." * ("megatron" in first_line(error))
-            ) from error
+            message = f"{first_line(error)}\nThe built-in recipes are {recipes}. For your own, add --config-dir FOLDER."
+            if "megatron" in first_line(error):
+                message += " There is no Megatron trainer: training is by FSDP2."
+            raise UserError(message) from error
         except (HydraException, OmegaConfBaseException, YAMLError) as error:
             raise UserError(str(error).partition("\n\n")[0][:2000]) from error
         except RecursionError as error:
@@ -93,7 +95,7 @@ def run_command(command: Callable[[Launch], None]) -> None:
 
 
 def _to_tree(config: Any) -> dict[Any, Any]:
-    """Plain dicts and lists, with every `${...}` still in place."""
+    """Converts a config to plain dicts and lists, with every `${...}` still in place."""
     tree = OmegaConf.to_container(config)
     assert isinstance(tree, dict)
     return tree
@@ -104,8 +106,8 @@ def _redacted_yaml(config: Any, *, resolve_all: bool, resolve: bool = False, sor
 
     `resolve_all` does the work of `--resolve`, so that it is still known which values come from the environment.
     """
-    whole = _to_tree(config._get_root())  # under --package, `config` is only a part
-    check_tree_size(whole)
-    remember_secrets_in(whole)
+    root = _to_tree(config._get_root())  # under --package, `config` is only a part
+    check_tree_size(root)
+    remember_secrets_in(root)
     tree = OmegaConf.to_container(config, resolve=resolve or resolve_all)
-    return _TO_YAML(redacted_value(config._get_full_key(None), tree), sort_keys=sort_keys)
+    return _ORIGINAL_TO_YAML(redacted_value(config._get_full_key(None), tree), sort_keys=sort_keys)

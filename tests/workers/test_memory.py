@@ -46,10 +46,10 @@ def test_a_parcel_holds_tensors_of_any_type_and_layout():
 
 
 def test_a_rank_takes_the_parcel_of_its_own_card():
-    ipc_buckets = [IpcBucket(place, None, 0, []) for place in ("card-b", "card-a")]
-    assert ipc_bucket_for("card-a", ipc_buckets) is ipc_buckets[1]
-    with pytest.raises(WeightSyncError, match=r"runs on the device card-c, and its workers on card-b, card-a"):
-        ipc_bucket_for("card-c", ipc_buckets)
+    ipc_buckets = [IpcBucket(place, None, 0, []) for place in ("gpu-b", "gpu-a")]
+    assert ipc_bucket_for("gpu-a", ipc_buckets) is ipc_buckets[1]
+    with pytest.raises(WeightSyncError, match=r"runs on the device gpu-c, and its workers on gpu-b, gpu-a"):
+        ipc_bucket_for("gpu-c", ipc_buckets)
 
 
 def test_expandable_segments_reach_no_engine(monkeypatch):

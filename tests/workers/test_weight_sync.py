@@ -23,7 +23,7 @@ BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 class Engine:
     def __init__(self):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self.address = WeightSyncAddress("link", ("127.0.0.1", self._store.port), receivers=1)
+        self.address = WeightSyncAddress("sync", ("127.0.0.1", self._store.port), receivers=1)
 
     def die(self):
         del self._store
@@ -60,7 +60,7 @@ def stalled_nccl(monkeypatch):
 
 
 def connect(engine):
-    """The two ends of a link over gloo."""
+    """The two ends of a weight sync group over gloo."""
     with ThreadPoolExecutor(2) as threads:
         return list(threads.map(lambda rank: WeightSyncGroup(engine.address, rank, CPU, 60), range(2)))
 
@@ -132,15 +132,15 @@ def test_only_the_links_group_goes_without_a_watchdog(engine, stalled_nccl, monk
 
 
 @pytest.mark.gpu
-def test_over_nccl_a_receiver_that_never_joins_fails_the_link_and_leaves_the_gpu_usable(engine):
+def test_over_nccl_a_receiver_that_never_joins_fails_the_sync_and_leaves_the_gpu_usable(engine):
     """In a new process, since torch reads the timeout for connecting only once."""
     script = f"""
 import pytest, torch
-from workers.weight_sync.group import Link, LinkAddress, messages_for
+from workers.weight_sync.group import WeightSyncAddress, WeightSyncGroup, messages_for
 device = torch.device("cuda", 0)
-link = Link({engine.address!r}, 0, device, 30)
+group = WeightSyncGroup({engine.address!r}, 0, device, 30)
 with pytest.raises(RuntimeError):
-    link.send(messages_for([], device))
+    group.send(messages_for([], device))
 assert torch.ones(2, device=device).sum().item() == 2
 """
     environment = os.environ | {"TORCH_NCCL_NONBLOCKING_TIMEOUT": "3", "NCCL_SOCKET_IFNAME": "lo"}

@@ -6,5 +6,5 @@ import os
 if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-# Or a thread that outlasts the run's Ray would start another.
+# Otherwise a thread that is still running after Ray has shut down would start a new Ray.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"

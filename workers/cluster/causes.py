@@ -1,4 +1,4 @@
-"""Finds the first cause among the errors of a call, since one rank's fault makes the others' collectives fail."""
+"""Finds the root cause among the errors of a call, since one rank's error makes the others' collectives fail."""
 
 import re
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ _NO_MEMORY = re.compile(r"can't allocate memory|CUDA( error:|\]:)? out of memory
 _COLOURS = re.compile(r"\x1b\[\d+m")
 
 
-def is_second_hand(error: RayError) -> bool:
-    """Whether it is a collective's failure, which another rank's fault may explain."""
+def is_collective_failure(error: RayError) -> bool:
+    """Whether a collective operation failed, which an error on another rank may explain."""
     cause = error.cause if isinstance(error, RayTaskError) else None
     return isinstance(cause, dist.DistError) or (type(cause) is RuntimeError and bool(_TRANSPORT.search(str(cause))))
 
@@ -25,8 +25,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def first_cause(call: str, errors: Mapping[int, RayError]) -> Exception:
-    """`errors` is by rank, in the order of arrival. Only `WorkersLost` is worth another try."""
-    rank, error = min(errors.items(), key=lambda item: is_second_hand(item[1]))
+    """Turns the ranks' errors, in order of arrival, into one to raise. Only `WorkersLost` is worth a restart."""
+    rank, error = min(errors.items(), key=lambda item: is_collective_failure(item[1]))
     if not isinstance(error, RayTaskError):
         return WorkersLost(f"worker {rank} died in {call}: {_reason_for_death(error)}")
     cause = error.cause
@@ -38,11 +38,17 @@ def first_cause(call: str, errors: Mapping[int, RayError]) -> Exception:
             "Turn on param_offload and optimizer_offload, lower actor_rollout_ref.rollout.gpu_memory_utilization "
             "or the token budgets, or use more devices."
         )
-    if is_second_hand(error) or (isinstance(cause, torch.AcceleratorError) and "device-side assert" not in str(cause)):
+    if is_collective_failure(error) or (
+        isinstance(cause, torch.AcceleratorError) and "device-side assert" not in str(cause)
+    ):
         return WorkersLost(f"worker {rank} lost its device or its peers in {call}: {first_line(cause)[:300]}")
     return RunFailed(f"Worker {rank} failed in {call}:\n{_COLOURS.sub('', str(error)).rstrip()}")
 
 
 def _reason_for_death(error: RayError) -> str:
-    """Ray's last line has the reason, in its first sentences."""
-    return ". ".join(str(error).strip().splitlines()[-1].split(". ")[:3])[:400] if str(error).strip() else repr(error)
+    """Extracts the reason from Ray's message, where it is in the first sentences of the last line."""
+    lines = str(error).strip().splitlines()
+    if not lines:
+        return repr(error)
+    sentences = lines[-1].split(". ")
+    return ". ".join(sentences[:3])[:400]

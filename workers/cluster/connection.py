@@ -27,7 +27,7 @@ _NO_SPARE_PROCESSES = {"enable_worker_prestart": False, "prestart_worker_first_d
 
 
 def cluster_address() -> str | None:
-    """None if the run starts its own Ray."""
+    """The address of the Ray cluster to join, or None if the run starts its own."""
     address = os.environ.get("RAY_ADDRESS", "local")
     return None if address in ("", "local") else address
 
@@ -35,8 +35,10 @@ def cluster_address() -> str | None:
 @contextmanager
 def connect() -> Iterator[None]:
     address = cluster_address()
-    watcher = _start() if address is None else None
-    if address is not None:
+    cleanup_process = None
+    if address is None:
+        cleanup_process = _start()
+    else:
         _join(address)
     # Ray's own handler prints a native stack trace, and may abort in the middle of the clean-up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -44,18 +46,22 @@ def connect() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-        if watcher:
-            watcher.communicate()
+        if cleanup_process:
+            cleanup_process.communicate()
 
 
 def _start() -> subprocess.Popen[bytes]:
-    """Returns a process that removes what is left of Ray once its input closes, as it does however the driver ends."""
-    groups, popen = list[int](), services.ConsolePopen
+    """Starts a local Ray, and returns a process that cleans up after it.
+
+    That process waits for its standard input to close, which happens even if the driver is killed.
+    """
+    process_groups: list[int] = []
+    popen = services.ConsolePopen
 
     def in_own_session(*arguments: Any, **options: Any) -> Any:
-        """So that a signal to the driver's group leaves time to save."""
+        """Starts a Ray process outside the driver's process group, so that a signal leaves time to save."""
         process = popen(*arguments, **options, start_new_session=True)
-        groups.append(process.pid)
+        process_groups.append(process.pid)
         return process
 
     try:
@@ -81,8 +87,8 @@ def _start() -> subprocess.Popen[bytes]:
             f"Cannot start Ray: {first_line(error)}\n"
             "It needs a writable folder with a short path. Set RAY_TMPDIR to one, such as /tmp."
         ) from error
-    # After a SIGKILL of the driver, Ray's agents would spin for a minute, trying to tell a server that has gone.
-    script = "read _; " + "; ".join(f"kill -9 -{group} 2>/dev/null" for group in groups)
+    # After a SIGKILL of the driver, Ray's agents would spin for a minute, trying to reach a server that is gone.
+    script = "read _; " + "; ".join(f"kill -9 -{group} 2>/dev/null" for group in process_groups)
     command = ["/bin/sh", "-c", f'{script}; rm -rf -- "$0"', private_folder]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 

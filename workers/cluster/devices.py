@@ -13,7 +13,7 @@ from rlcore.settings.schema.trainer import TrainerSettings
 from workers.cluster.connection import cluster_address
 
 _OR_CPU = "To train on the CPU instead, set trainer.device=cpu."
-_INSTALL = "Install a torch build that suits the card and its driver (https://pytorch.org/get-started/locally)."
+_INSTALL = "Install a torch build that suits the GPU and its driver (https://pytorch.org/get-started/locally)."
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Devices:
     nodes: int
     per_node: int
     others_on_node: int = 0  # the run's workers in other groups, which share the cores and the host's memory
-    first_on_node: int = 0  # the first one's number among all of those
+    first_on_node: int = 0  # the index of this group's first worker among all workers on the node
 
     @property
     def workers(self) -> int:
@@ -33,12 +33,12 @@ class Devices:
         return self.per_node + self.others_on_node
 
     def part(self, nodes: int, per_node: int, first: int) -> "Devices":
-        """A group of some of these, from the worker `first` on."""
+        """A subset of these devices, starting at worker `first`."""
         return Devices(self.kind, nodes, per_node, self.per_node - per_node, first % self.per_node)
 
 
 def choose_devices(settings: TrainerSettings) -> Devices:
-    """Ray must be connected. A cluster may still grow, so only a single machine is refused here."""
+    """Picks the run's devices once Ray is connected. A cluster may still grow, so its size is not checked here."""
     local = cluster_address() is None
     if local and settings.nnodes > 1:
         raise UserError(
@@ -61,16 +61,16 @@ def choose_devices(settings: TrainerSettings) -> Devices:
 
 
 def usable_local_gpus(required: bool) -> int:
-    """A GPU that is there but unusable is an error: nobody wants to find a run crawling on the CPU."""
+    """Counts the GPUs that torch can use. An unusable one is an error, not a silent fallback to the CPU."""
     if torch.cuda.is_available():
         return torch.cuda.device_count()
-    cards = _installed_cards()
+    installed = _installed_gpus()
     if torch.version.cuda is None:
         cause = f"the installed torch {torch.__version__} was built without CUDA"
     else:
         cause = f"the installed torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}"
-    if cards:
-        raise UserError(f"This machine has a GPU ({cards[0]}), but {cause}.\n{_INSTALL} {_OR_CPU}")
+    if installed:
+        raise UserError(f"This machine has a GPU ({installed[0]}), but {cause}.\n{_INSTALL} {_OR_CPU}")
     if required:
         raise UserError(
             f"trainer.device is cuda, but no GPU is visible, and {cause}.\n"
@@ -80,12 +80,12 @@ def usable_local_gpus(required: bool) -> int:
 
 
 def open_device(kind: str) -> torch.device:
-    """A worker's own device. Ray shows each worker one GPU."""
+    """Initialises and checks a worker's device. Ray makes one GPU visible to each worker."""
     if kind == "cpu":
         return torch.device("cpu")
     try:
         torch.cuda.set_device(0)
-        torch.ones(1, device="cuda").add(1).item()  # fails on a card that this build has no kernels for
+        torch.ones(1, device="cuda").add(1).item()  # fails on a GPU that this build has no kernels for
     except (RuntimeError, AssertionError, AttributeError) as error:  # the last two come from a CPU build
         raise UserError(
             f"A worker cannot use its GPU with torch {torch.__version__}: {first_line(error)}\n{_INSTALL} {_OR_CPU}"
@@ -106,7 +106,7 @@ def _require_triton() -> None:
         ) from error
 
 
-def _installed_cards() -> list[str]:
+def _installed_gpus() -> list[str]:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or shutil.which("nvidia-smi") is None:
         return []
     listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=False).stdout

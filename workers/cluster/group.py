@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 
 from rlcore.spans import Span
 from workers.cluster.allocator import allocator_variables
-from workers.cluster.causes import first_cause, is_second_hand
+from workers.cluster.causes import first_cause, is_collective_failure
 from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
@@ -29,9 +29,9 @@ _CAUSE_SECONDS = 5  # to wait for the error that explains a failed collective
 
 
 class WorkerGroup:
-    """`call` returns only when every rank has, so a group has one collective call in flight.
+    """Calls a method on all workers, and waits for every rank, so only one collective call runs at a time.
 
-    A death or a hang raises `WorkersLost`, after which the group is of no more use.
+    A death or a hang raises `WorkersLost`, after which the group cannot be used again.
     """
 
     def __init__(
@@ -43,7 +43,9 @@ class WorkerGroup:
         report: Callable[[str], None] = print,
     ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
-        self._pool, self.devices, self._streams = pool, pool.devices, count()
+        self._pool = pool
+        self.devices = pool.devices
+        self._streams = count()
         variables = allocator_variables(pool.devices.kind) | ray_variables()
         host: Any = ray.remote(runtime_env={"env_vars": variables})(Host)
         self._hosts = [
@@ -56,7 +58,7 @@ class WorkerGroup:
             (self.rendezvous,) = self._gather("start", [self._hosts[0].listen.remote()], None)
             shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), worker_class, *arguments)
             starts = [host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)]
-            self._gather("start", starts, self._watchdog, math.inf)  # it may be downloading
+            self._gather("start", starts, self._watchdog, math.inf)  # no limit, since a model may be downloading
         except BaseException:
             self.close()
             raise
@@ -67,7 +69,7 @@ class WorkerGroup:
         return _dispatch_of(method).join(self._gather(method.__name__, references, self._watchdog))
 
     def call_aside(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        """For another thread, beside the calls of the main one. The method has a process group of its own."""
+        """Like `call`, but from a background thread. The method must use a process group of its own."""
         return _dispatch_of(method).join(self._gather(method.__name__, self._send("call", method, arguments), None))
 
     async def stream(
@@ -79,10 +81,11 @@ class WorkerGroup:
     ) -> AsyncIterator[Any]:
         """Yields what an async generator yields on any worker, as it comes.
 
-        A silence may last `least_seconds`, and counts only while something `is_due`.
+        The watchdog allows at least `least_seconds` between items, and checks only while `is_due()` is true.
         """
         # Ranks take turns with the larger shares, or many small calls would all go to the same ones.
-        name, streams = method.__name__, self._send("stream", method, arguments, turn=next(self._streams))
+        name = method.__name__
+        streams = self._send("stream", method, arguments, turn=next(self._streams))
         waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in enumerate(streams)}
         self._watchdog.begin()
         try:
@@ -93,7 +96,8 @@ class WorkerGroup:
                 for arrival in arrived:
                     rank = waiting.pop(arrival)
                     try:
-                        if (reference := arrival.result()) is None:
+                        reference = arrival.result()
+                        if reference is None:
                             continue
                         item = await reference
                     except RayError as error:
@@ -114,7 +118,7 @@ class WorkerGroup:
         self._gather("start_trace", [host.start_trace.remote(operators) for host in self._hosts], self._watchdog)
 
     def stop_trace(self) -> list[list[Span]]:
-        """Each rank's calls since `start_trace`."""
+        """Stops tracing, and returns each rank's calls since `start_trace`."""
         return self._gather("stop_trace", [host.stop_trace.remote() for host in self._hosts], self._watchdog)
 
     def close(self) -> None:
@@ -139,8 +143,11 @@ class WorkerGroup:
     def _gather(
         self, name: str, references: list[Any], watchdog: Watchdog | None, least_seconds: float = 0
     ) -> list[Any]:
-        """Ends at the first error that is a cause, since the other ranks may wait for the failed one for ever."""
-        results, errors, pending, deadline = {}, dict[int, RayError](), references, math.inf
+        """Waits for every rank's result. Raises at the first root cause, since the other ranks may then hang."""
+        results = {}
+        errors: dict[int, RayError] = {}
+        pending = references
+        deadline = math.inf
         if watchdog:
             watchdog.begin()
         while pending and time.monotonic() < deadline:
@@ -152,7 +159,8 @@ class WorkerGroup:
                     results[reference] = ray.get(reference)
                 except RayError as error:
                     errors[references.index(reference)] = error
-                    deadline = min(deadline, time.monotonic() + _CAUSE_SECONDS * is_second_hand(error))
+                    wait_seconds = _CAUSE_SECONDS if is_collective_failure(error) else 0
+                    deadline = min(deadline, time.monotonic() + wait_seconds)
         if errors:
             self._unanswered = pending
             raise first_cause(name, errors) from next(iter(errors.values()))

@@ -52,16 +52,23 @@ class Host:
         self._device_thread = ThreadPoolExecutor(1, thread_name_prefix="device")
         self._listener: socket.socket | None = None
         self._worker: Any = None
-        self._calls, self._spans = Counter[str](), Spans()
+        self._calls = Counter[str]()
+        self._spans = Spans()
         self._operators: tuple[torch.profiler.profile, Path] | None = None
         self._thread_id = self._device_thread.submit(threading.get_ident).result()
 
     async def status(self) -> Status:
         stack = "".join(traceback.format_stack(sys._current_frames()[self._thread_id], _FRAMES_SHOWN))
-        return Status(os.getpid(), ray.util.get_node_ip_address(), list(+self._calls), stack, heartbeat.seconds_since())
+        return Status(
+            process=os.getpid(),
+            address=ray.util.get_node_ip_address(),
+            calls=[name for name, running in self._calls.items() if running > 0],
+            stack=stack,
+            seconds_since_beat=heartbeat.seconds_since(),
+        )
 
     async def listen(self) -> tuple[str, int]:
-        """Opens the ranks' meeting point. The socket stays open, so no other run can take its port."""
+        """Opens the ranks' rendezvous. The socket stays open, so no other run can take its port."""
         address = ray.util.get_node_ip_address()
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._listener = socket.create_server((address, 0), family=family)
@@ -70,7 +77,7 @@ class Host:
     async def start(
         self, rank: int, devices: Devices, rendezvous: tuple[str, int], timeout: timedelta, *worker: Any
     ) -> None:
-        """`worker` is a class and its constructor's further arguments."""
+        """Joins the process group and builds the worker. `worker` is its class, then its constructor's arguments."""
 
         def build(worker_class: type, *arguments: Any) -> Any:
             device = open_device(devices.kind)
@@ -98,17 +105,19 @@ class Host:
                 yield item
 
     async def start_trace(self, operators: Path | None) -> None:
-        """With `operators`, torch's profiler writes to a file whose name begins so."""
+        """Starts recording calls. With `operators`, torch's profiler also runs, and uses that path as a prefix."""
         if operators:
             self._operators = torch.profiler.profile(), Path(f"{operators}_{dist.get_rank()}.json.gz")
             await self._on_device(self._operators[0].start)
         self._spans.start()
 
     async def stop_trace(self) -> list[Span]:
-        spans, operators, self._operators = self._spans.stop(), self._operators, None
-        if operators:
-            await self._on_device(operators[0].stop)
-            await self._on_device(operators[0].export_chrome_trace, str(operators[1]))
+        spans = self._spans.stop()
+        if self._operators:
+            profiler, path = self._operators
+            self._operators = None
+            await self._on_device(profiler.stop)
+            await self._on_device(profiler.export_chrome_trace, str(path))
         return spans
 
     @contextmanager

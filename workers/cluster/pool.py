@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rlcore.errors import UserError
 from workers.cluster.devices import Devices
 
-# Workers may outnumber the cores, so a worker reserves only a token share of one.
+# Workers may outnumber the cores, so a worker reserves only a small fraction of one.
 _CPU_SHARE = 1 / 16
 
 
@@ -43,6 +43,7 @@ class ResourcePool:
 
 
 def _describe_cluster() -> str:
-    total, free = ray.cluster_resources(), ray.available_resources()
+    total = ray.cluster_resources()
+    free = ray.available_resources()
     amounts = (f"{total.get(name, 0):g} {name}s ({free.get(name, 0):g} free)" for name in ("GPU", "CPU"))
     return f"It has {sum(node['Alive'] for node in ray.nodes())} node(s) with {' and '.join(amounts)} in all."

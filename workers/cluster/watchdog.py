@@ -1,4 +1,4 @@
-"""Tells a call that hangs from one that is slow, and says where each worker is."""
+"""Distinguishes a call that hangs from one that is slow, and reports what each worker is doing."""
 
 import math
 import time
@@ -11,52 +11,66 @@ from ray.exceptions import RayError
 from rlcore.errors import WorkersLost
 from workers.cluster.host import Status
 
-_TIMES_THE_USUAL = 10
-_FIRST_CALL_FACTOR = 6  # it may compile, and there is nothing to compare it with
+_LONGEST_SILENCE_FACTOR = 10
+_FIRST_CALL_FACTOR = 6  # A first call may compile, and there is no earlier call to compare it with.
 _ANSWER_SECONDS = 3
 
 
 class Watchdog:
-    """Goes by silence: the time since any worker last returned something, or gave a heartbeat.
+    """Measures silence: the time since any worker last returned something or sent a heartbeat.
 
-    A call's limit is the timeout, or ten times the longest silence that such a call has outlasted. A quarter
-    of the way there, the workers are reported.
+    A call may be silent for the timeout, or for ten times the longest silence in an earlier call of that method if
+    that is more. The first call of each method may take six times the timeout. After a quarter of the limit, the
+    watchdog reports what each worker is doing.
     """
 
     def __init__(self, hosts: Sequence[Any], timeout_seconds: float, report: Callable[[str], None]) -> None:
-        self._hosts, self._timeout, self._report = hosts, timeout_seconds, report
-        self._usual: dict[str, float] = {}
-        self._last_sign, self._reported = time.monotonic(), False
+        self._hosts = hosts
+        self._timeout = timeout_seconds
+        self._report = report
+        self._longest_silence: dict[str, float] = {}  # by method name
+        self.begin()
 
     def begin(self) -> None:
-        self._last_sign, self._reported = time.monotonic(), False
+        self._last_activity = time.monotonic()
+        self._reported = False
 
     def progress(self, name: str) -> None:
-        self._usual[name] = max(self._usual.get(name, 0), time.monotonic() - self._last_sign)
+        silence = time.monotonic() - self._last_activity
+        self._longest_silence[name] = max(self._longest_silence.get(name, 0), silence)
         self.begin()
 
     def check(self, name: str, least_seconds: float = 0) -> None:
-        """While waiting for the call `name`, whose limit is at least `least_seconds`."""
-        usual = self._usual.get(name)
-        limit = self._timeout * _FIRST_CALL_FACTOR if usual is None else max(self._timeout, _TIMES_THE_USUAL * usual)
-        overdue = max(limit, least_seconds)
-        notable = (overdue if math.isfinite(overdue) else limit) / 4
-        if (silence := time.monotonic() - self._last_sign) < (overdue if self._reported else notable):
+        """Reports, and later raises `WorkersLost`, if the call `name` is silent. It gets at least `least_seconds`."""
+        longest_silence = self._longest_silence.get(name)
+        if longest_silence is None:
+            usual_limit = self._timeout * _FIRST_CALL_FACTOR
+        else:
+            usual_limit = max(self._timeout, _LONGEST_SILENCE_FACTOR * longest_silence)
+        limit = max(usual_limit, least_seconds)
+        report_after = (limit if math.isfinite(limit) else usual_limit) / 4
+        silence = time.monotonic() - self._last_activity
+        if silence < (limit if self._reported else report_after):
             return
+
         statuses = self.statuses()
-        if (quiet := min((s.seconds_since_beat for s in statuses if s), default=math.inf)) < silence:
-            self._last_sign, self._reported = time.monotonic() - quiet, False
+        since_heartbeat = min((status.seconds_since_beat for status in statuses if status), default=math.inf)
+        if since_heartbeat < silence:
+            self._last_activity = time.monotonic() - since_heartbeat
+            self._reported = False
             return
+
         text = f"{name} has made no progress for {silence:.0f} s"
-        text += f", where the longest so far was {usual:.1f} s." if usual is not None else "."
+        text += "." if longest_silence is None else f", where the longest so far was {longest_silence:.1f} s."
         if self._reported:
             raise WorkersLost(f"{text}\n{_describe(statuses, stacks=False)}")
         self._reported = True
-        ending = f" At {overdue:.0f} s the workers count as dead." if math.isfinite(overdue) else ""
-        self._report(f"{text}{ending}\n{_describe(statuses, stacks=True)}")
+        if math.isfinite(limit):
+            text += f" At {limit:.0f} s the workers count as dead."
+        self._report(f"{text}\n{_describe(statuses, stacks=True)}")
 
     def statuses(self) -> list[Status | None]:
-        """None for a worker that does not answer."""
+        """Asks every worker for its status. The entry is None for a worker that does not answer."""
         asked = [host.status.remote() for host in self._hosts]
         answered, _ = ray.wait(asked, num_returns=len(asked), timeout=_ANSWER_SECONDS)
 
@@ -73,9 +87,10 @@ def _describe(statuses: Sequence[Status | None], stacks: bool) -> str:
     lines = []
     for rank, status in enumerate(statuses):
         if status is None:
-            lines.append(f"Worker {rank} does not answer: it is starting, stopped or out of reach.")
+            lines.append(f"Worker {rank} does not answer: it is starting, stopped or unreachable.")
             continue
         phase = f"is in {', '.join(status.calls)}" if status.calls else "is idle"
         lines.append(f"Worker {rank} (process {status.process} on {status.address}) {phase}.")
-        lines += [status.stack.rstrip()] if stacks and status.calls else []
+        if stacks and status.calls:
+            lines.append(status.stack.rstrip())
     return "\n".join(lines)

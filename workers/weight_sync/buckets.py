@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from torch import Size, Tensor
 
-Bucket = list[tuple[str, Tensor]]  # whole parameters, under their transformers names
+Bucket = list[tuple[str, Tensor]]  # full parameters, under their transformers names
 
 
 class WeightSyncError(RuntimeError):
@@ -12,7 +12,10 @@ class WeightSyncError(RuntimeError):
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Iterator[Bucket]:
-    """A tensor over the limit goes alone. A bucket is emptied when the next is asked for, to free its memory."""
+    """Groups tensors into buckets of at most `limit_bytes`. A larger tensor gets a bucket of its own.
+
+    Each bucket is emptied when the next is requested, to free its memory.
+    """
     bucket: Bucket = []
     size = 0
     for name, tensor in tensors:
@@ -27,7 +30,7 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], limit_bytes: float) -> Ite
 
 
 def checked(buckets: Iterable[Bucket], shapes: Mapping[str, Size]) -> Iterator[Bucket]:
-    """Passes the buckets on. Fails on a tensor that `shapes` lacks, and at the end on one that did not come."""
+    """Yields the buckets. Raises on a tensor that is not in `shapes`, and at the end if any has not arrived."""
     missing = set(shapes)
     for bucket in buckets:
         for name, tensor in bucket:

@@ -1,6 +1,6 @@
 """Carries weights from a rank of the trainer to the workers of one engine, over NCCL or gloo.
 
-Each engine has a process group of its own for this, so its death fails no other's broadcast.
+Each engine has a process group of its own for this, so one engine's death does not affect the others.
 """
 
 import json
@@ -20,7 +20,7 @@ from torch import Tensor
 
 from workers.weight_sync.buckets import Bucket
 
-_CONNECTING = timedelta(seconds=30)
+_CONNECT_TIMEOUT = timedelta(seconds=30)
 _POLL_SECONDS = 0.001
 
 
@@ -34,7 +34,7 @@ class WeightSyncAddress:
 class WeightSyncGroup:
     """The sender is rank 0. A bucket is three broadcasts: its header's size, its header, and its tensors end to end.
 
-    Every broadcast blocks until it has finished. If it fails or times out, or if the engine dies, the link closes
+    Every broadcast blocks until it has finished. If it fails or times out, or if the engine dies, the group closes
     itself and raises a `RuntimeError`. The process and its other process groups are not affected.
     """
 
@@ -44,7 +44,7 @@ class WeightSyncGroup:
         # NCCL does not notice that a peer on the same node has died. This idle connection does: it ends with the
         # engine's first worker, which the driver kills when any part of the engine is lost.
         try:
-            self._engine_socket = socket.create_connection(address.rendezvous, _CONNECTING.total_seconds())
+            self._engine_socket = socket.create_connection(address.rendezvous, _CONNECT_TIMEOUT.total_seconds())
         except OSError as error:
             raise dist.DistNetworkError(f"Cannot connect to the engine: {error}") from error
         self._engine_socket.settimeout(_POLL_SECONDS)
@@ -55,26 +55,28 @@ class WeightSyncGroup:
             raise
 
     def send(self, messages: Sequence[Tensor]) -> None:
-        """`messages` come from `messages_for`."""
+        """Broadcasts one bucket, given the result of `messages_for`."""
         for message in messages:
             self._broadcast(message)
 
     def receive(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter whole, until the sender's empty bucket."""
-        while size := int(self._take(1, torch.int64)):
-            type_name, shapes = json.loads(self._take(size, torch.uint8).cpu().numpy().tobytes())
+        """Yields each full parameter with its name, until the sender sends an empty bucket."""
+        while size := int(self._receive_message(1, torch.int64)):
+            type_name, shapes = json.loads(self._receive_message(size, torch.uint8).cpu().numpy().tobytes())
             dtype = getattr(torch, type_name)
             sizes = [math.prod(shape) for shape in shapes.values()]
-            for (name, shape), flat in zip(shapes.items(), self._take(sum(sizes), dtype).split(sizes), strict=True):
+            tensors = self._receive_message(sum(sizes), dtype).split(sizes)
+            for (name, shape), flat in zip(shapes.items(), tensors, strict=True):
                 yield name, flat.view(shape)
 
     def close(self) -> None:
         self._engine_socket.close()
         self._group.abort()
 
-    def _take(self, count: int, dtype: torch.dtype) -> Tensor:
-        """[count]"""
-        self._broadcast(message := torch.empty(count, dtype=dtype, device=self._device))
+    def _receive_message(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Receives one broadcast: [count]."""
+        message = torch.empty(count, dtype=dtype, device=self._device)
+        self._broadcast(message)
         return message
 
     def _broadcast(self, message: Tensor) -> None:
@@ -96,7 +98,7 @@ class WeightSyncGroup:
         work.wait()  # raises the broadcast's error, if it had one
 
     def _engine_has_died(self) -> bool:
-        """Takes `_POLL_SECONDS` if the engine is alive."""
+        """Whether the engine's socket has closed. This waits `_POLL_SECONDS` if the engine is alive."""
         try:
             return not self._engine_socket.recv(1)
         except TimeoutError:
@@ -106,7 +108,7 @@ class WeightSyncGroup:
 
 
 def _new_group(address: WeightSyncAddress, rank: int, device: torch.device, timeout: timedelta) -> Any:
-    engine_store = dist.TCPStore(*address.rendezvous, is_master=False, timeout=_CONNECTING)
+    engine_store = dist.TCPStore(*address.rendezvous, is_master=False, timeout=_CONNECT_TIMEOUT)
     engine_store.set_timeout(timeout)
     store = dist.PrefixStore(address.name, engine_store)
     size = address.receivers + 1
@@ -141,7 +143,7 @@ def _without_nccl_watchdog() -> Iterator[None]:
 
 
 def messages_for(bucket: Bucket, device: torch.device) -> list[Tensor]:
-    """Each [any]. An empty bucket ends a sync."""
+    """Encodes a bucket as the flat tensors to broadcast. An empty bucket ends a sync."""
     if not bucket:
         return [torch.zeros(1, dtype=torch.int64, device=device)]
     type_name = str(bucket[0][1].dtype).removeprefix("torch.")

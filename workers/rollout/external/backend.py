@@ -12,7 +12,7 @@ from rlcore.types import SamplingParams
 
 @dataclass(frozen=True)
 class EngineLaunch:
-    """Sizes are in bytes, on one device."""
+    """Everything needed to start vLLM or SGLang. Sizes are in bytes per GPU."""
 
     settings: RolloutSettings
     model_folder: str  # has a config and no weights, since those always come from the trainer
@@ -30,7 +30,7 @@ class EngineLaunch:
     total_bytes: int
 
     def with_own_options(self, arguments: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
-        """Adds the user's `engine_kwargs`, of which the engine takes the `known`."""
+        """Adds the user's `engine_kwargs` to `arguments`. An option that is not in `known` is an error."""
         name = self.settings.name
         for option in self.settings.engine_options:
             if option not in known:
@@ -51,17 +51,21 @@ class PartialOutput:
 
 
 class Backend(Protocol):
-    """It starts awake. No leg is in it when its cache or memory change. When its weights do, any legs are frozen."""
+    """An adapter for vLLM or SGLang, which starts awake.
+
+    The caller aborts all requests before it changes the cache or the memory, and freezes them before it changes
+    the weights.
+    """
 
     async def generate(
         self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
     ) -> PartialOutput:
-        """Legs share cached prefixes only if they have one `salt`."""
+        """Generates until the request ends or is aborted. Only requests with the same `salt` share cached prefixes."""
 
     async def abort(self, names: list[str]) -> None: ...
 
     async def freeze(self) -> None:
-        """Stops between tokens. Each leg keeps its place and its cache."""
+        """Stops generating between two tokens. Each request stays in the engine and keeps its KV cache."""
 
     async def thaw(self) -> None: ...
 
@@ -77,7 +81,7 @@ class Backend(Protocol):
     async def wake_cache(self) -> None: ...
 
     async def begin_sync(self) -> list[str]:
-        """This and the next two return the faults that the engine's ranks found."""
+        """Starts a weight sync. Like `deliver` and `end_sync`, it returns the errors of the engine's ranks."""
 
     async def deliver(self, ipc_buckets: bytes) -> list[str]: ...
 

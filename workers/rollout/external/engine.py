@@ -35,15 +35,18 @@ from workers.weight_sync.buckets import Bucket, WeightSyncError, checked
 
 _CPU_CACHE_BYTES = GIB  # on a CPU the engines take all of their cache at once, and never give it back
 _ERROR_LINE = re.compile(r"\b\w*(?:Error|Exception): .+")
-_SECOND_HAND = re.compile(
+_FOLLOW_ON_ERROR = re.compile(
     r"root cause|initialization failed|during initialization|EOFError|ConnectionRe", re.IGNORECASE
 )
 
 
 class ExternalEngine:
-    """A `RolloutEngine`. Each member of the team sends its own requests, and its own card's copy of the weights."""
+    """A `RolloutEngine` on vLLM or SGLang, which the workers of a tensor-parallel group share.
 
-    out_of_memory_errors = 0  # vLLM and SGLang end instead
+    Each worker sends its own requests, and the copy of the weights on its own GPU.
+    """
+
+    out_of_memory_errors = 0  # vLLM and SGLang exit when they run out of memory
 
     def __init__(
         self,
@@ -55,10 +58,14 @@ class ExternalEngine:
         device_thread: Executor,
         tp_group: TensorParallelGroup,
     ) -> None:
-        """Takes `model` over, and keeps its names and shapes alone."""
-        self._settings, self._longest_sequence = settings, longest_sequence
-        self._memory, self._device_thread, self._tp_group = memory, device_thread, tp_group
-        self.dtype, self.notes = compute_type(settings.rollout.dtype, memory.device), list[str]()
+        """Moves `model` to the meta device, since only its parameters' names and shapes are needed."""
+        self._settings = settings
+        self._longest_sequence = longest_sequence
+        self._memory = memory
+        self._device_thread = device_thread
+        self._tp_group = tp_group
+        self.dtype = compute_type(settings.rollout.dtype, memory.device)
+        self.notes: list[str] = []
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         stored = model.state_dict()  # an engine may keep as a parameter what transformers keeps as a buffer
         self._buffers = [(name, buffer.clone()) for name, buffer in model.named_buffers() if name in stored]
@@ -79,14 +86,14 @@ class ExternalEngine:
         error_log = Path(self._tp_group.server.error_log.remote().future().result())
         launch = self._launch(_config_folder(self._model, self.dtype), cache_bytes)
         try:
-            self._tp_group.server.together.remote("start", self._tp_group.member, launch).future().result()
+            self._tp_group.server.call_collective.remote("start", self._tp_group.member, launch).future().result()
         except RayError as error:
             raise self._failure_to_start(error, error_log) from error
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._longest_sequence, self._in_flight)
         self._in_flight[request.id] = asyncio.ensure_future(
-            self._answer(self._tp_group.server.generate.remote(request))
+            self._await_server(self._tp_group.server.generate.remote(request))
         )
         try:
             return await self._in_flight[request.id]
@@ -96,68 +103,71 @@ class ExternalEngine:
     async def abort(self, request_id: int) -> None:
         result = self._in_flight.get(request_id)
         while result and not result.done():  # Ray may deliver an abort before its request
-            await self._answer(self._tp_group.server.abort.remote(request_id))
+            await self._await_server(self._tp_group.server.abort.remote(request_id))
             await asyncio.wait([result], timeout=0.1)
 
     async def pause(self) -> None:
-        await self._together("pause")
+        await self._call_collective("pause")
 
     async def resume(self) -> None:
-        await self._together("resume")
+        await self._call_collective("resume")
 
     async def sleep(self) -> None:
-        await self._together("sleep")
+        await self._call_collective("sleep")
 
     async def wake(self) -> None:
         await asyncio.wrap_future(self._device_thread.submit(self._memory.release))
-        await self._together("wake")
+        await self._call_collective("wake")
 
     async def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         ipc_buckets = self._ipc_buckets(buckets)
         try:
-            self._require_no(await self._together("begin_sync"))
+            self._raise_sync_errors(await self._call_collective("begin_sync"))
             while ipc_bucket := await asyncio.wrap_future(self._device_thread.submit(next, ipc_buckets, None)):
-                self._require_no(await self._together("deliver", ipc_bucket))
+                self._raise_sync_errors(await self._call_collective("deliver", ipc_bucket))
         except WeightSyncError:
-            await self._together("end_sync", None)
+            await self._call_collective("end_sync", None)
             raise
-        self._require_no(await self._together("end_sync", version))
+        self._raise_sync_errors(await self._call_collective("end_sync", version))
 
     def _ipc_buckets(self, buckets: Iterable[Bucket]) -> Iterator[IpcBucket]:
-        """Each is good until the next is asked for."""
+        """Copies each bucket to memory that the engine can open. It is valid until the next one is requested."""
         for bucket in chain(checked(buckets, self._shapes), [self._buffers] if self._buffers else []):
             # The engines read checkpoints, in which experts are stored one by one.
-            with packed(
-                list(revert_weight_conversion(self._model, dict(bucket)).items()), self._memory.device
-            ) as ipc_bucket:
+            converted = revert_weight_conversion(self._model, dict(bucket))
+            with packed(list(converted.items()), self._memory.device) as ipc_bucket:
+                del converted  # The IPC bucket has its own copy.
                 yield ipc_bucket
 
-    async def _together(self, action: str, argument: Any = None) -> Any:
-        return await self._answer(self._tp_group.server.together.remote(action, self._tp_group.member, argument))
+    async def _call_collective(self, action: str, argument: Any = None) -> Any:
+        return await self._await_server(
+            self._tp_group.server.call_collective.remote(action, self._tp_group.member, argument)
+        )
 
-    async def _answer(self, reference: Any) -> Any:
+    async def _await_server(self, reference: Any) -> Any:
         try:
             return await reference
         except RayTaskError as error:
             raise error.cause from None
         except RayError as error:  # SGLang ends the server's process along with its own
-            raise WorkersLost(f"{self._settings.rollout.name} died. log.txt has its last words.") from error
+            raise WorkersLost(f"{self._settings.rollout.name} died. log.txt has its last output.") from error
 
-    def _require_no(self, faults: list[str]) -> None:
-        if faults:
-            raise WeightSyncError(f"{self._settings.rollout.name} did not take the weights: {faults[0]}")
+    def _raise_sync_errors(self, errors: list[str]) -> None:
+        if errors:
+            raise WeightSyncError(f"{self._settings.rollout.name} did not accept the weights: {errors[0]}")
 
     def _launch(self, folder: str, cache_bytes: int) -> EngineLaunch:
-        rollout, on_gpu = self._settings.rollout, self._memory.device.type == "cuda"
+        rollout = self._settings.rollout
+        on_gpu = self._memory.device.type == "cuda"
         if not on_gpu:
             sequence = (self._longest_sequence + 128) * self.footprint.token  # with the engines' own padding
             enough = min(rollout.max_num_seqs * sequence, max(_CPU_CACHE_BYTES, 8 * sequence))
             cache_bytes = max(min(cache_bytes, enough), sequence)
         return EngineLaunch(
-            rollout,
-            folder,
-            self._settings.model.trust_remote_code,
-            self._settings.model.fp32_output_layer,
+            settings=rollout,
+            model_folder=folder,
+            trust_remote_code=self._settings.model.trust_remote_code,
+            float32_output_layer=self._settings.model.fp32_output_layer,
             dtype=str(self.dtype).removeprefix("torch."),
             longest_sequence=self._longest_sequence,
             devices=self._tp_group.size,
@@ -171,12 +181,12 @@ class ExternalEngine:
         )
 
     def _failure_to_start(self, error: RayError, error_log: Path) -> UserError:
-        """The cause is mostly in a process of the engine's, which only prints it."""
+        """Explains a failed start. The cause is usually in a subprocess of the engine, which only logs it."""
         cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, UserError):
             return UserError(str(cause))
         printed = _ERROR_LINE.findall(error_log.read_text(errors="replace")) if error_log.is_file() else []
-        last = next((line for line in reversed(printed) if not _SECOND_HAND.search(line)), first_line(cause))
+        last = next((line for line in reversed(printed) if not _FOLLOW_ON_ERROR.search(line)), first_line(cause))
         name = self._settings.rollout.name
         return UserError(
             f"{name} did not start. Its last error was {last[:600]}\n"
@@ -186,12 +196,13 @@ class ExternalEngine:
 
 
 def _config_folder(model: PreTrainedModel, dtype: torch.dtype) -> str:
-    """Named by its content, since the path is part of the key of vLLM's compile cache."""
+    """Saves the model's config to a folder named by its hash, because vLLM's compile cache is keyed by the path."""
     folders = absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rlcore/engine-configs"
     with writing_files(folders):
         folders.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folders) as scratch:
-            save_config(model, draft := Path(scratch) / "config", dtype)
+            draft = Path(scratch) / "config"
+            save_config(model, draft, dtype)
             content = b"".join(file.read_bytes() for file in sorted(draft.iterdir()) if file.is_file())
             folder = folders / hashlib.sha256(content).hexdigest()[:24]
             with suppress(OSError):  # it is there already

@@ -13,21 +13,24 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
 
 
-def engine_environment(cards: list[str], ranks: range, threads: int) -> dict[str, str]:
-    """`cards` are entries of CUDA_VISIBLE_DEVICES. On a CPU, each of the node's `ranks` gets `threads`."""
+def engine_environment(gpus: list[str], ranks: range, threads: int) -> dict[str, str]:
+    """An engine's environment variables.
+
+    `gpus` are entries of CUDA_VISIBLE_DEVICES. On a CPU, each of the node's `ranks` gets `threads` threads.
+    """
     environment = {
-        "CUDA_VISIBLE_DEVICES": ",".join(cards) or "-1",  # vLLM reads an empty one as cards yet to come
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus) or "-1",  # vLLM reads an empty one as GPUs not yet assigned
         "PATH": _path_with_scripts(),
         "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
         "VLLM_LOGGING_STREAM": "ext://sys.stderr",  # where the cause of a failed start is looked for
         "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1",  # the run has checked the lengths itself
-        # An engine spans one node, so it needs no address but loopback. It reports to no one.
+        # An engine spans one node, so it needs no address but loopback. Usage reports are off.
         **dict.fromkeys(["VLLM_HOST_IP", "SGLANG_HOST_IP"], "127.0.0.1"),
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo"),
         **dict.fromkeys(["VLLM_NO_USAGE_STATS", "DO_NOT_TRACK"], "1"),
         **{name: os.environ[name] for name in _ALLOCATOR_VARIABLES if name in os.environ},
     }
-    if cards:
+    if gpus:
         return environment | {"SGLANG_MEMORY_SAVER_CUDA_GRAPH": "1"}  # or its graphs keep their memory in sleep
     return environment | {
         "GLIBC_TUNABLES": users_tunables(),
@@ -52,7 +55,7 @@ def _path_with_scripts() -> str:
 
 
 def _core_lists(ranks: range, threads: int) -> str:
-    """SGLang binds each rank to cores, and on its own would give every engine the same ones."""
+    """Assigns CPU cores to each SGLang rank. By default SGLang would bind every engine to the same cores."""
     cores = sorted(os.sched_getaffinity(0))
     return "|".join(",".join(str(cores[(rank * threads + i) % len(cores)]) for i in range(threads)) for rank in ranks)
 
@@ -62,13 +65,17 @@ def without_expandable_segments(environment: MutableMapping[str, str]) -> str | 
     changed = None
     for name in _ALLOCATOR_VARIABLES:
         if _EXPANDABLE.search(environment.get(name, "")):
-            changed = environment[name] = _EXPANDABLE.sub("expandable_segments:False", environment[name])
+            changed = _EXPANDABLE.sub("expandable_segments:False", environment[name])
+            environment[name] = changed
     return changed
 
 
 def keep_memory_shareable(device: torch.device) -> list[str]:
-    """Changes this process's allocator, and what engines inherit, if it must. Returns a note if so."""
-    if device.type != "cuda" or not (settings := without_expandable_segments(os.environ)):
+    """Turns off expandable segments in this process and in its engines. Returns a note if they were on."""
+    if device.type != "cuda":
+        return []
+    settings = without_expandable_segments(os.environ)
+    if not settings:
         return []
     torch._C._accelerator_setAllocatorSettings(settings)
     return ["expandable_segments is turned off, since with it the engine could not free its memory in sleep."]

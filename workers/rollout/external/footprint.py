@@ -5,8 +5,8 @@ from workers.memory.device import GIB
 from workers.rollout.interface import Footprint
 
 _PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
-_WORKING_BYTES = 2 * GIB  # and of its activations
-_SAMPLER_BYTES = {"vllm": 12, "sglang": 32}  # for each logit. SGLang makes seeded draws in float64
+_WORKING_BYTES = 2 * GIB  # an estimate of its activations
+_SAMPLER_BYTES = {"vllm": 12, "sglang": 32}  # for each logit. SGLang does seeded sampling in float64
 
 
 def external_footprint(

@@ -14,18 +14,18 @@ from torch.multiprocessing import reductions
 from workers.weight_sync.buckets import Bucket, WeightSyncError
 
 _ALIGNMENT = 256
-_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; each process has its own numbers for the cards
+_DEVICE_ARGUMENT = 6  # of rebuild_cuda_tensor; each process has its own numbers for the GPUs
 
 
 @dataclass(frozen=True)
 class IpcBucket:
-    place: str  # a card's UUID, or "cpu"
+    place: str  # a GPU's UUID, or "cpu"
     handle: Any
     size: int
     contents: list[tuple[str, torch.dtype, torch.Size, int]]  # each with its offset in bytes
 
     def open(self, device: torch.device) -> Bucket:
-        """The tensors are views of the sender's memory, which lasts as long as they do."""
+        """Returns the tensors as views of the sender's memory, which stays allocated while they exist."""
         if device.type == "cuda":
             arguments = list(self.handle)
             arguments[_DEVICE_ARGUMENT] = device.index
@@ -40,7 +40,7 @@ def place_of(device: torch.device) -> str:
 
 
 def ipc_bucket_for(place: str, ipc_buckets: Sequence[IpcBucket]) -> IpcBucket:
-    """Ranks say nothing here: Ray, the trainer and the engine may each order the cards in their own way."""
+    """Finds the bucket on a device by its UUID. Ray, the trainer and the engine may each number GPUs differently."""
     for ipc_bucket in ipc_buckets:
         if ipc_bucket.place == place:
             return ipc_bucket
@@ -50,16 +50,21 @@ def ipc_bucket_for(place: str, ipc_buckets: Sequence[IpcBucket]) -> IpcBucket:
 
 @contextmanager
 def packed(bucket: Bucket, device: torch.device) -> Iterator[IpcBucket]:
-    """Each parcel has new memory, since vLLM keeps a tensor until the rest of its layer has come."""
-    *offsets, size = accumulate((-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for _, tensor in bucket), initial=0)
+    """Copies a bucket into new shared memory.
+
+    The memory is never reused, because vLLM holds a tensor until its layer is complete.
+    """
+    aligned_sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for _, tensor in bucket]
+    *offsets, size = accumulate(aligned_sizes, initial=0)
     contents = [(name, t.dtype, t.shape, offset) for (name, t), offset in zip(bucket, offsets, strict=True)]
 
     def fill(flat: Tensor) -> None:
-        for (_, tensor), (_, *layout) in zip(bucket, contents, strict=True):
-            _view(flat, *layout).copy_(tensor.detach())  # type: ignore[arg-type]
+        for (_, tensor), (_, dtype, shape, offset) in zip(bucket, contents, strict=True):
+            _view(flat, dtype, shape, offset).copy_(tensor.detach())
 
     if device.type == "cuda":
-        fill(flat := torch.empty(size, dtype=torch.uint8, device=device))
+        flat = torch.empty(size, dtype=torch.uint8, device=device)
+        fill(flat)
         torch.cuda.synchronize(device)
         try:
             yield IpcBucket(place_of(device), reductions.reduce_tensor(flat)[1], size, contents)
@@ -74,7 +79,7 @@ def packed(bucket: Bucket, device: torch.device) -> Iterator[IpcBucket]:
 
 @contextmanager
 def nameless_file() -> Iterator[str]:
-    """A path for the processes of this machine. Unlike /dev/shm, it has no small limit and outlives no crash."""
+    """Yields the path of an in-memory file. Unlike /dev/shm, it has no small size limit and is freed after a crash."""
     descriptor = os.memfd_create("rlcore")
     try:
         yield f"/proc/{os.getpid()}/fd/{descriptor}"

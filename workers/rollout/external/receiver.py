@@ -1,4 +1,4 @@
-"""The end of a weight sync that runs in each of an engine's ranks. The engine's own loader cuts and fuses."""
+"""The receiving side of a weight sync, in each of an engine's ranks. The engine's loader shards and fuses tensors."""
 
 import pickle
 import traceback
@@ -13,7 +13,7 @@ from workers.rollout.external.ipc_buckets import ipc_bucket_for, place_of
 
 
 def mark_parameters(model: nn.Module) -> None:
-    """A loader may skip a name that it does not know, in silence. A mark that is left shows it."""
+    """Writes a NaN into each parameter, so that `check_marks` can find any that the loader silently skips."""
     for parameter in _marked(model).values():
         parameter.data[(0,) * parameter.ndim] = torch.nan
 
@@ -28,11 +28,14 @@ def check_marks(model: nn.Module) -> None:
     parameters = _marked(model)
     marks = torch.stack([parameter.data[(0,) * parameter.ndim].isnan().cpu() for parameter in parameters.values()])
     if missed := [name for name, marked in zip(parameters, marks.tolist(), strict=True) if marked]:
-        raise RuntimeError(f"no tensor reached its {', '.join(missed[:5])}" + " and more" * (len(missed) > 5))
+        names = ", ".join(missed[:5])
+        if len(missed) > 5:
+            names += " and more"
+        raise RuntimeError(f"no tensor reached its {names}")
 
 
-def fault_of(work: Callable[[], object]) -> str | None:
-    """An exception would end the engine's process, and the cause with it."""
+def error_of(work: Callable[[], object]) -> str | None:
+    """Runs `work` and returns its error as text, if any. Raising would end the engine's process and lose the cause."""
     try:
         with torch.no_grad():
             work()

@@ -18,19 +18,26 @@ class _RequestState:
 
 
 class ResumableRequests:
-    """A request is flown in legs. `ground` aborts them, and each then goes on from its prompt and its tokens so far.
+    """Pausing aborts in-flight requests. Each is then resubmitted with its prompt and its tokens so far.
 
-    The engines seed a token by its position, so a stop changes no draw. `freeze` ends no leg.
+    The engines seed each token by its position, so a pause changes no sample. `freeze` stops generation without
+    aborting anything.
     """
 
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._requests, self._attempt_numbers = backend, dict[int, _RequestState](), count()
-        self.running, self._frozen, self._pauses = False, False, 0
-        self.syncs = 0  # so that no leg starts from a prefix that other weights cached
+        self._backend = backend
+        self._requests: dict[int, _RequestState] = {}
+        self._attempt_numbers = count()
+        self.running = False
+        self._frozen = False
+        self._pauses = 0
+        self.syncs = 0  # the prefix cache's salt, so that no request reuses a prefix that older weights computed
 
     async def generate(self, request: Request) -> Completion:
         state = self._requests[request.id] = _RequestState()
-        tokens, logprobs, versions = list[int](), list[float](), list[int]()
+        tokens: list[int] = []
+        logprobs: list[float] = []
+        versions: list[int] = []
         try:
             while not (reason := _finish_reason(request, tokens, state.aborted)):
                 if not self.running:
@@ -38,10 +45,10 @@ class ResumableRequests:
                     await state.may_run.wait()
                     continue
                 sampling = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(tokens))
-                prompt, pauses = request.prompt_ids + tokens, self._pauses
-                state.attempt = (
-                    f"{next(self._attempt_numbers)}."  # SGLang aborts every name that begins with the given one
-                )
+                prompt = request.prompt_ids + tokens
+                pauses = self._pauses
+                # The name ends in a dot, because SGLang aborts every name that begins with the given one.
+                state.attempt = f"{next(self._attempt_numbers)}."
                 attempt = await self._backend.generate(state.attempt, prompt, sampling, request.seed, str(self.syncs))
                 state.attempt = None
                 if not (attempt.token_ids or state.aborted or pauses != self._pauses):
@@ -61,10 +68,10 @@ class ResumableRequests:
             await self._abort_attempts([state])
 
     async def pause(self) -> None:
-        """Returns when the engine has no request."""
+        """Aborts every request in the engine, and waits until they have all left it."""
         self.running = False
         self._pauses += 1
-        await self._thaw()  # a frozen SGLang ends no request
+        await self._thaw()  # SGLang cannot abort a request while it is frozen
         await self._abort_attempts(list(self._requests.values()))
 
     async def freeze(self) -> None:
@@ -73,7 +80,7 @@ class ResumableRequests:
             self._frozen = True
             await self._backend.freeze()
 
-    async def clear(self) -> None:
+    async def resume(self) -> None:
         await self._thaw()
         self.running = True
         for state in self._requests.values():

@@ -1,4 +1,4 @@
-"""The Ray actor that holds one engine for a team of workers. The engine's packages are imported nowhere else."""
+"""The Ray actor that holds one engine for a tensor-parallel group. Workers never import the engine's packages."""
 
 import asyncio
 import os
@@ -18,12 +18,16 @@ from workers.rollout.external.resumable_requests import ResumableRequests
 class EngineServer:
     def __init__(self, members: int, environment: dict[str, str]) -> None:
         os.environ.update(environment)
-        self._members, self._arrived = members, dict[int, Any]()
-        self._meeting: asyncio.Future[Any] | None = None
-        self._paused = self._has_weights = self._has_cache = self._weights_are_whole = False
+        self._members = members
+        self._arrived: dict[int, Any] = {}  # the argument of each member that waits in `call_collective`
+        self._pending_result: asyncio.Future[Any] | None = None
+        self._paused = False
+        self._has_weights = False
+        self._has_cache = False
+        self._weights_are_complete = False
 
     async def error_log(self) -> str:
-        """The file that Ray gives this process, and so the engine's, as standard error."""
+        """The path of this process's standard error, which the engine's subprocesses inherit."""
         return os.readlink("/proc/self/fd/2")
 
     async def generate(self, request: Request) -> Completion:
@@ -34,18 +38,22 @@ class EngineServer:
         with _as_plain_errors():
             await self._requests.abort(request_id)
 
-    async def together(self, action: str, member: int, argument: Any) -> Any:
+    async def call_collective(self, action: str, member: int, argument: Any) -> Any:
         """Waits until every member has asked for `action`, and does it once, with all their arguments."""
-        meeting = self._meeting = self._meeting or asyncio.get_running_loop().create_future()
+        if self._pending_result is None:
+            self._pending_result = asyncio.get_running_loop().create_future()
+        result = self._pending_result
         self._arrived[member] = argument
         if len(self._arrived) == self._members:
-            arguments, self._arrived, self._meeting = [a for _, a in sorted(self._arrived.items())], {}, None
+            arguments = [self._arrived[rank] for rank in sorted(self._arrived)]
+            self._arrived = {}
+            self._pending_result = None
             try:
                 with _as_plain_errors():
-                    meeting.set_result(await getattr(self, f"_{action}")(arguments))
+                    result.set_result(await getattr(self, f"_{action}")(arguments))
             except Exception as error:
-                meeting.set_exception(error)
-        return await meeting
+                result.set_exception(error)
+        return await result
 
     async def _start(self, launches: list[EngineLaunch]) -> None:
         self._backend = _start_backend(launches[0])
@@ -58,7 +66,7 @@ class EngineServer:
 
     async def _resume(self, _: object) -> None:
         self._paused = False
-        await self._go_on()
+        await self._resume_if_ready()
 
     async def _sleep(self, _: object) -> None:
         await self._requests.pause()
@@ -66,20 +74,22 @@ class EngineServer:
             if not self._has_cache:  # vLLM sleeps only from fully awake
                 await self._backend.wake_cache()
             await self._backend.sleep()
-        self._has_weights = self._has_cache = self._weights_are_whole = False
+        self._has_weights = False
+        self._has_cache = False
+        self._weights_are_complete = False
 
     async def _wake(self, _: object) -> None:
         # A CPU keeps the weights through sleep, so this is checked, and not left for a GPU to show.
-        assert self._weights_are_whole, "sleep dropped the engine's weights, and no sync has replaced them"
+        assert self._weights_are_complete, "sleep dropped the engine's weights, and no sync has replaced them"
         if not self._has_cache:
             await self._backend.wake_cache()
             self._has_cache = True
-        await self._go_on()
+        await self._resume_if_ready()
 
     async def _begin_sync(self, _: object) -> list[str]:
         if self._has_cache:
             await self._requests.freeze()
-        self._weights_are_whole = False
+        self._weights_are_complete = False
         self._requests.syncs += 1
         if not self._has_weights:
             await self._backend.wake_weights()
@@ -90,17 +100,17 @@ class EngineServer:
         return await self._backend.deliver(pickle.dumps(ipc_buckets))
 
     async def _end_sync(self, versions: list[int | None]) -> list[str]:
-        """A member whose sync has failed gives no version."""
-        faults = await self._backend.end_sync()
-        if not faults and None not in versions:
+        """Finishes a weight sync and returns its errors. A member whose sync has failed passes None as its version."""
+        errors = await self._backend.end_sync()
+        if not errors and None not in versions:
             await self._backend.label_weights(versions[0] or 0)
-            self._weights_are_whole = True
-            await self._go_on()
-        return faults
+            self._weights_are_complete = True
+            await self._resume_if_ready()
+        return errors
 
-    async def _go_on(self) -> None:
-        if self._has_cache and self._weights_are_whole and not self._paused:
-            await self._requests.clear()
+    async def _resume_if_ready(self) -> None:
+        if self._has_cache and self._weights_are_complete and not self._paused:
+            await self._requests.resume()
 
 
 def _start_backend(launch: EngineLaunch) -> Backend:
@@ -115,7 +125,7 @@ def _start_backend(launch: EngineLaunch) -> Backend:
 
 @contextmanager
 def _as_plain_errors() -> Iterator[None]:
-    """To unpickle an engine's own exception, a worker and the driver would have to import the engine."""
+    """Converts the engine's exceptions to our own types, so that unpickling them does not import the engine."""
     try:
         yield
     except UserError:
@@ -123,5 +133,5 @@ def _as_plain_errors() -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         if type(error).__name__ == "EngineDeadError":
-            raise WorkersLost("vllm died. log.txt has its last words.") from None
+            raise WorkersLost("vllm died. log.txt has its last output.") from None
         raise RuntimeError(f"{type(error).__name__}: {first_line(error)}") from None

@@ -19,7 +19,7 @@ from rlcore.types import SamplingParams
 from workers.memory.device import GIB
 from workers.rollout.external.backend import EngineLaunch, PartialOutput
 from workers.rollout.external.ipc_buckets import nameless_file
-from workers.rollout.external.receiver import check_marks, fault_of, load_ipc_bucket, mark_parameters
+from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
 
 _RECEIVER = f"{__name__}.receive"
 _CONTEXT_MARGIN = 8  # SGLang keeps a few positions for itself
@@ -68,7 +68,7 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
 
 
 def _private_rendezvous() -> dict[str, str]:
-    """Has SGLang's ranks meet through a file. Its own TCP store would listen on every interface, with no password."""
+    """Makes SGLang's ranks rendezvous through a file. Its TCP store would listen on every interface, unprotected."""
     store = Path(tempfile.gettempdir()) / f"rlcore-sglang-{uuid.uuid4().hex}"
     return {
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{store}",
@@ -79,7 +79,7 @@ def _private_rendezvous() -> dict[str, str]:
 
 
 class SglangBackend:
-    """A `Backend`."""
+    """The `Backend` for SGLang."""
 
     def __init__(self, launch: EngineLaunch) -> None:
         # SGLang ends this process by SIGQUIT when a rank dies, and a shell's background job ignores that signal.
@@ -107,7 +107,9 @@ class SglangBackend:
             input_ids=prompt_ids, sampling_params=parameters, return_logprob=True, rid=name, cache_salt=salt
         )
         results = [result async for result in self._manager.generate_request(request, None)]
-        scored, spans = (results[-1]["meta_info"].get(key, []) for key in ("output_token_logprobs", "weight_versions"))
+        metadata = results[-1]["meta_info"]
+        scored = metadata.get("output_token_logprobs", [])
+        spans = metadata.get("weight_versions", [])
         versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
         return PartialOutput([token for _, token, _ in scored], [logprob for logprob, _, _ in scored], versions)
 
@@ -126,8 +128,9 @@ class SglangBackend:
         await self._manager.update_weight_version(request)
 
     async def drop_cache(self) -> None:
-        """It waits until the scheduler is idle. Without the wait, it can lose a race with the last batch."""
-        if not (result := await self._manager.flush_cache(timeout_s=_IDLE_SECONDS)).success:
+        """Flushes the prefix cache once the scheduler is idle. Without that wait, it can race with the last batch."""
+        result = await self._manager.flush_cache(timeout_s=_IDLE_SECONDS)
+        if not result.success:
             raise RuntimeError(f"SGLang did not drop its cache: {result.message}")
 
     async def sleep(self) -> None:
@@ -148,12 +151,16 @@ class SglangBackend:
         return await self._on_ranks("load", ipc_buckets)
 
     async def end_sync(self) -> list[str]:
-        faults = await self._on_ranks("check")
+        errors = await self._on_ranks("check")
         ended, message = await self._manager.end_weight_update(io.EndWeightUpdateReqInput())
-        return faults if ended else [*faults, message]
+        return errors if ended else [*errors, message]
 
     async def _on_ranks(self, action: str, ipc_buckets: bytes = b"") -> list[str]:
-        """SGLang gives a custom loader tensors and takes no result, so the message is a tensor and the reply a file."""
+        """Runs `receive` on every rank, and returns their errors.
+
+        SGLang passes a custom loader only tensors and ignores its result, so the message is a tensor and the reply
+        is a file.
+        """
         with nameless_file() as reply:
             message = torch.frombuffer(bytearray(pickle.dumps((action, ipc_buckets, reply))), dtype=torch.uint8).clone()
             request = io.UpdateWeightsFromTensorReqInput(
@@ -174,6 +181,6 @@ def receive(model: nn.Module, tensors: list[tuple[str, Tensor]]) -> None:
         "load": lambda: load_ipc_bucket(model, ipc_buckets, message.device),
         "check": lambda: check_marks(model),
     }
-    if fault := fault_of(actions[action]):
+    if error := error_of(actions[action]):
         with open(reply, "a", encoding="utf-8") as file:
-            print(fault, file=file)
+            print(error, file=file)

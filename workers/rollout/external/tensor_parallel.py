@@ -25,25 +25,29 @@ class TensorParallelGroup:
 
     @classmethod
     def form(cls, context: WorkerContext, size: int) -> Self:
-        """Every rank calls this. A team's first member owns the server, which ends when that worker does."""
+        """Splits the ranks into groups of `size`, and starts a server for each. Every rank calls this.
+
+        A group's first member owns the server, which ends when that worker does.
+        """
         member = context.rank % size
         first = context.rank - member
-        cards = _from_every_rank(os.environ.get("CUDA_VISIBLE_DEVICES"))[first : first + size]
-        server = name = None
+        gpus = _from_every_rank(os.environ.get("CUDA_VISIBLE_DEVICES"))[first : first + size]
+        server = None
+        name = None
         if member == 0:
             on_node = context.devices.first_on_node + first % context.devices.per_node
             name = f"engine-{uuid.uuid4().hex}"
-            server = start_server(cards if context.device.type == "cuda" else [], range(on_node, on_node + size), name)
+            server = start_server(gpus if context.device.type == "cuda" else [], range(on_node, on_node + size), name)
         name = _from_every_rank(name)[first]
         return cls(server or ray.get_actor(name), size, member)
 
 
-def start_server(cards: list[str], ranks: range, name: str | None = None) -> Any:
-    """On this node. It reserves nothing, since the team holds the devices already."""
+def start_server(gpus: list[str], ranks: range, name: str | None = None) -> Any:
+    """Starts an `EngineServer` on this node. It reserves no resources, since the workers already hold the GPUs."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     actor: Any = ray.remote(runtime_env={"env_vars": ray_variables()})(EngineServer)
     options = actor.options(name=name, num_cpus=0, max_concurrency=CALLS_AT_ONCE, scheduling_strategy=here)
-    return options.remote(len(ranks), engine_environment(cards, ranks, torch.get_num_threads()))
+    return options.remote(len(ranks), engine_environment(gpus, ranks, torch.get_num_threads()))
 
 
 def _from_every_rank(value: Any) -> list[Any]:

@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from rlcore.types import SamplingParams
 from workers.rollout.external.backend import EngineLaunch, PartialOutput
-from workers.rollout.external.receiver import check_marks, fault_of, load_ipc_bucket, mark_parameters
+from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
 
 
 def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
 
 
 class VllmBackend:
-    """A `Backend`."""
+    """The `Backend` for vLLM."""
 
     def __init__(self, launch: EngineLaunch) -> None:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(launch)))
@@ -120,7 +120,7 @@ class VllmBackend:
         return await self._on_ranks("rlcore_end_sync")
 
     async def _on_ranks(self, method: str, *arguments: Any) -> list[str]:
-        return [fault for fault in await self._llm.collective_rpc(method, args=arguments) if fault]
+        return [error for error in await self._llm.collective_rpc(method, args=arguments) if error]
 
 
 class WeightReceiver:
@@ -129,17 +129,18 @@ class WeightReceiver:
     def rlcore_begin_sync(self: Any) -> str | None:
         model = self.model_runner.get_model()
         with set_current_vllm_config(self.vllm_config):
-            return fault_of(lambda: mark_parameters(model)) or fault_of(lambda: start_reload(model))
+            return error_of(lambda: mark_parameters(model)) or error_of(lambda: start_reload(model))
 
     def rlcore_deliver(self: Any, ipc_buckets: bytes) -> str | None:
         with set_current_vllm_config(self.vllm_config):
-            return fault_of(lambda: load_ipc_bucket(self.model_runner.get_model(), ipc_buckets, self.device))
+            return error_of(lambda: load_ipc_bucket(self.model_runner.get_model(), ipc_buckets, self.device))
 
     def rlcore_end_sync(self: Any) -> str | None:
         def finish() -> None:
-            finish_reload(model := self.model_runner.get_model(), self.model_config, self.device)
+            model = self.model_runner.get_model()
+            finish_reload(model, self.model_config, self.device)
             self.model_runner.on_target_weights_replaced()
             check_marks(model)
 
         with set_current_vllm_config(self.vllm_config):
-            return fault_of(finish)
+            return error_of(finish)
