@@ -150,7 +150,7 @@ def test_no_accepted_plan_is_over_its_gpu_or_host_and_more_memory_never_refuses_
         accepted += 1
         assert plan.peak <= hardware.total - safety_margin(hardware.total) // 2
         assert plan.host.least <= hardware.host and plan.layout.cache >= needs.engine.least_cache
-        assert all(part.offloader in (None, part in plan.layout.offloaded) for part in needs.parts())
+        assert all(part.offload in (None, part in plan.layout.offloaded) for part in needs.parts())
         larger = replace(hardware, total=hardware.total + 8 * GIB, free=hardware.free + 8 * GIB)
         assert not plan_memory(replace(needs, hardware=larger)).refusal
     assert 25 < accepted < 75
