@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
@@ -20,6 +19,7 @@ from ray._private import services
 from ray._private.node import Node
 
 from rlcore.errors import UserError, first_line
+from rlcore.patching import replaced_attribute
 
 CONNECT_SECONDS = 10
 # Ray would keep an idle process for each core. Our workers set their own variables, so they cannot use those.
@@ -27,7 +27,7 @@ _NO_SPARE_PROCESSES = {"enable_worker_prestart": False, "prestart_worker_first_d
 
 
 def cluster_address() -> str | None:
-    """None if the run starts its own Ray."""
+    """The address of the Ray cluster to join, or None if the run starts its own."""
     address = os.environ.get("RAY_ADDRESS", "local")
     return None if address in ("", "local") else address
 
@@ -35,8 +35,10 @@ def cluster_address() -> str | None:
 @contextmanager
 def connect() -> Iterator[None]:
     address = cluster_address()
-    watcher = _start() if address is None else None
-    if address is not None:
+    cleanup_process = None
+    if address is None:
+        cleanup_process = _start()
+    else:
         _join(address)
     # Ray's own handler prints a native stack trace, and may abort in the middle of the clean-up.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -44,18 +46,22 @@ def connect() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-        if watcher:
-            watcher.communicate()
+        if cleanup_process:
+            cleanup_process.communicate()
 
 
 def _start() -> subprocess.Popen[bytes]:
-    """Returns a process that removes what is left of Ray once its input closes, as it does however the driver ends."""
-    groups, popen = list[int](), services.ConsolePopen
+    """Starts a local Ray, and returns a process that cleans up after it.
+
+    That process waits for its standard input to close, which happens even if the driver is killed.
+    """
+    process_groups: list[int] = []
+    popen = services.ConsolePopen
 
     def in_own_session(*arguments: Any, **options: Any) -> Any:
-        """So that a signal to the driver's group leaves time to save."""
+        """Starts a Ray process outside the driver's process group, so that a signal leaves time to save."""
         process = popen(*arguments, **options, start_new_session=True)
-        groups.append(process.pid)
+        process_groups.append(process.pid)
         return process
 
     try:
@@ -63,8 +69,12 @@ def _start() -> subprocess.Popen[bytes]:
         root = Path(get_default_system_temp_dir()).absolute()
         root.mkdir(parents=True, exist_ok=True)
         private_folder = tempfile.mkdtemp(prefix="ray", dir=root)
-        # The API server asks cloud metadata addresses where it is, even with usage reports off.
-        with mock.patch.object(Node, "start_api_server"), mock.patch.object(services, "ConsolePopen", in_own_session):
+        # Ray has no option for either of these. It starts its API server even without a dashboard, and that server
+        # queries cloud metadata addresses even with usage reports off. It starts every process through ConsolePopen.
+        with (
+            replaced_attribute(Node, "start_api_server", lambda *_, **__: None),
+            replaced_attribute(services, "ConsolePopen", in_own_session),
+        ):
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -77,8 +87,8 @@ def _start() -> subprocess.Popen[bytes]:
             f"Cannot start Ray: {first_line(error)}\n"
             "It needs a writable folder with a short path. Set RAY_TMPDIR to one, such as /tmp."
         ) from error
-    # After a SIGKILL of the driver, Ray's agents would spin for a minute, trying to tell a server that has gone.
-    script = "read _; " + "; ".join(f"kill -9 -{group} 2>/dev/null" for group in groups)
+    # After a SIGKILL of the driver, Ray's agents would spin for a minute, trying to reach a server that is gone.
+    script = "read _; " + "; ".join(f"kill -9 -{group} 2>/dev/null" for group in process_groups)
     command = ["/bin/sh", "-c", f'{script}; rm -rf -- "$0"', private_folder]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 

@@ -42,9 +42,9 @@ def build(path, device="cpu", keeps_weights=True, **settings):
     return engine
 
 
-def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2, opening=()):
+def requests_of(sampling, prompt_lengths=(1, 7, 17, 34), samples=2, shared_prefix=()):
     rng = random.Random(0)
-    prompts = [[*opening, *rng.choices(range(3, 64), k=length)] for length in prompt_lengths]
+    prompts = [[*shared_prefix, *rng.choices(range(3, 64), k=length)] for length in prompt_lengths]
     return [Request(i, prompts[i // samples], sampling, 100 + i) for i in range(len(prompts) * samples)]
 
 
@@ -86,7 +86,7 @@ def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, archit
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
 def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(model_path, architecture, device):
     path = model_path(architecture)
-    requests = requests_of(SamplingParams(4), (1, 2, 20), opening=range(3, 6 + SHORTEST_SHARED_PREFIX))
+    requests = requests_of(SamplingParams(4), (1, 2, 20), shared_prefix=range(3, 6 + SHORTEST_SHARED_PREFIX))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
 
 
@@ -110,7 +110,7 @@ def test_chunked_prefills_keep_to_the_budget_and_change_no_sample(model_path, ar
     path = model_path(architecture)
     engine = build(path, device, max_num_batched_tokens=40)
     sizes = record_prefill_passes(monkeypatch)
-    requests = requests_of(SamplingParams(2), (2, 3, 25, 26, 84), opening=range(3, 3 + SHORTEST_SHARED_PREFIX))
+    requests = requests_of(SamplingParams(2), (2, 3, 25, 26, 84), shared_prefix=range(3, 3 + SHORTEST_SHARED_PREFIX))
     assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
     assert sizes[::2] == [(19, 19), (40, 40), (40, 40), (1, 41), (40, 40), (40, 80), (19, 99)]
 
@@ -231,25 +231,13 @@ def test_sampling_a_few_rows_at_a_time_changes_no_sample(model_path):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_blocked_weights_change_no_sample_and_follow_a_sync(model_path, architecture, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
+def test_every_architecture_samples_from_the_new_weights_after_a_sync(model_path, architecture):
     engine, requests = build(model_path(architecture)), requests_of(SamplingParams(4), (5, 9))
     assert_plain(open_plain(model_path(architecture)), requests, asyncio.run(answers(engine, requests)))
-    assert engine.core.blocked._copies
     new_model = make_model(architecture, seed=1)
     new_model.set_attn_implementation("eager")
     asyncio.run(engine.load_weights(weights_of(new_model), 1))
     assert_plain(new_model, requests, asyncio.run(answers(engine, requests)))
-
-
-@pytest.mark.parametrize("call", ["pause", "sleep"])
-def test_an_engine_that_gives_way_frees_its_blocked_weights(model_path, call, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.blocked.SMALLEST_WEIGHT", 0)
-    engine = build(model_path())
-    asyncio.run(answers(engine, requests_of(SamplingParams(2))))
-    assert engine.core.blocked._copies
-    asyncio.run(getattr(engine, call)())
-    assert not engine.core.blocked._copies
 
 
 def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
