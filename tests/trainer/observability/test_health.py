@@ -39,7 +39,11 @@ def test_a_finding_is_said_once_even_across_a_resume_and_never_ends_a_run(run, c
     for steps in (21, 23):
         folder = run(*settings, f"trainer.total_training_steps={steps}", reward=reward)
     (finding,) = read_lines(folder / "findings.jsonl")
-    assert (finding["step"], finding["kind"], finding["subject"]) == (20, "dead_reward", MARKUP)
+    assert (finding["step"], finding["kind"], finding["subject"]) == (
+        20,
+        "dead_reward",
+        MARKUP.replace("\x1b", "\\x1b"),
+    )
     output = capsys.readouterr().out
     assert output.count("Finding: dead_reward at step 20") == 1 and "[red]<b>" in output and "\x1b" not in output
     assert "A sample:" in output and "dead_reward at step 20" in (folder / "report.html").read_text()

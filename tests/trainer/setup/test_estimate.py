@@ -91,7 +91,7 @@ def test_the_text_has_every_phase_and_calls_the_time_an_estimate(arguments):
     for words in ("Generation", "Weight sync", "Reference", "Reward model", "Critic's update", "Host memory"):
         assert f"\n  {words}" in text
     assert "an estimate, not a measurement" in text and "at the speed of the L40S" in text
-    assert f"3 checkpoints of {2 * 12 * 494e6 / 2**30:.1f} GiB" in text
+    assert f"4 checkpoints of {2 * 12 * 494e6 / 2**30:.1f} GiB" in text  # three regular ones and a recovery one
 
 
 def test_a_pipeline_has_a_plan_for_each_side_and_a_validation_has_no_update(arguments):
