@@ -1,1 +1,1 @@
-"""The formulas, as small pure functions."""
+"""The RL formulas, as small pure functions: advantages, losses, KL terms and schedules."""

@@ -12,7 +12,10 @@ from rlcore.settings.kinds import AggregationMode
 
 
 def loss_weights(mini_batch: Batch, mode: AggregationMode, scale_factor: float) -> Tensor:
-    """[response tokens], 0 where masked. A sequence is an episode, and a fully masked one counts too."""
+    """Returns each token's weight in the loss of the mini-batch, 0 where masked: [response tokens].
+
+    The "seq" modes treat each episode as one sequence. A fully masked episode still counts in the divisor.
+    """
     mask = mini_batch.loss_mask.float()
     sequences = mini_batch.episode_count
     divisor: Tensor | float

@@ -14,9 +14,10 @@ from rlcore.settings.schema.algorithm import CorrectionSettings
 def importance_ratios(
     old_logprobs: Tensor, sampler_logprobs: Tensor, mask: Tensor, episodes: Tensor, settings: CorrectionSettings
 ) -> Tensor:
-    """The trainer's probability over the sampler's, before the cap, of each token or of the episode that it is in.
+    """Returns the trainer's probability over the sampler's, before truncation: [tokens].
 
-    All tensors are [tokens], of whole episodes. `episodes` gives each token's episode, and `mask` the trained tokens.
+    With `rollout_is=sequence`, every token gets the ratio of its whole episode. All arguments are [tokens] and cover
+    complete episodes. `episodes` is each token's episode number, and `mask` is true for trained tokens.
     """
     log_ratio = torch.where(mask, old_logprobs - sampler_logprobs, 0)
     if settings.rollout_is == "sequence":
@@ -27,7 +28,10 @@ def importance_ratios(
 
 
 def averaging_shares(batch: Batch, settings: CorrectionSettings) -> Tensor:
-    """Each token's share [response tokens] in a mean of the weights, which is over trained tokens or episodes."""
+    """Returns each token's weight in an average of the importance weights: [response tokens].
+
+    The average is over trained tokens, or over episodes with `rollout_is=sequence`.
+    """
     shares = batch.loss_mask.float()
     if settings.rollout_is == "sequence":
         shares = shares / batch.per_token(batch.per_episode_sum(shares).clamp(min=1))
@@ -35,7 +39,10 @@ def averaging_shares(batch: Batch, settings: CorrectionSettings) -> Tensor:
 
 
 def importance_divisor(batch: Batch, settings: CorrectionSettings) -> float:
-    """What a step's weights are divided by: their mean with batch normalisation, which reads `old_logprobs`, else 1."""
+    """Returns the number that a step's importance weights are divided by.
+
+    With batch normalisation it is their mean, and the batch must have the column `old_logprobs`. Otherwise it is 1.
+    """
     if not (settings.normalizes_weights and batch.loss_mask.any()):
         return 1.0
     ratios = importance_ratios(

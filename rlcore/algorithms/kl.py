@@ -1,4 +1,4 @@
-"""Estimates of the KL divergence from the reference, for each token."""
+"""Per-token estimators of the KL divergence between the policy and the reference model."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,12 @@ from torch import Tensor
 
 
 def _half_square(log_ratio: Tensor) -> Tensor:
+    """The k2 estimator. `log_ratio` and the result are [tokens]."""
     return log_ratio.square() / 2
 
 
 def _low_variance(log_ratio: Tensor) -> Tensor:
+    """The k3 estimator, clamped for numerical stability. `log_ratio` and the result are [tokens]."""
     inverse = (-log_ratio).clamp(-20, 20)
     return (inverse.exp() - inverse - 1).clamp(-10, 10)
 
@@ -23,7 +25,10 @@ _FORMS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, form: str) -> Tensor:
-    """All [tokens]. A form that ends in `+` keeps its value and takes k2's unbiased gradient."""
+    """Estimates the KL divergence at each token. Both log-probs and the result are [tokens].
+
+    A `form` that ends in `+` has the value of the plain form and the gradient of k2, which is unbiased.
+    """
     log_ratio = logprobs - ref_logprobs
     value = _FORMS[form.removesuffix("+")](log_ratio)
     if not form.endswith("+"):

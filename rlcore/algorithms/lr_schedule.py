@@ -1,4 +1,4 @@
-"""The learning rate of each step. It moves once a step, not once a mini-batch."""
+"""The learning rate schedule. The rate changes once per training step, not once per mini-batch."""
 
 import math
 
@@ -12,15 +12,16 @@ def warmup_steps(optim: OptimSettings, total_steps: int) -> int:
 
 
 def learning_rate(optim: OptimSettings, step: int, total_steps: int) -> float:
-    """`step` counts from 1. As in verl, a warm-up's first step is at the schedule's floor."""
-    cosine, warmup = optim.lr_scheduler_type == "cosine", warmup_steps(optim, total_steps)
-    done = step if cosine and not optim.zero_indexed_step else step - 1
-    if done < warmup:
-        height = done / warmup
+    """Returns the learning rate at `step`, which counts from 1. As in verl, warm-up starts at the minimum rate."""
+    cosine = optim.lr_scheduler_type == "cosine"
+    warmup = warmup_steps(optim, total_steps)
+    schedule_step = step if cosine and not optim.zero_indexed_step else step - 1
+    if schedule_step < warmup:
+        fraction = schedule_step / warmup
     elif cosine:
-        progress = (done - warmup) / max(total_steps - warmup, 1)
-        height = (1 + math.cos(2 * math.pi * optim.num_cycles * progress)) / 2
+        progress = (schedule_step - warmup) / max(total_steps - warmup, 1)
+        fraction = (1 + math.cos(2 * math.pi * optim.num_cycles * progress)) / 2
     else:
-        height = 1.0
-    floor = optim.min_lr_ratio if cosine else 0.0
-    return optim.lr * (floor + (1 - floor) * height)
+        fraction = 1.0
+    min_ratio = optim.min_lr_ratio if cosine else 0.0
+    return optim.lr * (min_ratio + (1 - min_ratio) * fraction)

@@ -1,7 +1,7 @@
-"""What a trained model minimises.
+"""The losses that the actor and the critic minimise.
 
-The driver prepares a whole mini-batch. After that the loss is a weighted sum over tokens, so workers may take
-the episodes in any parts.
+The driver calls `prepare` on a whole mini-batch. After that the loss is a weighted sum over tokens, so the episodes can
+be divided among ranks and micro-batches in any way without changing it.
 """
 
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ def needs_old_logprobs(settings: Settings, actor_updates: int) -> bool:
         return False
     if settings.algorithm.use_kl_in_reward or actor_updates > 1:
         return True
-    loss = POLICY_LOSSES.get(settings.actor_rollout_ref.actor.policy_loss.loss_mode)  # an estimate loads no plugins
+    loss = POLICY_LOSSES.get(settings.actor_rollout_ref.actor.policy_loss.loss_mode)  # None for an unloaded plugin
     picks_tokens = loss is not None and loss.pick is not None
     return actor_updates == 1 and (picks_tokens or settings.correction.normalizes_weights)
 
@@ -62,25 +62,27 @@ def with_effective_sample_sizes(metrics: Metrics) -> Metrics:
 
 
 def sampler_gaps(own: Tensor, sampled: Tensor) -> dict[str, Tensor]:
-    """From the trainer's and the sampler's log-probs to their distances, by metric. All are [tokens]."""
+    """Returns how far the trainer's log-probs (`own`) are from the sampler's, by metric name. All are [tokens]."""
     return {"training/rollout_probs_diff_mean": (own.exp() - sampled.exp()).abs(), GAP_METRIC: (own - sampled).abs()}
 
 
 class Objective(Protocol):
+    """A loss in two parts: `prepare` runs on the driver, and the call runs on a worker for each micro-batch."""
+
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
         """Adds the columns that depend on the whole mini-batch. `live` marks the tokens that may have a gradient."""
 
     def __call__(self, outputs: tuple[Tensor, ...], columns: Columns) -> Result:
-        """`outputs` are the model's, each [tokens] in float32."""
+        """Returns a micro-batch's share of the loss and metrics. The model's `outputs` are each [tokens], float32."""
 
 
 @dataclass(frozen=True)
 class ActorObjective:
-    """Policy loss, entropy bonus and KL loss.
+    """The actor's loss: the policy loss, minus the entropy bonus, plus the KL loss.
 
-    It reads `advantages` and `sampler_logprobs`, and `ref_logprobs` with a KL loss. Without `old_logprobs`, this is
-    the step's only update, or the sampler's stand in for them.
-    Importance weights apply to the policy loss alone.
+    It reads the columns `advantages` and `sampler_logprobs`, and `ref_logprobs` if there is a KL loss. The column
+    `old_logprobs` is absent if this is the step's only update, or in bypass mode, where the sampler's log-probs replace
+    it. Importance weights apply only to the policy loss.
     """
 
     settings: ActorSettings
@@ -92,38 +94,50 @@ class ActorObjective:
     ratio_moments: bool = False
 
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
-        settings, columns, mask = self.settings, mini_batch.columns, mini_batch.loss_mask
-        mode, scale = settings.loss_agg_mode, settings.loss_scale_factor or self.response_limit
-        old = columns.get("old_logprobs", columns["sampler_logprobs"])
-        picked = picked_tokens(self.policy_loss, columns["advantages"], old, mask, settings, seed)
-        always = bool(settings.entropy_coeff or self.kl_coefficient or not self.policy_loss.needs_advantage)
-        weights = loss_weights(mini_batch, mode, scale)
-        fixed = names.FIXED_AGGREGATION.get(settings.policy_loss.loss_mode)
+        settings = self.settings
+        columns = mini_batch.columns
+        mask = mini_batch.loss_mask
+        scale = settings.loss_scale_factor or self.response_limit
+        old_logprobs = columns.get("old_logprobs", columns["sampler_logprobs"])
+        picked = picked_tokens(self.policy_loss, columns["advantages"], old_logprobs, mask, settings, seed)
+        every_token_has_gradient = bool(
+            settings.entropy_coeff or self.kl_coefficient or not self.policy_loss.needs_advantage
+        )
+        weights = loss_weights(mini_batch, settings.loss_agg_mode, scale)
+        fixed_mode = names.FIXED_AGGREGATION.get(settings.policy_loss.loss_mode)
         if self.correction.rollout_is:
             mini_batch = mini_batch.with_columns(importance_shares=averaging_shares(mini_batch, self.correction))
         return mini_batch.with_columns(
             loss_weights=weights,
-            policy_weights=loss_weights(mini_batch, fixed, scale) if fixed else weights,
+            policy_weights=loss_weights(mini_batch, fixed_mode, scale) if fixed_mode else weights,
             mean_weights=loss_weights(mini_batch, "token-mean", scale),
             episodes=mini_batch.episode_of_token.int(),
             picked=picked,
-            live=mask & ((columns["advantages"] != 0) | picked | always),
+            live=mask & ((columns["advantages"] != 0) | picked | every_token_has_gradient),
         )
 
     def __call__(self, outputs: tuple[Tensor, ...], columns: Columns) -> Result:
-        (logprobs, entropy), settings, sampled = outputs, self.settings, columns["sampler_logprobs"]
-        own = columns.get("old_logprobs", logprobs.detach())
-        old = sampled if self.correction.bypass_mode else own
-        mask = columns["mean_weights"] > 0
-        inputs = PolicyInputs(logprobs, old, columns["advantages"], mask, columns["episodes"], columns["picked"])
+        logprobs, entropy = outputs
+        settings = self.settings
+        sampler_logprobs = columns["sampler_logprobs"]
+        trainer_logprobs = columns.get("old_logprobs", logprobs.detach())
+        inputs = PolicyInputs(
+            logprobs=logprobs,
+            old_logprobs=sampler_logprobs if self.correction.bypass_mode else trainer_logprobs,
+            advantages=columns["advantages"],
+            mask=columns["mean_weights"] > 0,
+            _episodes=columns["episodes"],
+            _picked=columns["picked"],
+        )
         policy = self._policy(inputs)
 
-        means = {f"actor/{name}": values for name, values in ({"ppo_kl": -inputs.log_ratio} | policy.metrics).items()}
-        means |= sampler_gaps(own, sampled)
+        policy_metrics = {"ppo_kl": -inputs.log_ratio} | policy.metrics
+        means = {f"actor/{name}": values for name, values in policy_metrics.items()}
+        means |= sampler_gaps(trainer_logprobs, sampler_logprobs)
         if "sum" in settings.loss_agg_mode:  # actor/entropy then grows with the length
             means["actor/token_entropy"] = entropy
         if self.ratio_moments:
-            ratio = (own - sampled).clamp(-20, 20).exp()
+            ratio = (trainer_logprobs - sampler_logprobs).clamp(-20, 20).exp()
             means |= {_RATIO_MEAN: ratio, _RATIO_MEAN_SQUARE: ratio.square()}
         metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
 
@@ -144,7 +158,7 @@ class ActorObjective:
         return loss, metrics
 
     def _importance_weights(self, inputs: PolicyInputs, columns: Columns) -> tuple[Tensor, dict[str, Tensor]]:
-        """The weights [tokens], which have no gradient, and this micro-batch's share of their metrics."""
+        """Returns the truncated importance weights [tokens], with no gradient, and their share of the metrics."""
         ratios = importance_ratios(
             old_logprobs=inputs.old_logprobs,
             sampler_logprobs=columns["sampler_logprobs"],
@@ -162,8 +176,10 @@ class ActorObjective:
         return weights / self.importance_divisor, metrics
 
     def _policy(self, inputs: PolicyInputs) -> PolicyOutputs:
-        name, options = self.settings.policy_loss.loss_mode, self.settings.policy_loss.loss_kwargs
-        result = self.policy_loss.compute(inputs, self.settings, **({} if name in names.POLICY_LOSSES else options))
+        """Calls the configured policy loss, and checks what it returns."""
+        name = self.settings.policy_loss.loss_mode
+        options = {} if name in names.POLICY_LOSSES else self.settings.policy_loss.loss_kwargs
+        result = self.policy_loss.compute(inputs, self.settings, **options)
         policy = result if isinstance(result, PolicyOutputs) else PolicyOutputs(result)
         for values in (policy.loss, *policy.metrics.values()):
             if not isinstance(values, Tensor) or values.shape != inputs.logprobs.shape:
@@ -178,13 +194,14 @@ class ActorObjective:
 
 @dataclass(frozen=True)
 class CriticObjective:
-    """The clipped value loss. It reads `returns`, and `values` from before this step's updates."""
+    """The critic's clipped value loss. It reads the columns `returns` and `values` (from before the step's updates)."""
 
     settings: CriticSettings
     response_limit: int
 
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
-        mode, scale = self.settings.loss_agg_mode, self.settings.loss_scale_factor or self.response_limit
+        mode = self.settings.loss_agg_mode
+        scale = self.settings.loss_scale_factor or self.response_limit
         return mini_batch.with_columns(
             loss_weights=loss_weights(mini_batch, mode or "token-mean", scale),
             mean_weights=loss_weights(mini_batch, "token-mean", scale),
@@ -192,9 +209,13 @@ class CriticObjective:
         )
 
     def __call__(self, outputs: tuple[Tensor, ...], columns: Columns) -> Result:
-        (values,), old, returns, reach = outputs, columns["values"], columns["returns"], self.settings.cliprange_value
-        plain, clipped = (values - returns).square(), (values.clamp(old - reach, old + reach) - returns).square()
-        loss = (torch.maximum(plain, clipped) * columns["loss_weights"]).sum() / 2
-        means = {"critic/vf_clipfrac": clipped > plain, "critic/vpred_mean": values}
-        metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
+        (values,) = outputs
+        old_values = columns["values"]
+        returns = columns["returns"]
+        clip_range = self.settings.cliprange_value
+        unclipped = (values - returns).square()
+        clipped = (values.clamp(old_values - clip_range, old_values + clip_range) - returns).square()
+        loss = (torch.maximum(unclipped, clipped) * columns["loss_weights"]).sum() / 2
+        means = {"critic/vf_clipfrac": clipped > unclipped, "critic/vpred_mean": values}
+        metrics = {name: (per_token * columns["mean_weights"]).sum() for name, per_token in means.items()}
         return loss, metrics | {"critic/vf_loss": loss}

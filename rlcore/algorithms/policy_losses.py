@@ -1,4 +1,4 @@
-"""Policy losses: from one micro-batch's log-probs and advantages to a loss for each token."""
+"""Policy losses. Each turns a micro-batch's log-probs and advantages into a loss for each token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,18 +11,18 @@ from rlcore.settings.schema.roles import ActorSettings
 
 @dataclass(frozen=True)
 class PolicyInputs:
-    """Whole episodes, with their response tokens laid end to end. Every field is [tokens]."""
+    """What a policy loss is given: complete episodes, with their response tokens concatenated. All are [tokens]."""
 
     logprobs: Tensor  # with a gradient
     old_logprobs: Tensor  # before this step's updates
     advantages: Tensor
     mask: Tensor  # true where a token is trained on
     _episodes: Tensor  # the number of each token's episode
-    _picked: Tensor | None = None  # by the loss's `pick`
+    _picked: Tensor | None = None  # true for the tokens that `PolicyLoss.pick` selected
 
     @property
     def log_ratio(self) -> Tensor:
-        """Of the new probability to the old, clamped so that the ratio stays finite."""
+        """The log of the new probability over the old, clamped so that the ratio stays finite: [tokens]."""
         return (self.logprobs - self.old_logprobs).clamp(-20, 20)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
@@ -42,9 +42,11 @@ class PolicyOutputs:
 
 @dataclass(frozen=True)
 class PolicyLoss:
+    """A policy loss function, and what the trainer must know about it."""
+
     compute: Callable[..., PolicyOutputs | Tensor]  # from `PolicyInputs` and `ActorSettings`
-    needs_advantage: bool = True  # a token with none, unless it is picked, has no gradient
-    # Marks tokens of a whole mini-batch, from their covariances [trained tokens], before it is split.
+    needs_advantage: bool = True  # whether a token with advantage 0 has no gradient, unless it is picked
+    # Selects tokens of a whole mini-batch before it is split. It maps their covariances [trained tokens] to indices.
     pick: Callable[[Tensor, ActorSettings, torch.Generator], Tensor] | None = None
 
 
@@ -58,44 +60,49 @@ def vanilla(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
 
 
 def gspo(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
-    """Each token has its response's geometric mean ratio, and its own gradient."""
-    fixed = inputs.logprobs.detach()
-    log_ratio = inputs.sequence_mean(fixed - inputs.old_logprobs) + (inputs.logprobs - fixed)
+    """GSPO: clips the geometric mean of the episode's ratios, while each token keeps its own gradient."""
+    detached = inputs.logprobs.detach()
+    log_ratio = inputs.sequence_mean(detached - inputs.old_logprobs) + (inputs.logprobs - detached)
     return _clipped(log_ratio.clamp(max=10).exp(), inputs.advantages, settings)
 
 
 def cispo(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
-    """Clips the weight, and keeps every token's gradient."""
-    (low, high), ratio = settings.clip_bounds, inputs.log_ratio.detach().exp()
+    """CISPO: clips the importance weight instead of the loss, so that every token keeps its gradient."""
+    low, high = settings.clip_bounds
+    ratio = inputs.log_ratio.detach().exp()
     weight = ratio.clamp(1 - low, 1 + high)
     return PolicyOutputs(-weight * inputs.advantages * inputs.logprobs, {"pg_clipfrac": weight != ratio})
 
 
 def sapo(inputs: PolicyInputs, settings: ActorSettings) -> Tensor:
-    """A smooth gate in the place of the clip."""
+    """SAPO: replaces PPO's hard clip with a smooth sigmoid gate."""
     sharpness = torch.where(inputs.advantages > 0, settings.tau_pos, settings.tau_neg)
     return -inputs.advantages * 4 / sharpness * torch.sigmoid(sharpness * (inputs.log_ratio.exp() - 1))
 
 
 def gpg(inputs: PolicyInputs, _: ActorSettings) -> Tensor:
+    """The plain policy gradient loss, with no ratio and no clipping."""
     return -inputs.advantages * inputs.logprobs
 
 
 def geo_mean(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
-    """Each token has its whole response's loss, so their mean is that."""
-    (low, high), log_ratio = settings.clip_bounds, inputs.logprobs - inputs.old_logprobs
+    """GMPO: uses the geometric mean of an episode's clipped ratios. Every token gets the loss of its episode."""
+    low, high = settings.clip_bounds
+    log_ratio = inputs.logprobs - inputs.old_logprobs
     bounded = torch.where(inputs.advantages < 0, log_ratio.clamp(min=-low), log_ratio.clamp(max=high))
     ratio = inputs.sequence_mean(bounded).clamp(max=20).exp()
     return PolicyOutputs(-inputs.sequence_mean(inputs.advantages) * ratio, {"pg_clipfrac": bounded != log_ratio})
 
 
 def clip_cov(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
+    """Clip-Cov: PPO's clipped loss, with no loss for the picked tokens."""
     assert inputs._picked is not None
     loss = _clipped(inputs.log_ratio.exp(), inputs.advantages, settings).loss
     return PolicyOutputs(loss * ~inputs._picked, {"pg_clipfrac": inputs._picked})
 
 
 def kl_cov(inputs: PolicyInputs, settings: ActorSettings) -> Tensor:
+    """KL-Cov: the unclipped loss, plus a penalty that holds the picked tokens close to the old policy."""
     assert inputs._picked is not None
     penalty = settings.policy_loss.ppo_kl_coef * inputs.log_ratio.abs()
     return -inputs.advantages * inputs.log_ratio.exp() + penalty * inputs._picked
@@ -104,36 +111,46 @@ def kl_cov(inputs: PolicyInputs, settings: ActorSettings) -> Tensor:
 def picked_tokens(
     loss: PolicyLoss, advantages: Tensor, logprobs: Tensor, mask: Tensor, settings: ActorSettings, seed: int
 ) -> Tensor:
-    """All [tokens], of a whole mini-batch."""
+    """Returns a mask of the tokens that `loss.pick` selects by the covariance of advantage and log-prob.
+
+    All tensors are [tokens], and cover a whole mini-batch.
+    """
     picked = torch.zeros_like(mask)
     if loss.pick and mask.any():
-        advantages, logprobs = advantages[mask], logprobs[mask]
+        advantages = advantages[mask]
+        logprobs = logprobs[mask]
         covariances = (advantages - advantages.mean()) * (logprobs - logprobs.mean())
-        picked[mask.nonzero()[loss.pick(covariances, settings, torch.Generator().manual_seed(seed)), 0]] = True
+        indices = loss.pick(covariances, settings, torch.Generator().manual_seed(seed))
+        picked[mask.nonzero()[indices, 0]] = True
     return picked
 
 
-def _some_within_bounds(covariances: Tensor, settings: ActorSettings, generator: torch.Generator) -> Tensor:
+def _pick_randomly_within_bounds(covariances: Tensor, settings: ActorSettings, generator: torch.Generator) -> Tensor:
+    """Returns the indices of a random sample of the `covariances` [trained tokens] that are within the bounds."""
     options = settings.policy_loss
-    # Every token gets a lot, so one that rounding moves over a bound does not change the others' chances.
+    # Shuffle all tokens before filtering, so that rounding one across a bound does not reorder the others.
     order = torch.randperm(len(covariances), generator=generator)
     within = (options.clip_cov_lb < covariances) & (covariances < options.clip_cov_ub)
-    return order[within[order]][: max(int(options.clip_cov_ratio * len(covariances)), 1)]
+    count = max(int(options.clip_cov_ratio * len(covariances)), 1)
+    return order[within[order]][:count]
 
 
-def _the_largest(covariances: Tensor, settings: ActorSettings, _: torch.Generator) -> Tensor:
-    return covariances.topk(max(int(settings.policy_loss.kl_cov_ratio * len(covariances)), 1)).indices
+def _pick_largest(covariances: Tensor, settings: ActorSettings, _: torch.Generator) -> Tensor:
+    """Returns the indices of the largest `covariances` [trained tokens]."""
+    count = max(int(settings.policy_loss.kl_cov_ratio * len(covariances)), 1)
+    return covariances.topk(count).indices
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, settings: ActorSettings) -> PolicyOutputs:
-    """Both [tokens]."""
+    """Computes PPO's clipped surrogate loss. `ratio` and `advantages` are [tokens]."""
     low, high = settings.clip_bounds
-    unclipped, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
+    unclipped = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - low, 1 + high)
     return PolicyOutputs(torch.maximum(unclipped, clipped), {"pg_clipfrac": clipped > unclipped})
 
 
 POLICY_LOSSES = {
     **{function.__name__: PolicyLoss(function) for function in (vanilla, gspo, cispo, sapo, gpg, geo_mean)},
-    "clip_cov": PolicyLoss(clip_cov, pick=_some_within_bounds),
-    "kl_cov": PolicyLoss(kl_cov, pick=_the_largest),
+    "clip_cov": PolicyLoss(clip_cov, pick=_pick_randomly_within_bounds),
+    "kl_cov": PolicyLoss(kl_cov, pick=_pick_largest),
 }

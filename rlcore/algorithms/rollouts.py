@@ -1,4 +1,4 @@
-"""What an estimator is given, and the sums over groups and episodes that it may need."""
+"""The input of an advantage estimator, with helpers for sums over groups and episodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,61 +12,62 @@ from rlcore.batching.batch import Batch
 
 @dataclass(frozen=True)
 class Rollouts:
-    """A step's episodes, with the response tokens of all their rows laid end to end. Numbers are float64."""
+    """One step's episodes, with the response tokens of all their rows concatenated. Numbers are float64."""
 
     _batch: Batch
     scores: Tensor  # [episodes], before any KL penalty
     penalties: Tensor | None = None  # [tokens], the KL penalty
-    greedy_rewards: Tensor | None = None  # [episodes], of the greedy response to each one's prompt
-    values: Tensor | None = None  # [tokens], the critic's
-    sampled_lengths: Tensor | None = None  # [episodes], if some response tokens were not sampled
+    greedy_rewards: Tensor | None = None  # [episodes], the reward of the greedy response to the same prompt
+    values: Tensor | None = None  # [tokens], the critic's predictions
+    sampled_lengths: Tensor | None = None  # [episodes], sampled tokens only, if that differs from `lengths`
 
     @property
     def groups(self) -> Tensor:
-        """[episodes]. The samples of one prompt have one number, and are neighbours."""
+        """Each episode's group number: [episodes]. The episodes of one prompt share a number and are adjacent."""
         return self._batch.episode_groups
 
     @property
     def mask(self) -> Tensor:
-        """[tokens], true where a token is trained on."""
+        """True where a token is trained on: [tokens]."""
         return self._batch.loss_mask
 
     @property
     def lengths(self) -> Tensor:
-        """[episodes], in response tokens, masked or not."""
+        """The number of response tokens in each episode, masked or not: [episodes]."""
         return self._batch.episode_lengths
 
     @cached_property
     def _trained_tokens(self) -> Tensor:
-        """[episodes], the number of trained tokens in each."""
+        """The number of trained tokens in each episode: [episodes]."""
         return self._batch.per_episode_sum(self.mask.long())
 
     @cached_property
     def rewards(self) -> Tensor:
-        """[episodes]: the score less the KL penalty."""
+        """Each episode's score minus its KL penalty: [episodes]."""
         return self.scores if self.penalties is None else self.scores - self._batch.per_episode_sum(self.penalties)
 
     @cached_property
     def token_rewards(self) -> Tensor:
-        """[tokens]: the score at an episode's last trained token, less each token's KL penalty.
+        """The score at each episode's last trained token, minus each token's KL penalty: [tokens].
 
-        On a masked token the score would be lost to every return. An episode that has no trained token has it last.
+        Returns skip masked tokens, so a score placed on one would be lost. If an episode has no trained token, its
+        score goes on its last token.
         """
-        places = self.lengths.cumsum(0) - 1
+        indices = self.lengths.cumsum(0) - 1
         is_trained = self._trained_tokens > 0
-        trained_places = self.mask.nonzero()[:, 0]
-        places[is_trained] = trained_places[self._trained_tokens.cumsum(0)[is_trained] - 1]
+        trained_indices = self.mask.nonzero()[:, 0]
+        indices[is_trained] = trained_indices[self._trained_tokens.cumsum(0)[is_trained] - 1]
         rewards = self.scores.new_zeros(len(self.mask)) if self.penalties is None else -self.penalties
-        return rewards.index_add(0, places, self.scores)
+        return rewards.index_add(0, indices, self.scores)
 
     def per_token(self, values: Tensor) -> Tensor:
-        """From [episodes] to [tokens]."""
+        """Gives each token its episode's entry of `values` [episodes]: [tokens]."""
         return self._batch.per_token(values)
 
     def by_group(self, function: Callable[..., Tensor | float], *values: Tensor) -> Tensor:
-        """Calls `function` with each group's part of `values`, each [episodes]. Returns [episodes].
+        """Calls `function` with each group's slice of `values`, each [episodes], and joins the results: [episodes].
 
-        It returns a number for each member, or one for all.
+        `function` returns a number for each member of the group, or one number for all of them.
         """
         sizes = self.groups.unique_consecutive(return_counts=True)[1].tolist()
         parts = zip(*(tensor.split(sizes) for tensor in values), strict=True)
@@ -81,19 +82,22 @@ class Rollouts:
         return (values - trained[0] - shifted.mean()) / (shifted.var() + 1e-8).sqrt()
 
     def sum_to_go(self, values: Tensor, discount: float = 1.0) -> Tensor:
-        """Each trained token's entry of `values` [tokens], plus the discounted ones after it in its episode."""
-        sums, order = values[self.mask], self._trained_tokens.argsort(descending=True)
-        lasts, lengths = (self._trained_tokens.cumsum(0) - 1)[order], self._trained_tokens[order].tolist()
-        longer = len(lengths)
-        for back in range(1, max(lengths, default=0)):
-            while lengths[longer - 1] <= back:
-                longer -= 1
-            places = lasts[:longer] - back
-            sums[places] += discount * sums[places + 1]
+        """Returns, for each trained token, the discounted sum of `values` [tokens] to its episode's end: [tokens]."""
+        sums = values[self.mask]
+        longest_first = self._trained_tokens.argsort(descending=True)
+        last_indices = (self._trained_tokens.cumsum(0) - 1)[longest_first]
+        lengths = self._trained_tokens[longest_first].tolist()
+        # Walk backwards through all episodes at once. The first `active` of them are long enough to go on.
+        active = len(lengths)
+        for distance_from_end in range(1, max(lengths, default=0)):
+            while lengths[active - 1] <= distance_from_end:
+                active -= 1
+            indices = last_indices[:active] - distance_from_end
+            sums[indices] += discount * sums[indices + 1]
         return torch.zeros_like(values).masked_scatter(self.mask, sums)
 
     def following(self, values: Tensor) -> Tensor:
-        """The next trained token's entry of `values` [tokens], and 0 at an episode's end."""
+        """Gives each trained token the next one's entry of `values` [tokens], or 0 at an episode's end: [tokens]."""
         shifted = values[self.mask].roll(-1)
         shifted[self._trained_tokens.cumsum(0)[self._trained_tokens > 0] - 1] = 0
         return torch.zeros_like(values).masked_scatter(self.mask, shifted)

@@ -1,4 +1,4 @@
-"""Which samples are trained on, and what their length does to their reward."""
+"""Length-based reward shaping, the group filter and resampling."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +15,16 @@ _TRAINED_REWARD = ("reward", "seq_reward", "seq_final_reward")
 
 
 def shape_reward(episode: Episode, settings: Settings) -> Episode:
-    """Length never raises a reward, so the discount and `zero_reward` leave a negative one as it is.
+    """Returns the episode with the length discount, the truncation rule and the overlong penalty applied.
 
-    The overlong penalty comes last, or being cut off would pay more than stopping just in time.
+    Length must never raise a reward, so the discount and `zero_reward` leave a negative score unchanged. The overlong
+    penalty is applied last. Otherwise a truncated response could earn more than one that stops just in time.
     """
-    algorithm, overlong, grade = settings.algorithm, settings.reward.overlong_buffer, episode.grade
-    length, parts = len(episode.sampled_ids), grade.parts
+    algorithm = settings.algorithm
+    overlong = settings.reward.overlong_buffer
+    grade = episode.grade
+    length = len(episode.sampled_ids)
+    parts = grade.parts
     score = min(grade.score, grade.score * algorithm.reward_discount**length)
     if algorithm.cut_off.zero_reward and episode.truncated:
         score = min(score, 0.0)
@@ -32,17 +36,18 @@ def shape_reward(episode: Episode, settings: Settings) -> Episode:
 
 
 def ties(group: Sequence[Episode], settings: Settings) -> bool:
-    """Whether all that were graded have one value of the filter's metric, and so have nothing to teach."""
+    """Returns whether all graded episodes have the same value of the filter's metric, and so give no signal."""
     metric = settings.algorithm.filter_groups.metric
 
     def value(episode: Episode) -> float:
-        grade, shaped = episode.grade, shape_reward(episode, settings).grade
+        grade = episode.grade
+        shaped = shape_reward(episode, settings).grade
         values = shaped.parts | dict.fromkeys(_TRAINED_REWARD, shaped.score)
         values |= {"score": grade.score, "acc": grade.accuracy}
         if metric not in values:
             raise UserError(
-                f"algorithm.filter_groups.metric={metric} is no part of the reward.{suggest(metric, values)} "
-                f"There are {', '.join(values)}."
+                f"algorithm.filter_groups.metric={metric} is not a part of the reward.{suggest(metric, values)} "
+                f"The choices are {', '.join(values)}."
             )
         return values[metric]
 
@@ -50,7 +55,7 @@ def ties(group: Sequence[Episode], settings: Settings) -> bool:
 
 
 def resample(scores: Tensor, settings: ResamplingSettings, seed: int) -> list[int]:
-    """PF-PPO: as many rows as `scores` [rows] has, drawn with replacement."""
+    """Draws as many indices as `scores` [episodes] has, with replacement and weighted by score, as in PF-PPO."""
     match settings.reweight_method:
         case "pow":
             weights = scores.abs() ** settings.weight_pow

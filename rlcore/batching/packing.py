@@ -1,7 +1,7 @@
-"""Lays sequences end to end as one row of tokens.
+"""Packs sequences into one row of tokens, with no padding.
 
-Shared tokens are present once: the prefix that all prompts have, a prompt that neighbouring rows have, and whatever
-their responses begin with.
+Shared tokens are stored once: the prefix that all prompts share, a prompt that adjacent rows share, and any common
+prefix of their responses.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from torch import Tensor
 
 from rlcore.batching.batch import Batch
 
-SHORTEST_SHARED_PREFIX = 16  # a shorter one saves less than gathering its keys costs
+SHORTEST_SHARED_PREFIX = 16  # for a shorter prefix, gathering its keys costs more than sharing it saves
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Who attends to whom in a packed row.
+    """The attention pattern of a packed row.
 
-    The row is cut into segments. Each sees its own tokens causally, after any that it shares.
+    The row is divided into segments. Each attends to the shared tokens that precede it, and causally to its own.
     """
 
     query_lengths: list[int]
@@ -30,6 +30,8 @@ class Segments:
 
 @dataclass(frozen=True)
 class Row:
+    """Several sequences packed into one, with the position ids and attention pattern that keep them apart."""
+
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     segments: Segments
@@ -37,9 +39,9 @@ class Row:
 
 @dataclass(frozen=True)
 class Packed(Row):
-    """A batch as a model takes it. A response's last token predicts nothing, and is left out of the row."""
+    """A batch packed for a forward pass. A response's last token predicts nothing, so it is left out of the row."""
 
-    predictors: Tensor  # [response tokens], the place in the row whose output predicts each label
+    predictors: Tensor  # [response tokens], the index in the row whose output predicts each label
     labels: Tensor  # [response tokens]
 
 
@@ -54,16 +56,16 @@ def pack(batch: Batch) -> Packed:
     layout = _Layout(prompts)
     predictors = {}
     for prompt, members in zip(prompts, rows_by_prompt, strict=True):
-        places = layout.shared_prefix_places
+        indices = layout.shared_prefix_indices
         if len(members) > 1:
-            places = layout.add(prompt, places)
-        previous = prompt[: len(places)]
+            indices = layout.add(prompt, indices)
+        previous = prompt[: len(indices)]
         inputs = {member: rows[member][:-1] for member in members}
-        # In this order, a row has the most in common with the one just before it.
+        # After sorting, each row shares its longest prefix with the row just before it.
         for member, tokens in sorted(inputs.items(), key=lambda entry: entry[1].numpy().tobytes()):
-            places = layout.add(tokens, places[: _common_length([previous, tokens])])
+            indices = layout.add(tokens, indices[: _common_length([previous, tokens])])
             previous = tokens
-            predictors[member] = places[len(prompt) - 1 :]
+            predictors[member] = indices[len(prompt) - 1 :]
 
     row = layout.row()
     return Packed(
@@ -76,47 +78,52 @@ def pack(batch: Batch) -> Packed:
 
 
 def pack_prompts(prompts: Sequence[Tensor]) -> tuple[Row, Tensor]:
-    """Of `prompts`, each [tokens]. Also returns the place in the row of each of their tokens: [all tokens]."""
+    """Packs `prompts`, each [tokens]. Returns the row, and the index in it of every prompt token: [all tokens]."""
     layout = _Layout(prompts)
-    places = torch.cat([layout.add(prompt, layout.shared_prefix_places) for prompt in prompts])
-    return layout.row(), places
+    indices = torch.cat([layout.add(prompt, layout.shared_prefix_indices) for prompt in prompts])
+    return layout.row(), indices
 
 
 class _Layout:
-    """A row in the making. It begins with what all `prompts` begin with, such as a system prompt."""
+    """Builds a packed row. The row begins with the shared prefix of all `prompts`, such as a system prompt."""
 
     def __init__(self, prompts: Sequence[Tensor]) -> None:
         self._tokens: list[Tensor] = []
         self._positions: list[Tensor] = []
         self._keys: list[Tensor] = []
         self._size = 0
-        self.shared_prefix_places = self.add(shared_prefix(prompts), torch.arange(0))
+        self.shared_prefix_indices = self.add(shared_prefix(prompts), torch.arange(0))
 
     def add(self, sequence: Tensor, shared: Tensor) -> Tensor:
-        """Appends `sequence` [n] but for its first m tokens, whose places are `shared` [m]. Returns all n places."""
+        """Appends `sequence` [n], except for its first m tokens, which are already in the row at `shared` [m].
+
+        Returns the index in the row of each of its tokens: [n].
+        """
         token_ids = sequence[len(shared) :]
-        places = torch.cat([shared, torch.arange(self._size, self._size + len(token_ids))])
+        indices = torch.cat([shared, torch.arange(self._size, self._size + len(token_ids))])
         if len(token_ids):
             self._tokens.append(token_ids)
-            self._positions.append(torch.arange(len(shared), len(places)))
-            self._keys.append(places)
+            self._positions.append(torch.arange(len(shared), len(indices)))
+            self._keys.append(indices)
             self._size += len(token_ids)
-        return places
+        return indices
 
     def row(self) -> Row:
-        queries, keys = [len(t) for t in self._tokens], [len(k) for k in self._keys]
-        segments = Segments(queries, keys, None if keys == queries else torch.cat(self._keys))
-        return Row(torch.cat(self._tokens), torch.cat(self._positions), segments)
+        query_lengths = [len(tokens) for tokens in self._tokens]
+        key_lengths = [len(keys) for keys in self._keys]
+        keys = None if key_lengths == query_lengths else torch.cat(self._keys)
+        return Row(torch.cat(self._tokens), torch.cat(self._positions), Segments(query_lengths, key_lengths, keys))
 
 
 def shared_prefix(prompts: Sequence[Tensor]) -> Tensor:
-    """What all `prompts`, each [tokens], begin with, if that is long enough to share: [tokens]."""
+    """Returns the common prefix of `prompts`, each [tokens], or nothing if it is too short to share: [tokens]."""
     length = _common_length(prompts)
-    return prompts[0][: length if len(prompts) > 1 and length >= SHORTEST_SHARED_PREFIX else 0]
+    is_worth_sharing = len(prompts) > 1 and length >= SHORTEST_SHARED_PREFIX
+    return prompts[0][: length if is_worth_sharing else 0]
 
 
 def _common_length(sequences: Sequence[Tensor]) -> int:
-    """Of what all `sequences`, each [tokens], begin with."""
+    """Returns the length of the longest common prefix of `sequences`, each [tokens]."""
     shortest = min(map(len, sequences))
     starts = torch.stack([sequence[:shortest] for sequence in sequences])
     return int((starts == starts[0]).all(0).cumprod(0).sum())

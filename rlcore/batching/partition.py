@@ -1,7 +1,7 @@
-"""Cuts a batch into runs of neighbouring rows by token count, for ranks and for micro-batches.
+"""Splits a batch into ranges of adjacent rows by token count, for ranks and for micro-batches.
 
-An episode is never divided, since a loss may look at all of its tokens. A run pays for each of its prompts once.
-Keeping the order keeps groups together, and lets the parts' results be joined by concatenation.
+An episode is never split, since a loss may look at all of its tokens. A prompt that adjacent rows share counts once in
+a range. Rows keep their order, so groups stay together and the results of the parts can simply be concatenated.
 """
 
 from bisect import bisect_left
@@ -10,11 +10,11 @@ from itertools import pairwise
 
 from rlcore.batching.batch import Batch, offsets_of
 
-Split = Callable[[Batch, int], list[range]]  # from a batch and a token budget to runs of rows
+Split = Callable[[Batch, int], list[range]]  # from a batch and a token budget to ranges of rows
 
 
 def split_by_budget(batch: Batch, budget: int) -> list[range]:
-    """The fewest runs of at most `budget` tokens. An episode over the budget goes alone."""
+    """Returns the fewest ranges of at most `budget` tokens. An episode over the budget gets a range of its own."""
     follows_same_prompt = batch.prompt_numbers == batch.prompt_numbers.roll(1)
     shared_tokens = batch.prompt_lengths * follows_same_prompt
     bounds = batch.episode_offsets
@@ -35,15 +35,18 @@ def split_by_budget(batch: Batch, budget: int) -> list[range]:
 
 
 def split_evenly(batch: Batch, parts: int, split: Split = split_by_budget) -> list[range]:
-    """Exactly `parts` runs, the largest as small as can be by the count of `split`. The last ones may be empty."""
+    """Returns exactly `parts` ranges, with the largest as small as possible. The last ones may be empty.
+
+    `split` decides how tokens are counted.
+    """
     budgets = range(len(batch) * max(batch.offsets.diff().tolist(), default=0) + 1)
-    least = bisect_left(budgets, True, key=lambda budget: len(split(batch, budget)) <= parts)
-    runs = split(batch, least)
-    return runs + [range(0)] * (parts - len(runs))
+    smallest_budget = bisect_left(budgets, True, key=lambda budget: len(split(batch, budget)) <= parts)
+    ranges = split(batch, smallest_budget)
+    return ranges + [range(0)] * (parts - len(ranges))
 
 
 def split_padded(batch: Batch, budget: int) -> list[range]:
-    """The fewest runs of at most `budget` tokens when each run's rows are padded to its longest."""
+    """Returns the fewest ranges of at most `budget` tokens, counting each row as padded to its range's longest."""
     starts: list[int] = []
     longest = 0
     for row, length in enumerate(batch.offsets.diff().tolist()):
