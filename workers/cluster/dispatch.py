@@ -12,29 +12,31 @@ from rlcore.batching.partition import split_evenly
 from rlcore.types import Metrics
 
 Arguments = tuple[Any, ...]
-Split = Callable[[Arguments, int], list[Arguments]]  # the call's arguments and the worker count, to each rank's
-Join = Callable[[list[Any]], Any]  # the results in rank order, to the call's
+Split = Callable[[Arguments, int], list[Arguments]]  # (arguments, worker count) -> each rank's arguments
+Join = Callable[[list[Any]], Any]  # the ranks' results, in rank order -> the result of the call
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def to_all(arguments: Arguments, workers: int) -> list[Arguments]:
+    """Sends the same arguments to every rank."""
     return [arguments] * workers
 
 
 def by_count(arguments: Arguments, workers: int) -> list[Arguments]:
-    """Cuts the first argument, a list, into runs of near-equal length."""
+    """Splits the first argument, a list, into contiguous parts of nearly equal length."""
     items, *rest = arguments
     bounds = [len(items) * rank // workers for rank in range(workers + 1)]
     return [(items[start:end], *rest) for start, end in pairwise(bounds)]
 
 
 def by_tokens(arguments: Arguments, workers: int) -> list[Arguments]:
-    """Cuts the first argument, a batch, into runs of near-equal work. A rank may get no rows."""
+    """Splits the first argument, a batch, into parts with nearly equal token counts. A rank may get no rows."""
     batch, *rest = arguments
     return [(batch.select(rows), *rest) for rows in split_evenly(batch, workers)]
 
 
 def first(results: list[Any]) -> Any:
+    """Returns the result of rank 0."""
     return results[0]
 
 
@@ -44,6 +46,7 @@ def concatenate(results: list[Tensor]) -> Tensor:
 
 
 def add_up(results: list[Metrics]) -> Metrics:
+    """Sums each metric over the ranks."""
     total: Metrics = {}
     for metrics in results:
         for name, value in metrics.items():
@@ -52,10 +55,12 @@ def add_up(results: list[Metrics]) -> Metrics:
 
 
 def merge(results: list[dict[Any, Any]]) -> dict[Any, Any]:
+    """Merges the ranks' dicts. If two have the same key, the higher rank wins."""
     return {key: value for result in results for key, value in result.items()}
 
 
 def largest(results: list[Metrics]) -> Metrics:
+    """Takes the maximum of each metric over the ranks that report it."""
     return {name: max(metrics[name] for metrics in results if name in metrics) for name in merge(results)}
 
 
@@ -66,10 +71,10 @@ class Dispatch:
 
 
 def dispatch(split: Split = to_all, join: Join = first) -> Callable[[Method], Method]:
-    """Lets a worker group call the method.
+    """Marks a method as callable through a worker group, with how to split its arguments and join its results.
 
-    A plain method runs on the worker's device thread. A coroutine runs on its event loop, and must not block.
-    An async generator is for `WorkerGroup.stream`, which passes its items on as they come and joins nothing.
+    A plain method runs on the worker's device thread. A coroutine runs on its event loop, and must not block. An async
+    generator is called with `WorkerGroup.stream`, which yields items as they arrive and does not join them.
     """
 
     def mark(method: Method) -> Method:

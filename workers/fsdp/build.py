@@ -1,4 +1,4 @@
-"""Opens the model of each role, ready to be sharded."""
+"""Loads the model of each role, ready to be sharded."""
 
 import torch
 
@@ -18,9 +18,10 @@ from workers.roles.hosted import Roles
 def build_policy(
     roles: Roles, architecture: Architecture, device: torch.device, chunk_logits: int, trainable: bool
 ) -> ShardedModel:
-    """The actor, or the reference."""
+    """Loads the actor if `trainable` is true, and otherwise the reference model."""
     settings = roles.policy
-    model, compiled = open_model(settings.model).requires_grad_(trainable), _compiles(roles, architecture, device)
+    model = open_model(settings.model).requires_grad_(trainable)
+    compiled = _compiles(roles, architecture, device)
     origin = fingerprint(model)
     adapters = Adapters(model, settings.model, derive_seed(roles.seed, "lora")) if settings.model.uses_lora else None
     if compiled:
@@ -32,9 +33,10 @@ def build_policy(
 
 def build_critic(roles: Roles, settings: CriticSettings, device: torch.device) -> ShardedModel:
     model, value_layer = open_critic(settings.model)
-    architecture = inspect_architecture(model, roles.longest_sequence)  # on the CPU, where it is whole
+    architecture = inspect_architecture(model, roles.longest_sequence)  # on the CPU, before it is sharded
     model.set_output_embeddings(value_layer)
-    origin, seed = fingerprint(model), derive_seed(roles.seed, "critic lora")
+    origin = fingerprint(model)
+    seed = derive_seed(roles.seed, "critic lora")
     adapters = Adapters(model, settings.model, seed) if settings.model.uses_lora else None
     value_layer.requires_grad_()
     if _compiles(roles, architecture, device):

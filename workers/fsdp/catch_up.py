@@ -12,14 +12,15 @@ _COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
 
 
 class Collectives:
-    """Stands for `torch.distributed` inside FSDP. It counts collectives, and leaves the first `skip` out.
+    """Replaces `torch.distributed` inside FSDP. It counts collectives, and skips the first `skip` of them.
 
-    Every pass makes the same ones in the same order. So after a failure, a tiny pass that skips those that
-    were made sends just the rest. Its numbers mean nothing.
+    Every pass issues the same collectives in the same order. So after a failure, a tiny dummy pass that skips those
+    already issued sends exactly the remaining ones. The values that it sends are meaningless.
     """
 
     def __init__(self, skip: int) -> None:
-        self.made, self._skip = 0, skip
+        self.made = 0
+        self._skip = skip
 
     def __getattr__(self, name: str) -> Any:
         real = getattr(dist, name)

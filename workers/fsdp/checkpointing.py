@@ -19,7 +19,7 @@ from workers.fsdp.optimizer import ShardedOptimizer
 from workers.fsdp.shard_files import write_shards
 from workers.fsdp.state import TrainedState, load_state
 
-_SLOWEST_DISK = timedelta(hours=2)  # that one rank may wait for another's reading or writing
+_DISK_TIMEOUT = timedelta(hours=2)  # how long one rank waits for another to finish reading or writing
 
 
 class Checkpointing:
@@ -39,7 +39,7 @@ class Checkpointing:
         self._trained = trained
         self._device_thread = device_thread
         self._staged: dict[str, tuple[Mapping[str, Tensor], Callable[[str], Tensor]]] = {}
-        self._group = dist.new_group(backend="gloo", timeout=_SLOWEST_DISK)
+        self._group = dist.new_group(backend="gloo", timeout=_DISK_TIMEOUT)
 
     def stage(self) -> bool:
         """Returns whether training may go on while the checkpoint is written."""
@@ -85,7 +85,7 @@ class Checkpointing:
             raise first_error
 
     def _copy_on_device_thread(self, state: TrainedState, name: str) -> Tensor:
-        """The engine may be generating. On its thread, the copy runs between two of its steps and on its stream."""
+        """Copies a shard on the device thread, so that it runs between two engine steps and on the same stream."""
         return self._device_thread.submit(state.copy_shard, name).result()
 
 

@@ -12,15 +12,21 @@ from workers.model.lora import plain_name
 
 
 def export(sharded: ShardedModel, folder: Path) -> None:
-    """Every rank calls this, and rank 0 writes. The weights are in the compute type."""
-    model, writes = sharded.model, dist.get_rank() == 0
-    state = {plain: value for name, value in model.state_dict(keep_vars=True).items() if (plain := plain_name(name))}
+    """Gathers the full weights in the compute dtype, and saves them. Every rank calls this, and rank 0 writes."""
+    model = sharded.model
+    is_writer = dist.get_rank() == 0
+    state = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        saved_name = plain_name(name)
+        if saved_name:
+            state[saved_name] = value
     parameters = {plain_name(name): parameter for name, parameter in model.named_parameters()}
-    gathered = {id(parameters[name]): value.cpu() for name, value in sharded.gather(sharded.compute_type) if writes}
+    # Gathering is a collective, so every rank iterates, though only the writer keeps the tensors.
+    gathered = {id(parameters[name]): value.cpu() for name, value in sharded.gather(sharded.compute_type) if is_writer}
     adapter = sharded.adapters.gather(sharded.full_tensor) if sharded.adapters else {}
-    if not writes:
+    if not is_writer:
         return
-    # Tied names get one tensor, which transformers then stores once. Buffers are whole already.
+    # Tied parameters get the same tensor, which transformers then stores once. Buffers are not sharded.
     state = {name: gathered.get(id(value), value) for name, value in state.items()}
     with writing_files(folder):
         if sharded.adapters:  # in a folder of its own, or from_pretrained would add it to the merged weights again
@@ -29,7 +35,7 @@ def export(sharded: ShardedModel, folder: Path) -> None:
 
 
 def save_configs(sharded: ShardedModel, folder: Path) -> None:
-    """All that it takes to open a checkpoint's weights."""
+    """Saves the config files that are needed to load a checkpoint's weights."""
     with writing_files(folder):
         save_config(sharded.model, folder, sharded.compute_type)
         save_generation_config(sharded.model, folder)

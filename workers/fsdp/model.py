@@ -1,4 +1,7 @@
-"""A sharded model that takes its head and its loss as functions. Actor, reference, critic and reward model are this."""
+"""The FSDP2 wrapper for the actor, the reference, the critic and the reward model.
+
+The roles differ only in the head and the loss, which are passed in as functions.
+"""
 
 import gc
 from collections.abc import Iterator
@@ -31,9 +34,10 @@ OUT_OF_MEMORY = "out_of_memory"
 
 
 class ShardedModel:
-    """Every rank must make the same calls in the same order, each with its own rows, or with none.
+    """A model that is sharded across the ranks, with methods to score batches and accumulate gradients.
 
-    The parameters that require a gradient are trained. The model is whole and on the CPU until `place`.
+    Every rank must make the same calls in the same order, each with its own rows, or with none. The parameters that
+    require a gradient are trained. Until `place` is called, the model is unsharded and on the CPU.
     """
 
     def __init__(
@@ -44,29 +48,39 @@ class ShardedModel:
         adapters: Adapters | None = None,
         origin: str = "",
     ) -> None:
-        """`origin` is the fingerprint of the weights that it starts from."""
-        self._root, self.model, self.device, self.adapters = scorer, scorer.model, device, adapters
-        self.settings, self.compute_type = settings, compute_type(settings.dtype, device)
-        self.offloader, self.origin = Offloader(), origin
-        self.layers, self._recomputed_layers = decoder_layers(self.model), 0
-        # In tokens, the largest micro-batch of the last gradient that began with an earlier one's gradient in memory.
+        """`origin` is the fingerprint of the starting weights."""
+        self._root = scorer
+        self.model = scorer.model
+        self.device = device
+        self.adapters = adapters
+        self.settings = settings
+        self.compute_type = compute_type(settings.dtype, device)
+        self.offloader = Offloader()
+        self.origin = origin
+        self.layers = decoder_layers(self.model)
+        self._recomputed_layers = 0
+        # Tokens in the last backward call's largest micro-batch, ignoring the first, which has no gradient in memory.
         self.largest_later_pass = 0
 
     @property
     def survives_out_of_memory(self) -> bool:
-        """In a backward pass. It takes an FSDP that can forget a failed pass, which torch 2.11's cannot."""
+        """Whether FSDP can recover from running out of memory in a backward pass. In torch 2.11 it cannot."""
         return hasattr(self._root, "reset_iter_state")
 
     def place(self, reshards: bool, offloads: bool) -> None:
-        """Shards the model. If it `offloads`, a pass needs `offload.fetch` first."""
+        """Shards the model. With `offloads`, call `offloader.onload` before each pass."""
         shards = self.settings.shard_count(dist.get_world_size())
         shard(self._root, Units.of(self.model), shards, reshards, self.device, self.compute_type)
-        for parameter in self.model.parameters() if offloads else ():
-            self.offloader.add([parameter], changing=parameter.requires_grad)
+        if offloads:
+            for parameter in self.model.parameters():
+                self.offloader.add([parameter], changing=parameter.requires_grad)
         self.offloader.offload()
 
     def recompute_layers(self, count: int) -> None:
-        """The first `count`, which never falls. Their turn in the backward pass comes when the others are freed."""
+        """Turns on activation checkpointing for the first `count` layers. `count` must never decrease.
+
+        The backward pass reaches these layers last, when the activations of the others have been freed.
+        """
         # transformers' own switch acts only in training mode, which would turn dropout on.
         for layer in self.layers[self._recomputed_layers : count]:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -74,28 +88,30 @@ class ShardedModel:
 
     @torch.no_grad()
     def score(self, batch: Batch, token_budget: int) -> Tensor:
-        """The scorer's first output, on the CPU: [response tokens], or [rows] from a classifier."""
+        """Returns the scorer's first output on the CPU: [response tokens], or [rows] for a classifier."""
         parts = [self._forward(batch.select(rows))[0] for rows in self._micro_batches(batch, token_budget)]
         self._reshard()
         return torch.cat(parts).cpu()
 
     def forward_backward(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
-        """Returns this rank's share of the metrics. `backward` adds the gradient of all ranks' rows to the shards.
+        """Computes the objective in micro-batches, and returns this rank's share of the metrics.
 
-        A rank that runs out of memory in a backward pass returns `OUT_OF_MEMORY` alone, and every gradient is void.
+        With `backward`, the gradient of all ranks' rows is accumulated in the shards. A rank that then runs out of
+        memory returns only the key `OUT_OF_MEMORY`, and the gradient on every rank is invalid.
         """
         totals: dict[str, Tensor] = {}
         parts = self._micro_batches(batch, token_budget)
         later_passes = []
         for number, rows in enumerate(parts, 1):
-            self._prepare_pass(passes_left := len(parts) - number)
+            passes_left = len(parts) - number
+            self._prepare_pass(passes_left)
             try:
                 with counting_collectives() as collectives:
                     metrics = self._pass(batch.select(rows), objective, backward)
             except Exception as error:
                 if not (backward and is_out_of_memory(error) and self.survives_out_of_memory):
                     raise
-                break  # the pass's memory is free only outside this block
+                break  # the traceback keeps the pass's tensors alive until this block is left
             totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
             if number > 1:
                 later_passes.append(self._root.last_pass_tokens)
@@ -108,12 +124,13 @@ class ShardedModel:
         return {OUT_OF_MEMORY: 1}
 
     def gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter of the plain model whole, one at a time, with any adapter merged in.
+        """Yields the name and the full tensor of each parameter, one at a time, with any LoRA adapter merged in.
 
-        A tied one comes once, under its first name.
+        A tied parameter is yielded once, under its first name.
         """
         for own_name, parameter in self.model.named_parameters():
-            if (name := plain_name(own_name)) is None:
+            name = plain_name(own_name)
+            if name is None:
                 continue
             if self.adapters:
                 yield name, self.adapters.merge(name, self.full_tensor(parameter), self.full_tensor).to(dtype)
@@ -121,19 +138,22 @@ class ShardedModel:
                 yield name, self.full_tensor(parameter, dtype)
 
     def full_tensor(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A sharded parameter [any shape] on every rank, offloaded or not. It may change or go with the parameter."""
+        """Gathers a sharded `parameter` [any shape] on every rank, whether or not it is offloaded.
+
+        The result may share memory with the parameter, so it is only valid until that is updated or offloaded.
+        """
         with self.offloader.reading(parameter) as offloaded:
             sharded = parameter.detach().to(dtype or parameter.dtype, copy=offloaded)
         assert isinstance(sharded, DTensor)
         return sharded.full_tensor()
 
     def shard_on_cpu(self, tensor: Tensor) -> Tensor:
-        """A copy of this rank's part of a parameter or buffer [any shape]."""
+        """Returns a CPU copy of this rank's shard of a parameter or buffer [any shape]."""
         with self.offloader.reading(tensor):
             return tensor.detach().to("cpu", copy=True)
 
     def abandon_failed_pass(self) -> None:
-        """A pass that raised leaves gathered weights in the place of the shards. This puts the shards back."""
+        """Restores the sharded parameters after a pass that raised, which leaves gathered weights in their place."""
         if all(isinstance(parameter, DTensor) for parameter in self.model.parameters()):
             return
         if not self.survives_out_of_memory:
@@ -143,11 +163,12 @@ class ShardedModel:
         self._reshard()
 
     def _prepare_pass(self, passes_left: int) -> None:
-        """Replicas add up their gradients in the last pass alone, since theirs is usually the slowest link."""
+        """Makes replicas all-reduce their gradients only in the last pass, as their connection is usually slowest."""
         assert isinstance(self._root, FSDPModule)
         self._root.set_requires_all_reduce(not passes_left)
 
     def _pass(self, micro_batch: Batch, objective: Objective, backward: bool) -> dict[str, Tensor]:
+        """Runs one micro-batch, and returns its share of the metrics, each a scalar."""
         columns = {name: column.to(self.device) for name, column in micro_batch.columns.items()}
         with torch.set_grad_enabled(backward):
             loss, metrics = objective(self._forward(micro_batch), columns)
@@ -156,7 +177,7 @@ class ShardedModel:
         return metrics
 
     def _catch_up(self, collectives_made: int, passes_left: int) -> None:
-        """Goes through the motions of the failed pass and the later ones, for the other ranks' sake."""
+        """Runs dummy passes in place of the failed and remaining ones, so that the other ranks' collectives finish."""
         gc.collect()
         assert isinstance(self._root, FSDPModule)
         self._root.reset_iter_state()
@@ -174,13 +195,13 @@ class ShardedModel:
         return tuple(output[:0] for output in self._root(Batch.from_rows([[0, 0]], [[0]], [0]), self.device))
 
     def _reshard(self) -> None:
-        """After a pass with no backward pass, nothing else would free the gathered weights."""
+        """Frees the gathered weights, which FSDP does not do after a forward pass that has no backward pass."""
         for module in self._root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
     def _micro_batches(self, batch: Batch, token_budget: int) -> list[range]:
-        """The rows of each. As many on this rank as on the busiest, since each pass is a collective."""
+        """Returns the rows of each micro-batch. All ranks get the same count, since each pass runs collectives."""
         needed = self._root.split(batch, token_budget if self._root.takes_several else 0)
         count = torch.tensor(max(len(needed), 1), device=self.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)

@@ -13,13 +13,14 @@ from workers.memory.offload import Offloader
 from workers.weight_sync.buckets import in_buckets
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-PIECE_BYTES = 2**28  # of whole parameters whose state is on the device at once, when it is streamed
+PIECE_BYTES = 2**28  # when streaming, the unsharded size of the parameters whose state is on the device at once
 
 
 class ShardedOptimizer:
-    """With `offloads`, Adam's moments come to the device for a step, and stay until `park`.
+    """AdamW with gradient clipping, and optional offloading of its state.
 
-    With `streams` too, they come and go a piece at a time.
+    With `offloads`, Adam's moments are onloaded for a step, and stay on the device until `offload` is called. With
+    `streams` too, they are onloaded and offloaded one piece at a time during the step.
     """
 
     def __init__(
@@ -30,17 +31,19 @@ class ShardedOptimizer:
         offloads: bool = False,
         streams: bool = False,
     ) -> None:
-        self._parameters, self._grad_clip = list(parameters), grad_clip
-        self._offloads, self._streams = offloads, streams
+        self._parameters = list(parameters)
+        self._grad_clip = grad_clip
+        self._offloads = offloads
+        self._streams = streams
         self.adamw = torch.optim.AdamW(
             self._parameters, betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
         pieces = in_buckets((("", p) for p in self._parameters), PIECE_BYTES if streams else math.inf)
         self._pieces = [([parameter for _, parameter in piece], Offloader()) for piece in pieces]
-        self._offload_of = {id(parameter): moments for piece, moments in self._pieces for parameter in piece}
+        self._offloader_of = {id(parameter): moments for piece, moments in self._pieces for parameter in piece}
 
     def step(self, learning_rate: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing has changed."""
+        """Applies and clears the gradient, and returns its norm before clipping. A non-finite norm skips the update."""
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
         assert isinstance(norm, DTensor)
         value = float(norm.full_tensor())
@@ -58,7 +61,7 @@ class ShardedOptimizer:
     def state_on_cpu(self, parameter: nn.Parameter, key: str) -> Tensor:
         """Copies one entry of Adam's state for `parameter` [any shape]: a moment, sharded like it, or "step"."""
         value = self.adamw.state[parameter][key]
-        with self._offload_of[id(parameter)].reading(value):
+        with self._offloader_of[id(parameter)].reading(value):
             return value.to("cpu", copy=True)
 
     @contextmanager
@@ -71,8 +74,8 @@ class ShardedOptimizer:
         state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
         yield state
         self.adamw.state[parameter] = state
-        moments = self._offload_of[id(parameter)]
-        self._watch([parameter], moments)
+        moments = self._offloader_of[id(parameter)]
+        self._register_for_offload([parameter], moments)
         moments.offload()
 
     def _step_in_pieces(self, learning_rate: float) -> None:
@@ -82,13 +85,13 @@ class ShardedOptimizer:
                 moments.onload()
                 group.update(params=parameters, lr=learning_rate)
                 self.adamw.step()
-                self._watch(parameters, moments)  # AdamW makes a parameter's moments at its first step
+                self._register_for_offload(parameters, moments)  # AdamW makes a parameter's moments at its first step
                 if self._streams:
                     moments.offload()
         finally:
             group["params"] = self._parameters
 
-    def _watch(self, parameters: list[Tensor], moments: Offloader) -> None:
+    def _register_for_offload(self, parameters: list[Tensor], moments: Offloader) -> None:
         if self._offloads:
             states = [self.adamw.state[parameter] for parameter in parameters if parameter in self.adamw.state]
             moments.add((state[name] for state in states for name in MOMENTS), changing=True)

@@ -1,4 +1,7 @@
-"""FSDP's roots: each runs a model on a micro-batch. A head runs inside, where the output layer is gathered."""
+"""The root modules that FSDP wraps. Each runs a model on a micro-batch.
+
+The head runs inside the root's forward pass, where the output layer's weights are gathered.
+"""
 
 from collections.abc import Callable
 
@@ -15,7 +18,7 @@ from workers.model.attention import route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
 
-# From the output layer, its input [tokens, hidden] and the next tokens [tokens] to outputs, each [tokens].
+# Takes the output layer, its input [tokens, hidden] and the next tokens [tokens]. Returns outputs, each [tokens].
 Head = Callable[[nn.Linear, Tensor, Tensor], tuple[Tensor, ...]]
 
 
@@ -24,27 +27,30 @@ class TokenScorer(nn.Module):
 
     def __init__(self, model: PreTrainedModel, head: Head, packs: bool) -> None:
         super().__init__()
-        self.model, self.head, self.takes_several = model, head, packs
+        self.model = model
+        self.head = head
+        self.takes_several = packs
         self.last_pass_tokens = 0  # with each shared prefix counted once
         self.split = split_by_budget
         if packs:
             route_attention(model)
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, ...]:
+        """Returns the head's outputs, each [response tokens]."""
         if len(batch) > 1 and not self.takes_several:
             raise UserError("This model runs one sequence at a time, so it cannot train on an episode of several rows.")
         packed = pack(batch)
         self.last_pass_tokens = len(packed.token_ids)
-        layout = {}
+        attention_arguments = {}
         if self.takes_several:
             positions = packed.positions.to(device)[None]
-            layout = {"position_ids": positions, "attend": PackedAttention(packed.segments, device)}
-        token_ids, predictors, labels, copies = (
-            tensor.to(device) for tensor in (packed.token_ids, *_distinct(packed.predictors, packed.labels))
+            attention_arguments = {"position_ids": positions, "attend": PackedAttention(packed.segments, device)}
+        token_ids, predictors, labels, pair_of_token = (
+            tensor.to(device) for tensor in (packed.token_ids, *_unique_pairs(packed.predictors, packed.labels))
         )
-        hidden, _ = run_body(self.model, token_ids, use_cache=False, **layout)
+        hidden, _ = run_body(self.model, token_ids, use_cache=False, **attention_arguments)
         outputs = self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels)
-        return tuple(output.index_select(0, copies) for output in outputs)
+        return tuple(output.index_select(0, pair_of_token) for output in outputs)
 
 
 class SequenceScorer(nn.Module):
@@ -52,26 +58,29 @@ class SequenceScorer(nn.Module):
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
-        self.model, self._padding = model, model.config.get_text_config().pad_token_id
+        self.model = model
+        self._padding = model.config.get_text_config().pad_token_id
         self.takes_several = self._padding is not None  # transformers finds a row's end by that token
         self.last_pass_tokens = 0  # with the padding
         self.split = split_padded
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, ...]:
-        """The last label's logit: [rows]."""
+        """Returns the logit of the classifier's last label: [rows]."""
         lengths = batch.offsets.diff()
-        token_ids = pad_sequence(list(batch.token_ids.split(lengths.tolist())), True, self._padding or 0)
+        rows = list(batch.token_ids.split(lengths.tolist()))
+        token_ids = pad_sequence(rows, batch_first=True, padding_value=self._padding or 0)
         self.last_pass_tokens = token_ids.numel()
-        real = torch.arange(token_ids.shape[1]) < lengths[:, None]
-        logits = self.model(input_ids=token_ids.to(device), attention_mask=real.long().to(device)).logits
+        attention_mask = torch.arange(token_ids.shape[1]) < lengths[:, None]
+        logits = self.model(input_ids=token_ids.to(device), attention_mask=attention_mask.long().to(device)).logits
         return (logits[:, -1].float(),)
 
 
-def _distinct(predictors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Responses that begin alike repeat pairs of `predictors` and `labels`, each [response tokens].
+def _unique_pairs(predictors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Removes repeated pairs of `predictors` and `labels`, each [response tokens].
 
-    Returns the two for each pair once, and which pair each token has: [response tokens].
+    Responses with a shared prefix repeat such pairs. Returns the unique predictors [pairs], their labels [pairs], and
+    the index of each token's pair [response tokens].
     """
     base = 2**31  # above any token id
-    pairs, copies = (predictors * base + labels).unique(return_inverse=True)
-    return pairs // base, pairs % base, copies
+    pairs, pair_of_token = (predictors * base + labels).unique(return_inverse=True)
+    return pairs // base, pairs % base, pair_of_token

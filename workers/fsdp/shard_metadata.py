@@ -69,9 +69,9 @@ def read_metadata(folder: Path) -> metadata.Metadata:
 
 def _check_index(index: Any) -> None:
     if not isinstance(index, metadata.Metadata):
-        raise ValueError("it is no index of tensors")
+        raise ValueError("it is not an index of tensors")
     for location in index.storage_data.values():
         if not _SHARD_FILE.fullmatch(location.relative_path):
-            raise ValueError(f"it names {location.relative_path[:200]!r}, which is no shard file in its folder")
+            raise ValueError(f"it names {location.relative_path[:200]!r}, which is not a shard file in its folder")
         if location.transform_descriptors:
             raise ValueError("it asks for an extension to decode its shards")

@@ -1,4 +1,4 @@
-"""Spreads a model over the ranks, a unit at a time."""
+"""Shards a model across the ranks, one FSDP unit at a time."""
 
 import warnings
 from functools import cache
@@ -20,10 +20,10 @@ warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPLinear\) returned
 def shard(
     root: nn.Module, units: Units, shards: int, reshards: bool, device: torch.device, compute_type: torch.dtype
 ) -> None:
-    """Trained parameters are kept in float32, and the others in `compute_type`.
+    """Applies `fully_shard` to each unit. Trained parameters are stored in float32, and the others in `compute_type`.
 
-    A unit is converted just before it is sharded, so no rank holds the whole converted model. With `reshards`, a
-    layer's gathered weights are freed after its forward pass, and gathered again for the backward pass.
+    A unit is converted just before it is sharded, so no rank holds the full converted model. With `reshards`, a layer's
+    gathered weights are freed after its forward pass, and gathered again for the backward pass.
     """
     mesh = _mesh(device.type, shards)
     policy = MixedPrecisionPolicy(compute_type, reduce_dtype=torch.float32, cast_forward_inputs=False)

@@ -46,10 +46,12 @@ def load_state(sharded: ShardedModel, optimizer: ShardedOptimizer, folder: Path)
     reader = ShardReader(folder)
     stored = _stored(sharded)
     saved_shapes = {name: reader.entries[WEIGHTS + name].size for name in _weight_names(reader)}
-    if odd := saved_shapes.items() ^ {(name, tensor.shape) for name, tensor in stored.items()}:
-        name, shape = min(odd)
+    mismatches = saved_shapes.items() ^ {(name, tensor.shape) for name, tensor in stored.items()}
+    if mismatches:
+        name, shape = min(mismatches)
         raise UserError(
-            f"{folder} is of another model, or other adapters: only one of them has {name} of shape {list(shape)}.\n"
+            f"{folder} was saved from another model, or with other adapters: "
+            f"only one of them has {name} of shape {list(shape)}.\n"
             "Give the settings that it was saved with, or start afresh with trainer.resume_mode=disable."
         )
     sharded.offloader.onload()
@@ -83,6 +85,6 @@ def _trained(sharded: ShardedModel) -> dict[str, torch.nn.Parameter]:
 
 
 def _stored(sharded: ShardedModel) -> dict[str, Tensor]:
-    """Under LoRA, the rest stays in the model's own files."""
+    """Returns the trained parameters and persistent buffers by name. With LoRA, no buffers are stored."""
     persistent = {} if sharded.adapters else sharded.model.state_dict(keep_vars=True)
     return _trained(sharded) | {name: buffer for name, buffer in sharded.model.named_buffers() if name in persistent}

@@ -10,6 +10,8 @@ from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
 
 @dataclass(frozen=True)
 class Roles:
+    """The settings of each model that a worker hosts. A model that the run does not use is None or False."""
+
     policy: WorkerSettings
     longest_sequence: int
     reference: bool
@@ -19,13 +21,13 @@ class Roles:
 
     @classmethod
     def of(cls, settings: Settings, longest_sequence: int) -> Self:
-        """The paths in `settings` must mean the same on a worker."""
-        critic, judge = settings.critic if settings.uses_critic else None, settings.reward.reward_model
+        """Picks the roles out of `settings`, whose paths must already be valid on a worker."""
+        reward_model = settings.reward.reward_model
         return cls(
-            settings.actor_rollout_ref,
-            longest_sequence,
-            settings.uses_reference,
-            critic,
-            judge if judge.enable else None,
-            settings.trainer.seed,
+            policy=settings.actor_rollout_ref,
+            longest_sequence=longest_sequence,
+            reference=settings.uses_reference,
+            critic=settings.critic if settings.uses_critic else None,
+            reward_model=reward_model if reward_model.enable else None,
+            seed=settings.trainer.seed,
         )

@@ -19,52 +19,59 @@ from workers.roles.training import TrainingWorker
 from workers.weight_sync.buckets import in_buckets
 from workers.weight_sync.group import WeightSyncAddress, WeightSyncGroup, messages_for
 
-Sent = tuple[Metrics, dict[str, str]]  # the peaks of memory, and each failed link's fault by its name
+Sent = tuple[Metrics, dict[str, str]]  # peak memory metrics, and the error of each failed weight sync group by name
 
 
 def _join(results: list[Sent]) -> Sent:
-    return largest([peaks for peaks, _ in results]), merge([faults for _, faults in results])
+    return largest([peaks for peaks, _ in results]), merge([errors for _, errors in results])
 
 
 class SendingWorker(TrainingWorker):
+    """A training worker that broadcasts the actor's weights to engines on other devices."""
+
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
         self._sync_groups: dict[int, tuple[WeightSyncAddress, WeightSyncGroup]] = {}  # by the engine's number
 
     @dispatch(join=_join)
     def send_weights(self, engines: dict[int, WeightSyncAddress], version: int) -> Sent:
-        """Every rank has each bucket whole, so the ranks share the engines out."""
+        """Broadcasts the actor's weights to `engines`, and reports those that could not be reached.
+
+        Every rank gathers the full tensors of each bucket, so the engines are divided among the ranks.
+        """
         self._peaks.enter("update_weights")
         self._seed(version)
-        mine = {n: address for n, address in engines.items() if n % dist.get_world_size() == self._rank}
+        own_engines = {n: address for n, address in engines.items() if n % dist.get_world_size() == self._rank}
         weights = self.actor.gather(compute_type(self._roles.policy.rollout.dtype, self._device))
-        faults: dict[str, str] = {}
+        errors: dict[str, str] = {}
         for bucket in chain(in_buckets(weights, self._bucket_bytes), [[]]):
             heartbeat.beat()
-            messages = messages_for(bucket, self._device) if mine else []
-            for number, address in list(mine.items()):
+            messages = messages_for(bucket, self._device) if own_engines else []
+            for number, address in list(own_engines.items()):
                 try:
                     self._sync_group_to(number, address).send(messages)
                 except RuntimeError as error:
-                    self._sync_groups.pop(number, None)  # a link that fails has closed itself
-                    faults[mine.pop(number).name] = first_line(error)
+                    self._sync_groups.pop(number, None)  # a failed group has already closed itself
+                    errors[own_engines.pop(number).name] = first_line(error)
         self._peaks.enter(None)
-        return self._peaks.take(), faults
+        return self._peaks.take(), errors
 
     def _sync_group_to(self, number: int, address: WeightSyncAddress) -> WeightSyncGroup:
+        """Returns the weight sync group for an engine. It is created on first use, or if the address has changed."""
         if number in self._sync_groups and self._sync_groups[number][0] != address:
             self._sync_groups.pop(number)[1].close()
         if number not in self._sync_groups:
-            # It gives up on a hung engine well before those that wait for this rank give up on it.
-            self._sync_groups[number] = (
-                address,
-                WeightSyncGroup(address, 0, self._device, self._roles.policy.nccl_timeout / 2),
-            )
+            # With half the timeout, this rank gives up on a hung engine before the other ranks give up on it.
+            timeout = self._roles.policy.nccl_timeout / 2
+            self._sync_groups[number] = (address, WeightSyncGroup(address, 0, self._device, timeout))
         return self._sync_groups[number][1]
 
 
 class ReceivingWorker(RolloutWorker):
-    """Its engine never sleeps. New weights arrive between two tokens, and the requests keep their cache."""
+    """A rollout worker that receives its weights from a `SendingWorker`.
+
+    Its engine never sleeps. New weights are loaded between two decode steps, and requests keep their KV cache.
+    """
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)

@@ -1,4 +1,4 @@
-"""A worker that samples."""
+"""The worker that hosts a rollout engine."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -20,26 +20,35 @@ OUT_OF_MEMORY_METRIC = "perf/generation_out_of_memory"
 
 
 class RolloutWorker(Worker, ABC):
-    """A subclass says where the weights come from. Its constructor ends with `_start_engine`."""
+    """Generates responses. A subclass supplies the weights, and calls `_start_engine` at the end of `__init__`."""
 
     generates = True
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
         super().__init__(context, roles)
-        self._device_thread, self._weight_version, self._engine_is_current = context.device_thread, 0, False
+        self._device_thread = context.device_thread
+        self._weight_version = 0
+        self._engine_is_current = False
 
     @dispatch(join=largest)
     async def start_generating(self, weight_version: int) -> Metrics:
-        """Gives the engine the weights as they are now. Returns the peaks of memory since the last call."""
-        self._weight_version, self._engine_is_current = weight_version, False
+        """Loads the current weights into the engine and wakes it. Returns peak memory metrics since the last call."""
+        self._weight_version = weight_version
+        self._engine_is_current = False
         self._seed(weight_version)
         await self.wake()
         errors = self.engine.out_of_memory_errors
-        return self._peaks.take() | ({OUT_OF_MEMORY_METRIC: errors} if errors else {})
+        metrics = self._peaks.take()
+        if errors:
+            return metrics | {OUT_OF_MEMORY_METRIC: errors}
+        return metrics
 
     @dispatch()
     async def wake(self) -> None:
-        """In this order, so that the trainer's peak and the cache never meet."""
+        """Updates the engine's weights if they are stale, and then allocates its KV cache and resumes it.
+
+        In this order, the cache is never allocated while the weight update is at its peak of memory.
+        """
         await self._begin("update_weights")
         if not self._engine_is_current:
             await self.engine.load_weights(in_buckets(self._weights(), self._bucket_bytes), self._weight_version)
@@ -50,6 +59,7 @@ class RolloutWorker(Worker, ABC):
 
     @dispatch()
     async def sleep(self) -> None:
+        """Stops generation, and frees the engine's memory unless the memory plan keeps its KV cache."""
         await asyncio.wrap_future(self._device_thread.submit(self._peaks.enter, None))
         if self.plan.layout.keeps_cache:
             await self.engine.pause()
@@ -63,20 +73,20 @@ class RolloutWorker(Worker, ABC):
 
     @dispatch(split=by_count)
     async def generate(self, requests: list[Request]) -> AsyncIterator[list[Completion]]:
-        """Yields completions as they finish. The requests reach the engine together, so its batches repeat."""
+        """Yields completions as they finish. All requests are submitted together, so batching is reproducible."""
         finished: asyncio.Queue[asyncio.Future[Completion]] = asyncio.Queue()
         tasks = [asyncio.ensure_future(self.engine.generate(request)) for request in requests]
         for task in tasks:
             task.add_done_callback(finished.put_nowait)
-        left = len(tasks)
-        while left:
+        remaining = len(tasks)
+        while remaining:
             ready = [await finished.get(), *(finished.get_nowait() for _ in range(finished.qsize()))]
-            left -= len(ready)
+            remaining -= len(ready)
             yield [task.result() for task in ready]
 
     @abstractmethod
     def _weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each parameter whole, in the engine's type."""
+        """Yields the name and the full tensor of each parameter, in the engine's dtype."""
 
     def _open_model(self, context: WorkerContext) -> Architecture:
         model = open_merged(self._roles.policy.model)
@@ -88,10 +98,11 @@ class RolloutWorker(Worker, ABC):
         return [*super()._notes(), *self.engine.notes]
 
     def _make_room(self) -> None:
+        """Frees device memory for the engine."""
         self._memory.release()
 
     async def _begin(self, phase: str) -> None:
-        """One of the engine's phases."""
+        """Frees memory for one of the engine's phases, and starts tracking that phase's peak memory."""
 
         def begin() -> None:
             self._peaks.enter(None)

@@ -43,7 +43,7 @@ class _Trained:
 
 
 class TrainingWorker(Worker):
-    """What is offloaded is on the device only during its own model's turn."""
+    """Scores and trains the models. An offloaded model or optimizer is on the device only while it is in use."""
 
     trains = True
 
@@ -51,9 +51,9 @@ class TrainingWorker(Worker):
         super().__init__(context, roles)
         self._settings = roles.policy
         actor_type = compute_type(roles.policy.actor.fsdp_config.dtype, self._device)
-        self._rates = measure_rates(self._device, actor_type)  # before the trained models take their room
+        self._rates = measure_rates(self._device, actor_type)  # while the device's memory is still free
 
-        # Each model leaves host memory before the next is opened.
+        # Each model is sharded before the next is loaded, so host memory holds one full model at a time.
         self._models: dict[str, ShardedModel] = {}
         for role in ("actor", "reference", "critic"):
             if role in self._needs.models:
@@ -68,50 +68,55 @@ class TrainingWorker(Worker):
         self._costs = {role: model_cost(self._models[role].model, width, actor_type) for role in learners}
         self.trained = {role: self._prepare(role, settings) for role, settings in learners.items()}
         self._checkpointing = Checkpointing(
-            {role: (self._models[role], t.optimizer) for role, t in self.trained.items()},
+            {role: (self._models[role], trained.optimizer) for role, trained in self.trained.items()},
             context.device_thread,
             in_pieces=self.plan.host.saves_in_pieces,
         )
 
     @dispatch(split=by_tokens, join=concatenate)
     def actor_logprobs(self, batch: Batch) -> Tensor:
-        """[response tokens]"""
+        """Returns the actor's log-prob of each response token: [response tokens]."""
         return self._score("old_log_prob", batch)
 
     @dispatch(split=by_tokens, join=concatenate)
     def reference_logprobs(self, batch: Batch) -> Tensor:
-        """[response tokens]. With LoRA, the reference is the actor with its adapters off."""
+        """Returns the reference model's log-probs: [response tokens]. With LoRA, it is the actor without adapters."""
         with self.actor.adapters.off() if self.actor.adapters else nullcontext():
             return self._score("ref", batch)
 
     @dispatch(split=by_tokens, join=concatenate)
     def values(self, batch: Batch) -> Tensor:
-        """[response tokens], each of the state before the token."""
+        """Returns the critic's value of the state before each response token: [response tokens]."""
         return self._score("values", batch)
 
     @dispatch(split=by_tokens, join=add_up)
     def backward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
-        model = self._take_turn(role, f"update_{role}")
+        """Runs the forward and backward passes over `rows`, accumulates the gradient, and returns the metrics."""
+        model = self._activate(role, f"update_{role}")
         return model.forward_backward(rows, objective, self.trained[role].budget.size.token_budget, backward=True)
 
     @dispatch(split=by_tokens, join=add_up)
     def forward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
-        """For rows that count in the metrics and have no gradient."""
-        model = self._take_turn(role, f"update_{role}")
+        """Returns the metrics of rows that have no gradient, from a forward pass alone."""
+        model = self._activate(role, f"update_{role}")
         return model.forward_backward(rows, objective, self.trained[role].budget.size.token_budget, backward=False)
 
     @dispatch()
     def step(self, learning_rate: float, role: TrainedRole = "actor") -> float:
-        """Returns the gradient's norm."""
-        self._take_turn(role, f"update_{role}")
+        """Applies the accumulated gradient, and returns its norm before clipping."""
+        self._activate(role, f"update_{role}")
         if self._device.type == "cuda" and self.trained[role].budget.may_grow:
             self._grow_budget(role)
         return self.trained[role].optimizer.step(learning_rate)
 
     @dispatch()
     def use_less_memory(self, role: TrainedRole, longest_row: int) -> UpdateSize | None:
-        """After a backward pass has run out. Drops its gradient, and returns the new size if there is a smaller one."""
-        trained, model = self.trained[role], self._models[role]
+        """Discards the gradient of a backward pass that ran out of memory, and shrinks the update.
+
+        Returns the new size, or None if the update cannot be made smaller.
+        """
+        trained = self.trained[role]
+        model = self._models[role]
         trained.optimizer.adamw.zero_grad()
         self._memory.release()
         if not trained.budget.shrink(longest_row):
@@ -121,27 +126,29 @@ class TrainingWorker(Worker):
 
     @dispatch()
     def costs(self) -> tuple[Rates, dict[TrainedRole, ModelCost]]:
+        """Returns the device's measured speed and each trained model's cost, for the roofline metrics."""
         return self._rates, self._costs
 
     @dispatch()
     def fingerprints(self) -> dict[str, str]:
+        """Returns the fingerprint of each trained model's starting weights, by role."""
         return {role: self._models[role].origin for role in self.trained}
 
     @dispatch()
     def bytes_on_disk(self) -> tuple[int, int]:
-        """The sizes of a checkpoint, which has float32 weights and two moments, and of an exported model."""
+        """Returns the sizes of a checkpoint (float32 weights and two Adam moments) and of an exported model."""
         trained = [p for role in self.trained for p in self._models[role].model.parameters() if p.requires_grad]
         exported = sum(p.numel() for p in self.actor.model.parameters())
         return 12 * sum(p.numel() for p in trained), self.actor.compute_type.itemsize * exported
 
     @dispatch()
     def stage_checkpoint(self) -> bool:
-        """Returns whether training may go on while the checkpoint is written."""
+        """Prepares the state for `write_checkpoint`. Returns whether training may continue while it is written."""
         return self._checkpointing.stage()
 
     @dispatch(join=merge)
     async def write_checkpoint(self, folder: Path) -> dict[str, StoredFile]:
-        """Leaves the device's thread free."""
+        """Writes this rank's staged state on a background thread, so that the device thread stays free."""
         return await asyncio.to_thread(self._checkpointing.write, folder)
 
     @dispatch()
@@ -160,16 +167,24 @@ class TrainingWorker(Worker):
         return build_policy(self._roles, self._architecture, self._device, chunk, trainable=role == "actor")
 
     def _score(self, phase: str, batch: Batch) -> Tensor:
-        """A budget that the user left unset shrinks with the update's."""
-        scoring, budget = self._needs.scoring[phase], self.plan.scoring_budgets[phase]
+        """Runs the forward-only pass of `phase`: [response tokens].
+
+        If the user set no token budget for the pass, it shrinks whenever the update's budget does.
+        """
+        scoring = self._needs.scoring[phase]
+        budget = self.plan.scoring_budgets[phase]
         for role, trained in self.trained.items():
             if role == scoring.follows and scoring.token_budget is None:
                 budget = min(budget, trained.budget.size.token_budget)
-        return self._take_turn(scoring.role, phase).score(batch, budget)
+        return self._activate(scoring.role, phase).score(batch, budget)
 
     def _grow_budget(self, role: TrainedRole) -> None:
-        """Call it with the gradient in place. The plan is for eager layers, and compiled ones leave room."""
-        trained, phase = self.trained[role], f"update_{role}"
+        """Raises the update's token budget if the measured peak memory leaves room on every rank.
+
+        The memory plan assumes eager layers, and compiled ones use less. Call this while the gradient is allocated.
+        """
+        trained = self.trained[role]
+        phase = f"update_{role}"
         # The first step allocates the optimizer's state.
         if not (trained.optimizer.adamw.state and self._models[role].survives_out_of_memory):
             return
@@ -184,29 +199,34 @@ class TrainingWorker(Worker):
             trained.budget.grow_to(int(tokens))
             self._peaks.planned[phase] = self.plan.peak
 
-    def _take_turn(self, role: str, phase: str) -> ShardedModel:
+    def _activate(self, role: str, phase: str) -> ShardedModel:
+        """Starts `phase`: offloads the other models, onloads that of `role`, and returns it."""
         self._peaks.enter(phase)
         self._offload_all_but(role)
         self._models[role].offloader.onload()
         return self._models[role]
 
-    def _offload_all_but(self, user: str | None) -> None:
+    def _offload_all_but(self, active_role: str | None) -> None:
         for role, model in self._models.items():
-            if role != user:
+            if role != active_role:
                 model.offloader.offload()
         for role, trained in self.trained.items():
-            if role != user:
+            if role != active_role:
                 trained.optimizer.offload()
 
     def _choices(self) -> list[tuple[str, str]]:
-        types = self.actor.compute_type, compute_type(self._settings.rollout.dtype, self._device)
-        actor, engine = (str(dtype).removeprefix("torch.") for dtype in types)
-        emulated = ", since this device has no native bfloat16" * (self._settings.actor.fsdp_config.dtype != actor)
-        choices = [("Types", f"training in {actor} and sampling in {engine}{emulated}")]
+        """Returns the plan's rows on dtypes, trained parameters, attention kernels and device speed."""
+        actor_dtype = str(self.actor.compute_type).removeprefix("torch.")
+        engine_dtype = str(compute_type(self._settings.rollout.dtype, self._device)).removeprefix("torch.")
+        dtypes = f"training in {actor_dtype} and sampling in {engine_dtype}"
+        if self._settings.actor.fsdp_config.dtype != actor_dtype:
+            dtypes += ", since this device has no native bfloat16"
+        choices = [("Types", dtypes)]
         for role, trained in self.trained.items():
             parameters = list(self._models[role].model.parameters())
-            learning, total = sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
-            share = f"{learning:,} of its {total:,}" if learning < total else f"its {total:,}"
+            trainable = sum(p.numel() for p in parameters if p.requires_grad)
+            total = sum(p.numel() for p in parameters)
+            share = f"{trainable:,} of its {total:,}" if trainable < total else f"its {total:,}"
             choices.append((role.title(), f"trains {share} parameters, in {trained.budget.size}"))
         kernels = describe_kernels(self._device, self.actor.compute_type, self._architecture.suits_flash)
         speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s, as just measured"
@@ -217,7 +237,10 @@ class TrainingWorker(Worker):
         ]
 
     def _prepare(self, role: str, settings: ActorSettings | CriticSettings) -> _Trained:
-        sharded, layout, size = self._models[role], self.plan.layout, self.plan.updates[role]
+        """Sets up activation checkpointing, the optimizer and the token budget of a trained model."""
+        sharded = self._models[role]
+        layout = self.plan.layout
+        size = self.plan.updates[role]
         sharded.recompute_layers(size.recomputed_layers)
         optimizer = ShardedOptimizer(
             (parameter for parameter in sharded.model.parameters() if parameter.requires_grad),

@@ -26,7 +26,7 @@ class TrainedWeights:
 
     path: Path
     step: int
-    starting_model: str | None  # its fingerprint, or None if it is known to be the launch's model
+    starting_model: str | None  # the starting model's fingerprint, or None if it is known to match this launch
     checkpoint: Checkpoint | None = None
 
     @classmethod
@@ -35,7 +35,10 @@ class TrainedWeights:
 
 
 class ValidationWorker(RolloutWorker):
-    """Samples from weights that were trained from the launch's model, as verl does, or else from that model."""
+    """Generates from `trained` if those weights were trained from the configured model, as verl does.
+
+    Otherwise it generates from the configured model itself, or raises an error if `trained` is `required`.
+    """
 
     def __init__(
         self, context: WorkerContext, roles: Roles, trained: TrainedWeights | None = None, required: bool = False

@@ -1,4 +1,4 @@
-"""What every worker has: a device's memory, what is known of the model, and any reward model."""
+"""The base class of all workers. It holds the memory plan, the model's architecture and any reward model."""
 
 from dataclasses import replace
 
@@ -23,20 +23,25 @@ from workers.roles.hosted import Roles
 
 
 class Worker:
-    """It plans its memory from the models' config files, so a run that cannot fit ends before any weights load."""
+    """One process on one device.
+
+    It plans its memory from the models' config files, so a run that cannot fit fails before any weights are loaded.
+    """
 
     trains = False
     generates = False
     validates_checkpoint = False
 
     def __init__(self, context: WorkerContext, roles: Roles) -> None:
-        self._roles, self._device, self._rank = roles, context.device, context.rank
+        self._roles = roles
+        self._device = context.device
+        self._rank = context.rank
         self._memory = DeviceMemory(context.device, context.devices.on_node)
         self._bucket_bytes = roles.policy.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
 
         hardware = Hardware.measure(self._memory, context.devices.per_node)
         if context.devices.others_on_node and not self.trains:
-            # The trainer's plan counts this engine's processes, and one that restarts finds that memory in use.
+            # The trainer's plan already counts this engine's host memory. A restarted engine must not count it again.
             hardware = replace(hardware, host=None)
         self._needs = Needs.of(
             roles,
@@ -59,18 +64,18 @@ class Worker:
 
     @dispatch()
     def describe(self) -> list[tuple[str, str]]:
-        """What was decided on the device, as further rows of the plan."""
+        """Returns the decisions that were made on the device, as (label, text) rows for the printed plan."""
         return [*self._choices(), *plan_rows(self.plan, self._needs), *(("Note", note) for note in self._notes())]
 
     @dispatch(split=by_tokens, join=concatenate)
     def judge(self, conversations: Batch) -> Tensor:
-        """The reward model's scores: [rows]."""
+        """Returns the reward model's score of each conversation: [rows]."""
         assert self._reward_model
         self._peaks.enter("reward_model")
         return self._reward_model.score(conversations, self.plan.scoring_budgets["reward_model"])
 
     def _open_model(self, context: WorkerContext) -> Architecture:
-        """With no engine, no device has the model whole, so it is tried on the CPU."""
+        """Inspects the model's architecture. Without an engine no device holds the full model, so this uses the CPU."""
         model = self._roles.policy.model
         return inspect_architecture(open_merged(model), self._roles.longest_sequence, model.fp32_output_layer)
 
@@ -81,6 +86,7 @@ class Worker:
         return list(self._architecture.notes)
 
     def _place(self, model: ShardedModel, role: str) -> None:
+        """Shards a model, with the resharding and offloading that the memory plan chose for its role."""
         layout = self.plan.layout
         model.place(self._needs.models[role].reshards(layout.reshards), layout.offloads(role, "weights"))
 

@@ -76,7 +76,7 @@ def test_a_pickle_in_a_shard_is_not_run(tmp_path):
 def test_the_metadata_cannot_name_a_file_outside_its_folder(tmp_path):
     folder = copy_of("ppo", tmp_path)
     point_shards_at(folder, relative_path="../critic/__0_0.distcp")
-    with pytest.raises(UserError, match="no shard file in its folder"):
+    with pytest.raises(UserError, match="not a shard file in its folder"):
         export(folder)
 
 
