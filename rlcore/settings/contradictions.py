@@ -1,4 +1,4 @@
-"""Settings that are each valid, and cannot hold together."""
+"""Finds settings that are valid on their own, but conflict with each other."""
 
 from collections.abc import Iterator
 
@@ -11,34 +11,36 @@ from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 
 
 def contradictions(settings: Settings) -> Iterator[str]:
+    """Yields an error message for each conflict."""
     if not settings.trainer.plugins:  # with plugins, the names are checked once those have loaded
         yield from unknown_names(settings)
-    yield from _of_lengths(settings)
-    yield from _of_the_engine(settings)
-    yield from _of_the_reward_model(settings)
+    yield from _length_conflicts(settings)
+    yield from _engine_conflicts(settings)
+    yield from _reward_model_conflicts(settings)
     if not settings.trainer.val_only:
-        yield from _of_the_algorithm(settings)
+        yield from _algorithm_conflicts(settings)
         yield from too_many_samples(settings)
-        yield from _of_the_correction(settings)
+        yield from _correction_conflicts(settings)
     if settings.streams:
-        yield from _of_the_pipeline(settings)
+        yield from _pipeline_conflicts(settings)
 
 
-def _of_lengths(settings: Settings) -> Iterator[str]:
+def _length_conflicts(settings: Settings) -> Iterator[str]:
     trainer = settings.trainer
     if not (trainer.total_epochs or trainer.total_training_steps or trainer.val_only):
-        yield "trainer.total_epochs=0 trains nothing. To validate alone, set trainer.val_only=true."
+        yield "trainer.total_epochs=0 trains nothing. To only validate, set trainer.val_only=true."
     if trainer.resume_mode == "resume_path" and not trainer.resume_from_path:
         yield "trainer.resume_mode is resume_path, so set trainer.resume_from_path to a global_step_N folder."
     overlong = settings.reward.overlong_buffer
-    if overlong.enable and overlong.len > (limit := overlong.max_resp_len or settings.data.max_response_length):
+    limit = overlong.max_resp_len or settings.data.max_response_length
+    if overlong.enable and overlong.len > limit:
         yield (
             f"reward.overlong_buffer.len={overlong.len} is over the response limit of {limit} tokens, "
             "so every response would be penalised. DAPO uses a fifth of the limit."
         )
 
 
-def _of_the_engine(settings: Settings) -> Iterator[str]:
+def _engine_conflicts(settings: Settings) -> Iterator[str]:
     rollout = settings.actor_rollout_ref.rollout
     for option in rollout.engine_options:
         if reason := RESERVED_OPTIONS[rollout.name].get(option):
@@ -51,23 +53,25 @@ def _of_the_engine(settings: Settings) -> Iterator[str]:
         yield f"{ROLLOUT}.repetition_penalty={rollout.repetition_penalty:g} is over 2, the most that SGLang takes."
 
 
-def _of_the_reward_model(settings: Settings) -> Iterator[str]:
-    model, weights = settings.reward.reward_model, settings.reward.weights
+def _reward_model_conflicts(settings: Settings) -> Iterator[str]:
+    model = settings.reward.reward_model
+    weights = settings.reward.weights
     if model.enable and not model.model_path:
         yield "reward.reward_model.enable is on, so set reward.reward_model.model_path to a sequence classifier."
     if model.enable and weights and "reward_model" not in weights:
-        yield "reward.weights gives the reward model no part. Add reward.weights.reward_model=1, or turn the model off."
+        yield "reward.weights leaves out the reward model. Add reward.weights.reward_model=1, or turn the model off."
     if not model.enable and "reward_model" in weights:
         yield "reward.weights.reward_model needs reward.reward_model.enable=true and a model_path."
     if model.enable and not settings.reward.function_weights and settings.algorithm.filter_groups.enable:
         yield (
-            "algorithm.filter_groups goes by the reward functions, and the reward is the model's alone. "
+            "algorithm.filter_groups uses the reward functions, but the reward comes only from the reward model. "
             "Turn the filter off, or give accuracy a part in reward.weights."
         )
 
 
-def _of_the_algorithm(settings: Settings) -> Iterator[str]:
-    algorithm, alone = settings.algorithm, settings.actor_rollout_ref.rollout.n == 1
+def _algorithm_conflicts(settings: Settings) -> Iterator[str]:
+    algorithm = settings.algorithm
+    one_sample = settings.actor_rollout_ref.rollout.n == 1
     if settings.uses_critic and not settings.critic.model.path:
         yield (
             "algorithm.adv_estimator=gae needs a critic. Set critic.model.path; "
@@ -76,19 +80,25 @@ def _of_the_algorithm(settings: Settings) -> Iterator[str]:
     if settings.uses_critic and settings.critic.enable is False:
         yield "algorithm.adv_estimator=gae needs a critic, and critic.enable is false. Leave that key out."
     if algorithm.use_pf_ppo and not settings.uses_critic:
-        yield f"algorithm.use_pf_ppo works with adv_estimator=gae alone, and that is {algorithm.adv_estimator}."
-    if alone and algorithm.adv_estimator == "grpo_passk":
+        yield f"algorithm.use_pf_ppo only works with adv_estimator=gae, but the estimator is {algorithm.adv_estimator}."
+    if one_sample and algorithm.adv_estimator == "grpo_passk":
         yield f"grpo_passk compares a prompt's best two samples, and {ROLLOUT}.n is 1. Use 4 to 16."
-    if alone and algorithm.filter_groups.enable and algorithm.adv_estimator != "remax" and not settings.trainer.plugins:
+    if (
+        one_sample
+        and algorithm.filter_groups.enable
+        and algorithm.adv_estimator != "remax"
+        and not settings.trainer.plugins
+    ):
         yield f"algorithm.filter_groups would drop every group, since {ROLLOUT}.n is 1. Use 4 to 16."
-    drawn, kept = settings.data.gen_batch_size, settings.data.train_batch_size
+    drawn = settings.data.gen_batch_size
+    kept = settings.data.train_batch_size
     if algorithm.filter_groups.enable and drawn and drawn < kept:
         yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or set it to null."
     if algorithm.cut_off.mask and settings.actor_rollout_ref.rollout.ignore_eos:
-        yield f"{ROLLOUT}.ignore_eos cuts every response off, so algorithm.cut_off.mask leaves nothing to train on."
+        yield f"{ROLLOUT}.ignore_eos truncates every response, so algorithm.cut_off.mask leaves nothing to train on."
 
 
-def _of_the_correction(settings: Settings) -> Iterator[str]:
+def _correction_conflicts(settings: Settings) -> Iterator[str]:
     cap = settings.actor_rollout_ref.actor.tis_imp_ratio_cap
     threshold = settings.algorithm.rollout_correction.rollout_is_threshold
     # verl's config files spell out the default threshold, so only a changed one contradicts the cap.
@@ -99,8 +109,10 @@ def _of_the_correction(settings: Settings) -> Iterator[str]:
         )
 
 
-def _of_the_pipeline(settings: Settings) -> Iterator[str]:
-    pipeline, interval, batch = settings.pipeline, settings.weight_update_interval, settings.data.train_batch_size
+def _pipeline_conflicts(settings: Settings) -> Iterator[str]:
+    pipeline = settings.pipeline
+    interval = settings.weight_update_interval
+    batch = settings.data.train_batch_size
     if pipeline.lag_bound is not None and interval > pipeline.max_lag + 1:
         yield (
             f"With pipeline.weight_update_interval={interval}, the engines' weights get {interval - 1} steps old, "
@@ -110,6 +122,6 @@ def _of_the_pipeline(settings: Settings) -> Iterator[str]:
         yield f"pipeline.max_queued={pipeline.max_queued} groups cannot fill a step of data.train_batch_size={batch}."
     if settings.algorithm.redraw.attempts > 1:
         yield (
-            "algorithm.redraw samples a step's batch again, and here later batches are under way by then. "
+            "algorithm.redraw samples a step's batch again, but in this mode later batches have already started. "
             "Set algorithm.redraw.attempts=1. algorithm.filter_groups replaces single groups."
         )

@@ -1,4 +1,4 @@
-"""Settings that act in other launches and not in this one."""
+"""Finds the supported settings that have no effect in this launch, because of its other settings."""
 
 from collections.abc import Iterator, Mapping
 from typing import get_args
@@ -11,13 +11,13 @@ from rlcore.settings.schema.trainer import OtherLogger
 from rlcore.settings.superseded import superseded_settings
 from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
 
-_OF_ESTIMATORS = {
+_ESTIMATORS_USING = {
     "gamma": ("gae", "reinforce_plus_plus"),
     "lam": ("gae",),
     "norm_adv_by_std_in_grpo": ("grpo", "grpo_passk"),
     "estimator_kwargs": (),
 }
-_OF_LOSSES = {
+_LOSSES_USING = {
     "clip_ratio_c": ("vanilla",),
     **dict.fromkeys(
         ["clip_ratio", "clip_ratio_low", "clip_ratio_high"], set(POLICY_LOSSES) - {"sapo", "gpg", "kl_cov"}
@@ -30,7 +30,10 @@ _OF_LOSSES = {
 
 
 def idle_settings(settings: Settings, stated: Mapping[str, str]) -> dict[str, str]:
-    """Each with the reason. `stated` has the setting that each of the launch's own keys means."""
+    """Returns the launch's keys that have no effect, each with the reason.
+
+    `stated` maps each key, as the launch spells it, to the setting that it means.
+    """
     off = [*superseded_settings(settings), *_switched_off(settings)]
     return dict(_overruled(settings)) | {
         spelling: reason
@@ -46,7 +49,10 @@ def unused_sections(settings: Settings) -> dict[str, str]:
 
 
 def _also_unread(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Launches often give these ordinary values in passing, so the plan lists them only if they hold a placeholder."""
+    """Yields further unused keys, each with the reason.
+
+    Launch scripts often set these out of habit, so the plan lists them only if they hold a placeholder.
+    """
     actor = settings.actor_rollout_ref.actor
     if not actor.use_kl_loss:
         for name in ("kl_loss_coef", "kl_loss_type"):
@@ -68,23 +74,28 @@ def _also_unread(settings: Settings) -> Iterator[tuple[str, str]]:
     for section, optim in ((f"{ACTOR}.optim", actor.optim), ("critic.optim", settings.critic.optim)):
         if optim.lr_scheduler_type != "cosine":
             for name in ("min_lr_ratio", "num_cycles"):
-                yield f"{section}.{name}", "the learning rate follows no cosine"
+                yield f"{section}.{name}", "lr_scheduler_type is not cosine"
     if settings.health.action != "rollback":
         yield "health.lr_factor", "health.action is not rollback"
 
 
 def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Keys and whole sections."""
-    algorithm, reward, roles = settings.algorithm, settings.reward, settings.actor_rollout_ref
-    estimator, loss, correction = algorithm.adv_estimator, roles.actor.policy_loss.loss_mode, settings.correction
-    for name, users in _OF_ESTIMATORS.items():
+    """Yields the keys and sections of features that are turned off, each with the reason."""
+    algorithm = settings.algorithm
+    reward = settings.reward
+    roles = settings.actor_rollout_ref
+    estimator = algorithm.adv_estimator
+    loss = roles.actor.policy_loss.loss_mode
+    correction = settings.correction
+    for name, users in _ESTIMATORS_USING.items():
         if estimator in ESTIMATORS and estimator not in users:
             yield f"algorithm.{name}", f"the estimator is {estimator}"
-    for name, losses in _OF_LOSSES.items():
+    for name, losses in _LOSSES_USING.items():
         if loss in POLICY_LOSSES and loss not in losses:
             yield f"{ACTOR}.{name}", f"the policy loss is {loss}"
     lora = "lora_alpha target_modules exclude_modules"
-    control, weights = algorithm.kl_ctrl.type, "rollout_is_threshold rollout_is_batch_normalize"
+    control = algorithm.kl_ctrl.type
+    weights = "rollout_is_threshold rollout_is_batch_normalize"
     for is_off, section, names, reason in [
         (control != "adaptive", "algorithm.kl_ctrl.", "target_kl horizon", f"kl_ctrl.type is {control}"),
         (control != "linear", "algorithm.kl_ctrl.", "final_kl_coef", f"kl_ctrl.type is {control}"),
@@ -116,7 +127,12 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
         ),
         (True, f"{REF}.fsdp_config.", "optimizer_offload", "the reference has no optimizer"),
         (roles.model.uses_lora, f"{REF}.", "fsdp_config", "the reference is the actor with its adapters off"),
-        (not settings.streams, "pipeline.", "max_lag when_full max_generating max_queued", "no sample is drawn ahead"),
+        (
+            not settings.streams,
+            "pipeline.",
+            "max_lag when_full max_generating max_queued",
+            "nothing is generated ahead",
+        ),
         (not settings.pipelined, "pipeline.", "rollout_gpus weight_update_interval", "the hybrid engine is on"),
         (settings.pipelined, "", f"pipeline.partial_rollouts {ROLLOUT}.free_cache_engine", "the engines never stop"),
         (settings.health.action != "rollback", "health.", "max_rollbacks", "health.action is not rollback"),
@@ -127,26 +143,29 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
 
 
 def _overruled(settings: Settings) -> Iterator[tuple[str, str]]:
-    """Those whose value asks for something that another setting rules out."""
-    actor, rollout = settings.actor_rollout_ref.actor, settings.actor_rollout_ref.rollout
-    reward, custom, trainer = settings.reward, settings.custom_reward_function, settings.trainer
-    held_out = rollout.val_kwargs
+    """Yields the keys whose value asks for something that another setting rules out, each with the reason."""
+    actor = settings.actor_rollout_ref.actor
+    rollout = settings.actor_rollout_ref.rollout
+    reward = settings.reward
+    custom = settings.custom_reward_function
+    trainer = settings.trainer
+    validation = rollout.val_kwargs
     by_reason: dict[str, dict[str, object]] = {
-        "every worker has a whole native engine": {
+        "the native engine always uses one device": {
             f"{ROLLOUT}.tensor_model_parallel_size": rollout.name == "native" and rollout.tensor_model_parallel_size > 1
         },
         f"{ACTOR}.use_kl_loss is off": {
             f"{ACTOR}.kl_loss_coef": not actor.use_kl_loss and actor.kl_loss_coef not in (0, 0.001)
         },
-        f"{actor.policy_loss.loss_mode} is always a mean over sequences of their tokens' mean": {
+        f"{actor.policy_loss.loss_mode} always aggregates with seq-mean-token-mean": {
             f"{ACTOR}.loss_agg_mode": actor.loss_agg_mode
             not in ("token-mean", FIXED_AGGREGATION.get(actor.policy_loss.loss_mode, actor.loss_agg_mode))
             and not (actor.entropy_coeff or actor.has_kl_loss)
         },
         "only gae has a critic": {"critic.enable": settings.critic.enable and not settings.uses_critic},
         "validation is greedy": {
-            f"{ROLLOUT}.val_kwargs.top_p": held_out.greedy and held_out.top_p < 1,
-            f"{ROLLOUT}.val_kwargs.top_k": held_out.greedy and held_out.top_k > 0,
+            f"{ROLLOUT}.val_kwargs.top_p": validation.greedy and validation.top_p < 1,
+            f"{ROLLOUT}.val_kwargs.top_k": validation.greedy and validation.top_k > 0,
         },
         "custom_reward_function scores every row": {
             "reward.default": custom.path and reward.default,
@@ -158,7 +177,7 @@ def _overruled(settings: Settings) -> Iterator[tuple[str, str]]:
             "custom_reward_function.reward_kwargs": not custom.path and custom.reward_kwargs,
             "reward.reward_manager.name": not custom.path and reward.reward_manager.name != "naive",
         },
-        "only the batch manager passes these on, as in verl; custom_reward_function.reward_kwargs always go": {
+        "only the batch manager passes these on, as in verl; custom_reward_function.reward_kwargs are always passed": {
             "reward.reward_kwargs": reward.reward_kwargs and not (custom.path and reward.reward_manager.name == "batch")
         },
         "trainer.resume_mode is not resume_path": {

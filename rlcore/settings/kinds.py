@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, and the base of every section."""
+"""The value types of settings, and the base class of every section."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,11 +6,11 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 def spelled(**other_names: str) -> BeforeValidator:
-    """Accepts other names for a setting's values."""
+    """Returns a validator that accepts aliases for a setting's values, given as `alias="value"`."""
     return BeforeValidator(lambda name: other_names.get(str(name), name))
 
 
-def _no_switch(value: Any) -> Any:
+def _reject_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it must be a number")
     return value
@@ -24,7 +24,7 @@ def _positive_or_all(size: int) -> int:
 
 one_or_more = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
-Whole = Annotated[int, BeforeValidator(_no_switch)]
+Whole = Annotated[int, BeforeValidator(_reject_bool)]
 Count = Annotated[Whole, Field(gt=0)]
 CountOrZero = Annotated[Whole, Field(ge=0)]
 CountOrAll = Annotated[Whole, AfterValidator(_positive_or_all)]

@@ -1,6 +1,6 @@
-"""Upper limits on settings, far above real use. A slip of the finger beyond them would hang or exhaust memory.
+"""Upper limits on settings, far above real use. Without them, a typo could hang the run or exhaust memory.
 
-They are no part of the schema, so that the stored settings of any earlier run still open.
+They are not part of the schema, so that the stored settings of any earlier run still load.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
 
 MOST_STEPS = 10_000_000
-MOST_SAMPLES = 2_000_000  # that the driver holds at once: of a step, of the pipeline's queue or of a validation
+MOST_SAMPLES = 2_000_000  # held by the driver at once: in a step, the pipeline's queue or a validation
 MOST_NESTING = 32
 MOST_VALUES = 100_000
 LONGEST_KEY = 1_000
@@ -48,7 +48,7 @@ LIMITS = {key: limit for limit, keys in _KEYS_BY_LIMIT.items() for key in keys}
 
 
 def exceeded_limit(key: str, value: Any) -> int | None:
-    """The limit that the validated `value` of the dotted `key` is over, if it is."""
+    """Returns the limit that `value` exceeds for the dotted `key`, or None."""
     if key in LIMITS and value is not None and value > LIMITS[key]:
         return LIMITS[key]
     if isinstance(value, int) and abs(value) > LARGEST_INTEGER:
@@ -57,7 +57,7 @@ def exceeded_limit(key: str, value: Any) -> int | None:
 
 
 def too_many_samples(settings: Settings) -> Iterator[str]:
-    """The error message, if the driver would hold more than `MOST_SAMPLES` training samples at once."""
+    """Yields an error message if the driver would hold more than `MOST_SAMPLES` training samples at once."""
     data = settings.data
     prompts = {"data.train_batch_size": data.train_batch_size}
     if settings.algorithm.filter_groups.enable and data.gen_batch_size:
@@ -67,19 +67,19 @@ def too_many_samples(settings: Settings) -> Iterator[str]:
         prompts["pipeline.max_generating (by default, max_lag + 1 batches)"] = generating
         prompts["pipeline.max_queued (by default, max_lag + 1 batches)"] = queued
     key = max(prompts, key=prompts.__getitem__)
-    each = settings.actor_rollout_ref.rollout.n
-    if prompts[key] * each > MOST_SAMPLES:
+    samples_per_prompt = settings.actor_rollout_ref.rollout.n
+    if prompts[key] * samples_per_prompt > MOST_SAMPLES:
         yield (
-            f"{key} x {ROLLOUT}.n is {prompts[key]:,} x {each:,} samples, "
+            f"{key} x {ROLLOUT}.n is {prompts[key]:,} x {samples_per_prompt:,} samples, "
             f"which is over the limit of {MOST_SAMPLES:,}. Lower either."
         )
 
 
 def check_validation_size(settings: Settings, prompts: int) -> None:
-    each = settings.actor_rollout_ref.rollout.val_kwargs.n
-    if prompts * each > MOST_SAMPLES:
+    samples_per_prompt = settings.actor_rollout_ref.rollout.val_kwargs.n
+    if prompts * samples_per_prompt > MOST_SAMPLES:
         raise UserError(
-            f"A validation would have {prompts:,} prompts x {each:,} samples, which is over the limit of "
+            f"A validation would have {prompts:,} prompts x {samples_per_prompt:,} samples, which is over the limit of "
             f"{MOST_SAMPLES:,}. Lower {ROLLOUT}.val_kwargs.n, or set data.val_max_samples."
         )
 

@@ -1,4 +1,4 @@
-"""Where some version of verl ran another experiment from the same keys."""
+"""Warnings for keys that meant something else in some version of verl."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -11,9 +11,11 @@ _EARLY_KEYS = (f"{ACTOR}.fsdp_config.grad_offload", "trainer.remove_previous_ckp
 
 
 def changed_meanings(settings: Settings, inert: Mapping[str, Any], stated: Collection[str]) -> Iterator[str]:
-    """`inert` has the keys with no effect, and `stated` the settings that the launch names."""
-    actor, held_out = settings.actor_rollout_ref.actor, settings.actor_rollout_ref.rollout.val_kwargs
-    algorithm, reward = settings.algorithm, settings.reward
+    """Yields the warnings. `inert` has the keys with no effect, and `stated` has the settings that the launch sets."""
+    actor = settings.actor_rollout_ref.actor
+    validation = settings.actor_rollout_ref.rollout.val_kwargs
+    algorithm = settings.algorithm
+    reward = settings.reward
     beta = algorithm.kl_ctrl.kl_coef
     if "algorithm.kl_ctrl.kl_coef" in stated and beta and not (actor.use_kl_loss or algorithm.use_kl_in_reward):
         yield (
@@ -41,7 +43,7 @@ def changed_meanings(settings: Settings, inert: Mapping[str, Any], stated: Colle
         yield "the overlong buffer acts under every reward manager. In verl, only the dapo manager applied it."
     if reward.reward_model.enable and settings.custom_reward_function.path and not reward.weights:
         yield (
-            "the reward is the model's alone, and custom_reward_function is only logged. verl 0.9 trains on the "
+            "training uses the reward model's score, and custom_reward_function is only logged. verl 0.9 trains on the "
             "function. For a sum, set reward.weights.reward_model and reward.weights.accuracy."
         )
     drawn = settings.data.gen_batch_size
@@ -52,9 +54,9 @@ def changed_meanings(settings: Settings, inert: Mapping[str, Any], stated: Colle
         )
     if inert.get(f"{ACTOR}.fsdp_config.model_dtype") not in (None, "fp32", "float32"):
         yield (
-            f"{ACTOR}.fsdp_config.model_dtype made verl step 16-bit weights, which rounds most of a small step "
-            "away. Here the whole step counts, so the same learning rate moves the model further."
+            f"{ACTOR}.fsdp_config.model_dtype made verl update 16-bit weights, which rounds most of a small update "
+            "away. Here weights are float32, so the same learning rate moves the model further."
         )
-    if held_out.temperature and held_out.do_sample is not True:
-        here = "is greedy, where verl 0.9 samples" if held_out.greedy else "samples, where early verl was greedy"
+    if validation.temperature and validation.do_sample is not True:
+        here = "is greedy, where verl 0.9 samples" if validation.greedy else "samples, where early verl was greedy"
         yield f"val_kwargs has a temperature without do_sample=true, so validation {here}."

@@ -21,6 +21,7 @@ def unknown_names(
     policy_losses: Collection[str] = POLICY_LOSSES,
     rewards: Collection[str] = REWARDS,
 ) -> Iterator[str]:
+    """Yields an error message for each configured estimator, policy loss or default reward that does not exist."""
     for key, name, known in [
         ("algorithm.adv_estimator", settings.algorithm.adv_estimator, estimators),
         (f"{ACTOR}.policy_loss.loss_mode", settings.actor_rollout_ref.actor.policy_loss.loss_mode, policy_losses),

@@ -1,4 +1,4 @@
-"""Sets Hydra up to take every override of a command line, so that the schema alone judges keys."""
+"""Makes Hydra accept every command-line override, so that only the schema decides which keys are valid."""
 
 import math
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ RECIPES = Path(__file__).resolve().parents[2] / "config"
 
 
 def register_schema() -> None:
-    """Every recipe starts from the schema's defaults."""
+    """Registers the schema's defaults with Hydra, as the base of every recipe."""
     ConfigStore.instance().store("schema", defaults())
 
 
@@ -31,7 +31,7 @@ def overridden_keys(overrides: Iterable[str]) -> list[str]:
 
 
 def force_overrides(overrides: list[str]) -> list[str]:
-    """`key=`, `+key=` and `++key=` come to mean the same. Hydra's own keys and deletions stay as they are."""
+    """Rewrites `key=` and `+key=` as `++key=`, so that all mean the same. Hydra's own keys and deletions stay."""
     settings = schema_fields()
     parsed = [_parse(text) for text in overrides]
     if math.prod(len(_values(override)) for override in parsed) > MOST_JOBS:
@@ -49,7 +49,7 @@ def force_overrides(overrides: list[str]) -> list[str]:
 
 
 def redacted_argument(text: str) -> str:
-    """An override that is safe to show. If its value has a secret anywhere, the whole value is left out."""
+    """Returns an override in a form that is safe to show. A value with a secret anywhere is redacted entirely."""
     override = _parse(text)
     values = _values(override)
     if redacted_value(override.key_or_group, values) == values:
@@ -90,7 +90,7 @@ def _values(override: Override) -> list[object]:
 
 
 def _check_size(text: str) -> None:
-    """Comes before Hydra's parser, which is slow on a long argument and runs out of stack on a deep one."""
+    """Refuses an argument that is too long or too deeply nested. Hydra's parser would be slow, or overflow."""
     key, _, value = text.partition("=")
     if len(key) > LONGEST_KEY:
         raise UserError(f"An argument's key has {len(key):,} characters, and the limit is {LONGEST_KEY:,}.")
@@ -106,7 +106,7 @@ def _check_size(text: str) -> None:
 
 
 def _quoted(text: str) -> str:
-    """Hydra's grammar wants quotes round much that is ordinary in a path, such as `~`, `=` and `é`."""
+    """Quotes an override's value. Hydra's grammar needs that for characters common in paths, such as `~` and `=`."""
     key, _, value = text.partition("=")
     if not value or value[0] in "{'\"" or (value[0] == "[") != (value[-1] == "]"):
         return text

@@ -1,4 +1,4 @@
-"""Checks a launch's keys and values, once, and gives the typed settings."""
+"""Validates a launch's keys and values, and turns them into typed settings."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,9 +38,11 @@ _LONGEST_SHOWN_VALUE = 200
 
 @dataclass(frozen=True)
 class Launch:
+    """The validated settings of a launch, and what to tell the user about them."""
+
     settings: Settings
     no_effect: dict[str, str]  # keys that were given and do nothing, each with the reason
-    warnings: list[str]  # where the launch may not mean what its author did
+    warnings: list[str]  # about keys that may not do what the user expects
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class _BadValue:
     """A known key with a value that cannot be used. It is an error only if the launch would read that key."""
 
     key: str  # in the schema's spelling
-    spellings: list[str]  # by which the launch gave it
+    spellings: list[str]  # the names under which the launch gave it
     message: str
 
 
@@ -67,6 +69,7 @@ def schema_fields() -> dict[str, FieldInfo]:
 
 
 def takes_any_key(key: str) -> bool:
+    """Returns whether the setting is a free-form dict, such as `reward_kwargs`."""
     return key in schema_fields() and get_origin(schema_fields()[key].annotation) is dict
 
 
@@ -77,9 +80,9 @@ def defaults() -> dict[str, Any]:
 
 
 def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> Launch:
-    """`given` is a tree of keys whose values may hold `${...}`. Every fault in it is named in one error.
+    """Validates `given`, a tree of keys whose values may hold `${...}`. One `UserError` lists all the errors.
 
-    `overridden` has the command line's keys in order. Of a setting's two spellings, the later one counts.
+    `overridden` has the command line's keys in order. If a setting is given under two names, the later one wins.
     """
     check_tree_size(given)
     remember_secrets_in(given)
@@ -96,7 +99,7 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> La
         else:
             value_errors.append(bad.message)
     # A bad value has been replaced by its default, which could contradict the rest where the user's would not.
-    errors = list(dict.fromkeys([*keys.faults, *(value_errors or contradictions(settings))]))
+    errors = list(dict.fromkeys([*keys.key_errors, *(value_errors or contradictions(settings))]))
     if len(errors) > _MOST_ERRORS:
         errors[_MOST_ERRORS:] = [f"There are {len(errors) - _MOST_ERRORS:,} more errors."]
     if errors:
@@ -106,13 +109,13 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> La
 
 
 class _Keys:
-    """Sorts a launch's keys into those that act, those that do not, and faults."""
+    """Classifies a launch's keys as supported, without effect, or invalid."""
 
     def __init__(self, given: Mapping[Any, Any], overridden: Sequence[str]) -> None:
         self.no_effect: dict[str, str] = {}
-        self.inert: dict[str, Any] = {}  # the values of those
+        self.inert: dict[str, Any] = {}  # the values of the keys with no effect
         self.stated: dict[str, str] = {}  # settings that the launch names or changes, by the spelling that it used
-        self.faults: list[str] = []  # of keys that do not exist
+        self.key_errors: list[str] = []  # a message for each key that does not exist
         self.bad_values: list[_BadValue] = []
         self.conflicts: list[str] = []
         self._order = {key: place for place, key in enumerate(overridden)}
@@ -126,22 +129,22 @@ class _Keys:
         except OmegaConfBaseException as error:  # such as an unclosed ${
             raise UserError(redact(f"{error.full_key}: {first_line(error)}")) from None
         for path, value in leaves.items():
-            self._sort(path, value)
+            self._classify(path, value)
         self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
         if _ESTIMATOR not in self.acting and ("critic", "model", "path") in self.acting:
             self.acting[_ESTIMATOR] = "gae"
         remember_secrets_in(_nest(self.acting))  # now that every ${...} has its value
 
     def validate(self) -> Settings:
-        """Adds to `bad_values`, and returns the settings with the default in the place of each."""
+        """Returns the settings. Each invalid value is added to `bad_values`, and replaced by its default."""
         for path, value in list(self.acting.items()):
             if holds_marker(value):
                 self._reject(path, _describe_marker(".".join(path)))
         try:
             Settings.model_validate(_nest(self.acting))
         except ValidationError as error:
-            for fault in error.errors():
-                self._reject(tuple(map(str, fault["loc"])), _describe(fault))
+            for detail in error.errors():
+                self._reject(tuple(map(str, detail["loc"])), _describe(detail))
         typed = Settings.model_validate(_nest(self.acting))
         for key in schema_fields():
             value = reduce(getattr, key.split("."), typed)
@@ -164,32 +167,36 @@ class _Keys:
         spellings = [spelling for path in paths for spelling in self._spellings[path] if spelling in self.stated]
         self.bad_values.append(_BadValue(".".join(place), spellings, message))
 
-    def _sort(self, path: KeyPath, value: Any) -> None:
-        given_key, meant = ".".join(path), _respell(path)
-        key = ".".join(meant)
-        if path[-1] == "_target_" and not _is_entry(meant):
+    def _classify(self, path: KeyPath, value: Any) -> None:
+        given_key = ".".join(path)
+        canonical = _canonical_path(path)
+        key = ".".join(canonical)
+        if path[-1] == "_target_" and not _is_dict_entry(canonical):
             self.no_effect[given_key] = "it names a class of verl's"
         elif refusal := look_up(NOT_SUPPORTED, key):
-            if (value := self._resolve(path, value)) not in (None, *refusal.accepted):
+            value = self._resolve(path, value)
+            if value not in (None, *refusal.accepted):
                 remedy = f", or set it to {refusal.accepted[0]}" if refusal.accepted else ""
                 message = f"{given_key}={_shown(key, value)} is not supported: {refusal.reason}. Leave it out{remedy}."
                 self.bad_values.append(_BadValue(key, [given_key], message))
         elif reason := look_up(NO_EFFECT, key):
             if value is not None:
-                self.no_effect[given_key], self.inert[key] = reason, self._resolve(path, value, quietly=True)
-        elif key in schema_fields() or _is_entry(meant):
+                self.inert[key] = self._resolve(path, value, quietly=True)
+                self.no_effect[given_key] = reason
+        elif key in schema_fields() or _is_dict_entry(canonical):
             value = self._resolve(path, value)
-            if value is not None or key == _NULL_IS_A_VALUE or _is_entry(meant):
-                self._spellings[meant][given_key] = value
-                if given_key in self._order or value != self._defaults.get(meant) or meant != path:
+            if value is not None or key == _NULL_IS_A_VALUE or _is_dict_entry(canonical):
+                self._spellings[canonical][given_key] = value
+                if given_key in self._order or value != self._defaults.get(canonical) or canonical != path:
                     self.stated[given_key] = key
         elif not _is_section(key):
-            self.faults.append(f"{given_key} is not a setting.{_nearest(key)}")
+            self.key_errors.append(f"{given_key} is not a setting.{_nearest(key)}")
         elif self._resolve(path, value) not in (None, {}):
             message = f"{given_key} is a section, so it takes keys and not the value {_shown(key, value)}."
             self.bad_values.append(_BadValue(key, [given_key], message))
 
     def _resolve(self, path: KeyPath, value: Any, quietly: bool = False) -> Any:
+        """Returns `value` with each `${...}` resolved. On failure it returns None, and records why unless `quietly`."""
         if "${" not in str(value) and value != "???":
             return value
         node: Any = self._tree
@@ -201,11 +208,11 @@ class _Keys:
             if not quietly:
                 given_key = ".".join(path)
                 cause = "??? stands for a value that is yet to be given." if value == "???" else first_line(error)
-                self.bad_values.append(_BadValue(".".join(_respell(path)), [given_key], f"{given_key}: {cause}"))
+                self.bad_values.append(_BadValue(".".join(_canonical_path(path)), [given_key], f"{given_key}: {cause}"))
             return None
 
     def _choose(self, path: KeyPath, values: dict[str, Any]) -> Any:
-        """The command line's last spelling, or else the one that a file has changed."""
+        """Picks among a setting's aliases: the last on the command line, or else one that a file has changed."""
         default = self._defaults.get(path)
         chosen = max(values, key=lambda key: (self._order.get(key, -1), values[key] != default))
         shown = _shown(chosen, values[chosen]) if len(values) > 1 else ""
@@ -222,7 +229,8 @@ def _means_default(path: KeyPath, value: Any) -> bool:
     return value is None and key != _NULL_IS_A_VALUE and (key in schema_fields() or _is_section(key))
 
 
-def _is_entry(path: KeyPath) -> bool:
+def _is_dict_entry(path: KeyPath) -> bool:
+    """Returns whether `path` lies inside a free-form dict setting, such as `reward_kwargs`."""
     return any(takes_any_key(".".join(path[:end])) for end in range(1, len(path)))
 
 
@@ -241,10 +249,11 @@ def _sections() -> set[str]:
     return {".".join(path[:end]) for path in paths for end in range(1, len(path))}
 
 
-def _respell(path: KeyPath) -> KeyPath:
+def _canonical_path(path: KeyPath) -> KeyPath:
+    """Replaces any alias in `path` by the schema's own name."""
     for end in range(len(path), 0, -1):
         if spelling := OTHER_SPELLINGS.get(".".join(path[:end])):
-            return _respell((*spelling.split("."), *path[end:]))
+            return _canonical_path((*spelling.split("."), *path[end:]))
     return path
 
 
@@ -256,11 +265,11 @@ def _leaves(tree: Mapping[Any, Any], above: KeyPath = ()) -> Iterator[tuple[KeyP
         elif value:
             yield from _leaves(value, path)
         else:
-            yield path, {} if _is_entry(path) else None
+            yield path, {} if _is_dict_entry(path) else None
 
 
 def _nest(leaves: Mapping[KeyPath, Any]) -> dict[str, Any]:
-    """A later leaf replaces what stands in its way."""
+    """Builds a nested dict from values by path. A later value replaces any earlier one that conflicts with it."""
     tree: dict[str, Any] = {}
     for (*sections, name), value in leaves.items():
         node = tree
@@ -272,11 +281,12 @@ def _nest(leaves: Mapping[KeyPath, Any]) -> dict[str, Any]:
     return tree
 
 
-def _describe(fault: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, fault["loc"]))
-    demand = fault["msg"].replace("Input should", "it must").removeprefix("Value error, ")
+def _describe(detail: Mapping[str, Any]) -> str:
+    """Turns one of pydantic's error details into a message."""
+    key = ".".join(map(str, detail["loc"]))
+    requirement = detail["msg"].replace("Input should", "it must").removeprefix("Value error, ")
     reason = f" {NARROWER_CHOICES[key]}." if key in NARROWER_CHOICES else ""
-    return f"{key}={_shown(key, fault['input'])}: {demand}.{reason}"
+    return f"{key}={_shown(key, detail['input'])}: {requirement}.{reason}"
 
 
 def _describe_marker(key: str) -> str:
@@ -287,13 +297,16 @@ def _describe_marker(key: str) -> str:
 
 
 def _shown(key: str, value: Any) -> str:
-    """`value` for a message: short, and with no secret."""
+    """Formats `value` for a message: shortened, and with secrets redacted."""
     text = str(redacted_value(key, value))
     return text if len(text) <= _LONGEST_SHOWN_VALUE else f"{text[:_LONGEST_SHOWN_VALUE]}..."
 
 
 def _nearest(key: str) -> str:
-    """Prefers a key of the same name in another section, such as `actor.optim.lr` for `actor.lr`."""
+    """Suggests a key for an unknown one.
+
+    A key with the same name in another section is preferred, such as `actor.optim.lr` for `actor.lr`.
+    """
     name = key.rpartition(".")[2]
     namesakes = [known for known in schema_fields() if known.rpartition(".")[2] == name]
     if len(namesakes) == 1:

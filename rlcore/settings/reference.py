@@ -23,7 +23,7 @@ Give a setting as `key=value` after `python -m trainer.main`, or in a YAML file 
 except for `trainer.rollout_data_dir`. Quote a name that looks like a number: `"key='1.10'"`.
 Paths are relative to where the command is run, and may start with `~`.
 
-Each key of verl 0.2 to 0.9 acts, is [another spelling](#other-spellings), has
+Each key of verl 0.2 to 0.9 is supported, is [another spelling](#other-spellings), has
 [no effect](#accepted-with-no-effect) or is [refused](#refused). Any other key is refused with the nearest match.
 A setting that the launch does not use, such as the critic's without `gae`, may hold any value, even `???`.
 The plan lists it as having no effect. [Secrets](secrets.md) among the values are never stored or shown.
@@ -36,9 +36,9 @@ A launch over a limit is refused before anything starts. A setting's own limit i
 
 | What | At most |
 |---|---|
-| Prompts x samples of each: in a step, being generated, queued, or in a validation | {limits.MOST_SAMPLES:,} |
+| Prompts x samples per prompt: in a step, being generated, queued, or in a validation | {limits.MOST_SAMPLES:,} |
 | Steps, also where `trainer.total_epochs` gives them | {limits.MOST_STEPS:,} |
-| Any other whole number | 2^63 - 1 |
+| Any other integer | 2^63 - 1 |
 | Levels of nested sections, lists and dicts | {limits.MOST_NESTING} |
 | Values in all settings together | {limits.MOST_VALUES:,} |
 | Characters of one argument | {limits.LONGEST_ARGUMENT:,} |
@@ -58,7 +58,12 @@ def reference() -> str:
         lines.append("")
 
     lines.append(_LIMITS)
-    lines += ["## Other spellings", "", "Of a key or a section. If a launch gives both, the later one counts.", ""]
+    lines += [
+        "## Other spellings",
+        "",
+        "These are aliases of keys or sections. If a launch gives both names, the later one wins.",
+        "",
+    ]
     lines += ["| Key | Means |", "|---|---|", *(f"| `{old}` | `{new}` |" for old, new in OTHER_SPELLINGS.items())]
 
     lines += ["", "## Refused", "", "These would change the result. `null` is always accepted.", ""]
@@ -67,7 +72,7 @@ def reference() -> str:
         keys = _list(key for key, its in NOT_SUPPORTED.items() if its == refusal)
         lines.append(f"| {keys} | {', '.join(f'`{_spell(value)}`' for value in refusal.accepted)} | {refusal.reason} |")
 
-    lines += ["", "## Accepted, with no effect", "", "The plan lists those that a launch gives. So it does `_target_`."]
+    lines += ["", "## Accepted, with no effect", "", "The plan lists those that a launch sets, and any `_target_`."]
     lines += ["", "| Reason | Keys |", "|---|---|"]
     for reason in dict.fromkeys(NO_EFFECT.values()):
         lines.append(f"| {reason} | {_list(key for key, its in NO_EFFECT.items() if its == reason)} |")
@@ -80,11 +85,13 @@ def _section(key: str) -> str:
 
 
 def _list(keys: Iterable[str]) -> str:
-    """With each section named once."""
+    """Formats keys for a table cell, naming each section once, as in `section.{a, b}`."""
     names = defaultdict(list)
     for key in keys:
         section, _, name = key.removesuffix(".*").rpartition(".")
-        names[f"{section}." if section else ""].append(name + ".*" * key.endswith(".*"))
+        if key.endswith(".*"):
+            name += ".*"
+        names[f"{section}." if section else ""].append(name)
     return "<br>".join(
         f"`{section}{its[0]}`" if len(its) == 1 else f"`{section}{{{', '.join(its)}}}`"
         for section, its in names.items()
@@ -96,10 +103,16 @@ def _row(key: str, section: str, field: FieldInfo) -> str:
     kinds = [field.annotation, *get_args(field.annotation)]
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     listing = ", ".join(f"`{_spell(choice)}`" for choice in choices)
-    values = f" Values: {listing}." if len(choices) > 1 else " No other value is supported." if choices else ""
+    if len(choices) > 1:
+        values = f" Values: {listing}."
+    elif choices:
+        values = " No other value is supported."
+    else:
+        values = ""
     limit = f" At most {limits.LIMITS[key]:,}." if key in limits.LIMITS else ""
     name = key.removeprefix(f"{section}.")
-    return f"| `{name}` | {default} | {field.description}{values}{limit} |"
+    description = " ".join(str(field.description).split())  # a table cell is one line
+    return f"| `{name}` | {default} | {description}{values}{limit} |"
 
 
 def _spell(value: object) -> str:

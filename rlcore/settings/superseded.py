@@ -26,12 +26,12 @@ _ENGINE_OPTIONS = {
 
 def superseded_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     """The keys whose value does not count under these settings, each with the reason."""
-    yield from _of_the_loss(settings)
-    yield from _of_the_schedule(settings.actor_rollout_ref.actor.optim, f"{ACTOR}.optim")
+    yield from _superseded_in_loss(settings)
+    yield from _superseded_in_lr_schedule(settings.actor_rollout_ref.actor.optim, f"{ACTOR}.optim")
     if settings.uses_critic:
-        yield from _of_the_schedule(settings.critic.optim, "critic.optim")
-    yield from _of_sampling(settings)
-    yield from _of_data_and_rewards(settings)
+        yield from _superseded_in_lr_schedule(settings.critic.optim, "critic.optim")
+    yield from _superseded_in_sampling(settings)
+    yield from _superseded_in_data_and_rewards(settings)
 
     trainer = settings.trainer
     if trainer.total_training_steps:
@@ -40,7 +40,7 @@ def superseded_settings(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "trainer.max_actor_ckpt_to_keep", "trainer.remove_previous_ckpt_in_save keeps one checkpoint"
 
 
-def _of_the_loss(settings: Settings) -> Iterator[tuple[str, str]]:
+def _superseded_in_loss(settings: Settings) -> Iterator[tuple[str, str]]:
     actor = settings.actor_rollout_ref.actor
     if actor.clip_ratio_low is not None and actor.clip_ratio_high is not None:
         yield f"{ACTOR}.clip_ratio", "clip_ratio_low and clip_ratio_high set both bounds"
@@ -60,7 +60,7 @@ def _of_the_loss(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "critic.loss_scale_factor", f"loss_agg_mode is {critic.loss_agg_mode}"
 
 
-def _of_the_schedule(optim: OptimSettings, section: str) -> Iterator[tuple[str, str]]:
+def _superseded_in_lr_schedule(optim: OptimSettings, section: str) -> Iterator[tuple[str, str]]:
     if optim.lr_warmup_steps > 0:
         yield f"{section}.lr_warmup_steps_ratio", "lr_warmup_steps sets the warm-up"
     if optim.lr_scheduler_type != "cosine":
@@ -68,21 +68,21 @@ def _of_the_schedule(optim: OptimSettings, section: str) -> Iterator[tuple[str, 
             yield f"{section}.{name}", "lr_scheduler_type is not cosine"
 
 
-def _of_sampling(settings: Settings) -> Iterator[tuple[str, str]]:
+def _superseded_in_sampling(settings: Settings) -> Iterator[tuple[str, str]]:
     rollout = settings.actor_rollout_ref.rollout
     if rollout.val_kwargs.do_sample and rollout.val_kwargs.greedy:
         yield f"{ROLLOUT}.val_kwargs.do_sample", "val_kwargs.temperature is 0, so validation is greedy"
     for option, name in _ENGINE_OPTIONS[rollout.name].items():
         if option in rollout.engine_options:
-            yield f"{ROLLOUT}.{name}", f"the engine goes by engine_kwargs.{rollout.name}.{option}"
+            yield f"{ROLLOUT}.{name}", f"engine_kwargs.{rollout.name}.{option} overrides it"
 
 
-def _of_data_and_rewards(settings: Settings) -> Iterator[tuple[str, str]]:
+def _superseded_in_data_and_rewards(settings: Settings) -> Iterator[tuple[str, str]]:
     data = settings.data
     if not data.shuffle:
         yield "data.seed", "data.shuffle is off"
     if data.filter_overlong_prompts and data.truncation != "error":
-        yield "data.truncation", "data.filter_overlong_prompts drops the prompts that it would cut"
+        yield "data.truncation", "data.filter_overlong_prompts drops the prompts that it would truncate"
     for name in settings.reward.reward_kwargs:
         if name in settings.custom_reward_function.reward_kwargs:
             yield f"reward.reward_kwargs.{name}", "custom_reward_function.reward_kwargs has the same argument"

@@ -64,7 +64,7 @@ _FSDP_TUNING = "wrap_policy.* min_num_params forward_prefetch forward_only use_o
 _KERNELS = "use_liger use_fused_kernels fused_kernel_options.* tiled_mlp.*"
 
 _KEYS_BY_REASON = {
-    "micro-batches are cut by token budget, and their size does not change the result": [
+    "micro-batches are split by token budget, and their size does not change the result": [
         *_keys("critic", "forward_micro_batch_size forward_micro_batch_size_per_gpu"),
         *_keys(f"{ACTOR} critic", "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz"),
         *_keys(f"{ACTOR} critic", "ppo_infer_micro_batch_size_per_gpu ppo_infer_max_token_len_per_gpu"),
@@ -91,7 +91,7 @@ _KEYS_BY_REASON = {
         *_keys(_FSDP, "grad_offload offload_policy"),
         *_keys(_MODELS, "enable_activation_offload"),
     ],
-    "kernels are chosen by device, and logits are always made in chunks": [
+    "kernels are chosen by device, and logits are always computed in chunks": [
         *_keys(_MODELS, f"{_KERNELS} override_config.attn_implementation override_config._attn_implementation"),
         *_keys(f"{_TRAINED} {_FSDP}", _ENTROPY),
         f"{ACTOR}.use_fused_kernels",
@@ -136,7 +136,7 @@ _KEYS_BY_REASON = {
         return_raw_chat return_raw_input_ids return_full_prompt""",
     ),
     "weights are mapped from their files": _keys(_MODELS, "use_shm"),
-    "prompts are text alone": [
+    "only text prompts are supported": [
         *_keys("data", "image_patch_size mm_processor_kwargs.*"),
         "data.return_multi_modal_inputs",
         f"{ROLLOUT}.limit_images",
@@ -223,10 +223,10 @@ NOT_SUPPORTED = {
     **_refuse(["model_engine"], "training is by FSDP2", "dp"),
     **_refuse(_keys(_OPTIMS, "optimizer"), "the optimizer is AdamW", "AdamW"),
     **_refuse(_keys(_OPTIMS, "optimizer_impl"), "the optimizer is torch's AdamW", "torch.optim"),
-    **_refuse(_keys(_OPTIMS, "override_optimizer_config.*"), "AdamW takes lr, betas and weight_decay alone"),
+    **_refuse(_keys(_OPTIMS, "override_optimizer_config.*"), "AdamW takes only lr, betas and weight_decay"),
     **_refuse(_keys(_MODELS, "lora.rank lora.adapter_path"), "LoRA takes lora_rank and lora_adapter_path", 0),
-    **_refuse(_keys(_MODELS, "target_parameters"), "adapters go on linear layers alone"),
-    **_refuse(["algorithm.rollout_is"], "its place is taken by algorithm.rollout_correction.rollout_is", False),
+    **_refuse(_keys(_MODELS, "target_parameters"), "adapters go only on linear layers"),
+    **_refuse(["algorithm.rollout_is"], "it is replaced by algorithm.rollout_correction.rollout_is", False),
     **_refuse(
         ["algorithm.rollout_correction.loss_type"], "bypass mode keeps the loss of policy_loss.loss_mode", "ppo_clip"
     ),
@@ -271,9 +271,9 @@ NOT_SUPPORTED = {
     ),
     **_refuse(
         _keys(f"{_MODELS} reward_model.model", "external_lib hf_config_path"),
-        "a model and its config come from its path alone",
+        "a model and its config come only from its path",
     ),
-    **_refuse(["reward_model.model.override_config.*"], "the reward model's config comes from its path alone"),
+    **_refuse(["reward_model.model.override_config.*"], "the reward model's config comes only from its path"),
     **_refuse([f"{REF}.model.*"], "the reference is the model that the run starts from"),
     **_refuse(
         [

@@ -163,10 +163,10 @@ def test_the_docs_are_those_of_the_schema():
         ("algorithm.filter_groups.enable=true", "would drop every group"),
         ("algorithm.filter_groups.enable=true rollout.n=2 data.gen_batch_size=8", "below data.train_batch_size"),
         ("algorithm.cut_off.mask=true rollout.ignore_eos=true", "nothing to train on"),
-        ("algorithm.use_pf_ppo=true", "gae alone"),
+        ("algorithm.use_pf_ppo=true", "only works with adv_estimator=gae"),
         ("reward_model.enable=true", "set reward.reward_model.model_path"),
         ("reward.weights.reward_model=1", "needs reward.reward_model.enable"),
-        ("reward_model.enable=true reward_model.model.path=m reward.weights.format=1", "no part"),
+        ("reward_model.enable=true reward_model.model.path=m reward.weights.format=1", "leaves out the reward model"),
         ("reward_model.overlong_buffer.enable=true", "every response would be penalised"),
     ],
 )

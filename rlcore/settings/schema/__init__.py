@@ -1,4 +1,4 @@
-"""Every setting that acts, with its default. The names and meanings are verl's.
+"""Every supported setting, with its default. The names and meanings are verl's.
 
 docs/settings.md is generated from this package by `make docs`.
 """
@@ -31,7 +31,7 @@ class Settings(Section):
 
     @property
     def longest_response(self) -> int:
-        """In tokens, over training and validation, where the run has them."""
+        """The largest response limit, in tokens, of training and of validation, where the run has them."""
         training = 0 if self.trainer.val_only else self.data.max_response_length
         return max(training, self.validation_tokens if self.data.val_files else 0)
 
@@ -52,7 +52,7 @@ class Settings(Section):
 
     @property
     def data_seed(self) -> int | None:
-        """None if the data keeps its order."""
+        """The seed that shuffles the data, or None if it is not shuffled."""
         if not self.data.shuffle:
             return None
         return self.trainer.seed if self.data.seed is None else self.data.seed
@@ -85,7 +85,7 @@ class Settings(Section):
 
     @property
     def critic_like_actor(self) -> CriticSettings:
-        """With the actor's value for each way of dealing and weighing samples that is unset."""
+        """The critic's settings, with the actor's value for each unset mini-batch or loss aggregation setting."""
         shared = ("ppo_mini_batch_size", "ppo_epochs", "shuffle", "loss_agg_mode", "loss_scale_factor")
         unset = [name for name in shared if getattr(self.critic, name) is None]
         return self.critic.model_copy(update={name: getattr(self.actor_rollout_ref.actor, name) for name in unset})

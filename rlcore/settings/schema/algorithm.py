@@ -16,31 +16,36 @@ from rlcore.settings.kinds import (
 
 class KLControlSettings(Section):
     type: Literal["fixed", "adaptive", "linear"] = "fixed"
-    """How the coefficient moves: not at all, so as to hold `target_kl`, or to `final_kl_coef` at the last step."""
+    """How the KL penalty's coefficient changes: never, adaptively to hold `target_kl`, or linearly to `final_kl_coef`.
+    """
     kl_coef: NonNegative = 0.001
-    """The coefficient at the start."""
+    """The initial coefficient of the KL penalty."""
     target_kl: Positive = 0.1
-    """For `adaptive`: the KL of a token to aim for."""
+    """For `adaptive`: the target KL divergence per token."""
     horizon: Count = 10000
-    """For `adaptive`: the coefficient moves by at most a fifth over this many sequences."""
+    """For `adaptive`: the coefficient changes by at most 20% over this many episodes."""
     final_kl_coef: NonNegative = 0.0
-    """For `linear`."""
+    """For `linear`: the coefficient at the last step."""
 
 
 class ResamplingSettings(Section):
     reweight_method: Literal["pow", "max_min", "max_random"] = "pow"
-    """A sample's weight: its score's size to a power; 1 for the best and worst alone; or 4 for the best to 1."""
+    """How samples are weighted. `pow`: a power of the absolute score. `max_min`: only the best and the worst are drawn.
+    `max_random`: the best count four times as much as the others.
+    """
     weight_pow: NonNegative = 2.0
-    """That power."""
+    """For `pow`: the exponent."""
 
 
 class FilterSettings(Section):
     enable: bool = False
-    """Drop a group whose samples all tie, and draw another prompt in its place."""
+    """Drop a group whose samples all have the same `metric`, and sample another prompt instead."""
     metric: str = "reward"
-    """What ties: the `reward` that is trained on, the `score` before length counts, `acc`, or another part."""
+    """What the filter compares: the `reward` that is trained on, the `score` before length shaping, `acc`, or another
+    part of the reward.
+    """
     max_num_gen_batches: int = 0
-    """A step draws at most this many times `data.gen_batch_size` prompts, then trains on what it has. 0: no limit."""
+    """A step samples at most this many times `data.gen_batch_size` prompts, then trains on what it has. 0: no limit."""
 
 
 class RedrawSettings(Section):
@@ -52,20 +57,24 @@ class RedrawSettings(Section):
 
 class CutOffSettings(Section):
     mask: bool = False
-    """A response that was cut off at the limit is not trained on. Its reward still counts in its group."""
+    """Do not train on a response that was truncated at the length limit. Its reward still counts in its group."""
     zero_reward: bool = False
-    """Its reward in training is 0, unless it is lower already."""
+    """In training, cap the reward of a truncated response at 0."""
 
 
 class CorrectionSettings(Section):
     rollout_is: Literal["token", "sequence"] | None = None
-    """Weight the policy loss by the trainer's probability over the sampler's. Unset: `token` under lag, else none."""
+    """Weight the policy loss by the trainer's probability over the sampler's. Unset: `token` if samples can lag,
+    otherwise no weights.
+    """
     rollout_is_threshold: Positive = 2.0
-    """The largest weight."""
+    """Importance weights are truncated at this value."""
     rollout_is_batch_normalize: bool = False
-    """Divide the weights by their mean over the step."""
+    """Divide the importance weights by their mean over the step."""
     bypass_mode: bool = False
-    """Take the sampler's log-probs as the old ones. There are then no weights. Under lag it learns more slowly."""
+    """Use the sampler's log-probs as the old log-probs, with no importance weights. This learns more slowly when
+    samples lag.
+    """
 
     @property
     def normalizes_weights(self) -> bool:
@@ -74,25 +83,27 @@ class CorrectionSettings(Section):
 
 class AlgorithmSettings(Section):
     adv_estimator: Annotated[str, spelled(grpo_vectorized="grpo", rloo_vectorized="rloo")] = "grpo"
-    """One of [the estimators](algorithms.md#estimators), or a plugin's. Left out, `critic.model.path` means `gae`."""
+    """One of [the estimators](algorithms.md#estimators), or a plugin's. If this is left out and `critic.model.path` is
+    set, it is `gae`.
+    """
     estimator_kwargs: dict[str, Any] = {}
     """Further keyword arguments for a plugin's estimator."""
     norm_adv_by_std_in_grpo: bool = True
     """In `grpo` and `grpo_passk`, divide by the group's standard deviation."""
     gamma: Ratio = 1.0
-    """The discount of `gae` and `reinforce_plus_plus`."""
+    """The discount factor of `gae` and `reinforce_plus_plus`."""
     lam: Ratio = 1.0
     """GAE's lambda."""
     use_kl_in_reward: bool = False
-    """Take the KL divergence from the starting model off each token's reward."""
+    """Subtract a penalty for the KL divergence from the starting model from each token's reward."""
     kl_penalty: KLForm = "kl"
-    """Its estimate."""
+    """The KL estimator for the penalty in the reward."""
     use_pf_ppo: bool = False
-    """With `gae`, train on a draw with replacement from the step's samples, weighted by `pf_ppo`."""
+    """With `gae`, resample the step's episodes with replacement, weighted as `pf_ppo` says."""
     reward_discount: Share = 1.0
     """In training, a positive reward is multiplied by this once for each token of its response."""
     zero_negative_advantages: bool = False
-    """Learn from the samples that did better than their baseline alone."""
+    """Set negative advantages to 0, so that only samples above their baseline are reinforced."""
     kl_ctrl: KLControlSettings = KLControlSettings()
     pf_ppo: ResamplingSettings = ResamplingSettings()
     filter_groups: FilterSettings = FilterSettings()

@@ -7,40 +7,42 @@ from rlcore.settings.kinds import Count, CountOrAll, Paths, Section
 
 class DataSettings(Section):
     train_files: Paths = []
-    """A file, a folder or a glob, or a list of them: parquet, JSONL, JSON or CSV."""
+    """The training data: a file, a folder or a glob, or a list of them. Parquet, JSONL, JSON or CSV."""
     val_files: Paths = []
-    """The same, for validation. With none, the run does not validate."""
+    """The validation data, in the same forms as `train_files`. With none, the run does not validate."""
     train_max_samples: CountOrAll = -1
-    """Use this many rows: a seeded choice, or without `shuffle` the first. -1: all."""
+    """Use only this many training rows: a seeded random sample, or the first ones if `shuffle` is off. -1: all."""
     val_max_samples: CountOrAll = -1
-    """The same, for validation."""
+    """Use only this many validation rows, chosen as for `train_max_samples`. -1: all."""
     prompt_key: str = "prompt"
     """The column that holds the prompt: a list of messages, or a plain string."""
     reward_fn_key: str = "data_source"
-    """The column that picks the reward. Where it is empty, the file's name does."""
+    """The column that selects the reward. Where it is empty, the file's name is used."""
     image_key: str | None = "images"
-    """A column of images. A prompt can be text alone, so a row that has any is refused."""
+    """The column of images. Only text prompts are supported, so a row with an image is refused."""
     video_key: str | None = "videos"
-    """A column of videos, which are refused too."""
+    """The column of videos. A row with a video is refused."""
     audio_key: str | None = "audios"
-    """A column of audio, which is refused too."""
+    """The column of audio. A row with audio is refused."""
     system_prompt: str | None = None
     """A system message for each prompt that has none. A plain string becomes the user message after it."""
     apply_chat_template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as Qwen3's `enable_thinking`."""
     train_batch_size: Count = 1024
-    """Prompts a step. An epoch's short last batch is dropped."""
+    """Prompts per step. An epoch's last batch is dropped if it is incomplete."""
     gen_batch_size: Count | None = None
-    """With `algorithm.filter_groups`: prompts kept or being answered at one time. Unset: `train_batch_size`."""
+    """With `algorithm.filter_groups`: how many prompts may be accepted or generating at once. Unset:
+    `train_batch_size`.
+    """
     max_prompt_length: Count = 512
-    """In tokens, after the chat template."""
+    """The longest prompt, in tokens, after the chat template is applied."""
     max_response_length: Count = 512
-    """In tokens."""
+    """The longest response, in tokens. A response is truncated there."""
     filter_overlong_prompts: bool = False
-    """Drop and count the prompts over the limit."""
+    """Drop the prompts that are over `max_prompt_length`, and report how many."""
     truncation: Literal["error", "left", "right", "middle"] = "error"
-    """Which part to cut from a prompt over the limit, if it is not dropped."""
+    """Which part to remove from a prompt over `max_prompt_length`, if it is not dropped."""
     shuffle: bool = True
-    """Take each epoch's prompts in a new order."""
+    """Shuffle the prompts in each epoch."""
     seed: int | None = None
-    """Seeds that order. Unset: `trainer.seed`."""
+    """The seed for shuffling. Unset: `trainer.seed`."""

@@ -9,9 +9,9 @@ class CustomRewardSettings(Section):
     path: str | None = None
     """A Python file, or `pkg://MODULE`, whose function scores every row. Unset: the built-in rewards."""
     name: str = "compute_score"
-    """The function."""
+    """The name of the reward function in that file or module."""
     reward_kwargs: dict[str, Any] = {}
-    """Further keyword arguments for it."""
+    """Further keyword arguments for the reward function."""
 
 
 class RewardManagerSettings(Section):
@@ -21,24 +21,24 @@ class RewardManagerSettings(Section):
 
 class FinishedScores(Section):
     correct: float = 1.0
-    """A built-in reward's score for a right answer."""
+    """A built-in reward's score for a correct answer."""
     wrong: float = 0.0
-    """For a wrong one."""
+    """The score for a wrong answer."""
     no_answer: float = 0.0
-    """For a response with no answer in the form that the reward looks for, such as no box."""
+    """The score for a response with no answer in the form that the reward looks for, such as a box."""
     unparsable: float = 0.0
-    """For an answer that cannot be read, or not within the deadline."""
+    """The score for an answer that cannot be parsed, or not within the deadline."""
 
 
 class CutOffScores(Section):
     correct: float | None = None
-    """The same, for a response that was cut off at the limit. Unset: as when finished."""
+    """The score for a correct answer in a truncated response. Unset: as under `finished`."""
     wrong: float | None = None
-    """The same."""
+    """The score for a wrong answer in a truncated response. Unset: as under `finished`."""
     no_answer: float | None = None
-    """The same."""
+    """The score for a truncated response with no answer. Unset: as under `finished`."""
     unparsable: float | None = None
-    """The same."""
+    """The score for an unparsable answer in a truncated response. Unset: as under `finished`."""
 
 
 class OutcomeSettings(Section):
@@ -48,13 +48,13 @@ class OutcomeSettings(Section):
 
 class OverlongSettings(Section):
     enable: bool = False
-    """In training, take a penalty off the reward of a response that ends near the limit, as DAPO does."""
+    """In training, penalise a response that ends near the length limit, as DAPO does."""
     len: Count = 4096
     """The penalty starts this many tokens before the limit, and grows linearly."""
     penalty_factor: NonNegative = 1.0
     """The penalty at the limit."""
     max_resp_len: Count | None = None
-    """That limit. Unset: `data.max_response_length`."""
+    """The length limit that the penalty refers to. Unset: `data.max_response_length`."""
 
 
 class RewardModelSettings(Section):
@@ -63,13 +63,13 @@ class RewardModelSettings(Section):
     model_path: str | None = None
     """A sequence classifier with its tokenizer: a folder, or a name on the Hugging Face hub."""
     trust_remote_code: bool = False
-    """Run code that comes with it."""
+    """Run code that comes with the reward model."""
     max_length: Count | None = None
-    """A longer conversation loses its start. Unset: the model's context."""
+    """A conversation with more tokens is truncated from the left. Unset: the model's context length."""
     forward_max_token_len_per_gpu: Count = 8192
-    """Tokens a micro-batch, with its padding."""
+    """Tokens per micro-batch, including padding."""
     dtype: ComputeType = "bfloat16"
-    """Compute type. A device without native bfloat16 uses float32."""
+    """The compute dtype. A device without native bfloat16 uses float32."""
 
 
 class RewardSettings(Section):
@@ -82,15 +82,15 @@ class RewardSettings(Section):
     reward_kwargs: dict[str, Any] = {}
     """Further keyword arguments for the function, under the `batch` manager."""
     num_workers: Count | None = None
-    """Processes that grade. Unset: one a core, at most 8."""
+    """The number of reward processes. Unset: one per core, at most 8."""
     timeout_seconds: Positive = 60
-    """The deadline for one attempt at a grade. A `batch` call has this for each of its samples, up to 30."""
+    """The timeout for one attempt to grade a sample. A `batch` call gets this much per sample, for up to 30 samples."""
     failure_score: float | None = None
     """The score of a failed grade. Unset: the lower of 0 and the step's lowest score for that data source."""
     max_concurrency: Count = 256
     """Calls of an `async` reward that are in flight at once, over all processes."""
     memory_limit_mb: Count = 4096
-    """What a grading process may allocate once its reward file has loaded."""
+    """The memory that a reward process may allocate after its reward file has loaded."""
     reward_manager: RewardManagerSettings = RewardManagerSettings()
     outcomes: OutcomeSettings = OutcomeSettings()
     overlong_buffer: OverlongSettings = OverlongSettings()
@@ -98,10 +98,10 @@ class RewardSettings(Section):
 
     @property
     def function_weights(self) -> dict[str, float]:
-        """Of the parts that the reward processes work out."""
+        """The weights of the parts that the reward processes compute, which are all but the reward model's."""
         return {name: weight for name, weight in self.weights.items() if name != "reward_model"}
 
     @property
     def needs_accuracy(self) -> bool:
-        """If not, a data source may have no reward of its own."""
+        """Whether every data source needs a reward function. With a reward model alone, it does not."""
         return not self.reward_model.enable or "accuracy" in self.weights

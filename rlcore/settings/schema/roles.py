@@ -31,17 +31,17 @@ class WeightsSettings(Section):
     trust_remote_code: bool = False
     """Run code that comes with the model."""
     enable_gradient_checkpointing: bool | None = None
-    """Recompute layers in the backward pass. Unset: only where memory demands it."""
+    """Recompute layers in the backward pass. Unset: only as many as are needed to fit in memory."""
     lora_rank: Annotated[CountOrZero, BeforeValidator(lambda rank: 0 if rank == -1 else rank)] = 0
-    """Above 0: train LoRA adapters of this rank, and leave the model's own weights as they are."""
+    """Above 0: train LoRA adapters of this rank, and freeze the model's own weights."""
     lora_alpha: Positive = 16
-    """An adapter's output is scaled by this over the rank."""
+    """An adapter's output is scaled by `lora_alpha` / `lora_rank`."""
     target_modules: str | list[str] = "all-linear"
     """The layers that get adapters: `all-linear`, a list of names or a regular expression, as in peft."""
     exclude_modules: str | list[str] | None = None
-    """The layers that get none."""
+    """The layers that get no adapters."""
     lora_adapter_path: str | None = None
-    """The folder of a peft adapter to go on training. It brings its own rank and layers."""
+    """The folder of a peft adapter to continue training. Its own rank and layers are used."""
 
     @property
     def uses_lora(self) -> bool:
@@ -50,9 +50,9 @@ class WeightsSettings(Section):
 
 class ModelSettings(WeightsSettings):
     tokenizer_path: str | None = None
-    """As `path`, for the tokenizer. Unset: `path`."""
+    """The tokenizer's folder, or its name on the Hugging Face hub. Unset: `path`."""
     custom_chat_template: str | None = None
-    """A Jinja template in the place of the tokenizer's."""
+    """A Jinja chat template that replaces the tokenizer's."""
     fp32_output_layer: bool = False
     """Compute the output layer in float32, in the engine and the trainer, which brings their log-probs closer."""
 
@@ -61,17 +61,17 @@ class OptimSettings(Section):
     lr: NonNegative = 1e-6
     """AdamW's learning rate."""
     weight_decay: NonNegative = 0.01
-    """AdamW's decay, on every parameter."""
+    """AdamW's weight decay. It applies to every parameter."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
     lr_scheduler_type: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up."""
+    """The learning rate schedule after the warm-up."""
     lr_warmup_steps: int = -1
-    """Steps of linear warm-up. Below 1: use the ratio."""
+    """Steps of linear warm-up. Below 1: use `lr_warmup_steps_ratio`."""
     lr_warmup_steps_ratio: Ratio = 0.0
-    """The warm-up as a share of the run."""
+    """The length of the warm-up, as a fraction of the run."""
     min_lr_ratio: Ratio = 0.0
-    """The cosine's floor, as a share of `lr`."""
+    """The minimum of the cosine schedule, as a fraction of `lr`."""
     num_cycles: Positive = 0.5
     """Cosine periods over the run."""
     zero_indexed_step: bool = True
@@ -80,15 +80,15 @@ class OptimSettings(Section):
 
 class FsdpSettings(Section):
     dtype: ComputeType = "bfloat16"
-    """Compute type. A device without native bfloat16 uses float32."""
+    """The compute dtype. A device without native bfloat16 uses float32."""
     fsdp_size: CountOrAll = -1
-    """Workers that share one copy of the model; the rest hold replicas. -1: all."""
+    """The number of workers that one copy of the model is sharded over. The rest hold replicas. -1: all."""
     reshard_after_forward: bool | None = None
     """Free a layer's gathered weights between forward and backward. Unset: if sharded, or short of memory."""
     param_offload: bool | None = None
-    """Keep the weights in host memory between this model's turns. Unset: if the run would not fit otherwise."""
+    """Offload the weights to host memory while the model is idle. Unset: if the run would not fit otherwise."""
     optimizer_offload: bool | None = None
-    """The same for Adam's moments."""
+    """Offload Adam's moments to host memory while the model is idle. Unset: if the run would not fit otherwise."""
 
     def shard_count(self, workers: int) -> int:
         return workers if self.fsdp_size == -1 else min(self.fsdp_size, workers)
@@ -100,42 +100,42 @@ class PolicyLossSettings(Section):
     loss_kwargs: dict[str, Any] = {}
     """Further keyword arguments for a plugin's loss."""
     clip_cov_ratio: Share = 0.0002
-    """For `clip_cov`: the share of the tokens that get no loss."""
+    """For `clip_cov`: the fraction of the tokens that get no loss."""
     clip_cov_lb: float = 1.0
-    """They are picked from those whose covariance of advantage and log-prob is above this."""
+    """For `clip_cov`: only tokens whose covariance of advantage and log-prob is above this are picked."""
     clip_cov_ub: float = 5.0
-    """And below this."""
+    """For `clip_cov`: only tokens whose covariance is below this are picked."""
     kl_cov_ratio: Share = 0.0002
-    """For `kl_cov`: the share of the tokens, by that covariance, that are held to the old policy."""
+    """For `kl_cov`: the fraction of the tokens, largest covariance first, that get a KL penalty to the old policy."""
     ppo_kl_coef: NonNegative = 0.1
-    """How strongly."""
+    """For `kl_cov`: the weight of that KL penalty."""
 
 
 class ActorSettings(Section):
     ppo_mini_batch_size: Count = 256
-    """Prompts an update, each with all its samples."""
+    """Prompts per optimizer update, each with all its samples."""
     ppo_epochs: Count = 1
     """Passes over a step's samples."""
     shuffle: bool = False
-    """Deal the prompts into mini-batches anew on each pass."""
+    """Shuffle the prompts into new mini-batches on each pass."""
     ppo_max_token_len_per_gpu: Count | None = None
-    """The most tokens a micro-batch. It changes speed and memory, not the result. Unset: what fits."""
+    """The most tokens per micro-batch. It changes speed and memory, not the result. Unset: what fits."""
     clip_ratio: NonNegative = 0.2
-    """Both bounds of the clipped ratio."""
+    """PPO's clip range, on both sides of a ratio of 1."""
     clip_ratio_low: NonNegative | None = None
-    """The lower bound. Unset: `clip_ratio`."""
+    """The clip range below 1. Unset: `clip_ratio`."""
     clip_ratio_high: NonNegative | None = None
-    """The upper bound. Unset: `clip_ratio`."""
+    """The clip range above 1. Unset: `clip_ratio`."""
     clip_ratio_c: Annotated[float, Field(gt=1)] = 3.0
-    """The dual clip: the most that the ratio counts for under a negative advantage. 1e9 turns it off."""
+    """The dual clip: the cap on the ratio when the advantage is negative. 1e9 turns it off."""
     tau_pos: Positive = 1.0
-    """For `sapo`: the sharpness of its gate under a positive advantage."""
+    """For `sapo`: the sharpness of the gate when the advantage is positive."""
     tau_neg: Positive = 1.05
-    """And under a negative one."""
+    """For `sapo`: the sharpness of the gate when the advantage is negative."""
     tis_imp_ratio_cap: float = -1
     """Above 0: verl 0.5's name for `rollout_is_threshold`. It also sets `rollout_is=token` if that is unset."""
     loss_agg_mode: AggregationMode = "token-mean"
-    """How token losses become one, over the whole mini-batch."""
+    """How the token losses are aggregated over the whole mini-batch."""
     loss_scale_factor: Positive | None = None
     """The divisor of `seq-mean-token-sum-norm`. Unset: `data.max_response_length`."""
     entropy_coeff: float = 0.0
@@ -143,13 +143,13 @@ class ActorSettings(Section):
     use_kl_loss: bool = False
     """Add the KL divergence from the starting model to the loss."""
     kl_loss_coef: NonNegative = 0.001
-    """Its weight. At 0 no reference is loaded."""
+    """The weight of the KL loss. At 0 no reference model is loaded."""
     kl_loss_final_coef: NonNegative | None = None
-    """The weight at the last step, reached linearly. Unset: it stays as it is."""
+    """The weight of the KL loss at the last step, reached linearly. Unset: the weight is constant."""
     kl_loss_type: KLForm = "low_var_kl"
-    """Its estimate. A trailing `+` takes the gradient of `k2`."""
+    """The KL estimator for the KL loss. A trailing `+` uses the gradient of `k2`."""
     grad_clip: Positive = 1.0
-    """The largest gradient norm."""
+    """The gradient is clipped to this norm."""
     use_torch_compile: bool = True
     """On CUDA, compile the layers of the actor, the reference and the critic."""
     policy_loss: PolicyLossSettings = PolicyLossSettings()
@@ -158,7 +158,8 @@ class ActorSettings(Section):
 
     @property
     def clip_bounds(self) -> tuple[float, float]:
-        low, high = self.clip_ratio_low, self.clip_ratio_high
+        low = self.clip_ratio_low
+        high = self.clip_ratio_high
         return self.clip_ratio if low is None else low, self.clip_ratio if high is None else high
 
     @property
@@ -168,28 +169,28 @@ class ActorSettings(Section):
 
 class RefSettings(Section):
     log_prob_max_token_len_per_gpu: Count | None = None
-    """Tokens a micro-batch of the reference. Unset: the actor's."""
+    """Tokens per micro-batch of the reference model. Unset: the actor's."""
     fsdp_config: FsdpSettings = FsdpSettings()
 
 
 class WeightSyncSettings(Section):
     update_weights_bucket_megabytes: Positive = 512
-    """The most that is gathered at once on the way to the engine. A larger tensor goes alone."""
+    """The size of the buckets in which weights are sent to the engine. A larger tensor is sent on its own."""
 
 
 class ValidationSettings(Section):
     n: Count = 1
-    """Samples of each held-out prompt."""
+    """Samples per validation prompt."""
     do_sample: bool | None = None
-    """Off: greedy answers. Unset: the temperature decides."""
+    """Off: validate with greedy decoding. Unset: the temperature decides."""
     temperature: NonNegative = 0.0
-    """0 is greedy."""
+    """The sampling temperature in validation. 0 is greedy."""
     top_p: Share = 1.0
-    """As in training."""
+    """Like `rollout.top_p`, for validation."""
     top_k: TopK = -1
-    """As in training."""
+    """Like `rollout.top_k`, for validation."""
     max_tokens: Count | None = None
-    """The limit on a held-out answer. Unset: `data.max_response_length`."""
+    """The longest validation response, in tokens. Unset: `data.max_response_length`."""
 
     @property
     def greedy(self) -> bool:
@@ -198,69 +199,72 @@ class ValidationSettings(Section):
 
 class EngineOptions(Section):
     vllm: dict[str, Any] = {}
-    """Further arguments of vLLM's `AsyncEngineArgs`. They come after the run's own."""
+    """Further arguments for vLLM's `AsyncEngineArgs`. They override those that the run sets."""
     sglang: dict[str, Any] = {}
-    """The same for SGLang's `ServerArgs`."""
+    """Further arguments for SGLang's `ServerArgs`. They override those that the run sets."""
 
 
 class RolloutSettings(Section):
     name: Annotated[Literal["native", "vllm", "sglang"], spelled(hf="native")] = "native"
-    """The [engine](engines.md)."""
+    """The [rollout engine](engines.md)."""
     n: Count = 1
-    """Samples of each prompt."""
+    """Samples per prompt."""
     seed: int | None = None
-    """Changes the samples and nothing else. It is combined with `trainer.seed`, so a sweep may vary either."""
+    """A seed for sampling only. It is combined with `trainer.seed`, so a sweep may vary either."""
     temperature: Positive = 1.0
-    """For sampling, and for every log-prob in the loss."""
+    """The sampling temperature. It also applies to every log-prob in the loss."""
     top_p: Share = 1.0
-    """Sample from the likeliest tokens that hold this share."""
+    """Nucleus sampling: sample from the most likely tokens whose probabilities add up to this."""
     top_k: TopK = -1
-    """Sample from this many tokens. Below 1: all."""
+    """Sample from this many of the most likely tokens. Below 1: all."""
     repetition_penalty: Positive = 1.0
-    """Applies to the tokens of the prompt and of the response so far. SGLang leaves the prompt's out."""
+    """Penalises the tokens of the prompt and of the response so far. SGLang ignores the prompt's tokens."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
     dtype: ComputeType = "bfloat16"
-    """The engine's compute type. A device without native bfloat16 uses float32."""
+    """The engine's compute dtype. A device without native bfloat16 uses float32."""
     gpu_memory_utilization: Share | None = None
-    """The share of a worker's memory for the engine's weights and cache. Unset: what is free."""
+    """The fraction of a worker's memory for the engine's weights and KV cache. Unset: what is free."""
     max_num_seqs: Count = 1024
-    """Responses in progress on one engine."""
+    """The most responses that one engine generates at once."""
     max_num_batched_tokens: Count = 8192
     """Tokens in one prefill pass. A longer prompt is prefilled in chunks."""
     enforce_eager: bool = False
     """On CUDA, decode with no compilation and no CUDA graphs."""
     tensor_model_parallel_size: Count = 1
-    """Devices that one engine spans. It must divide the workers. The native engine always uses one."""
+    """Devices per engine. It must divide the number of workers. The native engine always uses one."""
     free_cache_engine: bool = True
     """The engine sleeps during the update. Off: it keeps its memory, if the update fits beside it."""
     max_logprob_gap: Positive | None = None
-    """The [gap](engines.md#the-guard) that stops the run. Unset: 0.01 if both sides are set to float32, else 0.3."""
+    """The [log-prob gap](engines.md#the-guard) between the engine and the trainer that stops the run. Unset: 0.01 if
+    both are set to float32, otherwise 0.3.
+    """
     max_model_len: Count | None = None
-    """The most tokens of a prompt and its response together. A response is cut off there. Unset: no such limit."""
+    """The most tokens of a prompt and its response together. A response is truncated there. Unset: no such limit."""
     log_prob_max_token_len_per_gpu: Count | None = None
-    """Tokens a micro-batch when the actor scores old log-probs. Unset: as in its update."""
+    """Tokens per micro-batch when the actor computes old log-probs. Unset: as in its update."""
     checkpoint_engine: WeightSyncSettings = WeightSyncSettings()
     engine_kwargs: EngineOptions = EngineOptions()
     val_kwargs: ValidationSettings = ValidationSettings()
 
     @property
     def engine_options(self) -> dict[str, Any]:
-        """Those of the engine in use. verl's defaults have nulls there."""
+        """The `engine_kwargs` of the engine in use, without the nulls that verl's default config has there."""
         return {name: value for name, value in getattr(self.engine_kwargs, self.name, {}).items() if value is not None}
 
     @property
     def exact_logprobs(self) -> bool:
         """Whether the engine's log-probs are from before truncation and penalties, as the trainer's are."""
-        truncates, penalises = self.top_p < 1 or self.top_k > 0, self.repetition_penalty != 1
+        truncates = self.top_p < 1 or self.top_k > 0
+        penalises = self.repetition_penalty != 1
         return {"native": True, "vllm": not (truncates or penalises), "sglang": not penalises}[self.name]
 
     def fit_sequence(self, tokens: int) -> int:
-        """How many of a prompt's and response's `tokens` are left under `max_model_len`."""
+        """Caps `tokens`, the length of a prompt and its response, at `max_model_len`."""
         return min(tokens, self.max_model_len or tokens)
 
     def engine_devices(self, workers_on_node: int) -> int:
-        """An engine stays on one node."""
+        """Returns the number of devices per engine, given that an engine must stay on one node."""
         return 1 if self.name == "native" else math.gcd(self.tensor_model_parallel_size, workers_on_node)
 
 
@@ -268,7 +272,8 @@ class WorkerSettings(Section):
     hybrid_engine: bool = True
     """Training and generation take turns on the same devices. Off: [each has its own](pipeline.md)."""
     nccl_timeout: Count = 600
-    """Seconds that a worker waits for the others in a collective. [Hangs](checkpoints.md#hangs) go by it too."""
+    """Seconds that a worker waits for the others in a collective. [Hang detection](checkpoints.md#hangs) uses it too.
+    """
     model: ModelSettings = ModelSettings()
     actor: ActorSettings = ActorSettings()
     ref: RefSettings = RefSettings()
@@ -282,25 +287,27 @@ class CriticOptimSettings(OptimSettings):
 
 class CriticSettings(Section):
     enable: bool | None = None
-    """A check: there is a critic if, and only if, the estimator is `gae`."""
+    """This does not turn the critic on: there is one if, and only if, the estimator is `gae`. `false` with `gae` is an
+    error.
+    """
     ppo_mini_batch_size: Count | None = None
-    """Prompts an update. Unset: the actor's."""
+    """Prompts per optimizer update. Unset: the actor's."""
     ppo_epochs: Count | None = None
     """Passes over a step's samples. Unset: the actor's."""
     shuffle: bool | None = None
-    """Deal the prompts into mini-batches anew on each pass. Unset: as the actor does."""
+    """Shuffle the prompts into new mini-batches on each pass. Unset: the actor's."""
     loss_agg_mode: AggregationMode | None = None
-    """How token losses become one. Unset: the actor's."""
+    """How the token losses are aggregated. Unset: the actor's."""
     loss_scale_factor: Positive | None = None
     """The divisor of `seq-mean-token-sum-norm`. Unset: the actor's."""
     ppo_max_token_len_per_gpu: Count | None = None
-    """The most tokens a micro-batch. It changes speed and memory, not the result. Unset: what fits."""
+    """The most tokens per micro-batch. It changes speed and memory, not the result. Unset: what fits."""
     forward_max_token_len_per_gpu: Count | None = None
-    """The same, when the critic only scores. Unset: as in its update."""
+    """The most tokens per micro-batch when the critic only computes values. Unset: as in its update."""
     cliprange_value: NonNegative = 0.5
     """How far a value may move from the old one within a step before its gradient stops."""
     grad_clip: Positive = 1.0
-    """The largest gradient norm."""
+    """The gradient is clipped to this norm."""
     model: WeightsSettings = WeightsSettings()
     optim: CriticOptimSettings = CriticOptimSettings()
     fsdp: FsdpSettings = FsdpSettings()

@@ -14,15 +14,15 @@ DEFAULT_AUTOSAVE_MINUTES = 15
 
 class TrainerSettings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` takes the GPUs if there are any."""
+    """The device type. `auto` uses the GPUs if there are any."""
     nnodes: Count = 1
-    """Nodes. More than one needs `RAY_ADDRESS`."""
+    """The number of nodes. More than one needs `RAY_ADDRESS`."""
     n_gpus_per_node: Count | None = None
-    """Workers a node, on CPU too. Unset: one for each GPU, or one on a CPU."""
+    """Workers per node, also when running on CPU. Unset: one per GPU, or one on CPU."""
     ray_wait_register_center_timeout: Positive = 60
-    """Seconds to wait for a cluster to have the devices."""
+    """Seconds to wait for the Ray cluster to have enough free devices."""
     seed: int = 0
-    """Seeds everything."""
+    """The seed from which all others are derived."""
     plugins: Paths = []
     """Python files, or `pkg://MODULE`, that [register](plugins.md) estimators, losses and rewards of your own."""
     critic_warmup: CountOrZero = 0
@@ -34,7 +34,7 @@ class TrainerSettings(Section):
     val_before_train: bool = True
     """Validate at step 0."""
     test_freq: int = -1
-    """Validate every so many steps, and at the last. Below 1: at neither."""
+    """Validate every this many steps, and at the last step. Below 1: neither."""
     val_only: bool = False
     """Validate the model and exit. It needs no training file."""
     save_best: bool = True
@@ -42,17 +42,17 @@ class TrainerSettings(Section):
     save_freq: int = -1
     """Steps between [checkpoints](checkpoints.md). The last step gets one too. Below 1: no regular ones."""
     autosave_minutes: NonNegative = DEFAULT_AUTOSAVE_MINUTES
-    """Minutes between recovery checkpoints. The default stretches where saving is slow. 0 turns them off."""
+    """Minutes between recovery checkpoints. The default interval grows if saving is slow. 0 turns them off."""
     max_actor_ckpt_to_keep: CountOrZero | None = None
-    """Regular checkpoints to keep. Older ones are deleted once a new one is whole. Unset or 0: all."""
+    """Regular checkpoints to keep. Older ones are deleted once a new one is complete. Unset or 0: all."""
     remove_previous_ckpt_in_save: bool = False
-    """Early verl's way to keep one."""
+    """Keep only the latest regular checkpoint. Early versions of verl use this key."""
     max_restarts: CountOrZero = 2
-    """How often a launch replaces workers that die or hang, and goes on from the last checkpoint."""
+    """How many times a launch replaces workers that die or hang, and resumes from the last checkpoint."""
     resume_mode: Literal["auto", "disable", "resume_path"] = "auto"
-    """`auto` goes on from the run folder's last checkpoint. `disable` moves the folder's run aside."""
+    """`auto` resumes from the run folder's last checkpoint. `disable` moves the folder's earlier run aside."""
     resume_from_path: Annotated[str | None, BeforeValidator(lambda path: path or None)] = None
-    """The checkpoint for `resume_path`."""
+    """The checkpoint to resume from, with `resume_mode=resume_path`."""
     project_name: str = "verl_examples"
     """wandb's project, and part of the run folder's default name."""
     experiment_name: str = "gsm8k"
@@ -60,11 +60,11 @@ class TrainerSettings(Section):
     default_local_dir: str = "checkpoints/${trainer.project_name}/${trainer.experiment_name}"
     """The run folder."""
     rollout_data_dir: str | None = "${trainer.default_local_dir}/rollouts"
-    """Where each step's samples go. `null` writes none."""
+    """The folder for each step's samples. `null`: they are not saved."""
     validation_data_dir: str | None = None
-    """Where each validation's samples go. Unset: nowhere."""
+    """The folder for each validation's samples. Unset: they are not saved."""
     logger: Annotated[list[Logger], one_or_more] = ["console"]
-    """Where metrics go, besides the run folder: `console`, `wandb`, `tensorboard`. verl's others do nothing."""
+    """Where to log metrics, besides the run folder: `console`, `wandb`, `tensorboard`. verl's others are ignored."""
     log_val_generations: CountOrZero = 0
     """Send this many answers of each validation to the loggers, for the same prompts each time."""
     show_answers: CountOrZero = 0
@@ -74,9 +74,9 @@ class TrainerSettings(Section):
     profile_steps: Annotated[
         list[Count], BeforeValidator(lambda steps: [steps] if isinstance(steps, int) else steps)
     ] = []
-    """The steps to write [a trace](performance.md#tracing-a-step) of."""
+    """The steps for which to write [a trace](performance.md#tracing-a-step)."""
     profile_operators: bool = False
-    """In those steps, each worker writes a trace of torch's operators and kernels too. It slows them."""
+    """In `profile_steps`, each worker also traces torch's operators and kernels. This slows those steps."""
     dry_run: bool = False
     """Check the settings, print the plan and exit."""
 
@@ -86,5 +86,7 @@ class TrainerSettings(Section):
 
     @property
     def resuming_command(self) -> str:
-        """In words."""
-        return "The same command" + ", with trainer.resume_mode=auto," * (self.resume_mode == "disable")
+        """The start of a sentence that tells the user how to resume this run."""
+        if self.resume_mode == "disable":
+            return "The same command, with trainer.resume_mode=auto,"
+        return "The same command"
