@@ -12,9 +12,9 @@ LARGEST_ALLOWED = 999
 
 
 def make_splits(largest: int = 49, test_size: int = 128, seed: int = 0) -> dict[str, Any]:
-    """Every pair of numbers up to `largest` gives a sum and a difference that is not negative.
+    """Generates the train and test rows: a sum and a non-negative difference for each pair of numbers.
 
-    A pair's sum is asked in one order only, so no test question has a mirror image in training.
+    A pair's sum is asked in one order only, so no test question appears in training with its operands swapped.
     """
     if not 1 <= largest <= LARGEST_ALLOWED:
         raise UserError(f"The largest number must be from 1 to {LARGEST_ALLOWED}, not {largest}.")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rlcore.errors import UserError
 
-# Control characters, those that reorder or hide text, halves of characters, and line separators.
+# Control characters, those that reorder or hide text, surrogates, and line separators.
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
@@ -20,14 +20,14 @@ class Place(NamedTuple):
 
 
 class DataError(UserError):
-    """Its message may quote file names, column names and cells, so terminal escapes in it are written as text."""
+    """An error in the data. The message may quote file names and cells, so control characters in it are escaped."""
 
     def __init__(self, message: str) -> None:
         super().__init__(escape(message))
 
 
 def escape(text: str) -> str:
-    """Spells out each character that could steer a terminal, as in `\\x1b`. Line ends stay."""
+    """Escapes each character that could control a terminal, as in `\\x1b`. Newlines are kept."""
     return "".join(ascii(c)[1:-1] if c != "\n" and unicodedata.category(c) in _UNSAFE_CATEGORIES else c for c in text)
 
 

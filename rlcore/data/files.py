@@ -16,12 +16,12 @@ from rlcore.paths import absolute, flush_to_disk
 
 
 def find_files(names: Iterable[str]) -> list[str]:
-    """Each name is a file, a folder, a glob or one of `BUILT_IN`. Folders and globs are taken in sorted order."""
+    """Expands files, folders, globs and `BUILT_IN` names to a list of files. Folders and globs are sorted."""
     return [file for name in names for file in _expand(name)]
 
 
 def data_files_among(paths: Iterable[Path]) -> list[Path]:
-    """Leaves out what editors and Spark keep beside the data."""
+    """Returns the data files among `paths`, sorted, without the hidden files that editors and Spark leave."""
     return sorted(p for p in paths if p.suffix.lower() in READERS and p.name[0] not in "._" and p.is_file())
 
 
@@ -36,15 +36,18 @@ def _expand(name: str) -> list[str]:
     if path.is_file():
         return [str(path)]
     if path.is_dir():
-        found, fault = data_files_among(path.glob("*")), f"The folder {path} has no {', '.join(READERS)} file."
+        found = data_files_among(path.glob("*"))
+        message = f"The folder {path} has no {', '.join(READERS)} file."
     elif any(character in name for character in "*?["):
         matches = glob.iglob(str(Path(name).expanduser()), recursive=True)
-        found, fault = data_files_among(map(absolute, matches)), f"No data file matches {path}."
+        found = data_files_among(map(absolute, matches))
+        message = f"No data file matches {path}."
     else:
         neighbours = map(str, data_files_among(path.parent.glob("*")))
-        found, fault = [], f"There is no data file at {path}.{suggest(str(path), neighbours)}"
+        found = []
+        message = f"There is no data file at {path}.{suggest(str(path), neighbours)}"
     if not found:
-        raise DataError(fault)
+        raise DataError(message)
     return [str(file) for file in found]
 
 
@@ -63,7 +66,7 @@ def as_table(rows: Sequence[dict[str, Any]]) -> pa.Table:
 
 
 def write_tables(tables: Mapping[Path, pa.Table]) -> None:
-    """Writes parquet files. No file is replaced until all of the new ones are whole and on the disk."""
+    """Writes parquet files. No file is replaced until all of the new ones are complete and flushed to disk."""
     drafts = {path: path.with_name(f".{path.name}.partial") for path in tables}
     try:
         for path, draft in drafts.items():

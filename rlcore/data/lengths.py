@@ -1,4 +1,4 @@
-"""Shows cheaply that a prompt is within the limit, since tokenising a million takes minutes."""
+"""A cheap upper bound on a prompt's token count, since tokenising a million prompts takes minutes."""
 
 import unicodedata
 
@@ -10,15 +10,16 @@ _MOST_WORDS = 200_000
 
 
 class LengthBound:
-    """A prompt has no more tokens than its template's, plus its bytes or its words' tokens taken one by one."""
+    """Bounds a prompt's length by the template's tokens, plus its bytes or the tokens of its separate words."""
 
     def __init__(self, chat_tokenizer: ChatTokenizer, limit: int) -> None:
-        self._chat_tokenizer, self._limit = chat_tokenizer, limit
+        self._chat_tokenizer = chat_tokenizer
+        self._limit = limit
         self._template_tokens: dict[tuple[str, ...], int] = {}
         self._word_tokens = _WordTokens(chat_tokenizer)
 
     def __call__(self, row: Row) -> int:
-        """Over the limit if only tokenising can tell. Raises if the chat template refuses the row's roles."""
+        """Returns the bound, which is over the limit if only tokenising can tell. Raises if the template fails."""
         if isinstance(row.prompt, str):
             roles: tuple[str, ...] = ()
         elif sum(map(len, row.prompt)) > 2 * len(row.prompt):  # tool calls and the like
@@ -27,19 +28,20 @@ class LengthBound:
             roles = tuple([message["role"] for message in row.prompt])
         if roles not in self._template_tokens:
             blank = row._replace(prompt=[{"role": role, "content": "x"} for role in roles] or "x")
-            self._template_tokens[roles] = len(self._chat_tokenizer.encode([blank])[0]) + _TOKENS_AT_A_SEAM * (
-                len(roles) or 1
-            )
-        template, text = self._template_tokens[roles], " ".join(row.texts)
+            seam_tokens = _TOKENS_AT_A_SEAM * (len(roles) or 1)
+            self._template_tokens[roles] = len(self._chat_tokenizer.encode([blank])[0]) + seam_tokens
+        template = self._template_tokens[roles]
+        text = " ".join(row.texts)
         if not text.isascii() and len(unicodedata.normalize("NFKC", text)) > len(text):
             return self._limit + 1  # a tokenizer may spell such a character out, in more tokens than it has bytes
-        if (by_bytes := template + len(text.encode())) <= self._limit:
+        by_bytes = template + len(text.encode())
+        if by_bytes <= self._limit:
             return by_bytes
         return template + sum(map(self._word_tokens.__getitem__, text.split(" ")))
 
 
 class _WordTokens(dict[str, int]):
-    """Tokens of a word with the space before it. A word that is unlikely to come again counts its bytes."""
+    """Caches the token count of each word with its leading space. A word unlikely to recur counts its bytes."""
 
     def __init__(self, chat_tokenizer: ChatTokenizer) -> None:
         self._tokenizer = chat_tokenizer.tokenizer

@@ -1,4 +1,4 @@
-"""Which row stands at each position of a run. A place in the data is thus one number."""
+"""Maps each position in a run to a row of the data, so that one number is enough to resume the data order."""
 
 from functools import lru_cache
 
@@ -8,14 +8,14 @@ from rlcore.seeds import derive_seed
 
 
 def epoch_size(rows: int, batch_size: int) -> int:
-    """An epoch's short last batch is dropped."""
+    """Returns the number of rows in an epoch, whose incomplete last batch is dropped."""
     return rows - rows % batch_size
 
 
 def row_at(position: int, rows: int, batch_size: int, seed: int | None) -> int:
-    """`position` counts from 0. With no `seed` the order is the files'."""
-    epoch, place = divmod(position, epoch_size(rows, batch_size))
-    return int(_epoch_order(epoch, rows, seed)[place])
+    """Returns the index of the row at `position`, which counts from 0. With no `seed`, rows keep their order."""
+    epoch, position_in_epoch = divmod(position, epoch_size(rows, batch_size))
+    return int(_epoch_order(epoch, rows, seed)[position_in_epoch])
 
 
 @lru_cache(maxsize=1)

@@ -1,4 +1,4 @@
-"""Loads data files as prompts, and finds the faults in them before a model loads."""
+"""Loads data files as prompts, and finds the errors in them before a model loads."""
 
 from array import array
 from collections import Counter
@@ -22,7 +22,7 @@ ALWAYS_TOKENISED = 8192
 
 
 class PromptSet:
-    """The prompts of some files, under the policy for overlong ones. A prompt is tokenised when it is drawn."""
+    """The prompts of some files, with overlong ones dropped, truncated or refused. Each is tokenised on access."""
 
     def __init__(
         self,
@@ -33,7 +33,10 @@ class PromptSet:
         max_samples: int = -1,
         seed: int | None = None,
     ) -> None:
-        """`check` sees every row. `seed` picks the `max_samples` before any is dropped; None takes the first."""
+        """Reads and validates the files, calling `check` on every row.
+
+        `seed` picks the `max_samples` rows before overlong ones are dropped. With None, the first rows are taken.
+        """
         self.files = files
         self._chat_tokenizer = chat_tokenizer
         self._settings = settings
@@ -47,7 +50,7 @@ class PromptSet:
         bounds = array("q")
         digests = Digests(settings)
 
-        def noted(row: Row) -> Row:
+        def check_and_record(row: Row) -> Row:
             check(row)
             check_template(row)
             self._count(row)
@@ -55,7 +58,7 @@ class PromptSet:
             digests.add(row)
             return row
 
-        self._rows = RowStore(map(noted, read_rows(files, settings)))
+        self._rows = RowStore(map(check_and_record, read_rows(files, settings)))
         self.rows_in_files = len(self._rows)
 
         chosen = np.arange(len(self._rows))
@@ -63,7 +66,8 @@ class PromptSet:
             rng = None if seed is None else np.random.default_rng(derive_seed(seed, "max_samples"))
             chosen = np.sort(rng.choice(chosen, max_samples, replace=False)) if rng else chosen[:max_samples]
         overlong = self._find_overlong(chosen, np.asarray(bounds))
-        self.dropped, self.truncated = (len(overlong), 0) if settings.filter_overlong_prompts else (0, len(overlong))
+        self.dropped = len(overlong) if settings.filter_overlong_prompts else 0
+        self.truncated = len(overlong) - self.dropped
         self._kept = chosen[~np.isin(chosen, overlong)] if self.dropped else chosen
         self.digest = digests.of_prompts(self._kept)
         self.column_digests = digests.of_other_columns()
@@ -72,9 +76,11 @@ class PromptSet:
         return len(self._kept)
 
     def __getitem__(self, index: int) -> Task:
-        row, limit = self._rows[self._kept[index]], self._settings.max_prompt_length
+        row = self._rows[self._kept[index]]
+        limit = self._settings.max_prompt_length
         (ids,) = self._tokenise([row])
-        if len(ids) > limit:  # under `error`, only a row that the bound was wrong about: it must not end the run
+        if len(ids) > limit:
+            # With truncation=error, only a row that `LengthBound` underestimated gets here. It must not end the run.
             side = self._settings.truncation
             ids = self._chat_tokenizer.truncate(ids, limit, "left" if side == "error" else side)
         messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
@@ -100,14 +106,21 @@ class PromptSet:
             self.own_system_prompts += 1
 
     def _find_overlong(self, chosen: np.ndarray, bounds: np.ndarray) -> list[int]:
-        """The first rows are all tokenised. If the bound holds on them, it clears the later ones that it can."""
-        limit, first, later = self._settings.max_prompt_length, chosen[:ALWAYS_TOKENISED], chosen[ALWAYS_TOKENISED:]
+        """Returns the indices among `chosen` [rows] of the prompts over the limit.
+
+        The first rows are all tokenised. If the length `bounds` [all rows] hold for them, a later row is tokenised only
+        if its bound is over the limit.
+        """
+        limit = self._settings.max_prompt_length
+        first = chosen[:ALWAYS_TOKENISED]
+        later = chosen[ALWAYS_TOKENISED:]
         lengths = dict(self._measure(first))
         holds = all(length <= bounds[index] or bounds[index] > limit for index, length in lengths.items())
         unsure = later[bounds[later] > limit] if holds else later
         return [index for measured in (lengths.items(), self._measure(unsure)) for index, n in measured if n > limit]
 
     def _measure(self, indices: np.ndarray) -> Iterator[tuple[int, int]]:
+        """Yields the index and token count of each of `indices` [rows]. Raises if an overlong row is not allowed."""
         settings = self._settings
         refuses = settings.truncation == "error" and not settings.filter_overlong_prompts
         for start in range(0, len(indices), ROWS_AT_ONCE):

@@ -20,7 +20,9 @@ class RowStore:
     """The file has no name, so it goes when the process does, however that ends."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._ends, self._length, remaining = array("q", [0]), 0, iter(rows)
+        self._ends = array("q", [0])
+        self._length = 0
+        remaining = iter(rows)
         self._last_read: tuple[int, list[Any]] = (-1, [])
         try:
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
@@ -41,7 +43,8 @@ class RowStore:
     def __getitem__(self, index: int) -> Row:
         block, place = divmod(index, _BLOCK_ROWS)
         if block != self._last_read[0]:
-            start, end = self._ends[block], self._ends[block + 1]
+            start = self._ends[block]
+            end = self._ends[block + 1]
             self._last_read = block, pickle.loads(os.pread(self._file.fileno(), end - start, start))
         fields = self._last_read[1][place]
         return Row(Place(*fields[:3]), *fields[3:])

@@ -11,7 +11,7 @@ from rlcore.settings.schema.data import DataSettings
 
 
 class ChatTokenizer:
-    """A model's tokenizer, as a run uses it."""
+    """A model's tokenizer, together with the run's chat template options and system prompt."""
 
     def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
         self.tokenizer = tokenizer
@@ -64,18 +64,18 @@ class ChatTokenizer:
             raise DataError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
-        """Each starts with one BOS if the tokenizer adds one, whether or not a template wrote it."""
+        """Tokenises each row's prompt. If the tokenizer adds a BOS, each gets one, even if the template omits it."""
         texts = [self.render(row) for row in rows]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return [ids if ids[: len(self._bos)] == self._bos else self._bos + ids for ids in encoded["input_ids"]]
 
     def truncate(self, ids: list[int], limit: int, side: str) -> list[int]:
-        """Cuts tokens from the `left`, `right` or `middle`. A BOS stays."""
+        """Shortens `ids` to `limit` by removing tokens from the `left`, `right` or `middle`. A BOS is kept."""
         head = {"left": len(self._bos), "middle": max(limit // 2, len(self._bos)), "right": limit}[side]
         return ids[:head] + ids[len(ids) - (limit - head) :]
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out special tokens, and the ids that a padded output layer has and the tokenizer lacks."""
+        """Decodes `ids`, skipping special tokens and any ids beyond the vocabulary from a padded output layer."""
         known = [token for token in ids if token in self._vocabulary]
         return str(self.tokenizer.decode(known, skip_special_tokens=True))
 
@@ -95,7 +95,7 @@ class ChatTokenizer:
         return None
 
     def unused_template_options(self) -> list[str]:
-        """Those that neither the chat template nor transformers has a use for."""
+        """Returns the `apply_chat_template_kwargs` that neither the chat template nor transformers reads."""
         if not self._has_template:
             return [name for name in self._template_options if name != "add_generation_prompt"]
         general = ("add_generation_prompt", "continue_final_message", "chat_template")

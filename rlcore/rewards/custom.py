@@ -16,6 +16,8 @@ from rlcore.user_code import load_module
 
 
 class CustomReward:
+    """A user's reward function, with the calling convention of its reward manager."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -36,10 +38,11 @@ class CustomReward:
 
     @classmethod
     def load(cls, custom: CustomRewardSettings, settings: RewardSettings, columns: Collection[str]) -> Self:
-        """Runs the user's file."""
+        """Imports the user's reward file, and wraps the function that the settings name."""
         module = load_module(str(custom.path), "reward file", "custom_reward_function.path")
         functions = {key: value for key, value in vars(module).items() if callable(value)}
-        file, manager = module.__file__ or custom.path, settings.reward_manager.name
+        file = module.__file__ or custom.path
+        manager = settings.reward_manager.name
         if custom.name not in functions:
             raise UserError(
                 f"{file} has no function {custom.name}.{suggest(custom.name, functions)} "

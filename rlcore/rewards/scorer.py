@@ -1,4 +1,4 @@
-"""A run's whole reward: the user's function or the built-in ones, then the weighted sum of parts."""
+"""Computes a run's reward: the user's function or the built-in ones, and then the weighted sum of parts."""
 
 import asyncio
 import inspect
@@ -46,7 +46,7 @@ class Scorer:
         unknown = [name for name in settings.function_weights if name not in known]
         if unknown and not (self._custom or REWARDS):  # a function's dict may have any part
             raise UserError(
-                f"reward.weights.{unknown[0]} is no part of the reward.{suggest(unknown[0], known)} "
+                f"reward.weights.{unknown[0]} is not a part of the reward.{suggest(unknown[0], known)} "
                 f"The built-in parts are {', '.join(known)}."
             )
         rewards = [reward for reward in (self._custom, *self._registered.values()) if reward]
@@ -54,30 +54,30 @@ class Scorer:
         self._retriers = {reward: Retrier(self._loop.back_off) for reward in rewards} if retry else {}
 
     def grade(self, responses: Sequence[Response]) -> list[Grade]:
-        """Runs `grade_async` to its end. Never raises."""
+        """Runs `grade_async` to completion. It never raises: an error becomes a failed grade."""
         try:
             return self._loop.run(self.grade_async(responses))
         except BaseException as error:  # a signal handler has raised it while the loop was waiting
             return [_failure(error)] * len(responses)
 
     async def grade_async(self, responses: Sequence[Response]) -> list[Grade]:
-        """Must run on the scorer's loop. An error fails the responses of the call that raised it."""
+        """Grades the responses, on the scorer's loop. An error fails only the responses of the call that raised it."""
         slots = asyncio.Semaphore(self._settings.max_concurrency)
 
         async def finish(response: Response, grade: Grade | None) -> Grade:
             async with slots:
-                return await self._weigh(response, grade or await self._grade_one(response))
+                return await self._apply_weights(response, grade or await self._grade_one(response))
 
         grades: Sequence[Grade | None] = [None] * len(responses)
         if self._custom and self._custom.takes_lists:
-            grades = await self._ask(self._custom, responses)
+            grades = await self._call_reward(self._custom, responses)
         return await asyncio.gather(*map(finish, responses, grades))
 
     async def _grade_one(self, response: Response) -> Grade:
         name = grader_name(response.data_source, self._settings)
         reward = self._custom or self._registered.get(name or "")
         if reward:
-            return (await self._ask(reward, [response]))[0]
+            return (await self._call_reward(reward, [response]))[0]
         has_no_answer = response.ground_truth is None and not self._settings.needs_accuracy
         if name is None or has_no_answer:  # unless a reward model scores it, such a row is refused before the run
             return Grade(0.0)
@@ -86,7 +86,8 @@ class Scorer:
         except BaseException as error:
             return replace(_failure(error), score=score_of_failure(self._settings, response.cut_off))
 
-    async def _weigh(self, response: Response, grade: Grade) -> Grade:
+    async def _apply_weights(self, response: Response, grade: Grade) -> Grade:
+        """Adds the parts that `reward.weights` names, and replaces the score by their weighted sum."""
         weights = self._settings.function_weights
         if not weights or grade.error:
             return grade
@@ -94,7 +95,7 @@ class Scorer:
         parts |= layout_parts(response, weights)
         texts = dict(grade.texts)
         for name in filter(self._registered.__contains__, weights):
-            (own,) = await self._ask(self._registered[name], [response])
+            (own,) = await self._call_reward(self._registered[name], [response])
             texts |= {f"{name}/{key}": text for key, text in own.texts.items()}
             if own.error:
                 return replace(own, texts=texts)
@@ -105,7 +106,7 @@ class Scorer:
         score = sum(weight * parts[name] for name, weight in weights.items())
         return replace(grade, score=score, parts=parts, texts=texts)
 
-    async def _ask(self, reward: CustomReward, responses: Sequence[Response]) -> list[Grade]:
+    async def _call_reward(self, reward: CustomReward, responses: Sequence[Response]) -> list[Grade]:
         attempt: Callable[[], Awaitable[list[Any]]] = partial(reward.call, responses, self._loop)
         retrier = self._retriers.get(reward)
         try:

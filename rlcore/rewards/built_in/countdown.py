@@ -72,7 +72,8 @@ def solve(ground_truth: Any) -> str | None:
         if len(terms) == 1:
             return terms[0][1] if terms[0][0] == target else None
         for first, second in permutations(range(len(terms)), 2):
-            (a, left), (b, right) = terms[first], terms[second]
+            a, left = terms[first]
+            b, right = terms[second]
             rest = [term for place, term in enumerate(terms) if place not in (first, second)]
             for sign, apply in _OPERATORS.values():
                 if (sign in "+*" and first > second) or (sign == "/" and not b):

@@ -19,7 +19,7 @@ _PLAIN_NUMBER = re.compile(r"-?\d{1,100}(?:\.\d{1,100})?")
 # and `\right` into a carriage return.
 _DAMAGED = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffd]|\t(?:imes|ext|heta|frac)|\right")
 _OPERATOR = r"[-+*/^_=<>\u00d7\u00f7\u2212]|\\(?:times|cdot|div|pm|leq?|geq?|cup)"
-_FAULTS = {
+_PROBLEMS = {
     "marks a missing value": re.compile(
         r"\A(?:(?i:n/a|n\.a\.?|-?nan|null|nil|<na>|tbd|tba|todo|missing|not ?found|not available|\(blank\))"
         r"|NA|NaT|None|\\N)\Z"
@@ -47,9 +47,9 @@ def maths_answers(ground_truth: Any) -> list[str]:
         return answers
     originals = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
     for original in originals:
-        fault = _fault(str(original))
-        if fault:
-            raise BadGroundTruth(ground_truth, f"an answer that a response can match (it {fault})")
+        problem = _problem_with(str(original))
+        if problem:
+            raise BadGroundTruth(ground_truth, f"an answer that a response can match (it {problem})")
     return [_unboxed(answer) for answer in answers]
 
 
@@ -59,7 +59,7 @@ def _unboxed(answer: str) -> str:
 
 
 @lru_cache(maxsize=65536)
-def _fault(original: str) -> str | None:
+def _problem_with(original: str) -> str | None:
     """What is wrong with one ground truth, as the end of a sentence about it, or None."""
     if _DAMAGED.search(original):
         return "has a control character, as when a backslash is lost"
@@ -71,4 +71,4 @@ def _fault(original: str) -> str | None:
     # Brackets are only counted, since `[1, 2)` and `]1, 2]` are intervals.
     if len(_BRACKET.findall(text)) % 2 and not _NEEDS_NO_PARTNER.search(text):
         return "has unbalanced brackets"
-    return next((fault for fault, pattern in _FAULTS.items() if pattern.search(text)), None)
+    return next((problem for problem, pattern in _PROBLEMS.items() if pattern.search(text)), None)

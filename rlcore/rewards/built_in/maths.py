@@ -108,7 +108,8 @@ def _equal(gold: Any, value: Any) -> bool:
         if gold is None or not verify(gold, value, numeric_precision=60, timeout_seconds=None, raise_on_error=True):
             return False
         # It also rounds to six decimals, which makes all small numbers alike. `25\%` may match 25, as it allows.
-        gold, value = _number_in(gold), _number_in(value)
+        gold = _number_in(gold)
+        value = _number_in(value)
         if gold is None or value is None or any(x.has(sympy.UnevaluatedExpr) for x in (gold, value)):
             return True
         return gold == value or bool(abs((gold - value).evalf()) <= _RELATIVE_GAP * abs(gold.evalf()))
@@ -125,7 +126,8 @@ def _number_in(value: Any) -> Any:
 
 def _spell(answer: str, value: Any) -> str:
     with suppress(Exception):
-        return str(value) if (number := _number_in(value)) is None else f"{float(number.doit()):.12g}"
+        number = _number_in(value)
+        return str(value) if number is None else f"{float(number.doit()):.12g}"
     return _squeeze(answer)
 
 

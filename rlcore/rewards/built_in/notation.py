@@ -91,7 +91,8 @@ def _with_latex_scripts(text: str) -> str:
 
 def _as_fraction(decimal: re.Match[str]) -> str:
     """Writes a repeating decimal such as `0.1\\overline{6}` as a fraction."""
-    whole, fixed = decimal[1], decimal[2]
+    whole = decimal[1]
+    fixed = decimal[2]
     repeating = decimal[3] or decimal[4]
     numerator = int(whole + fixed + repeating) - int(whole + fixed or "0")
     return f"\\frac{{{numerator}}}{{{'9' * len(repeating)}{'0' * len(fixed)}}}"

@@ -30,11 +30,12 @@ def layout_parts(response: Response, names: Collection[str]) -> dict[str, float]
 
 
 def outcome_score(settings: RewardSettings, outcome: Outcome, cut_off: bool) -> float:
+    """Returns the score that `reward.outcomes` gives this outcome. `cut_off` means the response was truncated."""
     own: float | None = getattr(settings.outcomes.cut_off, outcome) if cut_off else None
     return getattr(settings.outcomes.finished, outcome) if own is None else own
 
 
 def score_of_failure(settings: RewardSettings, cut_off: bool) -> float:
-    """What a built-in reward's failed grade counts for. The answer caused it, so it is an unparsable one."""
+    """Returns the score when a built-in reward fails. The answer caused the failure, so it counts as unparsable."""
     weight = settings.weights.get("accuracy", 0.0) if settings.weights else 1.0
     return weight * outcome_score(settings, "unparsable", cut_off)

@@ -1,4 +1,4 @@
-"""What a built-in reward makes of one response, before that becomes a score."""
+"""A built-in reward's verdict on one response, before it is turned into a score."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,10 +9,11 @@ Outcome = Literal["correct", "wrong", "no_answer", "unparsable"]
 @dataclass(frozen=True)
 class Verdict:
     outcome: Outcome
-    answer: str | None = None  # spelled alike for equal values, so that they vote together
+    answer: str | None = None  # normalised, so that equal values count together in a majority vote
 
 
-NO_ANSWER, UNPARSABLE = Verdict("no_answer"), Verdict("unparsable")
+NO_ANSWER = Verdict("no_answer")
+UNPARSABLE = Verdict("unparsable")
 
 
 def judged(is_right: bool, answer: str) -> Verdict:
@@ -20,16 +21,16 @@ def judged(is_right: bool, answer: str) -> Verdict:
 
 
 class BadGroundTruth(ValueError):
-    """A fault of the row, and not of the response."""
+    """The row's ground truth cannot be used. This is an error in the data, not in the response."""
 
     def __init__(self, ground_truth: Any, wanted: str) -> None:
         super().__init__(f"the ground truth {str(ground_truth)[:200]!r} is not {wanted}")
 
 
 def accepted_answers(ground_truth: Any) -> list[str]:
-    """As text. A list holds answers that are each right, and a whole float loses its `.0`."""
-    if isinstance(ground_truth, str) and (text := ground_truth.strip()):
-        return [text]
+    """Returns the correct answers as text. A list gives several, and a float such as 2.0 becomes "2"."""
+    if isinstance(ground_truth, str) and ground_truth.strip():
+        return [ground_truth.strip()]
     truths = ground_truth if isinstance(ground_truth, list | tuple) else [ground_truth]
     texts = [str(truth).removesuffix(".0") if isinstance(truth, float) else str(truth).strip() for truth in truths]
     if not all(texts) or not texts or any(t is None or t != t or isinstance(t, dict | list) for t in truths):

@@ -229,7 +229,7 @@ def test_a_weighted_sum_logs_each_part():
 
 
 def test_a_weight_for_no_part_is_refused():
-    with pytest.raises(UserError, match=r"reward.weights.tags is no part.*Did you mean tag"):
+    with pytest.raises(UserError, match=r"reward.weights.tags is not a part.*Did you mean tag"):
         grade("", weights={"tags": 1})
 
 
