@@ -17,7 +17,7 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 SHARD_SUFFIX = ".distcp"  # of the files that hold the tensors, one for each role and rank
 MODEL_FILES = "model"  # the actor's config and tokenizer
-ADAPTER_CONFIG = "lora/adapter_config.json"  # in there. Beside the config, transformers would take it for the model
+ADAPTER_CONFIG = "lora/adapter_config.json"  # under MODEL_FILES; a subfolder, or transformers would load it
 _HASHING_THREADS = 8
 _HASHING_BLOCK_BYTES = 2**20
 
@@ -32,19 +32,19 @@ class StoredFile(_Record):
 
 
 class Progress(_Record):
-    """All that the driver carries from one step to the next. Schedules and seeds follow from the step."""
+    """The driver's state from one step to the next. Schedules and seeds are derived from the step."""
 
     step: int = 0
     epoch: int = 0
-    place: int = 0  # of the next prompt, in that epoch
-    pending: list[tuple[int, int]] = []  # the epoch and place of earlier prompts that were under way, and not trained
+    place: int = 0  # the next prompt's position in that epoch
+    pending: list[tuple[int, int]] = []  # (epoch, place) of earlier prompts that were started but not trained on
     kl_coefficient: float | None = None  # if a controller adapts it
-    rollbacks: int = 0  # each has lowered the actor's learning rate
-    unvalidated: dict[str, int | float] | None = {}  # the step's figures, while it has yet to be validated and logged
+    rollbacks: int = 0  # each one has lowered the actor's learning rate
+    unvalidated: dict[str, int | float] | None = {}  # the step's metrics, until it has been validated and logged
 
 
 class Identity(_Record):
-    """Digests of content, so that files may move."""
+    """What a run was started from, as content hashes, so that its files can be moved."""
 
     training_data: str
     validation_data: str
@@ -58,7 +58,7 @@ class Manifest(_Record):
     progress: Progress
     identity: Identity
     settings: dict[str, Any]
-    recovery: bool = False  # a recovery checkpoint is deleted once a newer checkpoint is whole
+    recovery: bool = False  # a recovery checkpoint is deleted once a newer checkpoint is complete
     files: dict[str, StoredFile] = {}
 
     def to_json(self) -> str:
@@ -165,13 +165,14 @@ def describe_file(path: Path, on_progress: Callable[[], None] = lambda: None) ->
 
 
 def is_ours(path: Path) -> bool:
-    """Even if it has lost its manifest."""
+    """Returns whether rlcore wrote the checkpoint at `path`, even if its manifest is missing."""
     return (path / MANIFEST).exists() or all(
         (path / n).exists() for n in ("actor/.metadata", f"{MODEL_FILES}/config.json")
     )
 
 
 def not_ours(path: Path) -> str:
+    """Returns the error message for a checkpoint that another framework wrote."""
     return (
         f"{path} is not a checkpoint of rlcore's, which would have a {MANIFEST}. It is left as it is.\n"
         "To start from a checkpoint of verl's, merge it: python -m verl.model_merger merge --backend fsdp "

@@ -1,4 +1,4 @@
-"""Faults that the user can fix, and how a command reports them."""
+"""The errors that end a command with a message instead of a traceback, and how they are reported."""
 
 import difflib
 import sys
@@ -10,28 +10,31 @@ from rlcore.secrets.redaction import printable
 
 
 class UserError(Exception):
-    """A fault in settings, data or set-up. The message names the cause and the remedy."""
+    """An error in the settings, the data or the set-up. The message names the cause and the remedy."""
 
 
 class RunStopped(Exception):
-    """The run has gone wrong in a way that more steps would not mend. The message has the evidence."""
+    """Training has gone wrong in a way that more steps would not fix. The message gives the evidence."""
 
 
 class RunFailed(Exception):
-    """A fault on a worker. The message has its first cause, so the driver's own traceback would add nothing."""
+    """An error on a worker. The message gives the root cause, so the driver's traceback would add nothing."""
 
 
 class WorkersLost(RunFailed):
-    """A worker, an engine or a node has died or hangs. New workers may do better."""
+    """A worker, an engine or a node has died or hangs. Restarting the workers may help."""
 
 
 class EnginesLost(WorkersLost):
-    """A pipelined run has no engine left. Its trainer can still be saved."""
+    """A pipelined run has no engine left. The trainer's state can still be saved."""
 
 
 @contextmanager
 def writing_files(place: object) -> Iterator[None]:
-    """Turns a failed write into the user's to fix. safetensors and tokenizers raise errors of no useful kind."""
+    """Turns a failed write into a `UserError`.
+
+    safetensors and tokenizers do not raise `OSError`, so their errors are recognised by their text.
+    """
     try:
         yield
     except Exception as error:
@@ -42,9 +45,10 @@ def writing_files(place: object) -> Iterator[None]:
 
 @contextmanager
 def exit_on_user_error() -> Iterator[None]:
-    """Ends the process with the message alone: status 2, 3 for a run that was stopped, or 1 for one that failed.
+    """Prints a known error without a traceback, and exits.
 
-    Any other error gets its traceback and status 1. What is printed has no secret and no terminal escape.
+    The exit status is 2 for `UserError`, 3 for `RunStopped` and 1 for `RunFailed`. Any other error gets its traceback
+    and status 1. Secrets and terminal escape codes are removed from what is printed.
     """
     try:
         yield
@@ -63,11 +67,11 @@ def exit_on_user_error() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without the pages of advice that some of them add."""
+    """Returns the first line of an error's message, without the pages of advice that some libraries add."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def suggest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
-    """A sentence that names the nearest choice, or nothing if none is near."""
+    """Returns a "Did you mean" sentence with the choice closest to `word`, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""origin.json, which says in an exported model's folder what training the model came from."""
+"""Reads and writes origin.json, which records the training step and starting model of an exported model."""
 
 from pathlib import Path
 from typing import Self

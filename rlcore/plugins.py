@@ -1,4 +1,4 @@
-"""Decorators that add an estimator, a policy loss or a reward, from a file of `trainer.plugins`. These are public."""
+"""The public decorators with which a file in `trainer.plugins` registers an estimator, a policy loss or a reward."""
 
 from collections.abc import Callable, Collection, MutableMapping
 from typing import Any, TypeVar
@@ -15,19 +15,25 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def estimator(name: str, *, greedy: bool = False) -> Callable[[Function], Function]:
-    """For `f(rollouts, settings)`, which returns [responses] or [tokens]. `greedy` fills in `greedy_rewards`."""
+    """Registers `f(rollouts, settings)`, which returns advantages of shape [episodes] or [tokens].
+
+    With `greedy`, each prompt also gets a greedy response, whose reward is in `rollouts.greedy_rewards`.
+    """
     taken = [*names.ESTIMATORS, "grpo_vectorized", "rloo_vectorized"]
     return _register(ESTIMATORS, name, taken, lambda function: Estimator(function, greedy))
 
 
 def policy_loss(name: str) -> Callable[[Function], Function]:
-    """For `f(inputs, settings)`, which returns a loss for each token, or `PolicyOutputs`."""
+    """Registers `f(inputs, settings)`, which returns a loss for each token [tokens], or `PolicyOutputs`."""
     taken = names.POLICY_LOSSES
     return _register(POLICY_LOSSES, name, taken, lambda function: PolicyLoss(function, needs_advantage=False))
 
 
 def reward(name: str) -> Callable[[Function], Function]:
-    """For `f(data_source, solution_str, ground_truth, extra_info)`, which returns a number or a dict with `score`."""
+    """Registers `f(data_source, solution_str, ground_truth, extra_info)`.
+
+    The function returns a number, or a dict with the key `score`.
+    """
     return _register(REWARDS, name, RESERVED_NAMES, lambda function: function)
 
 

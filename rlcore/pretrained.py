@@ -1,4 +1,4 @@
-"""Opens a model's config and tokenizer, as the settings change them. No weights are read."""
+"""Loads a model's config and tokenizer, with the settings' overrides applied. No weights are read."""
 
 from typing import Any, TypeVar
 
@@ -13,12 +13,17 @@ Weights = TypeVar("Weights", bound=WeightsSettings)
 
 
 def locate(model: Weights, key: str = _MODEL_KEY) -> Weights:
-    """With paths that mean the same on a worker. `key` is the setting that errors name."""
+    """Checks a model's paths, and returns its settings with the local ones made absolute for the workers.
+
+    `key` is the setting that error messages name.
+    """
     if not model.path:
         raise UserError(f"Set {key} to a model's folder, or to its name on the Hugging Face hub.")
-    name, folder = model.path, absolute(model.path)
+    name = model.path
+    folder = absolute(model.path)
     if model.lora_adapter_path:
-        if not ((adapter := absolute(model.lora_adapter_path)) / "adapter_config.json").is_file():
+        adapter = absolute(model.lora_adapter_path)
+        if not (adapter / "adapter_config.json").is_file():
             raise UserError(
                 f"lora_adapter_path must be a folder that peft saved, and {adapter} has no adapter_config.json."
             )
@@ -46,9 +51,8 @@ def open_config(model: WeightsSettings, key: str = _MODEL_KEY) -> Any:
 
 def open_tokenizer(model: ModelSettings, key: str = _MODEL_KEY) -> Any:
     path = str(model.tokenizer_path or model.path)
-    tokenizer = _open(
-        AutoTokenizer, str(absolute(path)) if absolute(path).is_dir() else path, model.trust_remote_code, key
-    )
+    location = str(absolute(path)) if absolute(path).is_dir() else path
+    tokenizer = _open(AutoTokenizer, location, model.trust_remote_code, key)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{path} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     if model.custom_chat_template:
@@ -59,8 +63,8 @@ def open_tokenizer(model: ModelSettings, key: str = _MODEL_KEY) -> Any:
 def _open(auto_class: Any, path: str, trust_remote_code: bool, key: str) -> Any:
     try:
         return auto_class.from_pretrained(path, trust_remote_code=trust_remote_code)
-    except Exception as error:  # the hub's client and the tokenizers raise many kinds, some of them bare
-        where = "" if absolute(path).exists() else ", which is no folder here, from the hub"
+    except Exception as error:  # the hub's client and the tokenizers raise many types, including plain Exception
+        where = "" if absolute(path).exists() else ", which is not a local folder, from the hub"
         cause = first_line(error)
         if cause.endswith(":") and error.__cause__:  # as for a config entry of the wrong type
             cause += f" {first_line(error.__cause__)}"
@@ -73,19 +77,21 @@ def _open(auto_class: Any, path: str, trust_remote_code: bool, key: str) -> Any:
 
 
 def _override(config: Any, changes: dict[str, Any], section: str) -> None:
+    """Applies `changes` to a transformers config in place. `section` is the setting that error messages name."""
     for name, value in changes.items():
-        key, present = f"{section}.{name}", getattr(config, name, None)
+        key = f"{section}.{name}"
+        current = getattr(config, name, None)
         if name in ("rope_scaling", "rope_theta") and hasattr(config, "rope_parameters"):  # transformers 4's names
             rope = {name: value} if name == "rope_theta" else value or {}
             config.rope_parameters |= {"rope_type" if entry == "type" else entry: rope[entry] for entry in rope}
         elif not hasattr(config, name):
             raise UserError(f"{key} is not in the model's config.{suggest(name, config.to_dict())}")
-        elif isinstance(value, dict) and hasattr(present, "to_dict"):
-            _override(present, value, key)
+        elif isinstance(value, dict) and hasattr(current, "to_dict"):
+            _override(current, value, key)
         else:
             try:
-                setattr(config, name, present | value if isinstance(present, dict) else value)
-            except Exception as error:  # the hub's own kind, for a value of the wrong type
+                setattr(config, name, current | value if isinstance(current, dict) else value)
+            except Exception as error:  # huggingface_hub has its own exception type for a value of the wrong type
                 raise UserError(f"{key}={value} is refused: {first_line(error)}") from error
     if changes and hasattr(config, "rope_parameters"):
         config.standardize_rope_params()

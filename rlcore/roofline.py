@@ -1,7 +1,7 @@
-"""The least time that a device could take for each phase of a step: the larger of its arithmetic and its traffic.
+"""The roofline of each phase of a step: the larger of its compute time and its memory traffic time.
 
-A group's prompt is computed once, and so is what all prompts open with. Nothing is recomputed. Only matrix products
-count as arithmetic, and only weights, the cache and the optimizer's state as traffic.
+A group's prompt is computed once, and so is the prefix that all prompts share. Nothing is recomputed. Only matmuls
+count as FLOPs. Only the weights, the KV cache and the optimizer's state count as memory traffic.
 """
 
 from dataclasses import dataclass
@@ -13,93 +13,105 @@ _ADAM_BYTES = 28  # a float32 weight and two moments, read and written, and the 
 
 @dataclass(frozen=True)
 class Rates:
-    """One device's, as measured."""
+    """The measured speed of one device."""
 
-    flops: float  # a second
-    bandwidth: float  # bytes a second
+    flops: float  # per second
+    bandwidth: float  # bytes per second
 
     def seconds(self, flops: np.ndarray | float, traffic: np.ndarray | float) -> float:
-        """For arrays [passes], of each pass in turn."""
+        """Returns the roofline time for `flops` and `traffic` in bytes. Arrays [passes] give the sum over passes."""
         return float(np.maximum(flops / self.flops, traffic / self.bandwidth).sum())
 
 
 @dataclass(frozen=True)
 class ModelCost:
-    body: int  # parameters that a token is multiplied by, before the output layer
-    head: int  # those of the output layer
-    attention: int  # arithmetic for one query and one key, over all layers
-    cache: int  # numbers that a token keeps
-    parameters: int
-    trained: int
-    width: int  # bytes of a number in the compute type
+    """The sizes of a model that determine its FLOPs and memory traffic."""
+
+    body: int  # parameters in the matmuls before the output layer
+    head: int  # parameters of the output layer
+    attention: int  # FLOPs for one query and one key, over all layers
+    cache: int  # KV cache elements per token
+    parameters: int  # all parameters
+    trained: int  # trainable parameters
+    width: int  # bytes per element in the compute dtype
 
 
 @dataclass(frozen=True)
 class Work:
-    """Some responses. Each array is [responses]."""
+    """The sizes of a set of responses and their prompts. Each array is [responses]."""
 
     groups: np.ndarray  # numbered from 0
     prompt_lengths: np.ndarray
     lengths: np.ndarray
-    opening: int = 0  # tokens that all the prompts begin with
+    opening: int = 0  # tokens in the prefix that all prompts share
 
     @property
     def prompts(self) -> np.ndarray:
-        """Each group's prompt's length: [groups]."""
+        """The length of each group's prompt: [groups]."""
         return self.prompt_lengths[np.unique(self.groups, return_index=True)[1]]
 
 
 def forward_flops(work: Work, model: ModelCost) -> float:
+    """Returns the FLOPs of one forward pass over the prompts and responses."""
     lengths = work.lengths.astype(float)
-    pairs = (lengths * (work.prompt_lengths + (lengths - 1) / 2)).sum()
-    return _prefill_flops(work, model) + 2 * (model.body + model.head) * lengths.sum() + model.attention * pairs
+    query_key_pairs = (lengths * (work.prompt_lengths + (lengths - 1) / 2)).sum()
+    return (
+        _prefill_flops(work, model) + 2 * (model.body + model.head) * lengths.sum() + model.attention * query_key_pairs
+    )
 
 
 def update_flops(work: Work, model: ModelCost, backward_share: float) -> float:
-    """Of one pass over the responses. Frozen weights need no gradient of their own."""
+    """Returns the FLOPs of one training pass, in which `backward_share` of the work also has a backward pass.
+
+    The backward pass costs one forward pass for the activations' gradients, and up to one more for the trained weights.
+    """
     return forward_flops(work, model) * (1 + backward_share * (1 + min(model.trained / model.parameters, 1)))
 
 
 def scoring_roofline(work: Work, model: ModelCost, rates: Rates, devices: int) -> float:
+    """Returns the roofline of a forward-only pass, in seconds."""
     return rates.seconds(forward_flops(work, model) / devices, _weight_bytes(model))
 
 
 def update_roofline(flops: float, updates: int, model: ModelCost, rates: Rates, devices: int) -> float:
+    """Returns the roofline of `updates` optimizer updates with `flops` in total, in seconds."""
     return rates.seconds(flops / devices, updates * (2 * _weight_bytes(model) + _ADAM_BYTES * model.trained / devices))
 
 
 def sync_roofline(model: ModelCost, rates: Rates, devices: int) -> float:
+    """Returns the roofline of copying the float32 shards into an engine's weights, in seconds."""
     return rates.seconds(0, model.parameters * (4 / devices + model.width))
 
 
 def generation_roofline(work: Work, model: ModelCost, rates: Rates, devices: int, span: int) -> float:
-    """A decode step at a time, with all responses under way at once. An engine has `span` of the devices."""
+    """Returns the roofline of generating all responses at once, in seconds. One engine uses `span` devices."""
 
-    def left(lengths: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    def sum_unfinished(lengths: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         """For each decode step, the sum of `weights` [n] over the `lengths` [n] that reach it: [steps]."""
         return np.bincount(lengths, weights, minlength=work.lengths.max() + 1)[::-1].cumsum()[::-1][1:]
 
     longest = np.zeros(len(work.prompts), int)
     np.maximum.at(longest, work.groups, work.lengths)
-    rows, weights = left(work.lengths), _weight_bytes(model) / span
-    own = rows * np.arange(1, len(rows) + 1)
-    flops = 2.0 * (model.body + model.head) * rows + model.attention * (
-        own + left(work.lengths, work.prompt_lengths - 1)
-    )
-    cache = model.cache * model.width * (own + left(longest, work.prompts - 1))
-    prefill = rates.seconds(_prefill_flops(work, model) / devices, weights)
-    return prefill + rates.seconds(flops / devices, weights + cache / devices)
+    rows = sum_unfinished(work.lengths)
+    weight_bytes = _weight_bytes(model) / span
+    response_keys = rows * np.arange(1, len(rows) + 1)
+    prompt_keys = sum_unfinished(work.lengths, work.prompt_lengths - 1)
+    flops = 2.0 * (model.body + model.head) * rows + model.attention * (response_keys + prompt_keys)
+    # A group reads its prompt's cache once per decode step, until its longest response ends.
+    cache_bytes = model.cache * model.width * (response_keys + sum_unfinished(longest, work.prompts - 1))
+    prefill = rates.seconds(_prefill_flops(work, model) / devices, weight_bytes)
+    return prefill + rates.seconds(flops / devices, weight_bytes + cache_bytes / devices)
 
 
 def _prefill_flops(work: Work, model: ModelCost) -> float:
-    """A prompt's last token is fed in with its first response token's step."""
+    """Returns the FLOPs of prefill. A prompt's last token is left out, since the first decode step computes it."""
 
-    def flops(fed: np.ndarray) -> float:
-        return float((2 * model.body * fed + model.attention * fed * (fed + 1) / 2).sum())
+    def flops(prefilled: np.ndarray) -> float:
+        return float((2 * model.body * prefilled + model.attention * prefilled * (prefilled + 1) / 2).sum())
 
-    fed = work.prompts - 1.0
-    repeated = np.sort(np.minimum(fed, work.opening))[:-1]
-    return flops(fed) - flops(repeated)
+    prefilled = work.prompts - 1.0
+    repeated = np.sort(np.minimum(prefilled, work.opening))[:-1]
+    return flops(prefilled) - flops(repeated)
 
 
 def _weight_bytes(model: ModelCost) -> int:

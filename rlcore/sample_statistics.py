@@ -1,4 +1,4 @@
-"""What the samples of held-out prompts say of a model. Each is exact: nothing is resampled."""
+"""Statistics over the samples of validation prompts. All are computed exactly, with no bootstrap."""
 
 import math
 from collections import defaultdict
@@ -7,22 +7,23 @@ from statistics import fmean, stdev
 
 
 def standard_error(prompt_means: Sequence[float]) -> float:
-    """Of their mean. Prompts are the units, since the samples of one are not independent."""
+    """Returns the standard error of the mean over prompts. The samples of one prompt are not independent."""
     return stdev(prompt_means) / math.sqrt(len(prompt_means))
 
 
 def best_of(values: Sequence[float], k: int) -> float:
-    """The mean, over every choice of `k` values, of the largest. Of zeros and ones, that is pass@k."""
+    """Returns the expected maximum of `k` values drawn without replacement. For zeros and ones, this is pass@k."""
     choices = math.comb(len(values), k)
     return math.fsum(math.comb(below, k - 1) / choices * value for below, value in enumerate(sorted(values)))
 
 
 def worst_of(values: Sequence[float], k: int) -> float:
+    """Returns the expected minimum of `k` values drawn without replacement."""
     return 0.0 - best_of([-value for value in values], k)
 
 
 def majority(values: Sequence[float], answers: Sequence[str | None]) -> float:
-    """The value of the commonest answer, or the mean over those that tie. A sample with no answer has no vote."""
+    """Returns the value of the most common answer, averaged over ties. A sample with no answer does not vote."""
     votes = defaultdict(list)
     for value, answer in zip(values, answers, strict=True):
         if answer is not None:

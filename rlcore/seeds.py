@@ -1,17 +1,17 @@
-"""Seeds that depend on what is being drawn, and not on where or when."""
+"""Derives seeds from what they are for, so that they do not depend on the process or on the order of calls."""
 
 import hashlib
 import random
 
 
 def derive_seed(run_seed: int, purpose: str, *position: int) -> int:
-    """A 63-bit seed. Any change to an argument gives an unrelated one."""
+    """Hashes the arguments to a 63-bit seed. Changing any argument gives an unrelated seed."""
     digest = hashlib.blake2b(repr((run_seed, purpose, position)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1
 
 
 def seed_globals(seed: int) -> None:
-    """For a plugin that draws from the global generators. Seeded at each step, they have no state to save."""
+    """Seeds the global generators, which plugins may use. They are reseeded each step, so no state is saved."""
     import numpy as np  # a dry run imports this module, and must stay quick
     import torch
 

@@ -2,8 +2,10 @@
 
 import re
 
-THINK, END_THINK = "<think>", "</think>"
-ANSWER, END_ANSWER = "<answer>", "</answer>"
+THINK = "<think>"
+END_THINK = "</think>"
+ANSWER = "<answer>"
+END_ANSWER = "</answer>"
 
 # Each table maps an opening tag to its closing tag.
 THINKING = {THINK: END_THINK, "<thinking>": "</thinking>", "[THINK]": "[/THINK]"}

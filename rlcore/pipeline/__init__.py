@@ -1,1 +1,1 @@
-"""The arithmetic of pipelined training: when a prompt may start, and how devices are divided."""
+"""The scheduling logic of pipelined training: when a prompt may start, and how devices are divided."""

@@ -25,17 +25,17 @@ class DeadlineSchedule(Generic[Item]):
         total_steps: int,
         most_drawn: int | None = None,
     ) -> None:
-        """A step replaces rejected groups until it has drawn `most_drawn`."""
+        """A step replaces the groups that the filter rejects until it has started `most_drawn` groups."""
         self._lag = math.inf if settings.lag_bound is None else settings.lag_bound
         self._drops = settings.when_full == "drop_oldest"
         self._batch_size = batch_size
-        self._most_generating, self._most_queued = settings.limits(batch_size)
-        self._most_rejections = (most_drawn or math.inf) - batch_size
+        self._max_generating, self._max_queued = settings.limits(batch_size)
+        self._max_rejections = (most_drawn or math.inf) - batch_size
         self._steps_done = steps_done
         self._total_steps = total_steps
         self.version = steps_done  # no engine has older weights
         self._deadlines: dict[int, float] = {}  # of the groups that are generating or queued
-        self._queue: dict[int, Item | None] = {}  # in the order of finishing. None keeps a place in a step empty
+        self._queue: dict[int, Item | None] = {}  # in finishing order; None is an empty slot in a step
         self._rejections = 0  # since the last step
         self.rejected = deque[Item]()
         self.dropped = deque[Item]()
@@ -55,9 +55,11 @@ class DeadlineSchedule(Generic[Item]):
     def room(self) -> int:
         """How many groups may start now."""
         last_step = self._total_steps if self._drops else min(self._deadline(self.version), self._total_steps)
-        unbooked = self._batch_size * int(last_step - self._steps_done) - len(self._deadlines)
-        is_full = self.queued >= self._most_queued and not self._drops
-        return 0 if is_full else max(min(unbooked, self._most_generating - len(self._deadlines) + self.queued), 0)
+        if self.queued >= self._max_queued and not self._drops:
+            return 0
+        free_step_slots = self._batch_size * int(last_step - self._steps_done) - len(self._deadlines)
+        free_generating_slots = self._max_generating - len(self._deadlines) + self.queued
+        return max(min(free_step_slots, free_generating_slots), 0)
 
     def start(self, group: int) -> None:
         self._deadlines[group] = self._deadline(self.version)
@@ -66,19 +68,19 @@ class DeadlineSchedule(Generic[Item]):
         self._deadlines[group] = self._deadline(oldest_version)
         self._queue[group] = item
         self._drop_expired()
-        if self._drops and self.queued > self._most_queued:
+        if self._drops and self.queued > self._max_queued:
             self.dropped.extend(self._remove([next(iter(self._queue))]))
 
     def reject(self, group: int, item: Item, oldest_version: int) -> None:
         self.rejected.append(item)
         self._rejections += 1
-        if self._rejections > self._most_rejections and self.queued < self._batch_size:
+        if self._rejections > self._max_rejections and self.queued < self._batch_size:
             self.finish(group, None, oldest_version)
         else:
             del self._deadlines[group]
 
     def take(self) -> tuple[list[Item], list[int]] | None:
-        """Takes the groups whose deadlines are nearest, in the order of their tasks. None is started in vain."""
+        """Takes the groups with the earliest deadlines, in task order. No group has to be started again later."""
         chosen = set(sorted(self._queue, key=lambda group: self._deadlines[group])[: self._batch_size])
         if len(chosen) < self._batch_size or not (self._drops or self._others_have_time(chosen)):
             return None
@@ -89,6 +91,7 @@ class DeadlineSchedule(Generic[Item]):
         return items, []
 
     def _others_have_time(self, chosen: set[int]) -> bool:
+        """Returns whether all other groups can still meet their deadlines if the next step takes `chosen`."""
         others = sorted(deadline for group, deadline in self._deadlines.items() if group not in chosen)
         after_next = self._steps_done + 2
         return all(after_next + place // self._batch_size <= deadline for place, deadline in enumerate(others))
