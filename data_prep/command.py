@@ -1,4 +1,4 @@
-"""What the commands that write data share: their flags, and the writing."""
+"""The flags and the output step that all commands that write data share."""
 
 import argparse
 from collections.abc import Callable, Iterable
@@ -15,7 +15,10 @@ Splits = dict[str, Split]
 
 
 def new_parser(name: str, description: str | None, folder: str | None = None) -> argparse.ArgumentParser:
-    """`folder` is the default one under ~/data, if not `name`. `{flag}` in it stands for a flag's value."""
+    """Returns a parser with the shared flags.
+
+    The default output is ~/data/`folder`, or ~/data/`name`. `{flag}` in `folder` is replaced by that flag's value.
+    """
     parser = ArgumentParser(prog=f"python -m data_prep.{name}", description=description)
     parser.set_defaults(default_folder=f"~/data/{folder or name}")
     parser.add_argument(
@@ -54,12 +57,13 @@ def output_path(options: argparse.Namespace, split: str) -> Path:
 def protect(inputs: Iterable[str], options: argparse.Namespace, splits: Iterable[str]) -> None:
     """Refuses to write over an input, under any of its names."""
     outputs = {output_path(options, split).resolve() for split in splits}
-    if file := next((file for file in inputs if Path(file).resolve() in outputs), None):
-        raise UserError(f"{file} is an input, and would be overwritten. Choose another --local_save_dir.")
+    for file in inputs:
+        if Path(file).resolve() in outputs:
+            raise UserError(f"{file} is an input, and would be overwritten. Choose another --local_save_dir.")
 
 
 def whole_number(text: str) -> int:
-    """A flag's type: 0 or more."""
+    """Parses a flag's value as a non-negative integer."""
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 0 or more")
     return int(text)

@@ -20,7 +20,7 @@ from rlcore.rewards.built_in.verdict import BadGroundTruth
 from rlcore.settings.schema.reward import RewardSettings
 
 _DESCRIBED_SOURCES = 10
-_DOUBTS = {
+_WARNINGS_BY_PATTERN = {
     r"\S\s*(####|\\boxed)": "may be a whole solution. --extract takes the answer out of it.",
     r"^-?[\d.]+,\d{1,2}$": "may have a decimal comma, which rewards read as a list. Write 2,5 as 2.5.",
     r"^[\d.,]+-$|^\(\d+(\.\d+)?\)$": "may be a spreadsheet's negative number. Write it with a leading minus.",
@@ -35,14 +35,16 @@ def make_splits(options: argparse.Namespace) -> Splits:
     entries = [_with_source(entry, options.data_source, Path(files[0]).stem) for entry in read_entries(files, options)]
     for entry in entries:
         source = entry.others["data_source"]
-        if (name := grader_name(source, RewardSettings())) and (fault := _fault(name, entry.answer)):
+        grader = grader_name(source, RewardSettings())
+        problem = _ground_truth_problem(grader, entry.answer) if grader else None
+        if problem:
             raise UserError(
-                f"{entry.place}: {fault}, which the reward of the data source {brief(source)} needs.\n"
+                f"{entry.place}: {problem}, which the reward of the data source {brief(source)} needs.\n"
                 "Correct the row, take the answer from a solution with --extract, or choose another --data_source."
             )
-    for pattern, doubt in _DOUBTS.items():
-        if odd := [entry for entry in entries if re.search(pattern, str(entry.answer))]:
-            say(f"Warning: {counted(len(odd), 'answer')}, as in {odd[0].place}, {doubt}")
+    for pattern, warning in _WARNINGS_BY_PATTERN.items():
+        if suspects := [entry for entry in entries if re.search(pattern, str(entry.answer))]:
+            say(f"Warning: {counted(len(suspects), 'answer')}, as in {suspects[0].place}, {warning}")
     parts = hold_out(entries, options.test_size, options.seed) if options.test_size else {options.split: entries}
     splits = {}
     for name, part in parts.items():
@@ -52,7 +54,7 @@ def make_splits(options: argparse.Namespace) -> Splits:
 
 
 def hold_out(entries: Sequence[Entry], size: float, seed: int) -> dict[str, list[Entry]]:
-    """A question's copies stay together. The choice does not depend on the order of the rows."""
+    """Splits the entries into train and test. Copies of a question stay together, and row order does not matter."""
     keys = [fingerprint(entry.messages[-1]["content"], seed) for entry in entries]
     questions = sorted(set(keys))
     count = int(size) if size >= 1 else max(1, round(size * len(questions)))
@@ -68,14 +70,20 @@ def hold_out(entries: Sequence[Entry], size: float, seed: int) -> dict[str, list
 
 
 def describe_reward(rows: Sequence[Record]) -> str:
+    """Returns a message on which reward the rows' data source gets, or on which ones would fit it."""
     source = rows[0]["data_source"]
-    wants = {name: grader.form.format("ANSWER") for name, grader in GRADERS.items()}
+    answer_forms = {name: grader.form.format("ANSWER") for name, grader in GRADERS.items()}
     if own := grader_name(source, RewardSettings()):
-        return f"The data source {brief(source)} has the built-in reward {own}. A response answers with: {wants[own]}"
-    fitting = [name for name in GRADERS if not any(_fault(name, row["reward_model"]["ground_truth"]) for row in rows)]
-    lines = [f"  reward.default={name:<12} a response answers with: {wants[name]}" for name in fitting]
-    opening = f"The data source {brief(source)} has no built-in reward. Train with one of these:"
-    return "\n".join([opening, *lines, "  custom_reward_function.path=FILE"])
+        form = answer_forms[own]
+        return f"The data source {brief(source)} has the built-in reward {own}. A response answers with: {form}"
+    fitting = [
+        name
+        for name in GRADERS
+        if not any(_ground_truth_problem(name, row["reward_model"]["ground_truth"]) for row in rows)
+    ]
+    lines = [f"  reward.default={name:<12} a response answers with: {answer_forms[name]}" for name in fitting]
+    heading = f"The data source {brief(source)} has no built-in reward. Train with one of these:"
+    return "\n".join([heading, *lines, "  custom_reward_function.path=FILE"])
 
 
 def _with_source(entry: Entry, given: str, file_name: str) -> Entry:
@@ -83,11 +91,11 @@ def _with_source(entry: Entry, given: str, file_name: str) -> Entry:
     return entry._replace(others=entry.others | {"data_source": source})
 
 
-def _fault(grader: str, answer: Any) -> str | None:
+def _ground_truth_problem(grader: str, answer: Any) -> str | None:
     try:
         GRADERS[grader].check(answer)
-    except BadGroundTruth as fault:
-        return str(fault)
+    except BadGroundTruth as error:
+        return str(error)
     return None
 
 
@@ -103,7 +111,9 @@ def _row(entry: Entry, split: str, index: int, options: argparse.Namespace) -> R
 
 
 def size(text: str) -> float:
-    if not (0 <= (value := float(text)) < 1 or (value >= 1 and value.is_integer())):
+    """Parses `--test_size`, which is a number of questions or a fraction below 1."""
+    value = float(text)
+    if not (0 <= value < 1 or (value >= 1 and value.is_integer())):
         raise argparse.ArgumentTypeError(f"{text} must be a whole number of questions, or a share below 1")
     return value
 

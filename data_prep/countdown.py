@@ -23,7 +23,8 @@ PROMPT = (
 
 
 def to_problem(record: Record) -> Problem:
-    target, listed = text_in(record, "target").strip(), str(record.get("nums"))  # a CSV cell has the list as text
+    target = text_in(record, "target").strip()
+    listed = str(record.get("nums"))  # a CSV cell has the list as text
     if not re.fullmatch(r"-?\d+", target) or not re.fullmatch(r"\[? *\d+(?:[, ]+\d+)+ *\]?", listed):
         raise Unusable(f"'target' and 'nums' must be a whole number and a list of them, not {brief((target, listed))}")
     numbers = re.findall(r"\d+", listed)
@@ -32,7 +33,8 @@ def to_problem(record: Record) -> Problem:
 
 
 def make_splits(options: argparse.Namespace) -> Splits:
-    train, end = options.train_size, options.train_size + options.test_size
+    train = options.train_size
+    end = options.train_size + options.test_size
     if not end:
         raise UserError("--train_size and --test_size are both 0. Raise one.")
     files = SOURCE.find(options)["train"]

@@ -24,12 +24,14 @@ def answer_of(row: Row) -> str | None:
 
 
 def make_splits(options: argparse.Namespace) -> Splits:
-    files, total = SOURCE.find(options)["train"], 0
+    files = SOURCE.find(options)["train"]
+    total = 0
     problems: dict[tuple[str, ...], tuple[Row, set[str | None]]] = {}  # the first copy, and every copy's answer
     for row in read_rows(files, DataSettings()):
         problems.setdefault(tuple(row.texts), (row, set()))[1].add(answer_of(row))
         total += 1
-    rows, left_out = [], []
+    rows = []
+    left_out = []
     for row, answers in problems.values():
         if len(answers) > 1 or None in answers:
             left_out.append(f"  {row.place}")

@@ -24,7 +24,8 @@ def final_number(solution: str) -> str:
 
 
 def to_problem(record: Record, instruction: str = INSTRUCTION) -> Problem:
-    question, answer = text_in(record, "question"), text_in(record, "answer")
+    question = text_in(record, "question")
+    answer = text_in(record, "answer")
     return Problem(f"{question} {instruction}", final_number(answer), {"answer": answer, "question": question})
 
 

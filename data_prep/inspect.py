@@ -22,7 +22,8 @@ from rlcore.settings.schema import Settings
 
 def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
     data = settings.data
-    training, validation = find_files(data.train_files), find_files(data.val_files)
+    training = find_files(data.train_files)
+    validation = find_files(data.val_files)
     if not training and not validation:
         raise UserError("Give a data file, or data.train_files=FILE.")
     columns: set[str] = set()
@@ -30,13 +31,17 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
         columns = {name for row in read_rows([*training, *validation], data) for name in row.columns}
     answers = OwnAnswers(settings, columns)
     chat_tokenizer = _open_chat_tokenizer(settings)
-    if chat_tokenizer and (unused := chat_tokenizer.unused_template_options()):
+    unused = chat_tokenizer.unused_template_options() if chat_tokenizer else []
+    if unused:
         yield f"Warning: the chat template has no use for data.apply_chat_template_kwargs.{unused[0]}.\n"
     held_out = {fingerprint(row.question) for row in read_rows(validation, data)}
     for title, files, others in (("Data", training, held_out), ("Validation data", validation, set())):
         if not files:
             continue
-        yield f"== {title}: {', '.join(files[:3])}{f' and {len(files) - 3:,} more' * (len(files) > 3)}"
+        listing = ", ".join(files[:3])
+        if len(files) > 3:
+            listing += f" and {len(files) - 3:,} more"
+        yield f"== {title}: {listing}"
         for row in islice(read_rows(files, data), options.show):
             yield from report.prompt(row, chat_tokenizer, data)
         survey = Survey(data, chat_tokenizer, answers, options.check)

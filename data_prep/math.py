@@ -14,7 +14,8 @@ INSTRUCTION = "Let's think step by step and output the final answer within \\box
 
 
 def boxed_answer(solution: str) -> str:
-    if not (answer := last_boxed(solution)):
+    answer = last_boxed(solution)
+    if not answer:
         raise Unusable("the solution's last \\boxed{} is empty, open or missing")
     return answer
 

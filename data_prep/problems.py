@@ -17,11 +17,11 @@ from rlcore.rewards.built_in.graders import GRADERS, grader_name
 from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.reward import RewardSettings
 
-MOST_LEFT_OUT = 0.05  # more than this share, and the file is not the data set that was meant
+MOST_LEFT_OUT = 0.05  # if a larger fraction is unusable, the file is probably another data set
 
 
 class Unusable(Exception):
-    """Why a record cannot become a row."""
+    """A record cannot become a row. The message says why."""
 
 
 class Problem(NamedTuple):
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
 
 
 def text_in(record: Record, column: str) -> str:
-    """A number counts as text, since a table's type for a column of answers is an accident."""
+    """Returns a cell as text. A number is accepted too, since tables often store answers in a numeric column."""
     if column not in record:
         raise Unusable(f"it has no column {column!r}, only {brief(list(record))}")
     value = record[column]
@@ -54,24 +54,27 @@ def read_problems(
     files: Sequence[str], columns: Columns, data_source: str, to_problem: Callable[[Record], Problem]
 ) -> list[Problem]:
     grader = GRADERS[str(grader_name(data_source, RewardSettings()))]
-    problems, faults = [], []
+    problems = []
+    errors = []
     for file in files:
         for place, record in read_records(file, columns):
             try:
-                grader.check((problem := to_problem(record)).ground_truth)
+                problem = to_problem(record)
+                grader.check(problem.ground_truth)
                 problems.append(problem)
-            except (Unusable, BadGroundTruth) as fault:
-                faults.append(f"  {place}: {fault}.")
-    total, first = len(problems) + len(faults), "\n".join(faults[:5])
+            except (Unusable, BadGroundTruth) as error:
+                errors.append(f"  {place}: {error}.")
+    total = len(problems) + len(errors)
+    first = "\n".join(errors[:5])
     if not total:
         raise UserError(f"{', '.join(files)} has no records.")
-    if len(faults) > MOST_LEFT_OUT * total:
+    if len(errors) > MOST_LEFT_OUT * total:
         raise UserError(
-            f"{len(faults):,} of {counted(total, 'row')} cannot be used:\n{first}\n"
+            f"{len(errors):,} of {counted(total, 'row')} cannot be used:\n{first}\n"
             "Correct them, or for another data set use python -m data_prep.convert."
         )
-    if faults:
-        say(f"Left out {len(faults):,} of {counted(total, 'row')}:\n{first}")
+    if errors:
+        say(f"Left out {len(errors):,} of {counted(total, 'row')}:\n{first}")
     return problems
 
 

@@ -34,8 +34,9 @@ class Source:
     columns: Columns
 
     def find(self, options: argparse.Namespace) -> dict[str, list[str]]:
-        """Each split's files."""
-        if (given := options.local_dataset_path) is None:
+        """Returns the files of each split, downloading them unless `--local_dataset_path` is given."""
+        given = options.local_dataset_path
+        if given is None:
             return {split: [self._download(split)] for split in self.splits}
         if not given:
             raise UserError("--local_dataset_path is empty. Give a file or a folder, or leave it out.")
@@ -58,7 +59,8 @@ class Source:
     def _by_split(self, files: list[str]) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
         for file in files:
-            if len(splits := [split for split in self.splits if self._may_hold(Path(file), split)]) != 1:
+            splits = [split for split in self.splits if self._may_hold(Path(file), split)]
+            if len(splits) != 1:
                 raise UserError(
                     f"The name of {file} must say which split it is: {' or '.join(self.splits)}. Rename it."
                 )
@@ -66,10 +68,11 @@ class Source:
         return found
 
     def _in_folder(self, folder: Path, split: str, options: argparse.Namespace) -> list[str]:
-        if (copy := folder / self.hub_file.format(split=split)).is_file():
+        copy = folder / self.hub_file.format(split=split)
+        if copy.is_file():
             return [str(copy)]
         files = [file for file in data_files_among(folder.glob("*")) if self._may_hold(file, split)]
-        files = [file for file in files if file != output_path(options, split)] or files  # an earlier run's
+        files = [file for file in files if file != output_path(options, split)] or files  # skip earlier output
         files = [file for file in files if file.stem == split] or files  # train, and not train_socratic
         if not files:
             raise UserError(

@@ -35,24 +35,25 @@ class Entry(NamedTuple):
 
 
 def read_entries(files: Sequence[str], options: argparse.Namespace) -> list[Entry]:
-    """Their values fit parquet, where a column has one type."""
+    """Reads the files' rows, and makes their values fit parquet, where each column has one type."""
     columns = Columns(prompt=options.question_key, answer=options.answer_key, others=_PROMPT_COLUMNS.names)
     entries = [_entry(place, record, options) for file in files for place, record in read_records(file, columns)]
     if not entries:
         raise UserError(f"{', '.join(files)} has no rows.")
     if any(isinstance(entry.answer, list) for entry in entries):
         entries = [e._replace(answer=[e.answer]) if isinstance(e.answer, str) else e for e in entries]
-    if not _fit([entry.answer for entry in entries]):
-        odd = next(e for e in entries if not _fit([entries[0].answer, e.answer]) or e is entries[-1])
+    if not _fits_one_column([entry.answer for entry in entries]):
+        odd = next(e for e in entries if not _fits_one_column([entries[0].answer, e.answer]) or e is entries[-1])
         raise UserError(
             f"{odd.place}: the answer {brief(odd.answer)} does not fit one parquet column with those before it. "
             "Give the answers one shape, or store them as JSON text."
         )
     for name in dict.fromkeys(name for entry in entries for name in entry.others):
-        if not _fit([entry.others.get(name) for entry in entries]):
+        if not _fits_one_column([entry.others.get(name) for entry in entries]):
             say(f"The values of the column {brief(name)} do not fit one parquet type, so they are stored as text.")
             for entry in entries:
-                if not isinstance(value := entry.others.get(name), str | None):
+                value = entry.others.get(name)
+                if not isinstance(value, str | None):
                     entry.others[name] = json.dumps(value, default=str)
     return entries
 
@@ -71,8 +72,8 @@ def _entry(place: Place, record: Record, options: argparse.Namespace) -> Entry:
         answer = None if answer_key is None else _answer(record, answer_key, options.extract)
         others = _with_extra_info_merged(others)
         json.dumps(record, ensure_ascii=False, default=str).encode()
-    except Unusable as fault:
-        raise UserError(f"{place}: {fault}. Correct the row or remove it.") from None
+    except Unusable as error:
+        raise UserError(f"{place}: {error}. Correct the row or remove it.") from None
     except UnicodeEncodeError as error:
         raise UserError(f"{place} holds {error.object[error.start]!a}, which is half of a character.") from None
     return Entry(place, messages, answer, others)
@@ -92,7 +93,7 @@ def _messages(place: Place, record: Record, key: str) -> Messages:
 
 
 def _with_extra_info_merged(columns: Record) -> Record:
-    """The table's own `extra_info` record and its other columns end up side by side."""
+    """Merges the fields of the table's own `extra_info` column with its other columns."""
     fields = columns.get("extra_info")
     if not isinstance(fields, dict):
         return columns
@@ -110,14 +111,15 @@ def _with_extra_info_merged(columns: Record) -> Record:
 def _answer(record: Record, key: str, extract: str | None) -> Any:
     if extract:
         return EXTRACTORS[extract](text_in(record, key))
-    if not (isinstance(answer := record[key], list | dict) and answer):
+    answer = record[key]
+    if not (isinstance(answer, list | dict) and answer):
         return text_in(record, key).strip()
     with suppress(BadGroundTruth):
         return accepted_answers(answer)
     return answer  # a record, for Countdown or the user's own reward
 
 
-def _fit(values: list[Any]) -> bool:
+def _fits_one_column(values: list[Any]) -> bool:
     """Says whether the values can be written as a field of a record, and read again."""
     stream = pa.BufferOutputStream()
     try:

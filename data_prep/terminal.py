@@ -1,4 +1,4 @@
-"""Prints text that may come from data, so that it cannot steer the terminal."""
+"""Prints text that may come from data, with terminal control characters escaped."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from rlcore.errors import UserError, exit_on_user_error
 
 
 class ArgumentParser(argparse.ArgumentParser):
-    """Its errors may quote a file's name."""
+    """Escapes its error messages, which may quote a file's name."""
 
     def error(self, message: str) -> NoReturn:
         super().error(escape(message))
@@ -27,12 +27,14 @@ def say(text: str = "") -> None:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Formats a count with its noun, as in "1 row" and "1,024 rows"."""
+    plural = "" if number == 1 else "s"
+    return f"{number:,} {noun}{plural}"
 
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
-    """An error's message may quote the data too."""
+    """Like `exit_on_user_error`, but also escapes the message, which may quote the data."""
     with exit_on_user_error():
         try:
             yield

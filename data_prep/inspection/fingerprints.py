@@ -5,6 +5,6 @@ import unicodedata
 
 
 def fingerprint(text: str, seed: int = 0) -> bytes:
-    """Equal for texts that differ only in case or spacing. Sorting by it is a shuffle that the seed picks."""
+    """Hashes a text, ignoring case and spacing. Sorting by the hash gives a shuffle that depends on `seed`."""
     plain = " ".join(unicodedata.normalize("NFC", text).casefold().split())
     return hashlib.blake2b(f"{seed} {plain}".encode(), digest_size=12).digest()

@@ -17,12 +17,12 @@ _SETTING = re.compile(r"\+*\w+(\.[\w-]+)+=|~\w+\.[\w.]+(=|$)")
 
 
 def is_setting(argument: str) -> bool:
-    """A path can hold `=` too, as in `day=1/part.parquet`."""
+    """Returns whether an argument is an override and not a path, which can hold `=` too: `day=1/part.parquet`."""
     return bool(_SETTING.match(argument))
 
 
 def read_settings(recipe: str, overrides: Sequence[str], flags: Mapping[str, Any]) -> Settings:
-    """`flags` has values by their keys. Those that are not None count over the rest."""
+    """Composes a recipe with `overrides`. `flags` maps keys to values that win over both, unless they are None."""
     register_schema()
     try:
         with initialize_config_dir(str(RECIPES), version_base="1.3"):

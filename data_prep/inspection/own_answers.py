@@ -31,7 +31,8 @@ Finding = tuple[Literal["accepted", "refused", "untried"], str]  # with the form
 class OwnAnswers:
     def __init__(self, settings: Settings, columns: Collection[str]) -> None:
         """`columns` names the data's columns, which a user's reward may take as arguments."""
-        self._reward, self.custom_path = settings.reward, settings.custom_reward_function.path
+        self._reward = settings.reward
+        self.custom_path = settings.custom_reward_function.path
         self._forms = list(USUAL_FORMS)
         with _quiet():
             self._scorer = Scorer(settings.custom_reward_function, settings.reward, settings.trainer.plugins, columns)
@@ -40,7 +41,7 @@ class OwnAnswers:
         return self.custom_path or grader_name(data_source, self._reward)
 
     def bad_ground_truth(self, row: Row) -> str | None:
-        """Why a built-in reward cannot use the row. It is quick enough for every row."""
+        """Returns why a built-in reward cannot use the row, or None. It is fast enough to run on every row."""
         model_scores_alone = self._reward.reward_model.enable and not self._reward.function_weights
         if row.ground_truth is None and model_scores_alone:
             return None
@@ -48,12 +49,12 @@ class OwnAnswers:
             require_ground_truth_column(row, str(self.reward_of(row.data_source)))
             try:
                 grader.check(row.ground_truth)
-            except BadGroundTruth as fault:
-                return str(fault)
+            except BadGroundTruth as error:
+                return str(error)
         return None
 
     def try_row(self, row: Row) -> Finding:
-        """The row's data source must have a reward."""
+        """Grades the row's own ground truth as a response. The row's data source must have a reward."""
         try:
             numbers, _ = countdown.puzzle(row.ground_truth)
         except BadGroundTruth:
@@ -70,15 +71,18 @@ class OwnAnswers:
         return None if self.custom_path else GRADERS.get(str(self.reward_of(row.data_source)))
 
     def _try_answer(self, row: Row, answer: str) -> Finding:
-        if not (grader := self._built_in(row)):
+        grader = self._built_in(row)
+        if not grader:
             return self._try_forms(row, answer)
         form = grader.form
-        if (grade := self._grade(row, response := form.format(answer))).accuracy:
+        response = form.format(answer)
+        grade = self._grade(row, response)
+        if grade.accuracy:
             return "accepted", form
         return "refused", f"for {brief(response)}, {grade.error or 'it gave no credit'}"
 
     def _try_forms(self, row: Row, answer: str) -> Finding:
-        """A function has its own scale, so it accepts an answer that it scores above a wrong one."""
+        """Tries the answer in each usual form. A custom reward accepts it if it scores higher than a wrong answer."""
         errors = []
         for form in self._forms:
             right, wrong = (self._grade(row, form.format(text)) for text in (answer, WRONG_ANSWER))
@@ -104,7 +108,7 @@ class OwnAnswers:
 
 
 class _Overdue(BaseException):
-    """No Exception, so that a reward's own `except` lets it through."""
+    """The reward timed out. This is not an `Exception`, so the reward's own `except Exception` cannot catch it."""
 
 
 @contextmanager

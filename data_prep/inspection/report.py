@@ -1,4 +1,4 @@
-"""Words what `inspect` found."""
+"""Formats what `inspect` found as lines of text."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -21,15 +21,19 @@ def prompt(row: Row, chat_tokenizer: ChatTokenizer | None, settings: DataSetting
     if chat_tokenizer:
         (ids,) = chat_tokenizer.encode([row])
         state = f"as the model gets it, {counted(len(ids), 'token')}"
-        if len(ids) > (limit := settings.max_prompt_length):
+        limit = settings.max_prompt_length
+        if len(ids) > limit:
             state = f"{counted(len(ids), 'token')}, over the limit"
             if settings.truncation != "error" and not settings.filter_overlong_prompts:
-                ids, state = chat_tokenizer.truncate(ids, limit, settings.truncation), f"{state}, as cut to {limit:,}"
+                ids = chat_tokenizer.truncate(ids, limit, settings.truncation)
+                state = f"{state}, as cut to {limit:,}"
         text = chat_tokenizer.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # with its BOS
     else:
-        state, stored = "as stored", row.prompt
+        state = "as stored"
+        stored = row.prompt
         text = stored if isinstance(stored, str) else "\n".join(f"[{m['role']}] {m['content']}" for m in stored)
-    if (hidden := len(text) - SHOWN_CHARACTERS) > 0:
+    hidden = len(text) - SHOWN_CHARACTERS
+    if hidden > 0:
         half = SHOWN_CHARACTERS // 2
         text = f"{text[:half]}\n[{counted(hidden, 'character')} not shown]\n{text[-half:]}"
     yield f"\n{row.place}, {state}:"
@@ -96,9 +100,9 @@ def own_answers(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
     yield from _warn(failures["untried"], "that could not be checked.")
 
 
-def _warn(tally: Tally, fault: str, otherwise: str | None = None) -> Iterator[str]:
+def _warn(tally: Tally, problem: str, otherwise: str | None = None) -> Iterator[str]:
     if tally.count:
-        yield f"Warning: {counted(tally.count, 'row')} {fault}"
+        yield f"Warning: {counted(tally.count, 'row')} {problem}"
         yield from (f"  {example}" for example in tally.examples)
     elif otherwise:
         yield otherwise

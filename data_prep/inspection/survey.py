@@ -23,7 +23,7 @@ _TEMPLATE_MARK = re.compile(r"<[|\uff5c][\w\u2581]+[|\uff5c]>|\[INST\]|<start_of
 
 @dataclass
 class Tally:
-    """The rows with some fault."""
+    """Counts the rows that have one kind of problem, and keeps a few examples."""
 
     count: int = 0
     examples: list[str] = field(default_factory=list)
@@ -38,16 +38,18 @@ class Survey:
     def __init__(
         self, settings: DataSettings, chat_tokenizer: ChatTokenizer | None, answers: OwnAnswers, sample_size: int
     ) -> None:
-        self._settings, self._chat_tokenizer, self._answers, self._sample_size = (
-            settings,
-            chat_tokenizer,
-            answers,
-            sample_size,
-        )
+        self._settings = settings
+        self._chat_tokenizer = chat_tokenizer
+        self._answers = answers
+        self._sample_size = sample_size
         self.sources: Counter[str] = Counter()
         self.lengths = array("q")
-        self.overlong, self.templated, self.bad_truths = Tally(), Tally(), Tally()
-        self.repeats, self.conflicts, self.overlap = Tally(), Tally(), Tally()
+        self.overlong = Tally()
+        self.templated = Tally()
+        self.bad_truths = Tally()
+        self.repeats = Tally()
+        self.conflicts = Tally()
+        self.overlap = Tally()
         self.no_truths = Tally()
         self._check_template = TemplateCheck(chat_tokenizer) if chat_tokenizer else None
         self.sample: list[Row] = []  # drawn evenly from the rows that the reward can take
@@ -65,16 +67,16 @@ class Survey:
                 self._note_copies(row, held_out)
                 self._note_template(row)
                 self._note_answer(row)
-            for row, ids in zip(
-                batch, self._chat_tokenizer.encode(batch) if self._chat_tokenizer else [], strict=False
-            ):
+            encoded = self._chat_tokenizer.encode(batch) if self._chat_tokenizer else []
+            for row, ids in zip(batch, encoded, strict=False):
                 self.lengths.append(len(ids))
                 if len(ids) > self._settings.max_prompt_length:
                     self.overlong.add(row, f"{len(ids):,} tokens")
             progress(self.sources.total())
 
     def _note_copies(self, row: Row, held_out: Container[bytes]) -> None:
-        key, answer = fingerprint("\n".join(row.texts)), hash(str(row.ground_truth).strip())
+        key = fingerprint("\n".join(row.texts))
+        answer = hash(str(row.ground_truth).strip())
         if key in self._answer_of:
             self.repeats.add(row, brief(row.question))
         if self._answer_of.setdefault(key, answer) != answer:
@@ -88,13 +90,15 @@ class Survey:
             self.templated.add(row, brief(mark[0]))
 
     def _note_answer(self, row: Row) -> None:
-        if fault := self._answers.bad_ground_truth(row):
-            self.bad_truths.add(row, fault)
+        if problem := self._answers.bad_ground_truth(row):
+            self.bad_truths.add(row, problem)
         elif row.ground_truth is None:
             self.no_truths.add(row, f"its columns are {brief(list(row.columns))}")
         elif self._answers.reward_of(row.data_source):
             self.gradable += 1
             if len(self.sample) < self._sample_size:
                 self.sample.append(row)
-            elif (slot := self._random.randrange(self.gradable)) < self._sample_size:
-                self.sample[slot] = row
+            else:  # reservoir sampling
+                slot = self._random.randrange(self.gradable)
+                if slot < self._sample_size:
+                    self.sample[slot] = row
