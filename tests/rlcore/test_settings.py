@@ -284,7 +284,7 @@ def test_a_file_of_settings_that_is_too_deep_or_too_large_is_refused():
 
 def test_max_model_len_may_be_under_the_two_length_limits_together():
     launch = launch_of("rollout.max_model_len=600")
-    assert "has 600 tokens together with its prompt, which leaves 88 after a prompt of 512" in describe_plan(launch)
+    assert "once it and its prompt have 600 tokens, which leaves 88 after a prompt of 512" in describe_plan(launch)
     assert launch.settings.actor_rollout_ref.rollout.fit_sequence(1024) == 600
     assert "max_model_len" not in describe_plan(launch_of("rollout.max_model_len=1024"))
 

@@ -1,5 +1,6 @@
-"""The plan's lines on the algorithm: what a step samples, what it trains on, and how."""
+"""The plan's rows and warnings about the algorithm: what a step samples, what it trains on, and the loss."""
 
+import math
 from collections.abc import Iterator
 
 from rlcore.settings.names import FIXED_AGGREGATION, GROUP_ESTIMATORS
@@ -10,88 +11,111 @@ from trainer.wording import count
 
 
 def describe_model(model: WeightsSettings) -> str:
-    lora = f"the adapter {model.lora_adapter_path}" if model.lora_adapter_path else f"LoRA of rank {model.lora_rank}"
-    return (model.path or "not set") + f", with {lora}" * model.uses_lora
+    path = model.path or "not set"
+    if not model.uses_lora:
+        return path
+    if model.lora_adapter_path:
+        return f"{path}, with the adapter {model.lora_adapter_path}"
+    return f"{path}, with LoRA of rank {model.lora_rank}"
 
 
 def describe_algorithm(settings: Settings) -> dict[str, str]:
+    """Returns the text of each plan row by its label. Rows with nothing to say are left out."""
     rows = {
-        "Each step": _step(settings),
-        "Samples": "; ".join(_selection(settings)),
-        "Updates": _updates(settings.actor_rollout_ref.actor, settings),
-        "Loss": ", ".join(_loss(settings)),
-        "Critic": _critic(settings) if settings.uses_critic else "",
+        "Each step": _describe_step(settings),
+        "Samples": "; ".join(_describe_sample_handling(settings)),
+        "Updates": _describe_updates(settings.actor_rollout_ref.actor, settings),
+        "Loss": ", ".join(_describe_loss(settings)),
+        "Critic": _describe_critic(settings) if settings.uses_critic else "",
     }
     return {label: text for label, text in rows.items() if text}
 
 
 def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[str]:
-    """`steps` is the run's length, if that is known."""
-    rollout, actor, algorithm = settings.actor_rollout_ref.rollout, settings.actor_rollout_ref.actor, settings.algorithm
+    """Yields warnings about algorithm settings that conflict. `steps` is the run's length, if it is known."""
+    rollout = settings.actor_rollout_ref.rollout
+    actor = settings.actor_rollout_ref.actor
+    algorithm = settings.algorithm
     if rollout.n == 1 and algorithm.adv_estimator in GROUP_ESTIMATORS:
         yield (
             f"{ROLLOUT}.n is 1, so {algorithm.adv_estimator.upper()} has no group to compare a sample with, "
-            "and its advantage is the bare reward. Use 4 to 16."
+            "and its advantage is the raw reward. Use 4 to 16."
         )
     if actor.has_kl_loss and algorithm.use_kl_in_reward:
         yield f"the KL divergence counts twice, by {ACTOR}.use_kl_loss and by algorithm.use_kl_in_reward."
     if actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
         yield "gspo clips a whole response's ratio, which stays near 1. Its paper's bounds are 0.0003 and 0.0004."
     if settings.uses_critic and steps and settings.trainer.critic_warmup > steps:
-        yield f"trainer.critic_warmup={settings.trainer.critic_warmup} outlasts the run, so the actor never learns."
+        warmup = settings.trainer.critic_warmup
+        yield f"trainer.critic_warmup={warmup} is longer than the run, so the actor never learns."
     if settings.actor_rollout_ref.model.uses_lora and 0 < actor.optim.lr <= 1e-6:
-        yield f"LoRA usually needs ten times a whole model's learning rate, and {ACTOR}.optim.lr is {actor.optim.lr:g}."
+        yield (
+            "LoRA usually needs ten times the learning rate of full fine-tuning, "
+            f"and {ACTOR}.optim.lr is {actor.optim.lr:g}."
+        )
 
 
-def _step(settings: Settings) -> str:
-    data, samples = settings.data, settings.actor_rollout_ref.rollout.n
-    return (
+def _describe_step(settings: Settings) -> str:
+    data = settings.data
+    samples = settings.actor_rollout_ref.rollout.n
+    text = (
         f"{count(data.train_batch_size, 'prompt')} x {count(samples, 'sample')} = "
         f"{count(data.train_batch_size * samples, 'sequence')}, "
         f"of up to {data.max_prompt_length} + {data.max_response_length} tokens"
-    ) + ", and a greedy answer to each prompt as its baseline" * (settings.algorithm.adv_estimator == "remax")
+    )
+    if settings.algorithm.adv_estimator == "remax":
+        text += ", and a greedy answer to each prompt as its baseline"
+    return text
 
 
-def _selection(settings: Settings) -> Iterator[str]:
-    algorithm, overlong, data = settings.algorithm, settings.reward.overlong_buffer, settings.data
+def _describe_sample_handling(settings: Settings) -> Iterator[str]:
+    """Yields a phrase for each setting that filters samples or reshapes their rewards."""
+    algorithm = settings.algorithm
+    overlong = settings.reward.overlong_buffer
+    data = settings.data
     if algorithm.filter_groups.enable:
         most = algorithm.filter_groups.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)
-        limit = f", from at most {count(most, 'prompt')} a step" * (most > 0)
+        limit = f", from at most {count(most, 'prompt')} a step" if most > 0 else ""
         yield f"groups that tie on {algorithm.filter_groups.metric} are replaced{limit}"
     if algorithm.redraw.attempts > 1:
-        yield f"a step with no good sample is drawn up to {algorithm.redraw.attempts} times"
+        yield f"a step with no good sample is sampled up to {algorithm.redraw.attempts} times"
     if algorithm.reward_discount < 1:
         yield f"rewards are discounted by {algorithm.reward_discount:g} a token"
     if overlong.enable:
         start = (overlong.max_resp_len or data.max_response_length) - overlong.len
         yield f"a penalty grows to {overlong.penalty_factor:g} over the {overlong.len} tokens after the first {start}"
-    fates = {"are masked": algorithm.cut_off.mask, "earn 0": algorithm.cut_off.zero_reward}
-    if any(fates.values()):
-        yield f"cut-off ones {' and '.join(fate for fate, is_on in fates.items() if is_on)}"
+    effects = {"are masked": algorithm.cut_off.mask, "get reward 0": algorithm.cut_off.zero_reward}
+    if any(effects.values()):
+        yield f"truncated samples {' and '.join(effect for effect, is_on in effects.items() if is_on)}"
     if algorithm.zero_negative_advantages:
         yield "negative advantages count as 0"
     if algorithm.use_pf_ppo:
-        yield f"they are drawn with replacement, weighted by {algorithm.pf_ppo.reweight_method}"
+        yield f"they are resampled with replacement, weighted by {algorithm.pf_ppo.reweight_method}"
 
 
-def _updates(role: ActorSettings | CriticSettings, settings: Settings) -> str:
-    batch, asked, epochs = settings.data.train_batch_size, role.ppo_mini_batch_size, role.ppo_epochs
-    assert asked and epochs
-    size = min(asked, batch)
+def _describe_updates(role: ActorSettings | CriticSettings, settings: Settings) -> str:
+    batch = settings.data.train_batch_size
+    mini_batch_size = role.ppo_mini_batch_size
+    epochs = role.ppo_epochs
+    assert mini_batch_size and epochs
+    size = min(mini_batch_size, batch)
     sequences = count(size * settings.actor_rollout_ref.rollout.n, "sequence")
-    text = f"{count(-(-batch // size) * epochs, 'update')} a step, on {count(size, 'prompt')} ({sequences})"
+    text = f"{count(math.ceil(batch / size) * epochs, 'update')} a step, on {count(size, 'prompt')} ({sequences})"
     if batch % size:
         text += f"; the last of a pass has {count(batch % size, 'prompt')}"
     if epochs > 1:
         text += f"; {epochs} passes over the samples"
-    if asked > batch:
-        text += f"; ppo_mini_batch_size={asked} is over the batch, so it is the whole batch"
+    if mini_batch_size > batch:
+        text += f"; ppo_mini_batch_size={mini_batch_size} exceeds the batch size, so the whole batch is used"
     return text
 
 
-def _loss(settings: Settings) -> Iterator[str]:
-    actor, algorithm, correction = settings.actor_rollout_ref.actor, settings.algorithm, settings.correction
-    (low, high), loss = actor.clip_bounds, actor.policy_loss.loss_mode
+def _describe_loss(settings: Settings) -> Iterator[str]:
+    actor = settings.actor_rollout_ref.actor
+    algorithm = settings.algorithm
+    correction = settings.correction
+    low, high = actor.clip_bounds
+    loss = actor.policy_loss.loss_mode
     yield algorithm.adv_estimator.upper()
     if loss != "vanilla":
         yield f"{loss} loss"
@@ -115,7 +139,10 @@ def _loss(settings: Settings) -> Iterator[str]:
         yield "no KL term or reference"
 
 
-def _critic(settings: Settings) -> str:
-    critic, warmup = settings.critic_like_actor, settings.trainer.critic_warmup
-    text = f"{describe_model(critic.model)}; learning rate {critic.optim.lr:g}; {_updates(critic, settings)}"
-    return text + f"; the actor starts at step {warmup}" * (warmup > 1)
+def _describe_critic(settings: Settings) -> str:
+    critic = settings.critic_like_actor
+    warmup = settings.trainer.critic_warmup
+    text = f"{describe_model(critic.model)}; learning rate {critic.optim.lr:g}; {_describe_updates(critic, settings)}"
+    if warmup > 1:
+        text += f"; the actor starts at step {warmup}"
+    return text

@@ -1,4 +1,4 @@
-"""The plan in plain words: what a launch will do, worked out before any model loads."""
+"""Writes the plan: what a launch will do, worked out before any model loads."""
 
 import math
 import textwrap
@@ -22,7 +22,10 @@ from trainer.plan.pipeline import describe_pipeline, engine_workers, pipeline_wa
 from trainer.plan.risks import risk_warnings
 from trainer.wording import count, listing
 
-_LONG_STEPS, _LONG_EPOCHS, _LONG_TOKENS = 100, 5, 10**8
+# A run counts as long once it reaches any of these.
+_LONG_STEPS = 100
+_LONG_EPOCHS = 5
+_LONG_TOKENS = 10**8
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,18 @@ class Facts:
     devices: str
     workers_per_node: int = 1
     folder: Path | None = None
-    files: Sequence[str] = ()  # of training, once folders and globs are opened
+    files: Sequence[str] = ()  # the training files, with folders and globs expanded
     graders: Mapping[str, str] = field(default_factory=dict)  # by data source
     warnings: Sequence[str] = ()
-    parameters: float | None = None  # the model's, roughly
+    parameters: float | None = None  # a rough count of the model's parameters
 
 
 def total_steps(settings: Settings, training_prompts: int) -> int:
+    """Returns the number of training steps in the run, which is 0 if it only validates."""
     if settings.trainer.val_only:
         return 0
-    steps_an_epoch = training_prompts // settings.data.train_batch_size
-    steps = settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_an_epoch
+    steps_per_epoch = training_prompts // settings.data.train_batch_size
+    steps = settings.trainer.total_training_steps or settings.trainer.total_epochs * steps_per_epoch
     if steps > MOST_STEPS:
         raise UserError(
             f"trainer.total_epochs={settings.trainer.total_epochs} makes {steps:,} steps, which is over the limit of "
@@ -56,7 +60,9 @@ def total_steps(settings: Settings, training_prompts: int) -> int:
 
 
 def check_sharding(settings: Settings, per_node: int) -> None:
-    roles, workers = settings.actor_rollout_ref, settings.trainer.nnodes * per_node
+    """Raises if an `fsdp_size` or the engine's tensor-parallel size does not divide the number of workers."""
+    roles = settings.actor_rollout_ref
+    workers = settings.trainer.nnodes * per_node
     if settings.pipelined:
         workers = choose_split(settings, settings.trainer.nnodes, per_node).training
     else:
@@ -80,29 +86,30 @@ def describe_devices(kind: str, nodes: int, per_node: int) -> str:
     return workers if nodes == 1 else f"{workers} on {nodes} nodes"
 
 
-def describe_plan(launch: Launch, found: Facts | None = None) -> str:
+def describe_plan(launch: Launch, facts: Facts | None = None) -> str:
+    """Returns the plan and its warnings as text. `facts` is None for a dry run."""
     settings = launch.settings
-    per_node = found.workers_per_node if found else settings.trainer.n_gpus_per_node
+    per_node = facts.workers_per_node if facts else settings.trainer.n_gpus_per_node
     training = {
         **describe_algorithm(settings),
-        "Length": _length(settings, found),
-        "Saving": _saving(settings),
-        "Health": _health(settings),
+        "Length": _describe_length(settings, facts),
+        "Saving": _describe_saving(settings),
+        "Health": _describe_health(settings),
     }
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
-        "Data": _data(settings, found),
-        "Reward": _reward(settings, found.graders if found else {}),
+        "Data": _describe_data(settings, facts),
+        "Reward": _describe_reward(settings, facts.graders if facts else {}),
         **({} if settings.trainer.val_only else training),
-        "Validation": _validation(settings, found),
-        "Devices": found.devices if found else _devices(settings),
+        "Validation": _describe_validation(settings, facts),
+        "Devices": facts.devices if facts else _describe_requested_devices(settings),
         "Engine": describe_engine(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node)),
         **describe_context(settings),
         **describe_pipeline(settings, per_node),
-        **({} if found or settings.trainer.val_only else _left_to_the_devices(settings)),
-        "Run folder": str((found and found.folder) or absolute(settings.trainer.default_local_dir)),
+        **({} if facts or settings.trainer.val_only else _dry_run_device_rows(settings)),
+        "Run folder": str((facts and facts.folder) or absolute(settings.trainer.default_local_dir)),
     }
-    warnings = [*launch.warnings, *_warnings(settings, found), *(found.warnings if found else ())]
+    warnings = [*launch.warnings, *_warnings(settings, facts), *(facts.warnings if facts else ())]
     return "\n".join(
         [
             *_no_effect(launch.no_effect),
@@ -114,60 +121,79 @@ def describe_plan(launch: Launch, found: Facts | None = None) -> str:
 
 
 def plan_rows(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Formats (label, text) pairs as aligned lines."""
     return [f"  {label:<11} {text}" for label, text in rows]
 
 
-def _left_to_the_devices(settings: Settings) -> dict[str, str]:
-    """A real run gives these rows once its workers have started."""
-    roles, critic = settings.actor_rollout_ref, settings.critic.fsdp
+def _dry_run_device_rows(settings: Settings) -> dict[str, str]:
+    """Returns the rows on memory and attention for a dry run. A real run prints them once its workers start."""
+    roles = settings.actor_rollout_ref
+    critic = settings.critic.fsdp
     own_reference = settings.uses_reference and not roles.model.uses_lora
-    wishes = {
+    offload_settings = {
         "the actor's weights": roles.actor.fsdp_config.param_offload,
         "the actor's optimizer": roles.actor.fsdp_config.optimizer_offload,
         "the reference's weights": own_reference and roles.ref.fsdp_config.param_offload,
         "the critic's weights": settings.uses_critic and critic.param_offload,
         "the critic's optimizer": settings.uses_critic and critic.optimizer_offload,
     }
-    fixed = [f"offloaded as set: {', '.join(parts)}"] if (parts := [p for p, on in wishes.items() if on]) else []
-    automatic = ["the least offload that fits is picked at start-up"] if None in wishes.values() else []
+    offloaded = [part for part, is_offloaded in offload_settings.items() if is_offloaded]
+    memory = []
+    if offloaded:
+        memory.append(f"offloaded as set: {', '.join(offloaded)}")
+    if None in offload_settings.values():
+        memory.append("the least offload that fits is picked at start-up")
     return {
-        "Memory": "; ".join(fixed + automatic) or "nothing is offloaded, as set",
+        "Memory": "; ".join(memory) or "nothing is offloaded, as set",
         "Attention": "flash-attn on a GPU where it is installed, and otherwise torch's own kernels",
     }
 
 
 def _no_effect(reasons: Mapping[str, str]) -> Iterator[str]:
-    """These come first, since a full verl launch has hundreds, which would push the plan off the screen."""
+    """Lists the keys that have no effect, grouped by reason.
+
+    They are printed before the plan, since a full verl launch has hundreds, which would push the plan off the screen.
+    """
     keys = defaultdict(list)
     for key, reason in reasons.items():
         keys[reason].append(key)
-    for reason, its_keys in keys.items():
+    for reason, reason_keys in keys.items():
         yield f"No effect, since {reason}:"
-        yield from textwrap.wrap(", ".join(its_keys), 120, initial_indent="  ", subsequent_indent="  ")
+        yield from textwrap.wrap(", ".join(reason_keys), 120, initial_indent="  ", subsequent_indent="  ")
 
 
-def _data(settings: Settings, found: Facts | None) -> str:
-    files = listing(found.files if found and found.files else settings.data.train_files) or "not set"
+def _describe_data(settings: Settings, facts: Facts | None) -> str:
+    files = listing(facts.files if facts and facts.files else settings.data.train_files) or "not set"
     text = "no training, since trainer.val_only is on" if settings.trainer.val_only else files
-    if found is None:
+    if facts is None:
         return text
-    overlong = [f"{n:,} {fate}" for n, fate in ((found.dropped, "dropped"), (found.truncated, "truncated")) if n]
-    note = f"; over {settings.data.max_prompt_length} tokens, validation included: {overlong[0]}" if overlong else ""
-    return (f"{count(found.training_prompts, 'prompt')} from {text}" if found.training_prompts else text) + note
+    if facts.training_prompts:
+        text = f"{count(facts.training_prompts, 'prompt')} from {text}"
+    if facts.dropped or facts.truncated:
+        overlong = f"{facts.dropped:,} dropped" if facts.dropped else f"{facts.truncated:,} truncated"
+        text += f"; over {settings.data.max_prompt_length} tokens, validation included: {overlong}"
+    return text
 
 
-def _reward(settings: Settings, graders: Mapping[str, str]) -> str:
-    custom, reward = settings.custom_reward_function, settings.reward
+def _describe_reward(settings: Settings, graders: Mapping[str, str]) -> str:
+    custom = settings.custom_reward_function
+    reward = settings.reward
     sources = defaultdict(list)
     for source, grader in graders.items():
         sources[grader].append(source)
     if custom.path:
         manager = reward.reward_manager.name
-        text = f"{custom.name} in {custom.path}" + f", called as by the {manager} manager" * (manager != "naive")
+        text = f"{custom.name} in {custom.path}"
+        if manager != "naive":
+            text += f", called as by the {manager} manager"
     else:
-        text = "; ".join(f"{grader} for {listing(its)}" for grader, its in sources.items())
-        text = text or "built in, by each row's data source" + f", or else {reward.default}" * bool(reward.default)
-        text += "; scored by reward.outcomes" * (reward.outcomes != OutcomeSettings())
+        text = "; ".join(f"{grader} for {listing(names)}" for grader, names in sources.items())
+        if not text:
+            text = "built in, by each row's data source"
+            if reward.default:
+                text += f", or else {reward.default}"
+        if reward.outcomes != OutcomeSettings():
+            text += "; scored by reward.outcomes"
     weighted = " + ".join(f"{weight:g} x {part}" for part, weight in reward.weights.items())
     judge = f"the model {reward.reward_model.model_path}"
     if reward.reward_model.enable and not reward.function_weights:
@@ -176,15 +202,16 @@ def _reward(settings: Settings, graders: Mapping[str, str]) -> str:
     return f"{text}; and {judge}" if reward.reward_model.enable else text
 
 
-def _length(settings: Settings, found: Facts | None) -> str:
-    optim, steps = settings.actor_rollout_ref.actor.optim, settings.trainer.total_training_steps
-    if found:
-        steps = total_steps(settings, found.training_prompts)
+def _describe_length(settings: Settings, facts: Facts | None) -> str:
+    optim = settings.actor_rollout_ref.actor.optim
+    steps = settings.trainer.total_training_steps
+    if facts:
+        steps = total_steps(settings, facts.training_prompts)
         text = (
-            f"{count(steps, 'step')} in all, at {found.training_prompts // settings.data.train_batch_size:,} an epoch"
+            f"{count(steps, 'step')} in total, {facts.training_prompts // settings.data.train_batch_size:,} per epoch"
         )
     else:
-        text = f"{count(steps, 'step')} in all" if steps else count(settings.trainer.total_epochs, "epoch")
+        text = f"{count(steps, 'step')} in total" if steps else count(settings.trainer.total_epochs, "epoch")
     if settings.algorithm.filter_groups.enable and not settings.trainer.total_training_steps:
         text += ", counted as if no group were dropped"
     warmup = warmup_steps(optim, steps or 0)
@@ -192,18 +219,19 @@ def _length(settings: Settings, found: Facts | None) -> str:
     if not steps and not warmup and optim.lr_warmup_steps_ratio:
         after = f" after a warm-up over {optim.lr_warmup_steps_ratio:.0%} of the run"
     elif steps and warmup >= steps:
-        after += ", which outlasts the run"
+        after += ", which lasts for the whole run"
     return f"{text}; learning rate {optim.lr:g}, {optim.lr_scheduler_type}{after}"
 
 
-def _validation(settings: Settings, found: Facts | None) -> str:
-    trainer, times = settings.trainer, []
+def _describe_validation(settings: Settings, facts: Facts | None) -> str:
+    trainer = settings.trainer
+    times = []
     if not settings.data.val_files:
         return "none, since data.val_files is not set"
-    held_out = settings.actor_rollout_ref.rollout.val_kwargs
-    prompts = count(found.validation_prompts, "prompt") if found else listing(settings.data.val_files)
-    drawn = "greedy" if held_out.greedy else f"at temperature {held_out.temperature:g}"
-    text = f"{prompts} x {count(held_out.n, 'answer')}, {drawn}, of up to {settings.validation_tokens} tokens"
+    val_kwargs = settings.actor_rollout_ref.rollout.val_kwargs
+    prompts = count(facts.validation_prompts, "prompt") if facts else listing(settings.data.val_files)
+    sampling = "greedy" if val_kwargs.greedy else f"at temperature {val_kwargs.temperature:g}"
+    text = f"{prompts} x {count(val_kwargs.n, 'answer')}, {sampling}, of up to {settings.validation_tokens} tokens"
     if trainer.val_only:
         return text
     if trainer.val_before_train:
@@ -214,7 +242,7 @@ def _validation(settings: Settings, found: Facts | None) -> str:
     return f"{text}: {', '.join(times)}"
 
 
-def _saving(settings: Settings) -> str:
+def _describe_saving(settings: Settings) -> str:
     trainer = settings.trainer
     kinds = []
     if trainer.save_freq > 0:
@@ -225,32 +253,33 @@ def _saving(settings: Settings) -> str:
     else:
         kinds.append("a checkpoint on SIGTERM or Ctrl-C, and no recovery checkpoints")
     resumes = {
-        "auto": "resumes from the folder's last, if it has one",
-        "disable": "starts afresh",
+        "auto": "resumes from the folder's last checkpoint, if it has one",
+        "disable": "starts from scratch",
         "resume_path": f"resumes from {trainer.resume_from_path}",
     }
     return "; ".join([*kinds, resumes[trainer.resume_mode]])
 
 
-def _health(settings: Settings) -> str:
+def _describe_health(settings: Settings) -> str:
     health = settings.health
     actions = {
-        "warn": "is told of, and the run goes on",
-        "stop": "stops the run, with a checkpoint",
-        "rollback": f"is rolled back up to {count(health.max_rollbacks, 'time')}, "
-        f"each at {health.lr_factor:g} times the learning rate",
+        "warn": "warn and continue",
+        "stop": "save a checkpoint and stop",
+        "rollback": f"roll back up to {count(health.max_rollbacks, 'time')}, "
+        f"multiplying the learning rate by {health.lr_factor:g} each time",
     }
-    return f"a collapse {actions[health.action]}"
+    return f"on collapse: {actions[health.action]}"
 
 
 def _is_long(settings: Settings, steps: int | None) -> bool:
     if not steps:
         return settings.trainer.total_epochs >= _LONG_EPOCHS
-    data, samples = settings.data, settings.actor_rollout_ref.rollout.n
+    data = settings.data
+    samples = settings.actor_rollout_ref.rollout.n
     return steps >= _LONG_STEPS or steps * data.train_batch_size * samples * data.max_response_length >= _LONG_TOKENS
 
 
-def _devices(settings: Settings) -> str:
+def _describe_requested_devices(settings: Settings) -> str:
     trainer = settings.trainer
     if trainer.n_gpus_per_node is None and trainer.device != "cpu":
         fallback = ", or one CPU worker if there is none" if trainer.device == "auto" else ""
@@ -258,8 +287,9 @@ def _devices(settings: Settings) -> str:
     return describe_devices(trainer.device, trainer.nnodes, trainer.n_gpus_per_node or 1)
 
 
-def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
-    rollout, trainer = settings.actor_rollout_ref.rollout, settings.trainer
+def _warnings(settings: Settings, facts: Facts | None) -> Iterator[str]:
+    rollout = settings.actor_rollout_ref.rollout
+    trainer = settings.trainer
     if rollout.val_kwargs.n > 1 and rollout.val_kwargs.greedy:
         yield (
             f"val_kwargs.n is {rollout.val_kwargs.n}, but greedy answers are all alike. "
@@ -267,11 +297,11 @@ def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
         )
     if trainer.val_only:
         return
-    steps = total_steps(settings, found.training_prompts) if found else trainer.total_training_steps
-    saves_on_its_way = trainer.autosave_minutes or 0 < trainer.save_freq < (steps or math.inf)
-    if _is_long(settings, steps) and not saves_on_its_way:
+    steps = total_steps(settings, facts.training_prompts) if facts else trainer.total_training_steps
+    saves_during_run = trainer.autosave_minutes or 0 < trainer.save_freq < (steps or math.inf)
+    if _is_long(settings, steps) and not saves_during_run:
         yield (
-            "this long run saves no checkpoint on its way, so a crash or a dead worker sends it back to the start. "
+            "this long run saves no checkpoint before its end, so a crash or a dead worker loses all progress. "
             "Set trainer.autosave_minutes or trainer.save_freq."
         )
     if steps and (late := [str(step) for step in trainer.profile_steps if step > steps]):
@@ -279,4 +309,4 @@ def _warnings(settings: Settings, found: Facts | None) -> Iterator[str]:
     yield from engine_warnings(settings)
     yield from pipeline_warnings(settings)
     yield from algorithm_warnings(settings, steps)
-    yield from risk_warnings(settings, found.parameters if found else None)
+    yield from risk_warnings(settings, facts.parameters if facts else None)

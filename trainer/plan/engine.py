@@ -1,4 +1,4 @@
-"""The plan's words on the engine and on memory, and the checks that an engine can run."""
+"""The plan's rows and warnings about the rollout engine, and the checks that the engine can run."""
 
 from collections.abc import Iterable, Iterator
 from importlib import metadata, util
@@ -14,29 +14,32 @@ _SPAN_KEY = f"{ROLLOUT}.tensor_model_parallel_size"
 
 
 def describe_engine(rollout: RolloutSettings, per_node: int | None) -> str:
-    """`per_node` is None if the workers are not known yet."""
+    """Names the engine and its placement. `per_node` is the workers on a node, or None if not known yet."""
     asked = rollout.tensor_model_parallel_size
     span = rollout.engine_devices(per_node or asked)
     text = f"{rollout.name}, " + ("one on each worker" if span == 1 else f"each across {span} workers")
-    return text + f", and not {asked}, since an engine stays on one node" * (rollout.name != "native" and span < asked)
+    if rollout.name != "native" and span < asked:
+        text += f", and not {asked}, since an engine stays on one node"
+    return text
 
 
 def describe_context(settings: Settings) -> dict[str, str]:
-    """The plan's row on `max_model_len`, if that can shorten a response."""
+    """Returns the plan's row about `max_model_len`, or no row if that limit cannot truncate a response."""
     limit = settings.actor_rollout_ref.rollout.max_model_len
     prompt = settings.data.max_prompt_length
     if limit is None or limit >= prompt + settings.longest_response:
         return {}
-    text = f"{ROLLOUT}.max_model_len cuts a response off where it has {limit:,} tokens together with its prompt"
+    text = f"{ROLLOUT}.max_model_len truncates a response once it and its prompt have {limit:,} tokens"
     if limit > prompt:
         return {"Context": f"{text}, which leaves {limit - prompt:,} after a prompt of {prompt:,}"}
     return {"Context": f"{text}, so every prompt must be shorter than that"}
 
 
 def check_room_to_respond(settings: Settings, prompt_lengths: Iterable[int]) -> None:
-    """Goes by the data, since a launch may set `data.max_prompt_length` far above its longest prompt.
+    """Raises if the longest prompt leaves no room for a response within `max_model_len`.
 
-    `prompt_lengths` is read only if that setting leaves a doubt, so it may tokenise as it goes.
+    It checks the real prompts, since `data.max_prompt_length` may be far above the longest one. `prompt_lengths` is
+    consumed only if that setting could be too long, so it may be a generator that tokenises lazily.
     """
     limit = settings.actor_rollout_ref.rollout.max_model_len
     if limit is None or limit > settings.data.max_prompt_length:
@@ -51,7 +54,9 @@ def check_room_to_respond(settings: Settings, prompt_lengths: Iterable[int]) -> 
 
 
 def engine_warnings(settings: Settings) -> Iterator[str]:
-    rollout, correction = settings.actor_rollout_ref.rollout, settings.correction
+    """Warns if the engine's log-probs include sampling transforms that the trainer's do not."""
+    rollout = settings.actor_rollout_ref.rollout
+    correction = settings.correction
     if rollout.exact_logprobs:
         return
     shaping = "top_p, top_k and the penalty" if rollout.name == "vllm" else "the penalty"
@@ -60,11 +65,14 @@ def engine_warnings(settings: Settings) -> Iterator[str]:
         "Their agreement is measured on a few plain samples a step."
     )
     if correction.bypass_mode or correction.rollout_is:
-        text += " The rollout correction uses the engine's figures as they are, so its ratios include that difference."
+        text += (
+            " The rollout correction uses the engine's log-probs as they are, so its ratios include that difference."
+        )
     yield text
 
 
 def require_engine(rollout: RolloutSettings) -> None:
+    """Raises if the chosen engine is not installed."""
     name = rollout.name
     if name != "native" and util.find_spec(name) is None:
         raise UserError(
@@ -82,6 +90,7 @@ def version_warnings(rollout: RolloutSettings) -> Iterator[str]:
 
 
 def check_engine_span(rollout: RolloutSettings, workers: int) -> None:
+    """Raises if the workers cannot be divided evenly into tensor-parallel engines."""
     span = rollout.tensor_model_parallel_size
     if rollout.name != "native" and workers % span:
         raise UserError(
@@ -91,7 +100,10 @@ def check_engine_span(rollout: RolloutSettings, workers: int) -> None:
 
 
 def check_heads(rollout: RolloutSettings, per_node: int, config: Any) -> None:
-    """`config` is the model's. With more devices than key-value heads, the engines copy those."""
+    """Raises if the attention heads in the model's `config` cannot be split across an engine's GPUs.
+
+    With more GPUs than key-value heads, the engines replicate those heads.
+    """
     if (span := rollout.engine_devices(per_node)) == 1:
         return
     heads = getattr(config, "num_attention_heads", None) or 0

@@ -1,4 +1,4 @@
-"""What a real run adds to its plan, from its files and its cluster."""
+"""Gathers what a real run adds to its plan, from its data files and its cluster."""
 
 from collections.abc import Iterator
 
@@ -14,10 +14,11 @@ from workers.cluster.devices import Devices
 
 
 def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
-    training, validation = inputs.training, inputs.validation
+    training = inputs.training
+    validation = inputs.validation
     return Facts(
-        len(training),
-        len(validation),
+        training_prompts=len(training),
+        validation_prompts=len(validation),
         dropped=training.dropped + validation.dropped,
         truncated=training.truncated + validation.truncated,
         devices=describe_devices(devices.kind, devices.nodes, devices.per_node),
@@ -27,15 +28,17 @@ def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
         graders=inputs.graders,
         parameters=rough_size(inputs.config),
         warnings=[
-            *_of_prompts(settings, inputs),
-            *_of_rewards(settings, inputs),
+            *_prompt_warnings(settings, inputs),
+            *_reward_warnings(settings, inputs),
             *version_warnings(settings.actor_rollout_ref.rollout),
         ],
     )
 
 
-def _of_prompts(settings: Settings, inputs: Inputs) -> Iterator[str]:
-    data, training, validation = settings.data, inputs.training, inputs.validation
+def _prompt_warnings(settings: Settings, inputs: Inputs) -> Iterator[str]:
+    data = settings.data
+    training = inputs.training
+    validation = inputs.validation
     if both := [file for file in validation.files if file in training.files]:
         yield f"{listing(both)} is in both data.train_files and data.val_files, so it is not held out."
     strings = training.plain_strings + validation.plain_strings
@@ -44,11 +47,13 @@ def _of_prompts(settings: Settings, inputs: Inputs) -> Iterator[str]:
             f"{count(strings, 'prompt')} stored as a plain string will go to the model as it is, "
             "without its chat template. For the template, store a list of messages or set data.system_prompt."
         )
-    if data.system_prompt and (own := training.own_system_prompts + validation.own_system_prompts):
-        yield f"data.system_prompt is left out of {count(own, 'prompt')} with a system message already."
+    with_system = training.own_system_prompts + validation.own_system_prompts
+    if data.system_prompt and with_system:
+        yield f"data.system_prompt is left out of {count(with_system, 'prompt')} with a system message already."
     if unused := inputs.chat_tokenizer.unused_template_options():
         yield f"this model's chat template does not read {listing(unused)} of data.apply_chat_template_kwargs."
-    steps, per_epoch = settings.trainer.total_training_steps or 0, len(training) // data.train_batch_size
+    steps = settings.trainer.total_training_steps or 0
+    per_epoch = len(training) // data.train_batch_size
     if 0 < settings.trainer.total_epochs * per_epoch < steps:
         yield (
             f"trainer.total_training_steps={steps} overrides total_epochs={settings.trainer.total_epochs}, "
@@ -56,7 +61,7 @@ def _of_prompts(settings: Settings, inputs: Inputs) -> Iterator[str]:
         )
 
 
-def _of_rewards(settings: Settings, inputs: Inputs) -> Iterator[str]:
+def _reward_warnings(settings: Settings, inputs: Inputs) -> Iterator[str]:
     without = inputs.training.rows_without_ground_truth + inputs.validation.rows_without_ground_truth
     if without and settings.custom_reward_function.path:
         yield f"there is no ground truth in {count(without, 'row')}, so the reward function gets None for it."

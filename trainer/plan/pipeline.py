@@ -1,4 +1,4 @@
-"""The plan's words on pipelined runs and partial rollouts."""
+"""The plan's rows and warnings about pipelined runs and partial rollouts."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from trainer.wording import count
 
 
 def describe_pipeline(settings: Settings, per_node: int | None) -> dict[str, str]:
-    """`per_node` is None if the workers are not known yet."""
+    """Returns the plan's rows by label. `per_node` is the workers on a node, or None if not known yet."""
     if not settings.streams:
         return {}
     pipeline = settings.pipeline
@@ -20,16 +20,16 @@ def describe_pipeline(settings: Settings, per_node: int | None) -> dict[str, str
     if pipeline.when_full == "drop_oldest":
         when_full = "beyond that, the oldest are dropped"
     return {
-        "Pipeline": _sides(settings, per_node),
+        "Pipeline": _describe_split(settings, per_node),
         "Lag": f"{bound}; up to {count(generating, 'prompt')} generate at once, and {queued:,} wait; {when_full}",
     }
 
 
 def engine_workers(settings: Settings, per_node: int | None) -> int | None:
-    """The workers of one node among which an engine is placed."""
-    return (
-        choose_split(settings, settings.trainer.nnodes, per_node).span if settings.pipelined and per_node else per_node
-    )
+    """Returns how many workers of one node are available to an engine, or None if that is not known yet."""
+    if settings.pipelined and per_node:
+        return choose_split(settings, settings.trainer.nnodes, per_node).span
+    return per_node
 
 
 def pipeline_warnings(settings: Settings) -> Iterator[str]:
@@ -48,7 +48,7 @@ def pipeline_warnings(settings: Settings) -> Iterator[str]:
         )
 
 
-def _sides(settings: Settings, per_node: int | None) -> str:
+def _describe_split(settings: Settings, per_node: int | None) -> str:
     if not settings.pipelined:
         return "partial rollouts: a step starts once enough groups are done, and the rest go on under its weights"
     asked = settings.pipeline.rollout_gpus

@@ -136,7 +136,7 @@ def test_loops_of_any_period_are_seen_and_varied_text_is_not():
         ("model.path=Qwen/Qwen2.5-1.5B actor.optim.lr=5e-6", "far above the 1e-06"),
         ("model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=2e-5", None),
         ("model.path=mine actor.optim.lr=1e-3", "100 million parameters or more"),
-        ("algorithm.cut_off.mask=true", "no gradient pushes against runaway"),
+        ("algorithm.cut_off.mask=true", "nothing discourages runaway"),
         ("algorithm.cut_off.mask=true algorithm.reward_discount=0.999", None),
         ("actor.ppo_mini_batch_size=32", "used for 32 updates"),
         ("data.val_files=v rollout.val_kwargs.max_tokens=4096", "validation allows 4,096"),

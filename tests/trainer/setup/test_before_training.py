@@ -164,7 +164,7 @@ def test_the_plan_does_the_batch_arithmetic():
     [
         ("rollout.n=1", "GRPO has no group"),
         ("rollout.top_p=0.9", "with top_p=0.9, training is off-policy"),
-        ("actor.ppo_mini_batch_size=2000", "it is the whole batch"),
+        ("actor.ppo_mini_batch_size=2000", "the whole batch is used"),
         ("actor.optim.lr_warmup_steps_ratio=0.1", "warm-up over 10% of the run"),
         ("actor.use_dynamic_bsz=true", "No effect, since micro-batches"),
         ("rollout.val_kwargs.n=4", "greedy answers are all alike"),

@@ -9,7 +9,7 @@ from trainer.plan.describe import describe_plan
 
 BYPASS = "algorithm.rollout_correction.bypass_mode=true"
 PLANS = {
-    "quickstart": "a collapse is told of",
+    "quickstart": "on collapse: warn and continue",
     "qwen3_gsm8k_grpo": "13 updates a step",
     "grpo": "GRPO, ratio clipped to [0.8, 1.2], token-mean, low_var_kl loss 0.001",
     "dr_grpo": "seq-mean-token-sum-norm, no KL term",
@@ -20,7 +20,7 @@ PLANS = {
     "ppo": "Critic      Qwen/Qwen2.5-1.5B-Instruct; learning rate 1e-05; 4 updates a step",
     "lora": "with LoRA of rank 32",
     "qwen25_math_remax": "3 workers for generation and 1 for training; weights are sent after every step",
-    "qwen25_math_r1": "drawn up to 3 times; cut-off ones are masked and earn 0",
+    "qwen25_math_r1": "sampled up to 3 times; truncated samples are masked and get reward 0",
 }
 
 
