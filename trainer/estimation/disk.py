@@ -26,7 +26,9 @@ class Disk:
 
 def disk_needs(fit: Fit) -> Disk:
     assert fit.training
-    needs, settings, trainer = fit.training.needs, fit.settings, fit.settings.trainer
+    needs = fit.training.needs
+    settings = fit.settings
+    trainer = fit.settings.trainer
     steps = trainer.total_training_steps
     samples = settings.data.train_batch_size * settings.actor_rollout_ref.rollout.n
     tokens = samples * (settings.data.max_prompt_length + settings.data.max_response_length)
@@ -41,7 +43,7 @@ def disk_needs(fit: Fit) -> Disk:
 
 
 def _most_checkpoints(trainer: TrainerSettings) -> int | None:
-    """An old checkpoint goes only once the new one is whole, so the one that is being written counts too."""
+    """Counts the checkpoint being written too, since an old one is deleted only once the new one is complete."""
     if trainer.save_freq < 1:
         return 2 if trainer.autosave_minutes else 1  # a signal saves one in any case
     regular = []

@@ -24,7 +24,7 @@ AnySection = TypeVar("AnySection", bound=Section)
 
 @dataclass(frozen=True)
 class Group:
-    """Workers that all have one plan."""
+    """A set of workers that share one memory plan."""
 
     needs: Needs
     plan: MemoryPlan
@@ -76,7 +76,8 @@ class Fitter:
 
     def fit(self, settings: Settings, gpu: Gpu) -> Fit:
         """Raises `UserError` where a launch would, for GPUs that cannot be divided as the settings ask."""
-        nodes, per_node = settings.trainer.nnodes, gpus_per_node(settings)
+        nodes = settings.trainer.nnodes
+        per_node = gpus_per_node(settings)
         check_sharding(settings, per_node)
         check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node) or 1, self._config)
         roles = Roles.of(settings, settings.longest_sequence)

@@ -35,7 +35,10 @@ class Change:
 
 
 def find_remedies(fitter: Fitter, fit: Fit) -> list[Change]:
-    """Single changes first. A combination is offered only if no part of it is enough by itself."""
+    """Returns changes that make the run fit, single ones first.
+
+    A combination is offered only if no part of it is enough.
+    """
     kinds = [steps for steps in _kinds_of_change(fit) if steps]
 
     def helps(change: Change) -> bool:
@@ -51,9 +54,11 @@ def find_remedies(fitter: Fitter, fit: Fit) -> list[Change]:
         for chosen in combinations(range(len(kinds)), count):
             if any(smaller <= set(chosen) for smaller in enough):
                 continue
-            # By how far they go in all, so that the first one that helps is the mildest.
-            steps = sorted(product(*(range(len(kinds[kind])) for kind in chosen)), key=sum)
-            changes = (sum((kinds[k][s] for k, s in zip(chosen, each, strict=True)), Change()) for each in steps)
+            # Sorted by the total size of the change, so that the first one that helps is the mildest.
+            levels = sorted(product(*(range(len(kinds[kind])) for kind in chosen)), key=sum)
+            changes = (
+                sum((kinds[kind][level] for kind, level in zip(chosen, each, strict=True)), Change()) for each in levels
+            )
             if remedy := next(filter(helps, changes), None):
                 enough.append(set(chosen))
                 remedies.append(remedy)
@@ -63,7 +68,7 @@ def find_remedies(fitter: Fitter, fit: Fit) -> list[Change]:
 
 
 def _kinds_of_change(fit: Fit) -> list[list[Change]]:
-    """Each kind's steps, mildest first. The kinds that leave the result as it is come first."""
+    """Returns each kind of change with its options, mildest first. Kinds that keep the results the same come first."""
     return [
         list(_automatic_settings(fit)),
         list(_more_gpus(fit)),
@@ -77,7 +82,8 @@ def _kinds_of_change(fit: Fit) -> list[list[Change]]:
 
 def _automatic_settings(fit: Fit) -> Iterator[Change]:
     """Each setting that keeps the planner from saving memory, and then all of them."""
-    roles, values = fit.settings.actor_rollout_ref, dict[str, Any]()
+    roles = fit.settings.actor_rollout_ref
+    values = dict[str, Any]()
     sections = {f"{ACTOR}.fsdp_config": roles.actor.fsdp_config, f"{REF}.fsdp_config": roles.ref.fsdp_config}
     for section, fsdp in (sections | {"critic.fsdp": fit.settings.critic.fsdp}).items():
         for name in ("param_offload", "optimizer_offload", "reshard_after_forward"):
@@ -101,15 +107,18 @@ def _automatic_settings(fit: Fit) -> Iterator[Change]:
 
 
 def _more_gpus(fit: Fit) -> Iterator[Change]:
-    nodes, per_node = fit.settings.trainer.nnodes, gpus_per_node(fit.settings)
+    nodes = fit.settings.trainer.nnodes
+    per_node = gpus_per_node(fit.settings)
     yield from (Change({"trainer.n_gpus_per_node": more}) for more in (2, 4, _GPUS_IN_A_NODE) if more > per_node)
     full_nodes = {"trainer.n_gpus_per_node": _GPUS_IN_A_NODE} if per_node < _GPUS_IN_A_NODE else {}
-    while (nodes := 2 * nodes) <= _MOST_NODES:
+    nodes *= 2
+    while nodes <= _MOST_NODES:
         yield Change(full_nodes | {"trainer.nnodes": nodes})
+        nodes *= 2
 
 
 def _tensor_parallel_engine(fit: Fit) -> Iterator[Change]:
-    """The native engine has the whole model on every GPU."""
+    """Yields larger tensor-parallel sizes, with vLLM in place of the native engine, which cannot split a model."""
     rollout = fit.settings.actor_rollout_ref.rollout
     engine = {f"{ROLLOUT}.name": "vllm"} if rollout.name == "native" else {}
     for size in (2, 4, _GPUS_IN_A_NODE):

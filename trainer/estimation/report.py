@@ -80,7 +80,8 @@ def _verdict(fit: Fit) -> str:
 
 
 def _rows(estimate: Estimate) -> Iterator[tuple[str, str]]:
-    fit, settings = estimate.fit, estimate.fit.settings
+    fit = estimate.fit
+    settings = estimate.fit.settings
     group = fit.groups[0]
     policy = group.needs.policy
     adapters = f", and {policy.parameters.trained / 1e6:,.1f} million in adapters" if policy.has_adapters else ""

@@ -1,5 +1,6 @@
-"""A range for a step's seconds, from the roofline of `rlcore.roofline`. It is arithmetic, and no measurement."""
+"""Estimates a range for the step time from `rlcore.roofline`. It is calculated, not measured."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,7 +29,7 @@ SLOW = Scenario(prompt_share=1, response_share=1, matmul_efficiency=0.3, decode_
 
 
 def step_seconds(fit: Fit, scenario: Scenario) -> float:
-    """Without rewards, validation and compilation."""
+    """Estimates one step's seconds, leaving out rewards, validation and compilation."""
     assert fit.training
     generation = _generation(fit, scenario)
     training = _training(fit, fit.training, scenario)
@@ -45,27 +46,30 @@ def _work(fit: Fit, scenario: Scenario, responses: int) -> roofline.Work:
 
 
 def _generation(fit: Fit, scenario: Scenario) -> float:
-    """One engine's share. Where the cache cannot hold all of it, the responses go in several rounds."""
-    settings, group = fit.settings, fit.generating
-    rollout, engine, hardware = settings.actor_rollout_ref.rollout, group.needs.engine, group.needs.hardware
+    """Estimates one engine's seconds. If the KV cache cannot hold all its responses, they run in several rounds."""
+    settings = fit.settings
+    group = fit.generating
+    rollout = settings.actor_rollout_ref.rollout
+    engine = group.needs.engine
+    hardware = group.needs.hardware
     assert engine and fit.training
     span = rollout.engine_devices(hardware.workers_per_node)
     gpus = hardware.workers
     if settings.pipelined:
         gpus = settings.trainer.nnodes * (hardware.workers_per_node + hardware.others_on_node)
         gpus -= fit.training.needs.hardware.workers
-    responses = -(-settings.data.train_batch_size * rollout.n * span // gpus)
+    responses = math.ceil(settings.data.train_batch_size * rollout.n * span / gpus)
 
     one = _work(fit, scenario, 1)
     tokens_each = one.lengths[0] + one.prompt_lengths[0] / rollout.n
     at_once = max(min(int(group.plan.layout.cache / engine.token / tokens_each), rollout.max_num_seqs), 1)
-    rounds = -(-responses // at_once)
+    rounds = math.ceil(responses / at_once)
     cost = replace(group.needs.policy.cost, width=hardware.width(rollout.dtype))
     rates = roofline.Rates(
         flops=fit.gpu.rates.flops * scenario.matmul_efficiency,
         bandwidth=fit.gpu.rates.bandwidth * scenario.decode_efficiency,
     )
-    work = _work(fit, scenario, -(-responses // rounds))
+    work = _work(fit, scenario, math.ceil(responses / rounds))
     tail = settings.data.max_response_length - int(one.lengths[0])
     seconds = rounds * roofline.generation_roofline(work, cost, rates, devices=span, span=span)
     seconds += tail * rates.seconds(0, engine.weights)
@@ -73,31 +77,36 @@ def _generation(fit: Fit, scenario: Scenario) -> float:
 
 
 def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
-    settings, needs, plan, gpu = fit.settings, group.needs, group.plan, fit.gpu
+    settings = fit.settings
+    needs = group.needs
+    plan = group.plan
+    gpu = fit.gpu
     work = _work(fit, scenario, settings.data.train_batch_size * settings.actor_rollout_ref.rollout.n)
-    tokens_a_gpu = (work.prompts.sum() + work.lengths.sum()) / needs.hardware.workers
-    flops_a_second = needs.hardware.workers * gpu.rates.flops * scenario.matmul_efficiency
+    tokens_per_gpu = (work.prompts.sum() + work.lengths.sum()) / needs.hardware.workers
+    flops_per_second = needs.hardware.workers * gpu.rates.flops * scenario.matmul_efficiency
 
-    def passes(role: str, budget: int, forward_equivalents: float, bytes_a_parameter: float) -> float:
+    def passes(role: str, budget: int, forward_equivalents: float, bytes_per_parameter: float) -> float:
         """FSDP's traffic overlaps the arithmetic, so the slower of the two counts."""
         memory = needs.models[role].memory
-        arithmetic = forward_equivalents * roofline.forward_flops(work, memory.shape.cost) / flops_a_second
+        arithmetic = forward_equivalents * roofline.forward_flops(work, memory.shape.cost) / flops_per_second
         link = gpu.peer_gb_s if memory.shards <= needs.hardware.workers_per_node else min(gpu.peer_gb_s, _NETWORK_GB_S)
-        traffic = np.ceil(tokens_a_gpu / budget) * bytes_a_parameter * memory.shape.parameters.total
+        traffic = np.ceil(tokens_per_gpu / budget) * bytes_per_parameter * memory.shape.parameters.total
         return max(arithmetic, traffic * (1 - 1 / memory.shards) / (link * 1e9 * _LINK_EFFICIENCY))
 
-    seconds, offload_traffic = 0.0, sum(part.traffic for part in plan.layout.offloaded)
+    seconds = 0.0
+    offload_traffic = sum(part.traffic for part in plan.layout.offloaded)
     updates = {}
     for role, size in plan.updates.items():
-        how = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
-        assert how.ppo_epochs and how.ppo_mini_batch_size
+        role_settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
+        assert role_settings.ppo_epochs and role_settings.ppo_mini_batch_size
         memory = needs.models[role].memory
         trained_share = memory.shape.parameters.trained / memory.shape.parameters.total
         # The backward pass costs one forward pass for the inputs' gradients, and one for the trained weights'.
         equivalents = 2 + trained_share + size.recomputed_layers / memory.shape.layers
         traffic = 2 * memory.activations.width + 4 * trained_share
-        seconds += how.ppo_epochs * passes(role, size.token_budget, equivalents, traffic)
-        updates[role] = how.ppo_epochs * -(-settings.data.train_batch_size // how.ppo_mini_batch_size)
+        seconds += role_settings.ppo_epochs * passes(role, size.token_budget, equivalents, traffic)
+        minibatches = math.ceil(settings.data.train_batch_size / role_settings.ppo_mini_batch_size)
+        updates[role] = role_settings.ppo_epochs * minibatches
         if role in plan.layout.streamed:
             offload_traffic += (updates[role] - 1) * 2 * memory.optimizer
     for phase, budget in plan.scoring_budgets.items():
