@@ -1,4 +1,4 @@
-"""How long each side of a pipelined run waits for the other, and which split would waste less."""
+"""Measures how long the trainer and the engines of a pipelined run wait for each other, and suggests a better split."""
 
 import logging
 import time
@@ -10,11 +10,12 @@ from rlcore.types import Metrics
 logger = logging.getLogger(__name__)
 
 _STEPS = 10
-_MOSTLY, _WORTH_SAYING = 0.5, 1.1
+_HIGH_IDLE_SHARE = 0.5
+_SPEEDUP_WORTH_SUGGESTING = 1.1
 
 
 class Balance:
-    """Validation and saving are left out, as they are from a step's time."""
+    """Tracks the idle time of both sides. Like the step time, it leaves out validation and saving."""
 
     def __init__(
         self,
@@ -24,27 +25,35 @@ class Balance:
         workers: int,
     ) -> None:
         """`split` is how many of the `workers` generate, and `splits` are the numbers that could."""
-        self._busy_seconds, self._split, self._splits, self._workers = busy_seconds, split, splits, workers
-        self._has_said = False
-        self._recent = deque[tuple[float, float, float]](
-            maxlen=_STEPS
-        )  # a step's time, and what each side wasted of it
-        self._start = self._busy_before = self._waited = self._dropped_share = 0.0
+        self._busy_seconds = busy_seconds
+        self._split = split
+        self._splits = splits
+        self._workers = workers
+        self._has_advised = False
+        # For each recent step, in seconds: its length, the trainer's wait, and the time that the engines wasted.
+        self._recent: deque[tuple[float, float, float]] = deque(maxlen=_STEPS)
+        self._start = 0.0
+        self._busy_before = 0.0
+        self._waited = 0.0
+        self._dropped_share = 0.0
 
     def begin_step(self) -> None:
-        self._start, self._busy_before = time.monotonic(), self._busy_seconds()
+        self._start = time.monotonic()
+        self._busy_before = self._busy_seconds()
 
     def begin_training(self, dropped_share: float) -> None:
-        self._waited, self._dropped_share = time.monotonic() - self._start, dropped_share
+        self._waited = time.monotonic() - self._start
+        self._dropped_share = dropped_share
 
     def end_step(self) -> Metrics:
         seconds = time.monotonic() - self._start
         engines_idle = min(max(seconds - self._busy_seconds() + self._busy_before, 0), seconds)
-        self._recent.append((seconds, self._waited, engines_idle + (seconds - engines_idle) * self._dropped_share))
-        if len(self._recent) == _STEPS and not self._has_said:
+        engines_wasted = engines_idle + (seconds - engines_idle) * self._dropped_share
+        self._recent.append((seconds, self._waited, engines_wasted))
+        if len(self._recent) == _STEPS and not self._has_advised:
             total, trainer, engines = map(sum, zip(*self._recent, strict=True))
             if text := advice(trainer / total, engines / total, self._split, self._splits, self._workers):
-                self._has_said = True
+                self._has_advised = True
                 logger.info(text)
         return {
             "pipeline/trainer_idle_share": self._waited / seconds,
@@ -53,8 +62,11 @@ class Balance:
 
 
 def advice(trainer_idle: float, engines_idle: float, split: int, splits: Sequence[int], workers: int) -> str | None:
-    """It takes each side's work to divide evenly among its devices."""
-    if max(trainer_idle, engines_idle) <= _MOSTLY:
+    """Suggests a change if either side is idle for most of the time, and otherwise returns None.
+
+    It assumes that each side's work divides evenly among its devices.
+    """
+    if max(trainer_idle, engines_idle) <= _HIGH_IDLE_SHARE:
         return None
     text = (
         f"Over {_STEPS} steps the trainer waited {trainer_idle:.0%} of the time, and the engines waited or made "
@@ -68,7 +80,8 @@ def advice(trainer_idle: float, engines_idle: float, split: int, splits: Sequenc
         return max(training, (1 - engines_idle) * split / generating)
 
     best = min(splits, key=step_time)
-    if (gain := step_time(split) / step_time(best)) >= _WORTH_SAYING:
+    gain = step_time(split) / step_time(best)
+    if gain >= _SPEEDUP_WORTH_SUGGESTING:
         return f"{text} With pipeline.rollout_gpus={best} and not {split}, a step may be {gain:.1f} times as fast."
     return (
         f"{text} No other split of {workers} workers would be better. With actor_rollout_ref.hybrid_engine=true and "

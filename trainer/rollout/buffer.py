@@ -149,7 +149,7 @@ class RolloutBuffer:
         return groups, metrics
 
     async def _give_back(self, positions: list[int]) -> None:
-        """Ends groups that the step did not need, so that a later step draws their tasks again."""
+        """Ends groups that the step did not need, so that a later step samples their tasks again."""
         self._tasks.give_back(positions)
         unfinished = [self._generating.pop(position) for position in positions if position in self._generating]
         for group in unfinished:

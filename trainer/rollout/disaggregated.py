@@ -25,11 +25,14 @@ from workers.roles.worker import Worker
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-_ONE_LOSS_SECONDS = 10  # engines that die so close together went with one node, and take one restart
+_ONE_LOSS_SECONDS = 10  # engines that die this close together likely shared a node, and count as one restart
 
 
 class DisaggregatedEngines:
-    """`Engines` that never sleep. The collector's thread only notes a death, and the main one deals with it."""
+    """Engines on GPUs of their own, which never sleep.
+
+    The collector's thread only records that an engine has died, and the main thread restarts it.
+    """
 
     def __init__(
         self,
@@ -42,32 +45,40 @@ class DisaggregatedEngines:
         self._trainers = trainers
         self._replicas = replicas
         self._restarts = restarts
-        self._interval, self._validation_steps = interval, validation_steps
+        self._interval = interval
+        self._validation_steps = validation_steps
         self.version = self._trainer_version = -interval
-        self._last_restart, self._given_up = -math.inf, set[int]()
+        self._last_restart = -math.inf
+        self._given_up = set[int]()
 
     def publish_weights(self, step: int) -> Metrics:
         self._trainer_version = step
         if step - self.version < self._interval and step not in self._validation_steps:
             return {}
         self.version = step
-        return self._broadcast({number: r for number, r in enumerate(self._replicas) if r.is_up()})
+        return self._broadcast({number: replica for number, replica in enumerate(self._replicas) if replica.is_up()})
 
     def wake(self) -> None:
-        """An engine that is back gets the trainer's weights as they are now."""
+        """Restarts dead engines, and sends the trainer's current weights to those that have come back."""
         self._restart_the_dead()
-        if back := {number: r for number, r in enumerate(self._replicas) if r.is_up() and not r.serves}:
-            self._broadcast(back)
+        restarted = {
+            number: replica for number, replica in enumerate(self._replicas) if replica.is_up() and not replica.serves
+        }
+        if restarted:
+            self._broadcast(restarted)
 
     def sleep(self) -> None:
-        """They have devices of their own."""
+        """Does nothing, since the trainer does not need these GPUs."""
 
     async def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
         results: asyncio.Queue[list[Completion] | asyncio.Future[None]] = asyncio.Queue()
-        (task := asyncio.ensure_future(self._serve(groups, results.put_nowait))).add_done_callback(results.put_nowait)
+        task = asyncio.ensure_future(self._serve(groups, results.put_nowait))
+        task.add_done_callback(results.put_nowait)
         try:
-            while isinstance(result := await results.get(), list):
+            result = await results.get()
+            while isinstance(result, list):
                 yield result
+                result = await results.get()
             result.result()
         finally:
             task.cancel()
@@ -91,9 +102,11 @@ class DisaggregatedEngines:
             await asyncio.sleep(_POLL_SECONDS)
         shares: dict[Replica, list[list[Request]]] = {}
         for group in groups:
-            shares.setdefault(replica := min(serving, key=lambda replica: replica.load), []).append(group)
+            replica = min(serving, key=lambda replica: replica.load)
+            shares.setdefault(replica, []).append(group)
             replica.add_load(len(group))
-        await asyncio.gather(*(self._serve_on(r, r.workers, share, deliver) for r, share in shares.items()))
+        calls = [self._serve_on(replica, replica.workers, share, deliver) for replica, share in shares.items()]
+        await asyncio.gather(*calls)
 
     async def _serve_on(
         self,
@@ -115,12 +128,14 @@ class DisaggregatedEngines:
             replica.lose(workers, loss)
         finally:
             replica.add_load(-len(left))
-        if left:  # they start again with their own seeds, on weights that are no older
-            await self._serve([rest for group in groups if (rest := [r for r in group if r.id in left])], deliver)
+        if left:  # resubmitted with the same seeds, to weights that are at least as new
+            unfinished = [[request for request in group if request.id in left] for group in groups]
+            await self._serve([group for group in unfinished if group], deliver)
 
     def _restart_the_dead(self) -> None:
         for number, replica in enumerate(self._replicas):
-            if not (loss := replica.loss) or number in self._given_up:
+            loss = replica.loss
+            if not loss or number in self._given_up:
                 continue
             restart: str | None = "In the same restart"
             if time.monotonic() - self._last_restart > _ONE_LOSS_SECONDS or replica.started > self._last_restart:
@@ -141,10 +156,10 @@ class DisaggregatedEngines:
         replicas = {number: replica for number, replica in replicas.items() if replica.answers()}
         receipts = [in_background(replica.receive, self._trainer_version) for replica in replicas.values()]
         sync_groups = {number: replica.sync_group for number, replica in replicas.items()}
-        peaks, faults = self._trainers.call(SendingWorker.send_weights, sync_groups, self._trainer_version)
+        peaks, errors = self._trainers.call(SendingWorker.send_weights, sync_groups, self._trainer_version)
         for replica in replicas.values():
-            if fault := faults.get(replica.sync_group.name):
-                replica.lose(replica.workers, WorkersLost(f"the weights did not reach it: {fault}"))
+            if failure := errors.get(replica.sync_group.name):
+                replica.lose(replica.workers, WorkersLost(f"the weights did not reach it: {failure}"))
         received = []
         for receipt in receipts:
             with suppress(WorkersLost):  # its replica has noted it

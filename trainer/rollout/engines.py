@@ -13,33 +13,36 @@ from workers.cluster.group import WorkerGroup
 from workers.roles.rollout import RolloutWorker
 from workers.roles.worker import Worker
 
-_SLOWEST_TOKEN_SECONDS = 0.25  # vLLM and SGLang show no progress until a response is whole
+_SLOWEST_TOKEN_SECONDS = 0.25  # vLLM and SGLang show no progress until a response is complete
 
 
 class Engines(Protocol):
-    """`generate` and `abort` are for the collector's thread, and the rest for the main one."""
+    """The driver's interface to the engines.
 
-    version: int  # no engine has older weights
+    The collector's thread calls `generate` and `abort`, the main thread the rest.
+    """
+
+    version: int  # the step of the oldest weights that any engine has
 
     def publish_weights(self, step: int) -> Metrics:
-        """Comes after every step. The engines get its weights if they are due. Returns figures of the workers."""
+        """Called after every step. Sends the weights if a sync is due, and returns the workers' metrics."""
 
     def wake(self) -> None:
-        """Called again and again while the driver waits for samples, and so while the trainer is idle."""
+        """Called repeatedly while the driver waits for samples, which is when the trainer is idle."""
 
     def sleep(self) -> None:
-        """Leaves the trainer's devices to it."""
+        """Frees the GPUs for the trainer, if the engines share them."""
 
     def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]: ...
 
     def abort(self, request_ids: list[int]) -> None: ...
 
     def judge(self, conversations: Batch) -> Tensor:
-        """The reward model's scores: [rows]."""
+        """Returns the reward model's score for each conversation: [rows]."""
 
 
 def longest_silence(requests: list[Request]) -> float:
-    """In seconds, that a sound engine may keep."""
+    """Returns how many seconds a healthy engine may take on these requests without showing progress."""
     return _SLOWEST_TOKEN_SECONDS * max(request.sampling.max_tokens for request in requests)
 
 
@@ -50,13 +53,16 @@ class ColocatedEngines:
     """
 
     def __init__(self, workers: WorkerGroup) -> None:
-        self._workers, self._awake, self.version = workers, False, 0
-        self._sleeping = Metrics()
+        self._workers = workers
+        self._awake = False
+        self.version = 0
+        self._sleep_metrics = Metrics()
 
     def publish_weights(self, step: int) -> Metrics:
         peaks = self._workers.call(RolloutWorker.start_generating, step)
-        self._awake, self.version = True, step
-        return peaks | self._sleeping
+        self._awake = True
+        self.version = step
+        return peaks | self._sleep_metrics
 
     def wake(self) -> None:
         if not self._awake:
@@ -65,9 +71,10 @@ class ColocatedEngines:
 
     def sleep(self) -> None:
         if self._awake:
-            self._awake, start = False, time.perf_counter()
+            self._awake = False
+            start = time.perf_counter()
             self._workers.call(RolloutWorker.sleep)
-            self._sleeping = {"timing_s/sleep": time.perf_counter() - start}
+            self._sleep_metrics = {"timing_s/sleep": time.perf_counter() - start}
 
     def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
         requests = list(chain(*groups))

@@ -15,10 +15,10 @@ from trainer.health.failed_grades import beside_reward
 
 logger = logging.getLogger(__name__)
 
-# A step with no limit on its draws gives up after this many rounds of nothing but ties, and at least so many groups.
+# A step with no limit on sampling gives up after this many rounds of only ties, and at least this many groups.
 _MOST_TIED_ROUNDS = 20
 _MOST_TIED_GROUPS = 256
-# A step that has some useful groups already takes the reward for broken after this many groups with no grade in a row.
+# A step that has some useful groups already treats the reward as broken after this many ungraded groups in a row.
 _MOST_UNGRADED_GROUPS = 32
 
 
@@ -30,7 +30,7 @@ class GroupFilter:
         self._settings = settings
         self._is_on = options.enable
         self._batch_size = settings.data.train_batch_size
-        self.at_once = self._batch_size  # groups that are drawn in one round
+        self.at_once = self._batch_size  # groups that are sampled in one round
         self.most_drawn: int | None = None  # for one step
         if options.enable:
             self.at_once = settings.data.gen_batch_size or self._batch_size
@@ -63,29 +63,29 @@ class GroupFilter:
                 f"algorithm.filter_groups dropped {len(self._streak):,} groups in a row, whose scores were from "
                 f"{min(scores):g} to {max(scores):g}{beside_reward(failure_share(episodes))}. The prompts are "
                 "all too hard or too easy, or the reward does not find the answers. Check the rollouts, or set "
-                "algorithm.filter_groups.max_num_gen_batches to go on."
+                "algorithm.filter_groups.max_num_gen_batches to continue."
             )
 
     def end_step(self, kept: Sequence[Group]) -> Metrics:
-        """Describes all groups that the step drew. Raises `NoGrades` if the reward failed on every one of them."""
-        drawn_groups = len(kept) + self._rejected_groups
+        """Describes all groups that the step sampled. Raises `NoGrades` if the reward failed on every one of them."""
+        sampled_groups = len(kept) + self._rejected_groups
         episodes = [*chain(*kept), *self._rejected]
         self._rejected = []
         self._rejected_groups = 0
         self._streak = []
-        if not (self._is_on and drawn_groups):
+        if not (self._is_on and sampled_groups):
             return {}
         settled = settle_failures(episodes, self._settings.reward.failure_score)
-        drawn = [episode for episode in settled if not episode.greedy]
+        sampled = [episode for episode in settled if not episode.greedy]
         if len(kept) < self._batch_size and self.most_drawn and self.most_drawn > self.at_once:
             logger.warning(
-                f"only {len(kept):,} of {drawn_groups:,} groups did not tie, so this step has fewer than "
-                f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the draws."
+                f"only {len(kept):,} of {sampled_groups:,} groups did not tie, so this step has fewer than "
+                f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the sampling."
             )
         return {
-            "filter_groups/drawn": drawn_groups,
-            "filter_groups/dropped_share": 1 - len(kept) / drawn_groups,
+            "filter_groups/drawn": sampled_groups,
+            "filter_groups/dropped_share": 1 - len(kept) / sampled_groups,
             # Among the kept groups the mean score stays near the middle, however good the model gets.
-            "filter_groups/score_mean": fmean(episode.grade.score for episode in drawn),
-            FAILURE_SHARE: failure_share(drawn),
+            "filter_groups/score_mean": fmean(episode.grade.score for episode in sampled),
+            FAILURE_SHARE: failure_share(sampled),
         }

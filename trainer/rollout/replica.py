@@ -1,4 +1,4 @@
-"""One engine of a pipelined run, through its lives."""
+"""One engine of a pipelined run, across its restarts."""
 
 import time
 import uuid
@@ -14,24 +14,30 @@ from workers.weight_sync.group import WeightSyncAddress
 
 
 class Replica:
-    """It starts, is up, and serves once it has weights. After a loss it does neither until the next `start`."""
+    """An engine's workers. They serve requests once they have started and received weights.
+
+    After a loss the replica is down until the next `start`.
+    """
 
     workers: WorkerGroup
     sync_group: WeightSyncAddress
 
     def __init__(self, start_workers: Callable[[], WorkerGroup]) -> None:
-        self._start_workers, self.load = start_workers, 0  # requests
-        self._busy, self._busy_since = 0.0, 0.0
+        self._start_workers = start_workers
+        self.load = 0  # requests in flight
+        self._busy = 0.0
+        self._busy_since = 0.0
         self.start()
 
     def start(self) -> None:
-        """Returns at once."""
-        self.serves, self.started = False, time.monotonic()
+        """Starts new workers in the background, and returns at once."""
+        self.serves = False
+        self.started = time.monotonic()
         self._starting: Future[WorkerGroup] | None = in_background(self._start_workers)
-        self.loss: WorkersLost | None = None  # last, or a late word of the same death would count as another
+        self.loss: WorkersLost | None = None  # set last, or a late report of the same loss would count as a new one
 
     def wait(self) -> None:
-        """Until it has started, or failed to."""
+        """Waits until the workers have started. Raises if they fail to."""
         if self._starting:
             try:
                 self.workers = self._starting.result()
@@ -48,7 +54,7 @@ class Replica:
         return not (self._starting or self.loss)
 
     def answers(self) -> bool:
-        """A death goes unseen while it has no request."""
+        """Whether the workers respond to a call. Without this check, a dead engine with no requests goes unnoticed."""
         try:
             self.workers.call(ReceivingWorker.process_id)
         except WorkersLost as loss:
@@ -56,9 +62,10 @@ class Replica:
         return not self.loss
 
     def receive(self, version: int) -> Metrics:
-        """Waits for the trainer's broadcast. Returns its peaks of memory."""
+        """Waits for the trainer's weight broadcast, and returns the workers' peak memory metrics."""
+        workers = self.workers
         try:
-            peaks = (workers := self.workers).call(ReceivingWorker.receive_weights, self.sync_group, version)
+            peaks = workers.call(ReceivingWorker.receive_weights, self.sync_group, version)
         except Exception as error:
             self.lose(workers, WorkersLost(str(error)))  # which also frees a trainer that waits for it
             raise
@@ -66,17 +73,21 @@ class Replica:
         return peaks
 
     def lose(self, workers: WorkerGroup, loss: WorkersLost) -> None:
-        """`workers` may be those of an earlier life."""
+        """Marks the engine as lost and closes its workers. Does nothing if `workers` are from before a restart."""
         if workers is self.workers and not (self.loss or self._starting):
-            self.serves, self.loss = False, loss
+            self.serves = False
+            self.loss = loss
             workers.close()
 
     def add_load(self, requests: int) -> None:
-        self._busy, self._busy_since = self.busy_seconds(), time.monotonic()
+        self._busy = self.busy_seconds()
+        self._busy_since = time.monotonic()
         self.load += requests
 
     def busy_seconds(self) -> float:
-        return self._busy + (time.monotonic() - self._busy_since) * bool(self.load)
+        if not self.load:
+            return self._busy
+        return self._busy + (time.monotonic() - self._busy_since)
 
     def close(self) -> None:
         if self._starting:

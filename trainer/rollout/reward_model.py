@@ -19,7 +19,7 @@ _KEY = "reward.reward_model.model_path"
 
 
 class RewardReader:
-    """Writes a conversation as the reward model reads it."""
+    """Tokenises conversations with the reward model's own tokenizer and chat template."""
 
     def __init__(self, settings: RewardModelSettings) -> None:
         """Opens the config and the tokenizer, and no weights."""
@@ -28,14 +28,15 @@ class RewardReader:
         if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()):
             raise UserError(f"{_KEY}={model.path} is a language model. It must be a sequence classifier.")
         self._tokenizer = open_tokenizer(model, _KEY)
-        self._tokenizer.truncation_side = "left"  # the response is what is judged
+        self._tokenizer.truncation_side = "left"  # keeps the response, which is what is scored
         positions = getattr(config.get_text_config(), "max_position_embeddings", None) or 2**30
         self._limit = settings.max_length or min(positions, self._tokenizer.model_max_length)
 
     def encode(self, conversations: Sequence[list[dict[str, Any]]]) -> list[list[int]]:
-        """A template writes its own special tokens. Without one, the messages follow one another on new lines."""
-        tokenizer, templated = self._tokenizer, bool(self._tokenizer.chat_template)
-        if not templated:
+        """Returns each conversation's token ids. Without a chat template, the messages are joined with newlines."""
+        tokenizer = self._tokenizer
+        has_template = bool(self._tokenizer.chat_template)
+        if not has_template:
             texts = ["\n".join(message["content"] for message in messages) for messages in conversations]
         else:
             try:
@@ -43,19 +44,24 @@ class RewardReader:
             except Exception as error:  # a template is a program, and can raise anything
                 raise UserError(f"The reward model's chat template refuses a prompt: {first_line(error)}") from error
         return list(
-            tokenizer(texts, add_special_tokens=not templated, truncation=True, max_length=self._limit).input_ids
+            tokenizer(texts, add_special_tokens=not has_template, truncation=True, max_length=self._limit).input_ids
         )
 
     def is_full(self, token_ids: list[int]) -> bool:
+        """Whether the ids reach the length limit, and so were probably truncated."""
         return len(token_ids) >= self._limit
 
 
 class RewardModel:
     def __init__(self, engines: Engines, reader: RewardReader, settings: RewardSettings, timed: Stopwatch) -> None:
-        self._engines, self._reader, self._timed = engines, reader, timed
-        self._weight, self._alone = settings.weights.get("reward_model", 1.0), not settings.function_weights
+        self._engines = engines
+        self._reader = reader
+        self._timed = timed
+        self._weight = settings.weights.get("reward_model", 1.0)
+        self._is_only_reward = not settings.function_weights
 
     def add_scores(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """Returns the episodes with the reward model's weighted score included in their grades."""
         with self._timed("reward_model"):
             rows = self._reader.encode(
                 [[*episode.task.messages, {"role": "assistant", "content": episode.text}] for episode in episodes]
@@ -72,7 +78,7 @@ class RewardModel:
         if not math.isfinite(score):
             return failed(f"the reward model gave {score}")
         parts = grade.parts | {"reward_model": score, "reward_model_truncated": float(truncated)}
-        if self._alone:  # what a function says is only logged, so its failure costs nothing
+        if self._is_only_reward:  # the reward function's result is only logged, so its failure is ignored
             wrong = {"acc": 0.0} if grade.error else {}
             return replace(grade, score=self._weight * score, parts=parts | wrong, error=None)
         return replace(grade, score=grade.score + self._weight * score, parts=parts)

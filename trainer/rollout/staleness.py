@@ -1,4 +1,4 @@
-"""How old a step's samples are, and what was dropped on their way."""
+"""Measures how stale a step's samples are, and how many were dropped before they could be trained on."""
 
 import logging
 import math
@@ -11,12 +11,14 @@ from rlcore.types import Group, Metrics
 
 logger = logging.getLogger(__name__)
 
-_FEWEST_GROUPS, _NOTABLE_RATIO, _STANDARD_ERRORS = 32, 1.1, 3
+_FEWEST_GROUPS = 32
+_NOTABLE_RATIO = 1.1
+_STANDARD_ERRORS = 3
 
 
 @dataclass
 class _Lengths:
-    """Of each group's mean, since a group is dropped whole."""
+    """Running statistics of response lengths. A group's mean is one observation, since groups are dropped as units."""
 
     count: int = 0
     total: float = 0
@@ -24,7 +26,9 @@ class _Lengths:
 
     def add(self, lengths: list[int]) -> None:
         mean = sum(lengths) / len(lengths)
-        self.count, self.total, self.squares = self.count + 1, self.total + mean, self.squares + mean**2
+        self.count += 1
+        self.total += mean
+        self.squares += mean**2
 
     @property
     def mean(self) -> float:
@@ -38,20 +42,22 @@ class _Lengths:
 class StalenessTracker:
     def __init__(self) -> None:
         self._has_warned = False
-        self._trained, self._dropped = _Lengths(), _Lengths()
+        self._trained = _Lengths()
+        self._dropped = _Lengths()
         self._lost = self._lost_tokens = 0  # since the last step
 
     def drop(self, group: Group) -> None:
         if lengths := _lengths(group):
             self._dropped.add(lengths)
-            self._lost, self._lost_tokens = self._lost + len(lengths), self._lost_tokens + sum(lengths)
+            self._lost += len(lengths)
+            self._lost_tokens += sum(lengths)
 
     def measure(self, step: int, trained: Iterable[Group]) -> Metrics:
         versions = list[int]()
         for group in trained:
             self._trained.add(_lengths(group))
             versions += [version for episode in group if not episode.greedy for version in episode.sampled_versions]
-        self._compare()
+        self._warn_of_length_bias()
         metrics: Metrics = {"pipeline/dropped_samples": self._lost}
         if self._lost:
             metrics["pipeline/dropped_length_mean"] = self._lost_tokens / self._lost
@@ -61,8 +67,9 @@ class StalenessTracker:
             metrics |= {"pipeline/lag_max": int(lags.max()), "pipeline/lag_mean": float(lags.mean())}
         return metrics
 
-    def _compare(self) -> None:
-        trained, dropped = self._trained, self._dropped
+    def _warn_of_length_bias(self) -> None:
+        trained = self._trained
+        dropped = self._dropped
         if self._has_warned or min(trained.count, dropped.count) < _FEWEST_GROUPS:
             return
         error = math.sqrt(trained.variance_of_mean + dropped.variance_of_mean)

@@ -17,8 +17,8 @@ class StepEpisodes:
 
     trained: list[Episode]  # whole groups, in the order of their tasks
     greedy: list[Episode] = field(default_factory=list)  # one baseline for each of those groups, or none
-    metrics: Metrics = field(default_factory=dict)  # of how they were chosen
-    probe: Batch | None = None  # stands in for them where the sampler's log-probs are compared with the trainer's
+    metrics: Metrics = field(default_factory=dict)  # about how the groups were selected
+    probe: Batch | None = None  # extra samples, used to compare the engine's log-probs with the trainer's
     ungraded: list[Episode] = field(default_factory=list)  # of data sources whose every grade failed
 
     @classmethod

@@ -1,4 +1,4 @@
-"""The run's place in its training data."""
+"""Tracks the run's position in its training data."""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -49,7 +49,7 @@ class TaskSource:
             self._next = self._again.pop()
 
     def place(self, pending: Iterable[int] = ()) -> dict[str, Any]:
-        """Its fields of `Progress`. `pending` are the positions of tasks that a resume would have to draw again."""
+        """Returns the data position as fields of `Progress`. A resume samples the tasks at `pending` again."""
         epoch, place = divmod(self._next, self._epoch_size)
         again = [divmod(position, self._epoch_size) for position in sorted([*pending, *self._again])]
         return {"epoch": epoch, "place": place, "pending": again}

@@ -1,4 +1,4 @@
-"""Loads the user's plugins on the driver, and sees to it that their functions reach every worker."""
+"""Loads the user's plugins on the driver, and makes sure that their functions can be sent to the workers."""
 
 import inspect
 import sys
@@ -17,19 +17,26 @@ from rlcore.settings.schema import Settings
 
 
 def open_plugins(settings: Settings) -> None:
-    """A plugin and the modules beside it travel inside each call, so no other node needs their files."""
+    """Imports and checks the plugins.
+
+    They and their sibling modules are pickled by value, so other nodes need no files.
+    """
     earlier = set(sys.modules)
     for plugin in load_plugins(settings.trainer.plugins):
         cloudpickle.register_pickle_by_value(plugin)
         for name in sys.modules.keys() - earlier:
             if _is_beside(name, Path(plugin.__file__ or "").parent):
                 cloudpickle.register_pickle_by_value(sys.modules[name])
-    if faults := list(names.unknown_names(settings, ESTIMATORS, POLICY_LOSSES, [*names.REWARDS, *REWARDS])):
-        raise UserError("\n".join(faults))
-    algorithm, policy_loss = settings.algorithm, settings.actor_rollout_ref.actor.policy_loss
-    if (name := algorithm.adv_estimator) not in names.ESTIMATORS:
+    errors = list(names.unknown_names(settings, ESTIMATORS, POLICY_LOSSES, [*names.REWARDS, *REWARDS]))
+    if errors:
+        raise UserError("\n".join(errors))
+    algorithm = settings.algorithm
+    policy_loss = settings.actor_rollout_ref.actor.policy_loss
+    name = algorithm.adv_estimator
+    if name not in names.ESTIMATORS:
         _check_call(name, ESTIMATORS[name].estimate, "rollouts", "estimator_kwargs", algorithm.estimator_kwargs)
-    if (name := policy_loss.loss_mode) not in names.POLICY_LOSSES:
+    name = policy_loss.loss_mode
+    if name not in names.POLICY_LOSSES:
         _check_call(name, POLICY_LOSSES[name].compute, "inputs", "loss_kwargs", policy_loss.loss_kwargs)
     try:
         cloudpickle.dumps(POLICY_LOSSES[name])
@@ -42,7 +49,8 @@ def open_plugins(settings: Settings) -> None:
 
 def _is_beside(name: str, folder: Path) -> bool:
     """Whether the module was imported from `folder`. A package may have no `__init__.py`."""
-    module, place = getattr(sys.modules[name], "__dict__", {}), folder.joinpath(*name.split("."))
+    module = getattr(sys.modules[name], "__dict__", {})
+    place = folder.joinpath(*name.split("."))
     found = module.get("__file__") == f"{place}.py" or str(place) in (module.get("__path__") or ())
     return found and name.partition(".")[0] != "rlcore" and "site-packages" not in folder.parts[-1:]
 

@@ -47,12 +47,14 @@ class Inputs:
 
 
 def open_inputs(settings: Settings) -> Inputs:
-    data, trains = settings.data, not settings.trainer.val_only
+    data = settings.data
+    trains = not settings.trainer.val_only
     if trains and not data.train_files:
         raise UserError("Set data.train_files to a data file, or try --config-name quickstart.")
     if not trains and not data.val_files:
         raise UserError("trainer.val_only is on, so set data.val_files to a data file.")
-    training_files, validation_files = find_files(data.train_files if trains else []), find_files(data.val_files)
+    training_files = find_files(data.train_files if trains else [])
+    validation_files = find_files(data.val_files)
     _check_held_out(data, training_files, validation_files)
 
     roles, config = locate_models(settings)
@@ -75,19 +77,27 @@ def open_inputs(settings: Settings) -> Inputs:
             "Lower the batch size, or add rows."
         )
     check_validation_size(settings, len(validation))
-    check_room_to_respond(settings, (len(p[row].prompt_ids) for p in (training, validation) for row in range(len(p))))
+    prompt_sets = (training, validation)
+    prompt_lengths = (len(prompts[row].prompt_ids) for prompts in prompt_sets for row in range(len(prompts)))
+    check_room_to_respond(settings, prompt_lengths)
     sources = Counter() if settings.custom_reward_function.path else training.data_sources + validation.data_sources
     graders = {source: name for source, _ in sources.most_common() if (name := grader_name(source, settings.reward))}
     if reader:  # a template that refuses these prompts does so before any weights load
-        reader.encode(
-            [[*p[0].messages, {"role": "assistant", "content": ""}] for p in (training, validation) if len(p)]
-        )
+        empty_answer = {"role": "assistant", "content": ""}
+        reader.encode([[*prompts[0].messages, empty_answer] for prompts in prompt_sets if len(prompts)])
     stop_ids = _stop_ids(model, config, chat_tokenizer.tokenizer)
-    uses_template = data.system_prompt or any(p.plain_strings < p.rows_in_files for p in (training, validation))
+    uses_template = data.system_prompt or any(prompts.plain_strings < prompts.rows_in_files for prompts in prompt_sets)
     if uses_template and (end_of_turn := chat_tokenizer.end_of_turn_id()) is not None:
         stop_ids |= {end_of_turn}  # a base model's own stop tokens often lack it
     return Inputs(
-        roles, config.get_text_config(decoder=True), chat_tokenizer, stop_ids, training, validation, graders, reader
+        roles=roles,
+        config=config.get_text_config(decoder=True),
+        chat_tokenizer=chat_tokenizer,
+        stop_ids=stop_ids,
+        training=training,
+        validation=validation,
+        graders=graders,
+        reward_reader=reader,
     )
 
 
@@ -112,7 +122,7 @@ def locate_models(settings: Settings) -> tuple[Roles, Any]:
 
 
 def local_models(roles: Roles) -> dict[str, str]:
-    """The folders that workers read, by their settings. The other models are on the hub."""
+    """Returns the local model folders that workers must read, by setting key. Models on the hub are left out."""
     paths = {"reward.reward_model.model_path": roles.reward_model and roles.reward_model.model_path}
     for section, model in {
         "actor_rollout_ref": roles.policy.model,
@@ -127,7 +137,7 @@ def local_models(roles: Roles) -> dict[str, str]:
 
 
 def _check_held_out(data: DataSettings, training_files: list[str], validation_files: list[str]) -> None:
-    """A file that both settings name is the user's choice. One that a folder or a glob brings in is an accident."""
+    """Refuses a validation file that a folder or glob adds to training too. Naming it in both keys is allowed."""
     if data.train_files == data.val_files:
         return
     named = {str(absolute(name)) for name in data.train_files} & {str(absolute(name)) for name in data.val_files}
@@ -140,7 +150,8 @@ def _check_held_out(data: DataSettings, training_files: list[str], validation_fi
 
 
 def _check_vocabulary(critic: CriticSettings, tokenizer: Any) -> None:
-    key, model = _CRITIC_KEY, critic.model
+    key = _CRITIC_KEY
+    model = critic.model
     config = open_config(model, key)
     vocabulary = tokenizer.get_vocab()
     try:
@@ -163,7 +174,7 @@ def _size(prompts: PromptSet) -> str:
 
 
 def _reward_check(settings: Settings) -> Callable[[Row], None]:
-    """Refuses a row that no built-in reward could score."""
+    """Returns a function that refuses a row that no built-in reward could score."""
     if settings.custom_reward_function.path:
         return lambda _: None
     name_of = cache(partial(grader_name, settings=settings.reward))
@@ -204,7 +215,8 @@ def _check_context(config: Any, settings: Settings, role: str = "model") -> None
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":  # it stretches the context, and leaves the stated one as it was
         positions = max(positions, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
-    prompt, response = settings.data.max_prompt_length, settings.longest_response
+    prompt = settings.data.max_prompt_length
+    response = settings.longest_response
     if 0 < positions < settings.longest_sequence:
         key = "data.max_response_length" if response == settings.data.max_response_length else "val_kwargs.max_tokens"
         raise UserError(
@@ -214,7 +226,7 @@ def _check_context(config: Any, settings: Settings, role: str = "model") -> None
 
 
 def _stop_ids(model: ModelSettings, config: Any, tokenizer: Any) -> frozenset[int]:
-    """The one thing that generation_config.json is read for."""
+    """Returns the token ids that end a response. Nothing else is read from generation_config.json."""
     stated = getattr(config.get_text_config(decoder=True), "eos_token_id", None)
     with suppress(OSError, json.JSONDecodeError):  # many models have no such file, and transformers skips a bad one
         # Its other settings are not even parsed, so none of them can be in the way.

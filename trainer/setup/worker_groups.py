@@ -1,4 +1,4 @@
-"""Starts a run's workers: one group that does everything, or a trainer and a fleet of engines."""
+"""Starts a run's workers: one group that trains and generates, or a training group and separate engines."""
 
 import logging
 from collections.abc import Container, Iterator, Sequence
@@ -32,14 +32,16 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class WorkerGroups:
-    workers: WorkerGroup  # those that train, if any do
+    workers: WorkerGroup  # the training workers, or the only group if the run does not train
     engines: Engines
     balance: Balance | None = None
     replicas: Sequence[Replica] = ()
 
     def by_name(self) -> dict[str, WorkerGroup]:
-        """Those that are at work, by what their workers are called."""
-        engines = {f"engine {number} worker": r.workers for number, r in enumerate(self.replicas) if r.serves}
+        """Returns the running worker groups, by the name that their workers have in a trace."""
+        engines = {
+            f"engine {number} worker": replica.workers for number, replica in enumerate(self.replicas) if replica.serves
+        }
         return {"worker": self.workers, **engines}
 
 
@@ -54,31 +56,35 @@ class WorkerGroupStarter:
 
     @contextmanager
     def shared(self, worker: type = HybridWorker, *arguments: object) -> Iterator[WorkerGroups]:
+        """Starts one worker group whose engines share its GPUs, and stops it when the block ends."""
         self._announce()
         with self._start(self._reserve(self.devices), worker, self.roles, *arguments) as group:
-            self._tell(group.call(Worker.describe))
+            self._show_plan(group.call(Worker.describe))
             yield WorkerGroups(group, ColocatedEngines(group))
 
     @contextmanager
     def pipelined(self, validation_steps: Container[int]) -> Iterator[WorkerGroups]:
+        """Starts the training workers and the engines on separate GPUs, and stops them when the block ends."""
         self._announce()
-        whole, interval = self.devices, self.settings.weight_update_interval
-        split = choose_split(self.settings, whole.nodes, whole.per_node)
-        trainers = whole.part(split.trainer_nodes, split.trainers_per_node, first=0)
+        all_devices = self.devices
+        interval = self.settings.weight_update_interval
+        split = choose_split(self.settings, all_devices.nodes, all_devices.per_node)
+        trainers = all_devices.part(split.trainer_nodes, split.trainers_per_node, first=0)
         with ExitStack() as stack:
-            pool, replicas = self._reserve(trainers), []  # first, since the engines fit into whatever it leaves
-            for first in range(split.training, whole.workers, split.span):
-                replicas.append(Replica(partial(self._start_engine, whole.part(1, split.span, first))))
+            pool = self._reserve(trainers)  # first, since the engines fit into whatever it leaves
+            replicas = []
+            for first in range(split.training, all_devices.workers, split.span):
+                replicas.append(Replica(partial(self._start_engine, all_devices.part(1, split.span, first))))
                 stack.callback(replicas[-1].close)
             group = stack.enter_context(self._start(pool, SendingWorker, self.roles))
             for replica in replicas:
                 replica.wait()
             rows = group.call(Worker.describe)
-            own = [row for row in replicas[0].workers.call(Worker.describe) if row not in rows]
-            self._tell([*rows, *((label.replace("Memory", "Engines"), text) for label, text in own)])
+            engine_rows = [row for row in replicas[0].workers.call(Worker.describe) if row not in rows]
+            self._show_plan([*rows, *((label.replace("Memory", "Engines"), text) for label, text in engine_rows)])
             engines = DisaggregatedEngines(group, replicas, interval, validation_steps, self.restarts)
-            splits = list(possible_splits(self.settings, whole.nodes, whole.per_node))
-            balance = Balance(engines.busy_seconds, split.generating, splits, whole.workers)
+            splits = list(possible_splits(self.settings, all_devices.nodes, all_devices.per_node))
+            balance = Balance(engines.busy_seconds, split.generating, splits, all_devices.workers)
             yield WorkerGroups(group, engines, balance, replicas)
 
     def _start_engine(self, devices: Devices) -> WorkerGroup:
@@ -105,5 +111,5 @@ class WorkerGroupStarter:
     def _announce(self) -> None:
         logger.info("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
 
-    def _tell(self, rows: list[tuple[str, str]]) -> None:
+    def _show_plan(self, rows: list[tuple[str, str]]) -> None:
         logger.info("\n".join(["Plan, on the devices", *plan_rows(rows), ""]))
