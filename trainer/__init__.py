@@ -1,1 +1,1 @@
-"""The driver: it holds the algorithm and no model."""
+"""The driver process. It runs the RL algorithm, while the workers hold the models."""

@@ -1,4 +1,4 @@
-"""Threads beside the driver's main one. None of them holds up an exit that must be at once."""
+"""Background threads of the driver. They are daemon threads, so none of them delays an immediate exit."""
 
 import asyncio
 import threading
@@ -12,6 +12,7 @@ _CLOSING_SECONDS = 1
 
 
 def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    """Calls the function in a new thread, and returns a future for its result."""
     result = Future[Result]()
 
     def work() -> None:
@@ -26,8 +27,9 @@ def in_background(function: Callable[..., Result], *arguments: Any) -> Future[Re
 
 @contextmanager
 def background_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """Whatever still runs on it at the end is cancelled."""
-    opened, closing = Future[asyncio.AbstractEventLoop](), asyncio.Event()
+    """Runs an asyncio event loop in a new thread. Tasks that are still running at the end are cancelled."""
+    opened = Future[asyncio.AbstractEventLoop]()
+    closing = asyncio.Event()
 
     async def serve() -> None:
         asyncio.get_running_loop().set_exception_handler(_report_unless_unread)
@@ -43,6 +45,9 @@ def background_loop() -> Iterator[asyncio.AbstractEventLoop]:
 
 
 def _report_unless_unread(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """One death fails every request that is under way, and the run has told of the first."""
+    """Ignores asyncio's "exception was never retrieved" errors, and reports all others.
+
+    A dead worker fails every in-flight request, and the run has already reported the first failure.
+    """
     if not context["message"].endswith("never retrieved"):
         loop.default_exception_handler(context)

@@ -19,7 +19,7 @@ from trainer.observability.messages import showing_messages
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """`path` is a checkpoint, or a run folder for its newest."""
+    """Opens the checkpoint at `path`. If `path` is a run folder, opens its newest checkpoint."""
     store = CheckpointStore(path)
     newest = None if (path / MANIFEST).exists() else store.newest()[0]
     if newest is None and (path / "config.yaml").exists():
@@ -30,7 +30,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 def export_checkpoint(
     checkpoint: Checkpoint, target: Path, dtype: str | None = None, base_model: str | None = None, trust: bool = False
 ) -> None:
-    import torch  # these take seconds, which a wrong path should not cost
+    import torch  # imported late, so that a wrong path is refused without seconds of imports
 
     from rlcore.pretrained import locate
     from workers.model.loading import convert, save_model
@@ -47,9 +47,9 @@ def export_checkpoint(
             draft = Path(scratch) / "model"
             _copy_model_files(checkpoint, draft)
             model = open_trained(checkpoint, base, draft / "lora_adapter")
-            kind = getattr(torch, dtype or json.loads((draft / "config.json").read_bytes())["dtype"])
-            convert(model.parameters(), torch.device("cpu"), kind)
-            save_model(model, model.state_dict(), draft, kind)
+            torch_dtype = getattr(torch, dtype or json.loads((draft / "config.json").read_bytes())["dtype"])
+            convert(model.parameters(), torch.device("cpu"), torch_dtype)
+            save_model(model, model.state_dict(), draft, torch_dtype)
             Origin(step=checkpoint.step, starting_model=checkpoint.manifest.identity.models["actor"]).write(draft)
             draft.replace(target)
 

@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Loop:
+    """Runs the training steps: generate, update, publish the weights, and then validate and save if due."""
+
     buffer: RolloutBuffer
     learner: Learner
     validator: Validator
@@ -41,12 +43,15 @@ class Loop:
     speed: Speedometer
     profiled: Profiler
     write_final_model: Callable[[], None]
-    progress: Progress  # as of the last completed update, and so what a signal or an error saves
+    progress: Progress  # as of the last completed update. This is what a signal or an error saves
     _completed_optimizer_steps: int = field(default=0, init=False)  # the learner's count at that moment
     _generation_errors: float = field(default=0, init=False)
 
     def train(self) -> None:
-        """Trains to the last step and writes the model. Any other ending saves the last completed step if it can."""
+        """Trains to the last step and writes the final model.
+
+        On an early end it saves the last completed step if it can.
+        """
         try:
             self._train()
         except KeyboardInterrupt:
@@ -56,7 +61,7 @@ class Loop:
         except (Collapsed, Stalled, EnginesLost):
             self.saver.save_before_exit(self.progress)
             raise
-        except (RollBack, WorkersLost):  # new workers go on from an earlier checkpoint
+        except (RollBack, WorkersLost):  # new workers will resume from an earlier checkpoint
             raise
         except Exception:
             is_mid_update = self.learner.optimizer_steps > self._completed_optimizer_steps
@@ -67,32 +72,37 @@ class Loop:
         self.buffer.publish_weights(self.progress.step)
         with self.recorder.console.progress(self.total_steps, self.progress.step) as bar:
             if self.progress.unvalidated is not None:
-                self._close_step()
+                self._finish_step()
             while self.progress.step < self.total_steps:
                 self._step(self.progress.step + 1)
-                self._close_step(bar.advance)
+                self._finish_step(bar.advance)
         self.saver.wait()
         self.write_final_model()
 
     def _step(self, step: int) -> None:
+        """Collects one batch of episodes, updates the models on it, and publishes the new weights to the engines."""
         cpu_seconds = time.process_time()
         with self.profiled(step), self.timed("step"):
             with self.timed("gen"), self.signals.safe_point():
                 episodes = self.buffer.take()
             with self.timed("health"):
                 metrics = self.monitor.measure(episodes)
-            metrics |= sample_metrics(episodes) | self.learner.learn(step, episodes) | {"training/global_step": step}
-            self._complete_update(step, metrics)  # an error from here on does not cost this step
+            metrics |= sample_metrics(episodes)
+            metrics |= self.learner.learn(step, episodes)
+            metrics["training/global_step"] = step
+            self._complete_update(step, metrics)  # so that a later error does not lose this update
             with self.timed("update_weights"):
                 metrics |= self.buffer.publish_weights(step)
         self._warn_if_generation_shrank(metrics)
         with self.timed("write_samples"):
             self.recorder.record_samples(step, episodes.reported)
-        metrics |= self.timed.take() | {"perf/driver_cpu_s": time.process_time() - cpu_seconds}
+        metrics |= self.timed.take()
+        metrics["perf/driver_cpu_s"] = time.process_time() - cpu_seconds
         metrics |= self.speed.measure(episodes, metrics)
         self._complete_update(step, metrics)
 
     def _complete_update(self, step: int, metrics: Metrics) -> None:
+        """Records that the step's update is done, so that a checkpoint from now on includes it."""
         self.progress = Progress(
             step=step,
             kl_coefficient=self.learner.kl_coefficient,
@@ -103,31 +113,33 @@ class Loop:
         self._completed_optimizer_steps = self.learner.optimizer_steps
 
     def _warn_if_generation_shrank(self, metrics: Metrics) -> None:
-        if (errors := metrics.get(OUT_OF_MEMORY_METRIC, 0)) > self._generation_errors:
+        errors = metrics.get(OUT_OF_MEMORY_METRIC, 0)
+        if errors > self._generation_errors:
             self._generation_errors = errors
             logger.warning(
                 "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
                 "changed. log.txt has the new limits."
             )
 
-    def _close_step(self, time_left: Callable[[], str] = str) -> None:
-        """Validates, logs, looks for trouble and saves."""
-        step, metrics = self.progress.step, Metrics(self.progress.unvalidated or {})
+    def _finish_step(self, time_left: Callable[[], str] = str) -> None:
+        """Validates if due, logs the metrics, runs the health checks, and saves a checkpoint if due."""
+        step = self.progress.step
+        metrics = Metrics(self.progress.unvalidated or {})
         if step in self.validation_steps:
             with self.signals.safe_point():
-                held_out = self.validator.validate(step)
-            self.best.offer(step, held_out)
-            metrics |= held_out
-        closed = self.progress.model_copy(update={"unvalidated": None})
-        ending = None
-        with self.saver.saving_if_due(closed, is_last=step == self.total_steps):
+                validation_metrics = self.validator.validate(step)
+            self.best.offer(step, validation_metrics)
+            metrics |= validation_metrics
+        finished = self.progress.model_copy(update={"unvalidated": None})
+        stop_reason = None
+        with self.saver.saving_if_due(finished, is_last=step == self.total_steps):
             for phase, seconds in self.timed.take().items():
                 metrics[phase] = metrics.get(phase, 0) + seconds
             if metrics:
                 self.recorder.record_metrics(step, metrics, time_left())
-                ending = self.monitor.watch(step, metrics)
-            self.progress = closed
-        if ending:
-            raise ending
+                stop_reason = self.monitor.watch(step, metrics)
+            self.progress = finished
+        if stop_reason:
+            raise stop_reason
         if step in self.validation_steps:
             self.recorder.write_report()

@@ -19,12 +19,12 @@ def _train(launch: Launch) -> None:
         return
     require_engine(launch.settings.actor_rollout_ref.rollout)
     with console.capturing():
-        import torch  # it, transformers and Ray take seconds to import
+        import torch  # imported late, since torch, transformers and Ray take seconds to import
 
         from trainer.run import run
 
         torch.set_num_threads(1)  # the driver's tensors are small, and idle threads spin on the workers' cores
-        gc.freeze()  # or each full collection walks all that they made, and stalls a step
+        gc.freeze()  # otherwise each full collection walks all the imported objects, and stalls a step
         atexit.register(gc.unfreeze)  # Triton reports what is still frozen at the exit as leaked
         run(launch, console)
 

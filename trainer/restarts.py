@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-NEW_NODE_SECONDS = 600  # the least that a restart waits for its devices
+NEW_NODE_SECONDS = 600  # a restart waits at least this long for its devices
 
 
 @dataclass
@@ -11,7 +11,7 @@ class Restarts:
     used: int = 0
 
     def take(self) -> str | None:
-        """The next one in words, if there is one left."""
+        """Uses up one restart and returns its label, such as "Restart 1 of 2". Returns None if none is left."""
         if self.used == self.most:
             return None
         self.used += 1

@@ -1,4 +1,4 @@
-"""Sets a run up, cheapest check first. Then it trains or only validates, with new workers for any that die."""
+"""Sets up a run, with the cheapest checks first, and then trains or validates. Workers that die are replaced."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -46,6 +46,7 @@ Result = TypeVar("Result")
 
 
 def run(launch: Launch, console: Console) -> None:
+    """Carries out a launch from start to end, and shows its messages on `console`."""
     with showing_messages(console.say):
         _run(launch, console)
 
@@ -77,11 +78,11 @@ def _run(launch: Launch, console: Console) -> None:
         check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, devices.per_node) or 1, inputs.config)
         console.say(describe_plan(launch, gather_facts(settings, inputs, devices)))
 
-        def check(checkpoint: Checkpoint) -> None:
+        def check_resumable(checkpoint: Checkpoint) -> None:
             if not trainer.val_only:
                 check_launch(checkpoint, settings, identity, steps)
 
-        folder = stack.enter_context(RunFolder(settings, check))
+        folder = stack.enter_context(RunFolder(settings, check_resumable))
         if folder.start and folder.has_finished(steps):
             models = model_fingerprints(inputs.roles)
             check_finished(folder.start, settings, identity.model_copy(update={"models": models}))
@@ -92,7 +93,14 @@ def _run(launch: Launch, console: Console) -> None:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
         tracking = stack.enter_context(Tracking(settings, folder.path, console.log, folder.run_id))
         stack.callback(lambda: tracking.abandon() if signals.urgent else None)
-        recorder = Recorder(console, folder, tracking, inputs.chat_tokenizer, settings, steps)
+        recorder = Recorder(
+            console=console,
+            folder=folder,
+            tracking=tracking,
+            chat_tokenizer=inputs.chat_tokenizer,
+            settings=settings,
+            total_steps=steps,
+        )
         starter = WorkerGroupStarter(
             settings=settings,
             roles=inputs.roles,
@@ -114,15 +122,15 @@ def _run(launch: Launch, console: Console) -> None:
             monitor=Monitor(settings, folder.path, tracking),
             signals=signals,
         )
-        with _reporting(session):
+        with _writing_report_on_exit(session):
             best = _with_restarts(session, session.validate_alone if trainer.val_only else session.train)
     recorder.show_answers()
-    console.say(_closing_words(settings, folder.path, best))
+    console.say(_closing_message(settings, folder.path, best))
 
 
 @contextmanager
-def _reporting(session: Session) -> Iterator[None]:
-    """However the run ends, unless that must be at once."""
+def _writing_report_on_exit(session: Session) -> Iterator[None]:
+    """Writes report.html however the block ends, unless a second Ctrl-C asks for an immediate exit."""
     ending = ""
     try:
         yield
@@ -140,7 +148,9 @@ def _reporting(session: Session) -> Iterator[None]:
 
 
 def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]) -> Result:
-    trainer, checkpoint = session.settings.trainer, session.folder.start
+    """Calls `work`, and again with another checkpoint after a rollback, a damaged checkpoint or a lost worker."""
+    trainer = session.settings.trainer
+    checkpoint = session.folder.start
     while True:
         try:
             return work(checkpoint)
@@ -157,17 +167,19 @@ def _with_restarts(session: Session, work: Callable[[Checkpoint | None], Result]
                 raise KeyboardInterrupt from loss
             checkpoint = session.folder.last_checkpoint()
             place = f"step {checkpoint.step}" if checkpoint else "the start, since there is no checkpoint"
-            if not (restart := session.starter.restarts.take()):
+            restart = session.starter.restarts.take()
+            if not restart:
                 raise RunFailed(
                     f"{loss}\ntrainer.max_restarts={trainer.max_restarts} allows no more restarts. "
-                    f"{trainer.resuming_command} goes on from {place}."
+                    f"{trainer.resuming_command} resumes from {place}."
                 ) from loss
             logger.warning(f"{loss}\n{restart}, from {place}.")
 
 
-def _closing_words(settings: Settings, folder: Path, best: BestModel | None) -> str:
+def _closing_message(settings: Settings, folder: Path, best: BestModel | None) -> str:
+    """Tells the user where the results are. `best` is None for a run that only validated."""
     if best is None:
-        return f"\nThe figures are in {folder / 'metrics.jsonl'}"
+        return f"\nThe metrics are in {folder / 'metrics.jsonl'}"
     lines = [f"\nThe trained model is in {folder / 'final'}"]
     if settings.actor_rollout_ref.model.uses_lora:
         lines.append(f"Its adapter alone is in {folder / 'final/lora_adapter'}")

@@ -1,4 +1,4 @@
-"""What one set of workers does, from its start to the run's end or its own."""
+"""Starts a set of workers and builds the training loop or the validator around them."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.secrets import redacted_settings
 from trainer.background import background_loop
 from trainer.checkpoints.disk_budget import DiskBudget
-from trainer.checkpoints.resume import changes_the_measure, check_models, describe_resume, progress_of
+from trainer.checkpoints.resume import changes_reward_meaning, check_models, describe_resume, progress_of
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.saver import Saver
 from trainer.checkpoints.schedule import SaveSchedule
@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Session:
-    """Its fields outlast the workers."""
+    """The parts of a run that survive a restart. Each call of `train` or `validate_alone` starts new workers."""
 
     settings: Settings
     inputs: Inputs
@@ -61,7 +61,9 @@ class Session:
     signals: Signals
 
     def validate_alone(self, checkpoint: Checkpoint | None) -> None:
-        required, timed = self.settings.trainer.resume_mode == "resume_path", Stopwatch()
+        """Runs one validation and no training, for `trainer.val_only`."""
+        required = self.settings.trainer.resume_mode == "resume_path"
+        timed = Stopwatch()
         trained = weights_to_validate(self.settings, checkpoint)
         with self.starter.shared(ValidationWorker, trained, required) as groups, background_loop() as events:
             step = groups.workers.call(ValidationWorker.step_of_weights)
@@ -73,10 +75,13 @@ class Session:
             self.monitor.watch(step, metrics)
 
     def train(self, checkpoint: Checkpoint | None) -> BestModel:
-        """From `checkpoint`, or from the start. Nothing in the folder changes until the checkpoint has loaded."""
-        settings, inputs, timed, steps = self.settings, self.inputs, Stopwatch(), self.total_steps
-        validations = validation_steps(settings, steps)
-        starting = self.starter.pipelined(validations) if settings.pipelined else self.starter.shared()
+        """Trains from `checkpoint`, or from the start. The run folder is unchanged until the checkpoint has loaded."""
+        settings = self.settings
+        inputs = self.inputs
+        timed = Stopwatch()
+        steps = self.total_steps
+        steps_to_validate = validation_steps(settings, steps)
+        starting = self.starter.pipelined(steps_to_validate) if settings.pipelined else self.starter.shared()
         with starting as groups, background_loop() as events:
             group = groups.workers
             identity = self.identity.model_copy(update={"models": group.call(TrainingWorker.fingerprints)})
@@ -86,14 +91,15 @@ class Session:
                 identity=identity,
                 settings=redacted_settings(settings),
             )
-            start, tokenizer = manifest.progress, inputs.chat_tokenizer.tokenizer
+            start = manifest.progress
+            tokenizer = inputs.chat_tokenizer.tokenizer
             disk = DiskBudget(self.folder.checkpoints, settings, *group.call(TrainingWorker.bytes_on_disk))
             disk.check(start.step, steps)
             self.folder.spare_bytes = disk.spare_bytes
-            other_measure = bool(checkpoint and changes_the_measure(checkpoint, settings, identity))
-            history = self.folder.rewind(start, keep_best=not other_measure)
+            rewards_changed = bool(checkpoint and changes_reward_meaning(checkpoint, settings, identity))
+            history = self.folder.rewind(start, keep_best=not rewards_changed)
             self.tracking.start(start.step + (start.unvalidated is None), history)
-            self.monitor.start(start, history, other_measure)
+            self.monitor.start(start, history, rewards_changed)
             saver = Saver(
                 workers=group,
                 folder=self.folder,
@@ -102,7 +108,7 @@ class Session:
                 settings=settings,
                 schedule=SaveSchedule(settings.trainer, steps),
                 disk=disk,
-                sound_steps=lambda: self.monitor.sound_steps,
+                healthy_steps=lambda: self.monitor.healthy_steps,
                 timed=timed,
             )
 
@@ -138,8 +144,14 @@ class Session:
                 signals=self.signals,
                 timed=timed,
                 total_steps=steps,
-                validation_steps=validations,
-                speed=Speedometer(settings, rates, costs, group.devices, self.starter.devices.workers),
+                validation_steps=steps_to_validate,
+                speed=Speedometer(
+                    settings=settings,
+                    rates=rates,
+                    models=costs,
+                    training=group.devices,
+                    workers=self.starter.devices.workers,
+                ),
                 profiled=Profiler(settings.trainer, profile_folder, timed.spans, groups.by_name),
                 write_final_model=write_final_model,
                 progress=start,
@@ -152,11 +164,12 @@ class Session:
                 saver.settle()
                 raise
             except Exception:
-                saver.settle()  # the last checkpoint may still be on its way to the disk
+                saver.settle()  # the last checkpoint may still be being written
                 raise
             return loop.best
 
     def _restore(self, group: WorkerGroup, checkpoint: Checkpoint | None, identity: Identity) -> Progress:
+        """Loads the checkpoint into the workers, if there is one, and returns the progress to continue from."""
         if checkpoint is None:
             return Progress()
         group.call(TrainingWorker.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))

@@ -16,7 +16,7 @@ _HANDLED_IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXC
 
 
 class Signals:
-    """A signal raises KeyboardInterrupt, which asyncio and Ray both let through. Inside `deferred` it waits."""
+    """Turns a signal into KeyboardInterrupt, which asyncio and Ray both let through. `deferred` postpones that."""
 
     def __init__(self) -> None:
         self.received: int | None = None
@@ -25,30 +25,32 @@ class Signals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        """Exits with the signal's usual status, if one ends the block."""
+        """Installs the handlers for the block. If a signal ends the block, exits with that signal's usual status."""
         fatal = [number for number in _HANDLED_IF_FATAL if signal.getsignal(number) == signal.SIG_DFL]
-        earlier = {number: signal.signal(number, self._handle) for number in (*_ALWAYS_HANDLED, *fatal)}
+        old_handlers = {number: signal.signal(number, self._handle) for number in (*_ALWAYS_HANDLED, *fatal)}
         try:
             yield
         except KeyboardInterrupt:
             logger.info("Interrupted.")
             raise SystemExit(128 + (self.received or signal.SIGINT)) from None
         finally:
-            for number, handler in earlier.items():
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler)
 
     @contextmanager
     def deferred(self, deferring: bool = True) -> Iterator[None]:
-        outside, self._deferring = self._deferring, deferring
+        """Postpones signals inside the block until the next `safe_point`."""
+        was_deferring = self._deferring
+        self._deferring = deferring
         try:
             if self.received and not deferring:
                 raise KeyboardInterrupt
             yield
         finally:
-            self._deferring = outside
+            self._deferring = was_deferring
 
     def safe_point(self) -> Any:
-        """For work that changes nothing that a checkpoint holds, and so may be dropped."""
+        """Lets a signal interrupt the block at once. Use it for work that changes nothing in a checkpoint."""
         return self.deferred(False)
 
     def _handle(self, number: int, _: object) -> None:

@@ -55,7 +55,7 @@ def test_the_result_is_the_same(run, group_of, monkeypatch, capsys, workers, sha
     limited(monkeypatch, group_of(workers), most_tokens, when)
     tight = run(*settings, workers=workers)
     output = capsys.readouterr().out
-    assert "ran out of memory. It goes on in micro-batches of up to 64 tokens" in output
+    assert "ran out of memory. It continues in micro-batches of up to 64 tokens" in output
     assert ("tokens, with recomputation of 2 layers" in output) == (when == "kept")
     torch.testing.assert_close(*(load_file(f / "final/model.safetensors") for f in (roomy, tight)), atol=2e-5, rtol=0)
 

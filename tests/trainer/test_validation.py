@@ -181,4 +181,4 @@ def test_a_source_whose_grades_all_fail_gets_no_figure_and_no_best_model(run, tm
     broken = {name: value for name, value in metrics.items() if "broken" in name}
     assert broken == {"val-aux/broken/reward/errors": 1, "val-aux/broken/reward/error_share": 1}
     assert metrics["val-core/sound/acc/mean@1"] == 1 and not (folder / "best").exists()
-    assert "held-out broken has no figures" in capsys.readouterr().out
+    assert "held-out broken has no metrics" in capsys.readouterr().out

@@ -35,54 +35,61 @@ _ENTRIES = (
 
 class RunArchive:
     def __init__(self, path: Path, samples: Mapping[str, Path]) -> None:
-        """`samples` has this run's folders for them, by kind."""
+        """`samples` maps "rollouts" and "validation" to the folders that this run writes them to."""
         self._path = path
         self._samples = samples
         self._checkpoints = CheckpointStore(path)
 
-    def what_follows(self, step: int, keep_best: bool) -> None:
-        """Later checkpoints, and models that the run would replace, are kept with the record of how they came about."""
-        names = ["final"] if keep_best and not self._after(step) else ["final", "best"]
-        if moving := [*self._after(step), *(path for name in names if (path := self._path / name).exists())]:
-            aside = self._move(step, moving)
+    def archive_after(self, step: int, keep_best: bool) -> None:
+        """Archives the checkpoints after `step`, the models that the run would replace, and a copy of the metrics."""
+        later = self._checkpoints_after(step)
+        names = ["final"] if keep_best and not later else ["final", "best"]
+        moving = later + [self._path / name for name in names if (self._path / name).exists()]
+        if moving:
+            target = self._move(step, moving)
             logger.warning(
-                f"{listing([path.name for path in moving])} moved to {aside}, since the run goes on from step {step}."
+                f"{listing([path.name for path in moving])} moved to {target}, since the run resumes from step {step}."
             )
 
-    def undone_steps(self, step: int) -> None:
-        aside = self._move(step, self._after(step))
-        logger.warning(f"the run goes back to step {step}. What came after is in {aside}.")
+    def archive_rollback(self, step: int) -> None:
+        """Archives the checkpoints and samples after `step`, which a rollback discards."""
+        target = self._move(step, self._checkpoints_after(step))
+        logger.warning(f"the run goes back to step {step}. What came after is in {target}.")
 
-    def _after(self, step: int) -> list[Path]:
+    def _checkpoints_after(self, step: int) -> list[Path]:
         return [self._checkpoints.path(other) for other in self._checkpoints.steps() if other > step]
 
     def _move(self, step: int, moving: list[Path]) -> Path:
-        aside = self._new_place()
+        target = self._new_archive_folder()
         for name in ("config.yaml", "metrics.jsonl", FINDINGS):
             if (self._path / name).exists():
-                shutil.copy(self._path / name, aside)
+                shutil.copy(self._path / name, target)
         for kind, folder in self._samples.items():
-            _move_into(aside / kind, [file for file in _samples_in(folder) if int(file.stem) > step])
-        _move_into(aside, moving)
+            _move_into(target / kind, [file for file in _samples_in(folder) if int(file.stem) > step])
+        _move_into(target, moving)
         self._checkpoints.tidy([])
-        return aside
+        return target
 
-    def _new_place(self) -> Path:
-        aside = next(p for number in count(1) if not (p := self._path / "earlier" / str(number)).exists())
-        aside.mkdir(parents=True)
-        return aside
+    def _new_archive_folder(self) -> Path:
+        candidates = (self._path / "earlier" / str(number) for number in count(1))
+        target = next(path for path in candidates if not path.exists())
+        target.mkdir(parents=True)
+        return target
 
-    def whole_run(self, settings: Settings) -> Path | None:
+    def archive_run(self, settings: Settings) -> Path | None:
+        """Archives the whole earlier run in this folder. Returns where it went, or None if there was none."""
         models = _model_paths(settings)
         entries = [self._path / name for name in _ENTRIES if (self._path / name).exists()]
-        earlier, steps = stored_trainer_settings(self._path), self._checkpoints.steps()
+        earlier = stored_trainer_settings(self._path)
+        steps = self._checkpoints.steps()
         if entries and earlier is None and not steps:
             raise UserError(
                 f"{self._path} has a {entries[0].name} that no rlcore run wrote. "
                 "Set trainer.default_local_dir to another folder."
             )
         entries += sorted(self._path.glob("global_step_*"))
-        if own := next((path for path in models for entry in entries if path.is_relative_to(entry.resolve())), None):
+        own = next((path for path in models for entry in entries if path.is_relative_to(entry.resolve())), None)
+        if own:
             raise UserError(
                 f"The model is this run folder's own {own}. "
                 "Give the new run its own trainer.experiment_name or trainer.default_local_dir."
@@ -90,16 +97,17 @@ class RunArchive:
         samples = {kind: self.samples_of(kind, earlier) for kind in SAMPLE_KEYS}
         if not entries:
             return None
-        aside = self._new_place()
+        target = self._new_archive_folder()
         for kind, files in samples.items():
-            _move_into(aside / kind, files)
+            _move_into(target / kind, files)
         for entry in reversed(entries):  # config.yaml goes last, since it marks the rest as a run's
-            entry.rename(aside / entry.name)
-        return aside
+            entry.rename(target / entry.name)
+        return target
 
     def samples_of(self, kind: str, earlier: dict[str, Any] | None) -> list[Path]:
-        """The files that are to move with the earlier run. Those of any other run are not this one's to touch."""
-        ours, inside = self._samples.get(kind), self._path / kind
+        """Returns the sample files of the earlier run in this folder. Raises if the samples belong to another run."""
+        ours = self._samples.get(kind)
+        inside = self._path / kind
         theirs = set() if earlier is None else {inside, sample_folders(earlier).get(kind)}
         if ours not in theirs and _samples_in(ours):
             raise UserError(

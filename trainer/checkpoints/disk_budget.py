@@ -63,7 +63,7 @@ class DiskBudget:
         return (2 if awaits_best else 1) * self._model_bytes + _SMALL_FILES
 
     def _recovery_checkpoints_to_come(self) -> int:
-        """Two exist at once, since the old one goes only when the new one is whole."""
+        """Two exist at once, since the old one is deleted only when the new one is complete."""
         if not self._trainer.autosave_minutes:
             return 0
         return 1 if self._store.recovery_steps() else 2

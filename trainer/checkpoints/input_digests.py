@@ -18,12 +18,12 @@ from workers.model.loading import fingerprint, open_critic, open_model
 from workers.roles.hosted import Roles
 
 _WEIGHT_FILES = (".safetensors", ".bin")
-_BLOCKS_A_FILE = 256
+_BLOCKS_PER_FILE = 256
 _BLOCK_BYTES = 4096
 
 
 def identify_inputs(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> Identity:
-    """Leaves out the trained models, whose fingerprints the workers take as they load them.
+    """Returns digests of the run's data and other inputs. The workers add the models' fingerprints as they load them.
 
     `reward_columns` are the columns of the data that the reward takes as arguments.
     """
@@ -47,16 +47,16 @@ def model_fingerprints(roles: Roles) -> dict[str, str]:
 
 def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> dict[str, str]:
     tokenizer = inputs.chat_tokenizer.tokenizer
-    digests = {"the tokenizer or its chat template": _of_values([tokenizer.get_vocab(), tokenizer.chat_template])}
+    digests = {"the tokenizer or its chat template": _hash_values([tokenizer.get_vocab(), tokenizer.chat_template])}
     if path := settings.custom_reward_function.path:
-        digests[REWARD_FILE] = _of_code([path])
+        digests[REWARD_FILE] = _hash_code([path])
     if settings.trainer.plugins:
-        digests["the plugins with rewards" if REWARDS else PLUGINS] = _of_code(settings.trainer.plugins)
+        digests["the plugins with rewards" if REWARDS else PLUGINS] = _hash_code(settings.trainer.plugins)
     if inputs.graders:
-        digests["the rewards that the data sources pick"] = _of_values(_rows_by_grader(inputs))
+        digests["the rewards that the data sources pick"] = _hash_values(_rows_by_grader(inputs))
     for column in reward_columns:
         values = [prompts.column_digests.get(column) for prompts in (inputs.training, inputs.validation)]
-        digests[f"the reward's column {column!r}"] = _of_values(values)
+        digests[f"the reward's column {column!r}"] = _hash_values(values)
     reward_model = inputs.roles.reward_model
     if reward_model and Path(str(reward_model.model_path)).is_absolute():  # else it is a name on the hub
         digests["the reward model"] = _of_weight_files(Path(str(reward_model.model_path)))
@@ -66,30 +66,33 @@ def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collectio
 
 
 def _rows_by_grader(inputs: Inputs) -> Counter[str]:
-    """The names of the data sources are left out, since a file that is renamed may rename its source."""
+    """Counts the rows that each built-in reward scores.
+
+    Source names are left out, since renaming a file may change them.
+    """
     rows = Counter[str]()
     for source, grader in inputs.graders.items():
         rows[grader] += inputs.training.data_sources[source] + inputs.validation.data_sources[source]
     return rows
 
 
-def _of_values(values: Any) -> str:
+def _hash_values(values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
-def _of_code(locations: Iterable[str]) -> str:
-    """Covers the user's modules that the files import. Neither their names nor their line endings count."""
+def _hash_code(locations: Iterable[str]) -> str:
+    """Hashes the files and the user's modules that they import. File names and line endings are ignored."""
     files = [file for location in locations for file in source_files(location)]
     contents = (file.read_bytes().replace(b"\r\n", b"\n") for file in files)
-    return _of_values(sorted(hashlib.sha256(content).hexdigest() for content in contents))
+    return _hash_values(sorted(hashlib.sha256(content).hexdigest() for content in contents))
 
 
 def _of_weight_files(folder: Path) -> str:
-    """Reads evenly spaced blocks of each file, which is quick for a model of any size."""
+    """Hashes evenly spaced blocks of each weight file, which is quick for a model of any size."""
     digest = hashlib.sha256()
     for path in sorted(path for path in folder.iterdir() if path.suffix in _WEIGHT_FILES):
         with path.open("rb") as file:
             size = path.stat().st_size
-            for offset in range(0, size, max(size // _BLOCKS_A_FILE, _BLOCK_BYTES)):
+            for offset in range(0, size, max(size // _BLOCKS_PER_FILE, _BLOCK_BYTES)):
                 digest.update(os.pread(file.fileno(), _BLOCK_BYTES, offset))
     return digest.hexdigest()

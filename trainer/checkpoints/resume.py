@@ -1,4 +1,4 @@
-"""Compares a launch with the checkpoint that it would go on from."""
+"""Compares a launch with the checkpoint that it would resume from."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,11 +16,16 @@ ADAPTER = "the starting adapter"
 REWARD_FILE = "the reward file"
 PLUGINS = "the plugins"
 
-_AFRESH = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
-_UNLISTED = {f"trainer.{name}" for name in ("resume_mode", "resume_from_path", "default_local_dir", "rollout_data_dir")}
+_NEW_RUN_HINT = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
+_IGNORED_KEYS = {
+    "trainer.resume_mode",
+    "trainer.resume_from_path",
+    "trainer.default_local_dir",
+    "trainer.rollout_data_dir",
+}
 _REWARD_PATH = "custom_reward_function.path"
-# The starts of the keys that change what a held-out reward means.
-_OF_THE_MEASURE = (
+# Prefixes of the keys that change what a held-out reward means.
+_KEYS_THAT_AFFECT_REWARDS = (
     "custom_reward_function.",
     "reward.default",
     "reward.failure_score",
@@ -43,19 +48,25 @@ _VALIDATION_DATA = "the validation data"
 
 
 def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity, total_steps: int) -> None:
-    """What can be refused before a model loads."""
+    """Refuses to resume with other training data, another adapter, other LoRA sizes, or fewer steps than are done.
+
+    These checks need no model, so they run before one loads.
+    """
     if checkpoint.manifest.identity.training_data != identity.training_data:
         raise UserError(
             f"{checkpoint.path} was trained on other data: the rows differ, or which of them are kept, as by "
-            f"data.max_prompt_length or data.train_max_samples.\n{_AFRESH} python -m trainer.export gives its weights."
+            f"data.max_prompt_length or data.train_max_samples.\n{_NEW_RUN_HINT} "
+            "python -m trainer.export gives its weights."
         )
     if ADAPTER in _changed_inputs(checkpoint, identity):
         raise UserError(
             f"{checkpoint.path} was trained from another adapter than the one that is now at "
-            f"{MODEL}.lora_adapter_path.\n{_AFRESH}"
+            f"{MODEL}.lora_adapter_path.\n{_NEW_RUN_HINT}"
         )
     if checkpoint.step > total_steps:
-        raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Lengthen the run.\n{_AFRESH}")
+        raise UserError(
+            f"{checkpoint.path} is past this run's last step, {total_steps}. Lengthen the run.\n{_NEW_RUN_HINT}"
+        )
     changes = _changes(checkpoint, settings)
     models: dict[str, WeightsSettings] = {MODEL: settings.actor_rollout_ref.model}
     if settings.uses_critic and "critic" in checkpoint.manifest.identity.models:
@@ -64,9 +75,12 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity,
         if model.lora_adapter_path:  # it brings its own rank and alpha
             continue
         for name in ("lora_rank", "lora_alpha") if model.uses_lora else ("lora_rank",):
-            if (key := f"{section}.{name}") in changes:
+            key = f"{section}.{name}"
+            if key in changes:
                 old, new = changes[key]
-                raise UserError(f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_AFRESH}")
+                raise UserError(
+                    f"{checkpoint.path} has {key}={old}, and with {new} it is another model.\n{_NEW_RUN_HINT}"
+                )
 
 
 def check_finished(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> None:
@@ -75,12 +89,15 @@ def check_finished(checkpoint: Checkpoint, settings: Settings, identity: Identit
     if changed := [*_changes(checkpoint, settings), *_changed_inputs(checkpoint, identity)]:
         raise UserError(
             f"The run in {checkpoint.path.parent} has finished, so the change to {listing(changed)} would do nothing.\n"
-            f"{_AFRESH} To go on with this one, raise trainer.total_training_steps."
+            f"{_NEW_RUN_HINT} To continue this one, raise trainer.total_training_steps."
         )
 
 
 def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]:
-    """`models` has the digests of the trained ones. Returns the roles that the checkpoint has too."""
+    """Raises if a starting model differs from the checkpoint's. Returns the roles that the checkpoint also has.
+
+    `models` maps each trained role to the fingerprint of its starting weights.
+    """
     stored = checkpoint.manifest.identity.models
     for role, digest in models.items():
         if stored.get(role, digest) != digest:
@@ -88,34 +105,35 @@ def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]
             path = dict(_leaves(checkpoint.manifest.settings))[key]
             raise UserError(
                 f"{checkpoint.path} was trained from another model, {path}. "
-                f"{key} must have those weights, wherever they are now.\n{_AFRESH}"
+                f"{key} must have those weights, wherever they are now.\n{_NEW_RUN_HINT}"
             )
     return [role for role in models if role in stored]
 
 
 def describe_resume(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> str:
+    """Returns the message for a resume, which lists the settings and inputs that have changed."""
     changes = [f"  {key}: {old} -> {new}" for key, (old, new) in _changes(checkpoint, settings).items()]
     changes += [f"  The content of {name}." for name in _changed_inputs(checkpoint, identity)]
-    if changes_the_measure(checkpoint, settings, identity):
-        changes.append("  Held-out rewards will not compare with the earlier ones, so best/ starts afresh.")
+    if changes_reward_meaning(checkpoint, settings, identity):
+        changes.append("  Held-out rewards will not be comparable with the earlier ones, so best/ is reset.")
     if settings.uses_critic and "critic" not in checkpoint.manifest.identity.models:
         changes.append("  The critic is new, and starts from critic.model.path.")
     text = f"Resuming from step {checkpoint.step}, in {checkpoint.path}."
     return "\n".join([f"{text} These have changed since, and apply from here on:", *changes]) if changes else text
 
 
-def changes_the_measure(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> bool:
-    """Whether rewards and lengths from here on would not compare with the checkpoint's."""
+def changes_reward_meaning(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> bool:
+    """Whether the launch changes something that makes its rewards or lengths incomparable with the checkpoint's."""
     if set(_changed_inputs(checkpoint, identity)) - {PLUGINS}:
         return True
     keys = set(_changes(checkpoint, settings))
     if REWARD_FILE in checkpoint.manifest.identity.inputs and REWARD_FILE in identity.inputs:
         keys.discard(_REWARD_PATH)  # the file has only moved
-    return any(key.startswith(_OF_THE_MEASURE) for key in keys)
+    return any(key.startswith(_KEYS_THAT_AFFECT_REWARDS) for key in keys)
 
 
 def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
-    """A coefficient that the launch has changed takes the place of the adapted one."""
+    """Returns the checkpoint's progress. If the launch changes `kl_coef`, the adapted coefficient is dropped."""
     changed = "algorithm.kl_ctrl.kl_coef" in _changes(checkpoint, settings)
     return checkpoint.manifest.progress.model_copy(update={"kl_coefficient": None} if changed else {})
 
@@ -134,16 +152,20 @@ def _changed_inputs(checkpoint: Checkpoint, identity: Identity) -> list[str]:
 
 
 def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any, Any]]:
-    """A setting that is newer than the checkpoint counts as having had its default."""
+    """Maps each changed key to its (old, new) values. A key that the checkpoint lacks had its default."""
     old = flat_settings(Settings()) | dict(_leaves(checkpoint.manifest.settings))
     new = flat_settings(settings)
     return {
         key: (redacted_value(key, old.get(key)), new.get(key))
         for key in old | new
-        if key not in _UNLISTED and not is_same_setting(key, old.get(key), new.get(key))
+        if key not in _IGNORED_KEYS and not is_same_setting(key, old.get(key), new.get(key))
     }
 
 
-def _leaves(tree: Mapping[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields (dotted key, value) for every value in a nested dict."""
     for name, value in tree.items():
-        yield from _leaves(value, f"{above}{name}.") if isinstance(value, dict) else [(above + name, value)]
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value

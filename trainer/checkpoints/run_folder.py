@@ -1,4 +1,4 @@
-"""The run folder: everything that a run leaves behind."""
+"""The run folder, which holds a run's checkpoints, models, metrics and logs."""
 
 import errno
 import fcntl
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class RunFolder:
-    """Held by one run at a time. It goes on with the run that is there, or moves that aside."""
+    """Locks the folder for one run. It resumes the run that is there, or moves that run to earlier/N/."""
 
     start: Checkpoint | None
     _has_begun: bool
@@ -37,16 +37,18 @@ class RunFolder:
         settings: Settings,
         check: Callable[[Checkpoint], None] = lambda _: None,
     ) -> None:
-        """`check` may refuse the checkpoint to start from, and nothing has changed by then."""
+        """`check` may raise to refuse the starting checkpoint. It is called before the folder's run is changed."""
         trainer = settings.trainer
         self._settings = settings
         self.path = run_path(trainer)
-        self.log_path, self.checkpoints = self.path / "log.txt", CheckpointStore(self.path)
+        self.log_path = self.path / "log.txt"
+        self.checkpoints = CheckpointStore(self.path)
         self.metrics = MetricsFile(self.path / "metrics.jsonl")
-        self._samples, self._damaged = sample_folders(trainer.model_dump()), list[Path]()
+        self._samples = sample_folders(trainer.model_dump())
+        self._damaged: list[Path] = []
         self._check = check
         self._rejected: dict[Path, str] = {}  # the damage that workers have found, by the checkpoint's resolved path
-        self.spare_bytes: Callable[[], float] = lambda: math.inf  # the room that the run's result leaves for samples
+        self.spare_bytes: Callable[[], float] = lambda: math.inf  # the disk space that samples may use
         self._archive = RunArchive(self.path, self._samples)
         if len(set(self._samples.values())) < len(self._samples):
             raise UserError("trainer.rollout_data_dir and trainer.validation_data_dir are one folder. Change either.")
@@ -64,11 +66,11 @@ class RunFolder:
 
     @property
     def is_untouched(self) -> bool:
-        """Whether it is still as the run that this one resumes left it."""
-        return self._continues and not self._has_begun
+        """Whether this launch resumes the folder's run and has not changed the folder yet."""
+        return self._resumes_own_run and not self._has_begun
 
     def last_checkpoint(self) -> Checkpoint | None:
-        """For a restart."""
+        """Returns the checkpoint that new workers should load after a restart, or None to start from scratch."""
         if not self._has_begun:
             return self.start
         checkpoint, self._damaged = self.checkpoints.newest(self._open_checkpoint)
@@ -77,7 +79,7 @@ class RunFolder:
         return checkpoint
 
     def fall_back(self, checkpoint: Checkpoint, damage: DamagedCheckpoint) -> Checkpoint | None:
-        """Chooses again, after the workers have found `checkpoint` damaged. Raises if no other may take its place.
+        """Chooses another checkpoint after the workers have found `checkpoint` damaged. Raises if none can replace it.
 
         Nothing in the folder changes here. `rewind` renames the damaged checkpoint once another has loaded.
         """
@@ -87,42 +89,52 @@ class RunFolder:
         self._choose_start()
         return self.start
 
-    def roll_back(self, sound_step: int) -> Checkpoint | None:
-        """Sets aside what came after the last checkpoint up to `sound_step`, and returns that. best/ stays."""
-        kept = max((step for step in self.checkpoints.steps() if step <= sound_step), default=0)
-        # Nothing is known of the run before a checkpoint that the launch names, so that is as far back as it goes.
-        self.start = next((self._open_checkpoint(path) for path in self._named if not kept), None)
+    def roll_back(self, healthy_step: int) -> Checkpoint | None:
+        """Returns the last checkpoint at or before `healthy_step`, and archives everything later. best/ stays."""
+        kept = max((step for step in self.checkpoints.steps() if step <= healthy_step), default=0)
+        # A run that started from trainer.resume_from_path cannot go back further than that checkpoint.
+        self.start = next((self._open_checkpoint(path) for path in self._resume_paths if not kept), None)
         with writing_files(self.path):
-            self._archive.undone_steps(self.start.step if self.start else kept)
+            self._archive.archive_rollback(self.start.step if self.start else kept)
         return self.last_checkpoint()
 
-    def protected(self, sound_steps: Collection[int]) -> set[Path]:
-        """The checkpoints that rotation must leave: one that the launch names, and the last up to each sound step."""
+    def protected(self, healthy_steps: Collection[int]) -> set[Path]:
+        """Returns the checkpoints to keep: `resume_from_path`, and the last one up to each healthy step."""
         steps = self.checkpoints.steps()
-        needed = (max((step for step in steps if step <= sound), default=0) for sound in sound_steps)
-        return self._named | {self.checkpoints.path(step).resolve() for step in needed}
+        needed = (max((step for step in steps if step <= healthy), default=0) for healthy in healthy_steps)
+        return self._resume_paths | {self.checkpoints.path(step).resolve() for step in needed}
 
     def has_finished(self, total_steps: int) -> bool:
-        """A final/ is always of the last checkpoint, since `rewind` moves an earlier one aside."""
-        at_the_end = self._continues and self.start and self.start.step == total_steps == self.checkpoints.steps()[-1]
-        return bool(at_the_end) and (self.path / "final").exists()
+        """Whether the folder's run has reached `total_steps` and written final/.
+
+        final/ always matches the last checkpoint, since `rewind` archives an older one.
+        """
+        if not (self._resumes_own_run and self.start):
+            return False
+        return self.start.step == total_steps == self.checkpoints.steps()[-1] and (self.path / "final").exists()
 
     def rewind(self, progress: Progress, keep_best: bool) -> History:
-        """Makes the folder that of a run which has come as far as `progress`. Returns the metrics up to there."""
+        """Resets the folder to the state of `progress`, archiving what came later.
+
+        Returns the metrics up to that point.
+        """
         with writing_files(self.path):
             self.checkpoints.tidy(self._damaged)
-            self._damaged, self._has_begun = [], True
+            self._damaged = []
+            self._has_begun = True
             self._rejected.clear()  # new checkpoints will have the same paths
-            if not (best := self.path / "best").exists() and (replaced := self.path / "best.replaced").exists():
+            best = self.path / "best"
+            replaced = self.path / "best.replaced"
+            if not best.exists() and replaced.exists():
                 replaced.rename(best)  # a crash came between two renames
-            self._archive.what_follows(progress.step, keep_best)
+            self._archive.archive_after(progress.step, keep_best)
             write_config(self.path, self._settings)
             return self.metrics.keep_before(progress.step + (progress.unvalidated is None))
 
     def write_samples(
         self, kind: Literal["rollouts", "validation"], step: int, records: Iterable[dict[str, Any]]
     ) -> None:
-        """Samples are not worth a run, so a failure is only a warning, and they never take the result's room."""
+        """Writes a step's samples, but never into the space reserved for the model. A failure is only a warning."""
         if kind not in self._samples:
             return
         path = self._samples[kind] / f"{step}.jsonl"
@@ -138,7 +150,7 @@ class RunFolder:
 
     @contextmanager
     def writing_model(self, name: Literal["final", "best"]) -> Iterator[Path]:
-        """The folder appears only when it is whole, and the one that it replaces goes only then."""
+        """Yields a temporary folder for a model. Once the model is complete, it replaces final/ or best/."""
         target, partial, replaced = (self.path / f"{name}{ending}" for ending in ("", ".partial", ".replaced"))
         for leftover in (partial, replaced):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -176,18 +188,20 @@ class RunFolder:
     def _open(self) -> None:
         trainer = self._settings.trainer
         self._has_begun = False
-        self._named: set[Path] = set()
+        self._resume_paths: set[Path] = set()
         if trainer.resume_mode == "resume_path":
-            self._named.add(absolute(trainer.resume_from_path or "").resolve())
+            self._resume_paths.add(absolute(trainer.resume_from_path or "").resolve())
         self._choose_start()
         own = self.start if self.start and self.start.path.parent.samefile(self.path) else None
-        self._continues = bool(own) and not trainer.val_only
-        # wandb cannot take steps back, so going back behind the last checkpoint is a new run there.
+        self._resumes_own_run = bool(own) and not trainer.val_only
+        # wandb cannot overwrite steps, so resuming from before the last checkpoint gets a new run id.
         same_run = (
-            own and self._continues and (trainer.resume_mode == "auto" or own.step >= max(self.checkpoints.steps()))
+            own
+            and self._resumes_own_run
+            and (trainer.resume_mode == "auto" or own.step >= max(self.checkpoints.steps()))
         )
         self.run_id = own.manifest.run_id if own and same_run else uuid.uuid4().hex[:12]
-        if own and self._continues:
+        if own and self._resumes_own_run:
             self.earlier_run = None
             for kind in SAMPLE_KEYS:
                 self._archive.samples_of(kind, stored_trainer_settings(self.path) or own.manifest.settings["trainer"])
@@ -195,29 +209,29 @@ class RunFolder:
             if self.start and (stored_trainer_settings(self.path) or self.checkpoints.steps()):
                 # The run in this folder moves before any worker starts, and must not move for a damaged checkpoint.
                 self.start = self.start.verified()
-            self.earlier_run = self._archive.whole_run(self._settings)
+            self.earlier_run = self._archive.archive_run(self._settings)
             write_config(self.path, self._settings)
 
     def _choose_start(self) -> None:
         trainer = self._settings.trainer
         self.start = None
         if trainer.resume_mode == "resume_path":
-            (named,) = self._named
-            self.start = self._own_since(trainer.resume_from_path) or self._open_checkpoint(named)
-        elif trainer.resume_mode == "auto":  # a validation alone reads the training run's
+            (named,) = self._resume_paths
+            self.start = self._latest_resumed_from(trainer.resume_from_path) or self._open_checkpoint(named)
+        elif trainer.resume_mode == "auto":  # a val_only run reads the training run's checkpoints
             store = CheckpointStore(absolute(trainer.default_local_dir))
             self.start, self._damaged = store.newest(self._open_checkpoint)
         if self.start:
             self._check(self.start)
 
     def _open_checkpoint(self, path: Path) -> Checkpoint:
-        """Leaves the shard files for the workers to hash, except under val_only, where each reads all of them."""
+        """Opens a checkpoint. The workers verify its shards, except under `val_only`, where that happens here."""
         if path.resolve() in self._rejected:
             raise DamagedCheckpoint(self._rejected[path.resolve()])
         return Checkpoint.open(path) if self._settings.trainer.val_only else Checkpoint.open_lazily(path)
 
-    def _own_since(self, named: str | None) -> Checkpoint | None:
-        """The folder's last checkpoint, if it came of resuming from `named`, as after a requeue."""
+    def _latest_resumed_from(self, named: str | None) -> Checkpoint | None:
+        """Returns the folder's last checkpoint if its run was itself resumed from `named`, as after a requeued job."""
         try:
             last, damaged = self.checkpoints.newest(self._open_checkpoint)
         except UserError as error:

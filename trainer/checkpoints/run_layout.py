@@ -19,7 +19,7 @@ SAMPLE_KEYS = {"rollouts": "rollout_data_dir", "validation": "validation_data_di
 
 
 def run_path(trainer: TrainerSettings) -> Path:
-    """A validation alone goes inside a training run's folder, and does not take its place."""
+    """Returns the run folder. A `val_only` run uses a subfolder if a training run is there, so as not to replace it."""
     path = absolute(trainer.default_local_dir)
     earlier = stored_trainer_settings(path)
     trained_here = (earlier and not earlier.get("val_only")) or CheckpointStore(path).steps()
@@ -27,7 +27,7 @@ def run_path(trainer: TrainerSettings) -> Path:
 
 
 def check_run_path(trainer: TrainerSettings) -> None:
-    """What can be refused before anything starts."""
+    """Refuses a run folder that Ray would delete, or one that has checkpoints that rlcore did not write."""
     path = absolute(trainer.default_local_dir)
     if "working_dir_files" in path.parts and "runtime_resources" in path.parts:
         raise UserError(
@@ -44,7 +44,10 @@ def write_config(folder: Path, settings: Settings) -> None:
 
 
 def stored_settings(folder: Path) -> Settings:
-    """The defaults, if the folder has none. Secrets are redacted, also those that an earlier release stored."""
+    """Reads the folder's config.yaml with secrets redacted, or returns the defaults if there is no such file.
+
+    Earlier releases stored some secrets, and those are redacted too.
+    """
     try:
         tree = yaml.safe_load((folder / "config.yaml").read_bytes())
         check_tree_size(tree)
@@ -58,7 +61,7 @@ def stored_settings(folder: Path) -> Settings:
 
 
 def stored_trainer_settings(folder: Path) -> dict[str, Any] | None:
-    """None if no run wrote the folder."""
+    """Returns the `trainer` section of the folder's config.yaml, or None if no run wrote the folder."""
     try:
         text = (folder / "config.yaml").read_text(encoding="utf-8")
         return dict(yaml.safe_load(text)["trainer"]) if text.startswith(_HEADER) else None

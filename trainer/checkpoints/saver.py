@@ -1,4 +1,4 @@
-"""Saves checkpoints, while training goes on if the workers have room for a copy of their state."""
+"""Saves checkpoints. Training continues during a save if the workers have room for a copy of their state."""
 
 import logging
 import shutil
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Saver:
-    """One save is under way at a time. If the disk refuses one, the run warns and continues."""
+    """Writes one checkpoint at a time. If a write fails, the run warns and continues."""
 
     def __init__(
         self,
@@ -35,12 +35,12 @@ class Saver:
         settings: Settings,
         schedule: SaveSchedule,
         disk: DiskBudget,
-        sound_steps: Callable[[], set[int]],
+        healthy_steps: Callable[[], set[int]],
         timed: Stopwatch,
     ) -> None:
         """Each checkpoint gets `manifest`, with its own progress and files.
 
-        `sound_steps` gives the steps that a rollback may return to, whose checkpoints must stay.
+        `healthy_steps` gives the steps that a rollback may return to, whose checkpoints must stay.
         """
         self._workers = workers
         self._folder = folder
@@ -48,10 +48,10 @@ class Saver:
         self._manifest = manifest
         self._tokenizer = tokenizer
         self._settings = settings.trainer
-        self._patience = settings.actor_rollout_ref.nccl_timeout
+        self._timeout_seconds = settings.actor_rollout_ref.nccl_timeout
         self._schedule = schedule
         self._disk = disk
-        self._sound_steps = sound_steps
+        self._healthy_steps = healthy_steps
         self._timed = timed
         self._writing: Future[str | None] | None = None
 
@@ -68,7 +68,7 @@ class Saver:
             yield
 
     def save_before_exit(self, progress: Progress) -> None:
-        """For a run that was told to stop. Raises if the step could not be saved."""
+        """Saves the last completed step of a run that is stopping, and waits for it. Raises if the save fails."""
         if progress.step == 0:
             return
         self.wait()
@@ -80,7 +80,7 @@ class Saver:
         if progress.step not in self._store.steps():
             raise UserError(f"The run could not save step {progress.step} before it stopped.")
         logger.info(
-            f"Saved in {self._store.path(progress.step)}. {self._settings.resuming_command} goes on from there."
+            f"Saved in {self._store.path(progress.step)}. {self._settings.resuming_command} resumes from there."
         )
 
     def save_after_error(self, progress: Progress, is_mid_update: bool) -> None:
@@ -88,19 +88,19 @@ class Saver:
         if not self._schedule.autosaves or progress.step == 0:
             return
         if is_mid_update:
-            obstacle = f"the error came in the middle of the update of step {progress.step + 1}"
+            reason = f"the error came in the middle of the update of step {progress.step + 1}"
         elif not self._workers.is_idle():
-            obstacle = "some workers are still waiting for the one that failed"
+            reason = "some workers are still waiting for the one that failed"
         else:
             try:
                 self.save_before_exit(progress)
                 return
             except Exception as error:
-                obstacle = first_line(error).rstrip(".")
+                reason = first_line(error).rstrip(".")
         self.settle()
         steps = self._store.steps()
         last = f"The last checkpoint is of step {steps[-1]}." if steps else "There is no checkpoint."
-        logger.warning(f"no new checkpoint was written: {obstacle}. {last}")
+        logger.warning(f"no new checkpoint was written: {reason}. {last}")
 
     @contextmanager
     def _saving(self, progress: Progress, is_last: bool) -> Iterator[None]:
@@ -112,12 +112,12 @@ class Saver:
         with self._timed("save_checkpoint"):
             self.wait()
             manifest = self._manifest_to_write(progress, is_last)
-            may_go_on = manifest is None or self._workers.call(TrainingWorker.stage_checkpoint)
+            can_keep_training = manifest is None or self._workers.call(TrainingWorker.stage_checkpoint)
         yield
         if manifest is None:
             return
         self._writing = in_background(self._write, manifest)
-        if not may_go_on:
+        if not can_keep_training:
             with self._timed("save_checkpoint"):
                 self.wait()
         self._schedule.note_save(seconds_waited=time.monotonic() - start)
@@ -138,32 +138,35 @@ class Saver:
         return self._manifest.model_copy(update={"progress": progress, "recovery": recovery})
 
     def wait(self) -> None:
+        """Waits for the save in progress, and warns if it failed. Raises `WorkersLost` if it hangs."""
         if self._writing:
-            if not self._has_ended(self._writing):
+            if not self._wait_while_growing(self._writing):
                 raise WorkersLost(
-                    f"the checkpoint's files have not grown for {self._patience} s: the disk or a worker hangs."
+                    f"the checkpoint's files have not grown for {self._timeout_seconds} s: the disk or a worker hangs."
                 )
-            fault, self._writing = self._writing.result(), None
-            if fault:
-                logger.warning(fault)
+            failure = self._writing.result()
+            self._writing = None
+            if failure:
+                logger.warning(failure)
 
     def settle(self) -> None:
-        """Waits, whatever comes of it, so that nothing touches the folder after this."""
+        """Waits for the save in progress and ignores its result, so that nothing writes to the folder afterwards."""
         if self._writing:
-            self._has_ended(self._writing)
+            self._wait_while_growing(self._writing)
 
-    def _has_ended(self, writing: Future[str | None]) -> bool:
-        """Waits for as long as the files grow."""
+    def _wait_while_growing(self, writing: Future[str | None]) -> bool:
+        """Waits for as long as the checkpoint's files keep growing. Returns whether the write has ended."""
         written = None
-        while not wait([writing], self._patience).done:
-            earlier, written = written, self._store.unfinished_bytes()
+        while not wait([writing], self._timeout_seconds).done:
+            earlier = written
+            written = self._store.unfinished_bytes()
             if written == earlier:
                 return False
             logger.info(f"Waiting for a checkpoint, of which {written / GIB:.3g} GiB is written.")
         return True
 
     def _write(self, manifest: Manifest) -> str | None:
-        """Returns what kept the checkpoint from being written."""
+        """Writes and commits a checkpoint, and deletes old ones. Returns a warning if any of that failed."""
         progress = manifest.progress
         free = None
         try:
@@ -175,12 +178,13 @@ class Saver:
                     self._folder.metrics.flush()
                     self._store.commit(unfinished, manifest.model_copy(update={"files": files}))
                 finally:
-                    free = shutil.disk_usage(self._store.folder).free  # before the unfinished files go
-            self._store.rotate(self._settings.checkpoints_kept, self._folder.protected(self._sound_steps()))
+                    free = shutil.disk_usage(self._store.folder).free  # before the unfinished files are removed
+            self._store.rotate(self._settings.checkpoints_kept, self._folder.protected(self._healthy_steps()))
         except (UserError, OSError) as error:
             cause = "the disk is full" if free is not None and free < 2**20 else first_line(error)
             if progress.step in self._store.steps():
-                return f"the checkpoint of step {progress.step} is whole, but the folder was not tidied: {cause}."
-            last = f"That of step {steps[-1]} is whole" if (steps := self._store.steps()) else "There is no other"
+                return f"the checkpoint of step {progress.step} is complete, but the cleanup after it failed: {cause}."
+            steps = self._store.steps()
+            last = f"The checkpoint of step {steps[-1]} is intact" if steps else "There is no other"
             return f"the checkpoint of step {progress.step} was not written to {self._store.folder}: {cause}. {last}."
         return None

@@ -1,4 +1,4 @@
-"""The checkpoints of one run folder. Each has its name only while it is whole."""
+"""The checkpoints of one run folder. A checkpoint gets its `global_step_N` name only once it is complete."""
 
 import logging
 import re
@@ -27,11 +27,12 @@ class CheckpointStore:
         return self.folder / f"global_step_{step}"
 
     def steps(self) -> list[int]:
-        """In rising order."""
+        """Returns the steps that have a checkpoint, in ascending order."""
         names = (_NAME.fullmatch(path.name) for path in self.folder.glob("global_step_*"))
         return sorted(int(name[1]) for name in names if name)
 
     def refuse_foreign(self) -> None:
+        """Raises if the folder has a checkpoint that rlcore did not write."""
         for path in self.folder.glob("global_step_*"):
             if _NAME.fullmatch(path.name) and not is_ours(path):
                 raise UserError(not_ours(path))
@@ -40,25 +41,26 @@ class CheckpointStore:
         self, open_checkpoint: Callable[[Path], Checkpoint] = Checkpoint.open
     ) -> tuple[Checkpoint | None, list[Path]]:
         """Returns the last checkpoint that opens, and the damaged ones after it. It is an error if all are damaged."""
-        faults: dict[Path, str] = {}
+        errors: dict[Path, str] = {}
         for step in reversed(self.steps()):
             try:
                 checkpoint = open_checkpoint(self.path(step))
-            except DamagedCheckpoint as fault:
-                faults[self.path(step)] = str(fault)
+            except DamagedCheckpoint as error:
+                errors[self.path(step)] = str(error)
                 continue
-            for fault_text in faults.values():
-                logger.warning(f"{fault_text} Falling back to the checkpoint of step {step}.")
-            return checkpoint, list(faults)
-        if faults:
-            remedy = "No checkpoint is whole. Restore one, or start afresh with trainer.resume_mode=disable."
-            raise UserError("\n".join([*faults.values(), remedy]))
+            for message in errors.values():
+                logger.warning(f"{message} Falling back to the checkpoint of step {step}.")
+            return checkpoint, list(errors)
+        if errors:
+            remedy = "No checkpoint is intact. Restore one, or start over with trainer.resume_mode=disable."
+            raise UserError("\n".join([*errors.values(), remedy]))
         return None, []
 
     def tidy(self, damaged: Collection[Path]) -> None:
-        """Clears the way for the saves to come. What is damaged is kept, under another name."""
+        """Renames the `damaged` checkpoints and deletes unfinished ones, so that later saves can use their names."""
         for path in damaged:
-            path.rename(next(p for n in count(1) if not (p := path.with_name(f"{path.name}.damaged-{n}")).exists()))
+            candidates = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
+            path.rename(next(candidate for candidate in candidates if not candidate.exists()))
         for path in self.folder.glob(f"global_step_*{_UNFINISHED}"):
             logger.warning(f"{path.name} was never finished, and is removed.")
             shutil.rmtree(path, ignore_errors=True)
@@ -66,7 +68,7 @@ class CheckpointStore:
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
-        """A folder to fill and `commit`. Whatever is left of it afterwards is removed."""
+        """Yields a temporary folder to fill and `commit`. It is removed if it was not committed."""
         unfinished = self.folder / f"global_step_{step}{_UNFINISHED}"
         try:
             unfinished.mkdir(exist_ok=True)
@@ -82,12 +84,15 @@ class CheckpointStore:
         return total
 
     def commit(self, unfinished: Path, manifest: Manifest) -> None:
-        """`manifest` has the workers' own files, which are on the disk already. The others are added here."""
+        """Writes the manifest, flushes the files to disk, and gives the folder its final name.
+
+        `manifest` lists the files that the workers have written and flushed. The remaining files are added to it here.
+        """
         paths = {path.relative_to(unfinished).as_posix(): path for path in unfinished.rglob("*") if path.is_file()}
         small = {name: path for name, path in paths.items() if name not in manifest.files}
         files = manifest.files | {name: describe_file(path) for name, path in small.items()}
-        whole = manifest.model_copy(update={"files": dict(sorted(files.items()))})
-        (unfinished / MANIFEST).write_text(whole.to_json(), encoding="utf-8")
+        complete = manifest.model_copy(update={"files": dict(sorted(files.items()))})
+        (unfinished / MANIFEST).write_text(complete.to_json(), encoding="utf-8")
         for path in {*small.values(), unfinished / MANIFEST, *(path.parent for path in paths.values()), unfinished}:
             flush_to_disk(path)
         unfinished.rename(self.path(manifest.progress.step))
@@ -95,11 +100,11 @@ class CheckpointStore:
         self._point_to_latest()
 
     def recovery_steps(self) -> list[int]:
-        """The steps of the recovery checkpoints, in rising order."""
+        """The steps of the recovery checkpoints, in ascending order."""
         return [step for step in self.steps() if self._is_recovery(step)]
 
     def regular_steps(self) -> list[int]:
-        """The steps of the other checkpoints, in rising order."""
+        """The steps of the other checkpoints, in ascending order."""
         return [step for step in self.steps() if not self._is_recovery(step)]
 
     def rotate(self, keep: int | None, protected: Collection[Path]) -> None:
@@ -119,7 +124,7 @@ class CheckpointStore:
             return False
 
     def _point_to_latest(self) -> None:
-        """For the user's scripts. The folders' names are what a resume goes by."""
+        """Writes the last step to a text file for the user's scripts. A resume uses the folder names instead."""
         if steps := self.steps():
             replace_text(self.folder / LATEST, str(steps[-1]))
         else:

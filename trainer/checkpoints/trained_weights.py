@@ -10,7 +10,7 @@ from workers.roles.validation import TrainedWeights
 
 
 def weights_to_validate(settings: Settings, checkpoint: Checkpoint | None) -> TrainedWeights | None:
-    """The newest weights of the run that the launch names: its final/ or `checkpoint`. None stands for the model."""
+    """Returns the run's newest weights, from final/ or from `checkpoint`. None means the starting model."""
     from_checkpoint = TrainedWeights.of_checkpoint(checkpoint) if checkpoint else None
     folder = absolute(settings.trainer.default_local_dir)
     if settings.trainer.resume_mode != "auto" or stored_trainer_settings(folder) is None:

@@ -1,4 +1,4 @@
-"""Figures that describe a validation, for each data source, under verl's names."""
+"""Validation metrics for each data source, under verl's names."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,45 +9,47 @@ from statistics import fmean, pstdev
 from rlcore.rewards.failures import failure_share
 from rlcore.sample_statistics import best_of, majority, standard_error, worst_of
 from rlcore.types import Episode, Grade, Metrics
-from trainer.observability.metrics import cut_off_share, grader_errors, part_means
+from trainer.observability.metrics import grader_errors, part_means, truncated_share
 
 
 def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Every prompt has the same number of samples, which follow one another."""
+    """Returns the `val-core/` and `val-aux/` metrics. Each prompt must have the same number of consecutive episodes."""
     by_source = defaultdict(list)
     for episode in episodes:
         by_source[episode.task.data_source].append(episode)
     return {
         f"val-{'core' if is_core else 'aux'}/{source}/{name}": value
-        for source, members in by_source.items()
-        for name, value, is_core in _figures(members)
+        for source, source_episodes in by_source.items()
+        for name, value, is_core in _source_metrics(source_episodes)
     }
 
 
 def _accuracy_among_others(grade: Grade) -> float:
-    """Where other results have an `acc` and this one has none, its score counts only between 0 and 1."""
+    """Returns a grade's `acc`. If it has none while other grades do, returns its score clamped to [0, 1]."""
     return grade.accuracy if "acc" in grade.parts else min(max(grade.accuracy, 0.0), 1.0)
 
 
-def _figures(members: list[Episode]) -> Iterator[tuple[str, float, bool]]:
-    """Each one's name and value, and whether it is among the few that verl calls core."""
-    yield "reward/errors", grader_errors(members), False
-    yield "reward/error_share", failure_share(members), False
-    if grader_errors(members) == len(members):  # their scores are all stand-ins
+def _source_metrics(source_episodes: list[Episode]) -> Iterator[tuple[str, float, bool]]:
+    """Yields (name, value, is_core) for one data source. Core metrics are those that verl puts under `val-core/`."""
+    yield "reward/errors", grader_errors(source_episodes), False
+    yield "reward/error_share", failure_share(source_episodes), False
+    if grader_errors(source_episodes) == len(source_episodes):  # every score is only the failure score
         return
-    groups = [[episode.grade for episode in group] for _, group in groupby(members, attrgetter("group"))]
-    n, parts = len(groups[0]), part_means(members)
+    by_group = groupby(source_episodes, attrgetter("group"))
+    groups = [[episode.grade for episode in group] for _, group in by_group]
+    n = len(groups[0])
+    parts = part_means(source_episodes)
     sizes = [k for k in range(2, n + 1) if k == n or k.bit_count() == 1]
-    has_answers = "wrong_format" in parts or any(episode.grade.answer is not None for episode in members)
+    has_answers = "wrong_format" in parts or any(episode.grade.answer is not None for episode in source_episodes)
 
     series = {"reward": [[grade.score for grade in group] for group in groups]}
     if "acc" in parts:
         series["acc"] = [[_accuracy_among_others(grade) for grade in group] for group in groups]
-    headline = "acc" if "acc" in series else "reward"
+    main_metric = "acc" if "acc" in series else "reward"
     for name, values in series.items():
         means = list(map(fmean, values))
         yield f"{name}/mean@{n}", fmean(means), True
-        if name != headline:  # where verl has it
+        if name != main_metric:  # verl logs it under val-aux/
             yield f"{name}/mean@{n}", fmean(means), False
         if len(groups) > 1:
             yield f"{name}/stderr@{n}", standard_error(means), False
@@ -55,13 +57,17 @@ def _figures(members: list[Episode]) -> Iterator[tuple[str, float, bool]]:
             yield f"{name}/std@{n}", fmean(map(pstdev, values)), False
         if n > 1 and has_answers:
             answers = ([grade.answer for grade in group] for group in groups)
-            yield f"{name}/maj@{n}/mean", fmean(map(majority, values, answers)), name == headline
+            yield f"{name}/maj@{n}/mean", fmean(map(majority, values, answers)), name == main_metric
         for k in sizes:
-            yield f"{name}/best@{k}/mean", fmean(best_of(group, k) for group in values), name == headline and k == n
+            is_core = name == main_metric and k == n
+            yield f"{name}/best@{k}/mean", fmean(best_of(group, k) for group in values), is_core
             yield f"{name}/worst@{k}/mean", fmean(worst_of(group, k) for group in values), False
     passes = [[float(grade.accuracy >= 1) for grade in group] for group in groups]
-    yield from ((f"{headline}/pass@{k}", fmean(best_of(group, k) for group in passes), k == n) for k in sizes)
+    for k in sizes:
+        yield f"{main_metric}/pass@{k}", fmean(best_of(group, k) for group in passes), k == n
 
-    yield from ((f"{name}/mean@{n}", mean, False) for name, mean in parts.items() if name not in series)
-    yield f"response_length/mean@{n}", fmean(len(episode.sampled_ids) for episode in members), False
-    yield f"cut_off/mean@{n}", cut_off_share(members), False
+    for name, mean in parts.items():
+        if name not in series:
+            yield f"{name}/mean@{n}", mean, False
+    yield f"response_length/mean@{n}", fmean(len(episode.sampled_ids) for episode in source_episodes), False
+    yield f"cut_off/mean@{n}", truncated_share(source_episodes), False

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class Validator:
-    """Every validation draws with the same seeds, so that two differ by the model alone."""
+    """Generates and grades answers to the held-out prompts, with fixed seeds so that only the model varies."""
 
     def __init__(
         self,
@@ -37,11 +37,17 @@ class Validator:
         recorder: Recorder,
         timed: Stopwatch,
     ) -> None:
-        self._collector, self._prompts, self._spec = collector, prompts, spec
-        self._recorder, self._timed = recorder, timed
+        self._collector = collector
+        self._prompts = prompts
+        self._spec = spec
+        self._recorder = recorder
+        self._timed = timed
 
     def validate(self, step: int, required: bool = False) -> Metrics:
-        """If every grade fails, that is an error before training or if `required`, and otherwise a warning."""
+        """Returns the validation metrics.
+
+        If every grade fails, it raises at step 0 or if `required`, and otherwise warns.
+        """
         prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
         try:
             with self._timed("testing"):
@@ -49,15 +55,17 @@ class Validator:
         except NoGrades as error:
             if required or step == 0:
                 raise
-            logger.warning(f"step {step} has no validation. {error}")  # not worth the training so far
-            return {f"val-aux/{source}/reward/error_share": 1.0 for source in {p.data_source for p in prompts.values()}}
+            logger.warning(f"step {step} has no validation. {error}")  # stopping would waste the training so far
+            sources = {task.data_source for task in prompts.values()}
+            return {f"val-aux/{source}/reward/error_share": 1.0 for source in sources}
         for source, cause in ungraded_sources(episodes).items():
-            logger.warning(f"held-out {source} has no figures: every grade failed, one since {cause}")
+            logger.warning(f"held-out {source} has no metrics: every grade failed, one since {cause}")
         self._recorder.record_validation(step, episodes)
         return validation_metrics(episodes)
 
 
 def validation_steps(settings: Settings, last_step: int) -> set[int]:
+    """Returns the steps after which the run validates. Step 0 stands for before training."""
     trainer = settings.trainer
     if not settings.data.val_files:
         return set()
@@ -66,30 +74,37 @@ def validation_steps(settings: Settings, last_step: int) -> set[int]:
 
 
 class BestModel:
-    """Goes by the mean over data sources of the held-out reward. Of equals, the earliest stays.
+    """Keeps in best/ the model with the highest held-out reward, averaged over data sources.
 
-    A validation with too many failed grades does not count.
+    On a tie the earlier model stays. A validation with too many failed grades does not count.
     """
 
     def __init__(self, folder: RunFolder, save: Callable[[Path], None], settings: TrainerSettings) -> None:
-        """A model that is in best/ already is the one to beat."""
-        self._folder, self._save = folder, save
+        """If best/ already has a model, its reward is the one to beat."""
+        self._folder = folder
+        self._save = save
         self._wanted = settings.save_best and settings.test_freq > 0
         self.step: int | None = None
         self.reward = -math.inf
         self.failure_share = 0.0
         self.uncounted = 0  # validations with too many failed grades
         with suppress(FileNotFoundError, ValueError):
-            figures = json.loads((folder.path / "best/validation.json").read_bytes())
-            self.step, self.reward = figures["step"], fmean(mean_rewards(figures).values())
-            self.failure_share = held_out_failure_share(figures) or 0.0
+            metrics = json.loads((folder.path / "best/validation.json").read_bytes())
+            self.reward = fmean(mean_rewards(metrics).values())
+            self.step = metrics["step"]
+            self.failure_share = held_out_failure_share(metrics) or 0.0
 
     def offer(self, step: int, metrics: Metrics) -> None:
-        if held_out_reward(metrics) is None:
+        """Saves the current model to best/ if its validation `metrics` are the best so far."""
+        held_out = held_out_reward(metrics)
+        if held_out is None:
             self.uncounted += 1
-        if self._wanted and (held_out := held_out_reward(metrics)) and held_out[0] > self.reward:
+            return
+        reward, _ = held_out
+        if self._wanted and reward > self.reward:
             with self._folder.writing_model("best") as target:
                 self._save(target)
                 (target / "validation.json").write_text(metrics_line(step, metrics), encoding="utf-8")
-            self.step, self.reward = step, held_out[0]
+            self.step = step
+            self.reward = reward
             self.failure_share = held_out_failure_share(metrics) or 0.0

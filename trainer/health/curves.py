@@ -1,4 +1,4 @@
-"""A run's metrics so far, by name."""
+"""The history of each metric in a run, as the detectors and the report read it."""
 
 import math
 import re
@@ -8,11 +8,16 @@ from statistics import fmean
 
 from rlcore.types import History, Metrics
 
-HELD_OUT, HELD_OUT_ERROR = "held-out reward", "held-out reward's standard error"
-CHANGED = "training/conditions_changed"  # at a step whose figures do not compare with the earlier ones
-SCORE, LENGTH, CUT_OFF = "training reward", "response_length/mean", "response_length/clip_ratio"
-REPEATING, TIED = "health/repetition_share", "health/tied_share"
-FAILURE_SHARE, HELD_OUT_FAILURE_SHARE = "reward/error_share", "held-out share of failed grades"
+HELD_OUT = "held-out reward"
+HELD_OUT_ERROR = "held-out reward's standard error"
+CHANGED = "training/conditions_changed"  # marks a step whose metrics are not comparable with earlier ones
+SCORE = "training reward"
+LENGTH = "response_length/mean"
+TRUNCATED = "response_length/clip_ratio"
+REPEATING = "health/repetition_share"
+TIED = "health/tied_share"
+FAILURE_SHARE = "reward/error_share"
+HELD_OUT_FAILURE_SHARE = "held-out share of failed grades"
 MOST_FAILURES = 0.05  # above this share of failed grades, a reward says little about the model
 _UNKNOWN = 1e30  # a standard error that makes every difference noise
 _MEAN_REWARD = re.compile(r"val-core/(.+)/reward/mean@(\d+)", re.DOTALL)
@@ -20,7 +25,7 @@ _PART = re.compile(r"reward/(.+)/mean", re.DOTALL)
 
 
 def mean_rewards(metrics: Metrics) -> dict[tuple[str, int], float]:
-    """Of a validation, by data source and samples a prompt."""
+    """Returns a validation's mean rewards, keyed by (data source, samples per prompt)."""
     matches = (_MEAN_REWARD.fullmatch(name) for name in metrics if name.startswith("val-core/"))
     return {(match[1], int(match[2])): metrics[match[0]] for match in matches if match}
 
@@ -41,7 +46,7 @@ def held_out_reward(metrics: Metrics) -> tuple[float, float] | None:
     rewards = mean_rewards(metrics)
     if not rewards or len(rewards) < sum(name.endswith("/reward/errors") for name in metrics):
         return None
-    # A source of one prompt has its other figures, and no standard error.
+    # A source of one prompt has its other metrics, and no standard error.
     errors = (
         metrics.get(
             f"val-aux/{source}/reward/stderr@{n}", math.inf if f"val-aux/{source}/reward/errors" in metrics else 0
@@ -57,9 +62,9 @@ class Curve:
 
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
-    peak: int = 0  # the place of the earliest highest value
+    peak: int = 0  # the index of the earliest highest value
     lowest: float = math.inf
-    lowest_stretch: float = math.inf  # of the means of four steps, counted off from the first
+    lowest_window_mean: float = math.inf  # the lowest mean over consecutive blocks of four steps
 
     def add(self, step: int, value: float) -> None:
         if self.values and value > self.values[self.peak]:
@@ -69,15 +74,15 @@ class Curve:
         if value < self.lowest:
             self.lowest = value
         if not len(self.values) % 4:
-            self.lowest_stretch = min(self.lowest_stretch, sum(self.values[-4:]) / 4)
+            self.lowest_window_mean = min(self.lowest_window_mean, sum(self.values[-4:]) / 4)
 
     @property
     def highest(self) -> float:
         return self.values[self.peak]
 
     @property
-    def opening(self) -> list[float]:
-        """The run's own start."""
+    def first_values(self) -> list[float]:
+        """The values of the run's first quarter, at least 2 and at most 10. Later values are compared with these."""
         return self.values[: max(2, min(10, len(self.values) // 4))]
 
 
@@ -89,13 +94,15 @@ def comparable(history: History) -> History:
 class Curves:
     def __init__(self, history: Iterable[tuple[int, Metrics]] = ()) -> None:
         self.by_name: dict[str, Curve] = {}
-        self.parts: dict[str, Curve] = {}  # of the reward
-        self.step, self.latest = 0, Metrics()
+        self.parts: dict[str, Curve] = {}  # the curves of the reward's components
+        self.step = 0
+        self.latest = Metrics()
         for step, metrics in history:
             self.add(step, metrics)
 
     def add(self, step: int, metrics: Metrics) -> None:
-        self.step, self.latest = step, dict(metrics)
+        self.step = step
+        self.latest = dict(metrics)
         if (held_out := held_out_reward(metrics)) and math.isfinite(held_out[0]):
             self.latest[HELD_OUT], self.latest[HELD_OUT_ERROR] = held_out
         if (share := held_out_failure_share(metrics)) is not None:
@@ -104,13 +111,17 @@ class Curves:
         self.latest[SCORE] = metrics.get("filter_groups/score_mean", metrics.get("critic/score/mean", math.nan))
         for name, value in self.latest.items():
             if math.isfinite(value):
-                (self.by_name.get(name) or self._open(name)).add(step, value)
+                (self.by_name.get(name) or self._new_curve(name)).add(step, value)
 
     def now(self, *names: str) -> Curve | None:
-        """The first of these that has a value at the last step."""
-        return next((c for name in names if (c := self.by_name.get(name)) and c.steps[-1] == self.step), None)
+        """Returns the curve of the first of these metrics that has a value at the last step, or None."""
+        for name in names:
+            curve = self.by_name.get(name)
+            if curve and curve.steps[-1] == self.step:
+                return curve
+        return None
 
-    def _open(self, name: str) -> Curve:
+    def _new_curve(self, name: str) -> Curve:
         curve = self.by_name[name] = Curve()
         if part := _PART.fullmatch(name):
             self.parts[part[1]] = curve

@@ -1,4 +1,4 @@
-"""The detectors whose findings never end a run, and the list of all. Each judges the curves' last step."""
+"""The detectors that only warn, and the list of all detectors. Each checks the last step of the curves."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,15 +9,18 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 from rlcore.types import History
 from trainer.health.collapse import repetition, reward_has_risen, reward_range, truncation, validation_drop
-from trainer.health.curves import CHANGED, CUT_OFF, HELD_OUT, LENGTH, SCORE, TIED, Curve, Curves, comparable
+from trainer.health.curves import CHANGED, HELD_OUT, LENGTH, SCORE, TIED, TRUNCATED, Curve, Curves, comparable
 from trainer.health.failed_grades import failed_grades
 from trainer.health.finding import Finding
 
-_DEAD_STEPS, _TIED_STEPS, _NEARLY_ALL = 20, 10, 0.95
-_NO_REWARDS = ("wrong_format", "overlong_reward", "reward_model_truncated")  # rlcore's own, and 0 when all is well
+_DEAD_STEPS = 20
+_TIED_STEPS = 10
+_NEARLY_ALL = 0.95
+_DIAGNOSTIC_PARTS = ("wrong_format", "overlong_reward", "reward_model_truncated")  # normally 0
 
 
 def dead_reward(curves: Curves, _: Settings) -> Iterator[Finding]:
+    """Detects a reward, or a component of it, that has been constant for many steps."""
     if (score := curves.now(SCORE)) and _is_dead(score):
         text = f"the reward has been {score.values[-1]:g} for {_DEAD_STEPS} steps, so nothing is learned."
         yield _finding(curves, "dead_reward", f"{text} {_why_no_reward(curves)}")
@@ -26,20 +29,24 @@ def dead_reward(curves: Curves, _: Settings) -> Iterator[Finding]:
         is_copy = name == "acc" and (
             "accuracy" in curves.parts or curve.values[-1] == curves.latest.get("critic/score/mean")
         )
-        if curve.steps[-1] == curves.step and _is_dead(curve) and name not in _NO_REWARDS and not is_copy:
+        if curve.steps[-1] == curves.step and _is_dead(curve) and name not in _DIAGNOSTIC_PARTS and not is_copy:
             text = f"the reward's part {name!r} has been {curve.values[-1]:g} for {_DEAD_STEPS} steps."
             cause = "Likely every answer passes it. Make it stricter, or take it out of reward.weights."
             if curve.values[-1] <= 0:
                 cause = (
-                    "Likely no answer has the form that it looks for, or the chat template writes the opening of that "
+                    "Likely no answer has the form that it looks for, or the chat template writes the start of that "
                     "form into the prompt. Try it on the sample, and ask for the form in data.system_prompt."
                 )
             yield _finding(curves, "dead_reward", f"{text} {cause}", subject=name)
 
 
 def no_signal(curves: Curves, _: Settings) -> Iterator[Finding]:
+    """Detects that nearly all groups tie, so that they give no gradient."""
     curve = curves.now("filter_groups/dropped_share", TIED)
-    if not curve or len(curve.values) < _TIED_STEPS or (share := fmean(curve.values[-_TIED_STEPS:])) < _NEARLY_ALL:
+    if not curve or len(curve.values) < _TIED_STEPS:
+        return
+    share = fmean(curve.values[-_TIED_STEPS:])
+    if share < _NEARLY_ALL:
         return
     score = curves.by_name.get(SCORE)
     if score and _is_mastered(curves):
@@ -55,10 +62,12 @@ def no_signal(curves: Curves, _: Settings) -> Iterator[Finding]:
 
 
 def entropy(curves: Curves, _: Settings) -> Iterator[Finding]:
+    """Detects an entropy collapse or explosion."""
     curve = curves.now("actor/token_entropy", "actor/entropy")
     if not curve or len(curve.values) < 5:
         return
-    start, now = fmean(curve.opening), fmean(curve.values[-3:])
+    start = fmean(curve.first_values)
+    now = fmean(curve.values[-3:])
     change = f"the entropy of a token has gone from {start:.3g} at the start to {now:.3g}."
     if now < min(start / 20, 0.05) and not _is_mastered(curves):
         yield _finding(
@@ -79,23 +88,31 @@ def entropy(curves: Curves, _: Settings) -> Iterator[Finding]:
 
 
 def kl_spike(curves: Curves, settings: Settings) -> Iterator[Finding]:
-    name = next((n for n in ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl") if curves.now(n)), None)
-    if not name or len((curve := curves.by_name[name]).values) < 2:
+    """Detects a KL divergence far above that of the recent steps."""
+    candidates = ("actor/kl_loss", "actor/reward_kl_penalty", "actor/ppo_kl")
+    name = next((metric for metric in candidates if curves.now(metric)), None)
+    if not name:
+        return
+    curve = curves.by_name[name]
+    if len(curve.values) < 2:
         return
     is_sum = name == "actor/kl_loss" and settings.actor_rollout_ref.actor.loss_agg_mode.endswith("sum")
     tokens = max(curves.latest.get(LENGTH, 1), 1) if is_sum else 1
     # It starts from 0, so at first only a very large one is a spike.
-    least, now = (0.1 if len(curve.values) > 5 else 2) * tokens, abs(curve.values[-1])
-    if now > least and now > 5 * (before := max(map(abs, curve.values[-21:-1]))):
+    threshold = (0.1 if len(curve.values) > 5 else 2) * tokens
+    now = abs(curve.values[-1])
+    before = max(map(abs, curve.values[-21:-1]))
+    if now > threshold and now > 5 * before:
         yield _finding(
             curves,
             "kl_spike",
-            f"{name} leapt to {now:.3g}, from at most {before:.3g} in the steps before. An update moved the model "
+            f"{name} jumped to {now:.3g}, from at most {before:.3g} in the steps before. An update moved the model "
             f"far. Lower {ACTOR}.optim.lr or {ACTOR}.ppo_epochs, or raise {ACTOR}.ppo_mini_batch_size.",
         )
 
 
 def grad_spike(curves: Curves, _: Settings) -> Iterator[Finding]:
+    """Detects a gradient that is not finite, or whose norm is far above the recent ones."""
     remedy = (
         "The likely cause is a reward far from the others, or a token that the model found all but impossible. Check "
         f"critic/score/max and the step's rollouts, and lower {ACTOR}.grad_clip or {ACTOR}.optim.lr if it returns."
@@ -110,12 +127,14 @@ def grad_spike(curves: Curves, _: Settings) -> Iterator[Finding]:
 
 
 def engine_mismatch(curves: Curves, settings: Settings) -> Iterator[Finding]:
+    """Detects a gap between the engine's and the trainer's log-probs that rounding does not explain."""
     roles = settings.actor_rollout_ref
     name = "pipeline/probe_logprobs_diff_mean" if settings.lags else "training/rollout_logprobs_diff_mean"
     if not (curve := curves.now(name)):
         return
-    gap, float32 = curve.values[-1], roles.rollout.dtype == roles.actor.fsdp_config.dtype == "float32"
-    if gap > 0.1 or (gap > 1e-3 and (float32 or gap > 10 * max(curve.opening))):
+    gap = curve.values[-1]
+    float32 = roles.rollout.dtype == roles.actor.fsdp_config.dtype == "float32"
+    if gap > 0.1 or (gap > 1e-3 and (float32 or gap > 10 * max(curve.first_values))):
         remedy = f"Set {MODEL}.fp32_output_layer=true"
         if not settings.correction.rollout_is:
             remedy += ", or algorithm.rollout_correction.rollout_is=token"
@@ -129,13 +148,21 @@ def engine_mismatch(curves: Curves, settings: Settings) -> Iterator[Finding]:
 
 
 DETECTORS: tuple[Callable[[Curves, Settings], Iterator[Finding]], ...] = (
-    *(failed_grades, dead_reward, no_signal, entropy, kl_spike, grad_spike, engine_mismatch),
-    *(repetition, truncation, validation_drop),
+    failed_grades,
+    dead_reward,
+    no_signal,
+    entropy,
+    kl_spike,
+    grad_spike,
+    engine_mismatch,
+    repetition,
+    truncation,
+    validation_drop,
 )
 
 
 def detect(curves: Curves, settings: Settings) -> list[Finding]:
-    """What holds at the last step, whether or not it is new."""
+    """Returns every finding that applies at the last step, including those that were reported before."""
     return [finding for detector in DETECTORS for finding in detector(curves, settings)]
 
 
@@ -147,7 +174,10 @@ class Replay:
 
 
 def replay(history: History, settings: Settings) -> Replay:
-    curves, first, standing = Curves(), dict[tuple[str, str, bool], Finding](), set[str]()
+    """Runs the detectors over a finished history, step by step, as the monitor would have."""
+    curves = Curves()
+    first: dict[tuple[str, str, bool], Finding] = {}
+    standing: set[str] = set()
     for step, metrics in history:
         curves = Curves() if CHANGED in metrics else curves
         curves.add(step, metrics)
@@ -155,8 +185,8 @@ def replay(history: History, settings: Settings) -> Replay:
         first = {finding.topic: finding for finding in found} | first
         unjudged = set() if curves.now(HELD_OUT) else standing & {"validation_drop"}
         standing = unjudged | {finding.kind for finding in found if finding.collapse}
-    whole = curves if len(comparable(history)) == len(history) else Curves(history)
-    return Replay(whole, sorted(first.values(), key=lambda finding: finding.step), standing)
+    all_curves = curves if len(comparable(history)) == len(history) else Curves(history)
+    return Replay(all_curves, sorted(first.values(), key=lambda finding: finding.step), standing)
 
 
 def _finding(curves: Curves, kind: str, message: str, subject: str = "") -> Finding:
@@ -164,7 +194,7 @@ def _finding(curves: Curves, kind: str, message: str, subject: str = "") -> Find
 
 
 def _is_dead(curve: Curve) -> bool:
-    """One that has risen to its highest, and stays there, has been learned."""
+    """Whether a reward has been constant for many steps, other than by rising to its maximum and staying there."""
     last = curve.values[-1]
     is_flat = all(math.isclose(value, last) for value in reversed(curve.values[-_DEAD_STEPS:]))
     is_learned = math.isclose(last, curve.highest) and not math.isclose(last, curve.lowest)
@@ -172,7 +202,7 @@ def _is_dead(curve: Curve) -> bool:
 
 
 def _is_mastered(curves: Curves) -> bool:
-    """Ties and low entropy are what success looks like."""
+    """Whether the reward has risen to near its maximum, in which case ties and low entropy are expected."""
     if not reward_has_risen(curves):
         return False
     lowest, highest = reward_range(curves)
@@ -180,8 +210,8 @@ def _is_mastered(curves: Curves) -> bool:
 
 
 def _why_no_reward(curves: Curves) -> str:
-    if (share := curves.latest.get(CUT_OFF, 0)) > 0.5:
-        return f"{share:.0%} of the answers are cut off, likely before their result. Raise data.max_response_length."
+    if (share := curves.latest.get(TRUNCATED, 0)) > 0.5:
+        return f"{share:.0%} of the answers are truncated, likely before their result. Raise data.max_response_length."
     if (share := curves.latest.get("reward/wrong_format/mean", 0)) > 0.5:
         return f"The reward finds no answer in {share:.0%} of the samples. Ask for its format in data.system_prompt."
     return (

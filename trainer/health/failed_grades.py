@@ -25,10 +25,10 @@ def failed_grades(curves: Curves, _: Settings) -> Iterator[Finding]:
 
 
 def percent(share: float) -> str:
-    """A share above 0 is never shown as 0."""
+    """Formats a nonzero share as a percentage of at least 0.1%, so that it never reads as 0."""
     return f"{max(share, 0.001):.1%}"
 
 
 def beside_reward(share: float) -> str:
-    """The words that follow a reward, of whose grades `share` failed. Empty if none did."""
+    """Returns the note on failed grades to print after a reward, or an empty string if `share` is 0."""
     return f" (failed grades {percent(share)})" if share else ""

@@ -1,4 +1,4 @@
-"""A finding, and findings.jsonl, which has one a line."""
+"""A finding is a problem that a detector has noticed. findings.jsonl stores one on each line."""
 
 from pathlib import Path
 
@@ -15,24 +15,26 @@ class Finding(BaseModel):
 
     step: int
     kind: str
-    message: str  # the figures, the likely cause and what to change
-    subject: str = ""  # where a kind may be found of several things
+    message: str  # the numbers, the likely cause and what to change
+    subject: str = ""  # tells apart findings of one kind, such as two components of a reward
     collapse: bool = False
     sound_until: int | None = None  # for a collapse, the last step whose weights showed no sign of it
     sample: str | None = None
-    rollback: int | None = None  # the number of the one that it led to, which undid its step
+    rollback: int | None = None  # the number of the rollback that this finding caused, if any
 
     @property
     def topic(self) -> tuple[str, str, bool]:
-        """Each is told once."""
+        """Identifies the problem, so that it is reported only once."""
         return self.kind, self.subject, self.collapse
 
 
 def read_findings(folder: Path) -> list[Finding]:
-    path, findings = folder / FINDINGS, []
+    path = folder / FINDINGS
+    findings = []
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
-            findings += [Finding.model_validate_json(line)] if line.strip() else []
+            if line.strip():
+                findings.append(Finding.model_validate_json(line))
         except ValidationError:
             raise UserError(
                 f"Line {number} of {path} is not a finding as JSON in UTF-8. Correct or remove it."
@@ -41,5 +43,6 @@ def read_findings(folder: Path) -> list[Finding]:
 
 
 def write_findings(folder: Path, findings: list[Finding]) -> None:
+    text = "".join(f"{finding.model_dump_json(exclude_defaults=True)}\n" for finding in findings)
     with writing_files(folder / FINDINGS):
-        replace_text(folder / FINDINGS, "".join(f"{f.model_dump_json(exclude_defaults=True)}\n" for f in findings))
+        replace_text(folder / FINDINGS, text)

@@ -1,4 +1,4 @@
-"""Runs the detectors after each step, tells of what is new, and decides what a collapse leads to."""
+"""Runs the detectors after each step, reports new findings, and stops or rolls back a run that collapses."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from rlcore.errors import RunStopped
 from rlcore.repetition import loops
 from rlcore.settings.schema import Settings
 from rlcore.types import Episode, History, Metrics
-from trainer.health.collapse import sound_steps
+from trainer.health.collapse import healthy_steps
 from trainer.health.curves import CHANGED, Curves, comparable
 from trainer.health.detectors import detect
 from trainer.health.finding import Finding, read_findings, write_findings
@@ -21,7 +21,8 @@ from trainer.wording import count, shorten
 
 logger = logging.getLogger(__name__)
 
-_SHOWN_BY = {
+# For each kind of finding, whether an episode is an example of it that can be shown to the user.
+_IS_EXAMPLE = {
     "repetition": lambda episode: loops(episode.sampled_ids),
     "truncation": lambda episode: episode.truncated,
     "failed_grades": lambda episode: episode.grade.error is not None,
@@ -30,12 +31,14 @@ _SHOWN_BY = {
 
 
 class Collapsed(RunStopped):
-    """The run is to be saved, and to stop."""
+    """Saves a checkpoint and stops the run, because it has collapsed."""
 
 
 class RollBack(Exception):
+    """Restarts the run from its last healthy checkpoint, at a lower learning rate."""
+
     def __init__(self, step: int) -> None:
-        self.step = step  # the last that was sound
+        self.step = step  # the last healthy step
 
 
 class Monitor:
@@ -43,10 +46,12 @@ class Monitor:
         self._settings = settings
         self._folder = folder
         self._tracking = tracking
-        self.sound_steps: set[int] = set()  # those that a rollback may return to
-        self._curves, self.findings, self.rollbacks = Curves(), read_findings(folder), 0
+        self.healthy_steps: set[int] = set()  # those that a rollback may return to
+        self._curves = Curves()
+        self.findings = read_findings(folder)
+        self.rollbacks = 0
         self._samples: Sequence[Episode] = []
-        self._changed = False
+        self._conditions_changed = False
         self._stall_guard = StallGuard()
 
     @property
@@ -54,74 +59,90 @@ class Monitor:
         return self._settings.health.lr_factor**self.rollbacks
 
     def start(self, progress: Progress, history: History, conditions_changed: bool) -> None:
-        """At the run's start, and each time that it goes back to a checkpoint."""
-        self._curves, self._changed = Curves([] if conditions_changed else comparable(history)), conditions_changed
-        self.findings = [f for f in self.findings if f.rollback or (history and f.step <= history[-1][0])]
-        self.rollbacks = max([progress.rollbacks, *(f.rollback or 0 for f in self.findings)])
+        """Call at the start of the run, and each time that it returns to a checkpoint."""
+        self._curves = Curves([] if conditions_changed else comparable(history))
+        self._conditions_changed = conditions_changed
+        self.findings = [
+            finding for finding in self.findings if finding.rollback or (history and finding.step <= history[-1][0])
+        ]
+        self.rollbacks = max([progress.rollbacks, *(finding.rollback or 0 for finding in self.findings)])
         write_findings(self._folder, self.findings)
-        self._note_sound_steps()
+        self._update_healthy_steps()
         if self.rollbacks:
             after = count(self.rollbacks, "rollback")
             logger.info(f"After {after}, the actor's learning rate is {self.lr_scale:g} times the set one.")
-        if self._settings.health.action != "warn" and (ending := self._judge()):  # as after a stop
-            raise ending
+        if self._settings.health.action != "warn":
+            stop_reason = self._run_detectors()  # the run may have been saved in a collapsed state
+            if stop_reason:
+                raise stop_reason
 
     def measure(self, samples: StepEpisodes) -> Metrics:
-        """Comes before the step's `watch`."""
-        self._samples, changed, self._changed = samples.reported, self._changed, False
-        return health_metrics(samples, self._settings) | ({CHANGED: 1} if changed else {})
+        """Returns the health metrics of a step's samples. Call it before `watch` for the same step."""
+        self._samples = samples.reported
+        conditions_changed = self._conditions_changed
+        self._conditions_changed = False
+        metrics = health_metrics(samples, self._settings)
+        if conditions_changed:
+            metrics[CHANGED] = 1
+        return metrics
 
     def watch(self, step: int, metrics: Metrics) -> Exception | None:
-        """Returns what ends this stretch of the run, if anything does."""
+        """Checks a step's metrics. Returns the exception that should stop or roll back the run, or None."""
         self._curves.add(step, metrics)
-        self._note_sound_steps()
-        return self._judge() or self._stall_guard.check(step, metrics)
+        self._update_healthy_steps()
+        return self._run_detectors() or self._stall_guard.check(step, metrics)
 
-    def _judge(self) -> Exception | None:
-        found, health = detect(self._curves, self._settings), self._settings.health
+    def _run_detectors(self) -> Exception | None:
+        found = detect(self._curves, self._settings)
+        health = self._settings.health
         collapses = [finding.kind for finding in found if finding.collapse and health.action != "warn"]
         rolls_back = bool(collapses) and health.action == "rollback" and self.rollbacks < health.max_rollbacks
-        told = {finding.topic for finding in self.findings if not finding.rollback}
+        reported = {finding.topic for finding in self.findings if not finding.rollback}
         for finding in found:
             if rolls_back and finding.collapse:
                 self.findings = [
-                    f for f in self.findings if f.rollback or (f.step, f.topic) != (finding.step, finding.topic)
+                    old
+                    for old in self.findings
+                    if old.rollback or (old.step, old.topic) != (finding.step, finding.topic)
                 ]
-                self._tell(finding.model_copy(update={"rollback": self.rollbacks + 1}))
-            elif finding.topic not in told:
-                self._tell(finding)
+                self._report(finding.model_copy(update={"rollback": self.rollbacks + 1}))
+            elif finding.topic not in reported:
+                self._report(finding)
         if not collapses:
             return None
-        sound = min(sound_steps(self._curves)[kind] for kind in collapses)
-        return RollBack(sound) if rolls_back else self._stop(collapses, sound)
+        healthy_step = min(healthy_steps(self._curves)[kind] for kind in collapses)
+        return RollBack(healthy_step) if rolls_back else self._stop(collapses, healthy_step)
 
     def record(self, finding: Finding) -> None:
         self.findings.append(finding)
         write_findings(self._folder, self.findings)
         self._tracking.tell(finding.step, finding.kind, _describe(finding))
 
-    def _tell(self, finding: Finding) -> None:
-        shows = _SHOWN_BY.get(finding.kind, lambda _: False)
+    def _report(self, finding: Finding) -> None:
+        is_example = _IS_EXAMPLE.get(finding.kind, lambda _: False)
         is_of_training = finding.topic[:2] != ("failed_grades", "validation")
-        if is_of_training and (sample := next(filter(shows, self._samples), None)):
+        if is_of_training and (sample := next(filter(is_example, self._samples), None)):
             finding = finding.model_copy(update={"sample": shorten(sample.text, 600)})
         if finding.collapse:
-            finding = finding.model_copy(update={"sound_until": sound_steps(self._curves)[finding.kind]})
+            finding = finding.model_copy(update={"sound_until": healthy_steps(self._curves)[finding.kind]})
         self.record(finding)
         logger.info(f"{'Collapse' if finding.collapse else 'Finding'}: {_describe(finding)}")
 
-    def _note_sound_steps(self) -> None:
+    def _update_healthy_steps(self) -> None:
         if self._settings.health.action != "warn":
-            self.sound_steps = set(sound_steps(self._curves).values())
+            self.healthy_steps = set(healthy_steps(self._curves).values())
 
-    def _stop(self, collapses: list[str], sound: int) -> Collapsed:
-        health, step, kinds = self._settings.health, self._curves.step, " and ".join(collapses)
+    def _stop(self, collapses: list[str], healthy_step: int) -> Collapsed:
+        health = self._settings.health
+        step = self._curves.step
+        kinds = " and ".join(collapses)
         why = "health.action=stop" if health.action == "stop" else f"health.max_rollbacks={health.max_rollbacks}"
+        options = "With health.action=warn it would continue from here."
+        if health.action == "stop":
+            options += " With rollback it would go back, at a lower learning rate."
         return Collapsed(
-            f"the run has collapsed at step {step}, by {kinds}, and {why} ends it. It was sound up to step {sound}.\n"
-            "With health.action=warn it would go on from here."
-            + " With rollback it would go back, at a lower learning rate."
-            * (health.action == "stop")
+            f"the run has collapsed at step {step}, by {kinds}, and {why} ends it. "
+            f"It was healthy up to step {healthy_step}.\n{options}"
         )
 
 

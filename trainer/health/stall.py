@@ -10,7 +10,7 @@ MOST_STALLED_STEPS = 20
 
 
 class Stalled(RunStopped):
-    """The run is to be saved, and to stop."""
+    """Saves a checkpoint and stops the run, because its steps no longer change the model."""
 
 
 class StallGuard:
@@ -32,7 +32,6 @@ def _cause_of_stall(metrics: Metrics) -> str | None:
             f"{ACTOR}.fsdp_config.dtype=float32."
         )
     if metrics.get("training/masked_share") == 1:
-        return (
-            "Every sample was cut off and masked. Raise data.max_response_length, or set algorithm.cut_off.mask=false."
-        )
+        "Every sample was truncated and masked. "
+        "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
     return None

@@ -11,7 +11,8 @@ from rlcore.types import Episode
 from trainer.wording import excerpt
 
 ANSWERS = "answers.json"
-_PROMPTS, _CHARACTERS = 6, 3000
+_MOST_PROMPTS = 6
+_MOST_CHARACTERS = 3000
 
 
 class Answer(BaseModel):
@@ -22,16 +23,16 @@ class Answer(BaseModel):
     grade_failed: bool = False
 
 
-class Followed(BaseModel):
+class TrackedPrompt(BaseModel):
     question: str
     expected: str
     answers: list[Answer] = []  # the first, and the latest
 
 
-_FILE = TypeAdapter(list[Followed])
+_FILE = TypeAdapter(list[TrackedPrompt])
 
 
-def read_answers(folder: Path) -> list[Followed]:
+def read_answers(folder: Path) -> list[TrackedPrompt]:
     try:
         return _FILE.validate_json((folder / ANSWERS).read_bytes())
     except FileNotFoundError:
@@ -41,27 +42,29 @@ def read_answers(folder: Path) -> list[Followed]:
 
 
 class Answers:
-    """Follows the first prompts that it is shown."""
+    """Tracks the first few prompts that it sees, and keeps the earliest and the latest answer to each."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._followed = folder, {entry.question: entry for entry in read_answers(folder)}
+        self._folder = folder
+        self._tracked = {entry.question: entry for entry in read_answers(folder)}
 
-    def note(self, step: int, firsts: Sequence[Episode]) -> None:
-        for episode in firsts:
-            question = excerpt(episode.task.question, _CHARACTERS)
-            if question not in self._followed and len(self._followed) < _PROMPTS:
-                self._followed[question] = Followed(
+    def note(self, step: int, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            question = excerpt(episode.task.question, _MOST_CHARACTERS)
+            if question not in self._tracked and len(self._tracked) < _MOST_PROMPTS:
+                self._tracked[question] = TrackedPrompt(
                     question=question, expected=excerpt(str(episode.task.ground_truth), 200)
                 )
-            if entry := self._followed.get(question):
+            if entry := self._tracked.get(question):
                 answer = Answer(
                     step=step,
-                    text=excerpt(episode.text, _CHARACTERS),
+                    text=excerpt(episode.text, _MOST_CHARACTERS),
                     score=episode.grade.score,
                     cut_off=episode.truncated,
                     grade_failed=bool(episode.grade.error),
                 )
-                entry.answers = [*(first for first in entry.answers[:1] if first.step < step), answer]
+                earliest = [first for first in entry.answers[:1] if first.step < step]
+                entry.answers = [*earliest, answer]
 
     def write(self) -> None:
-        replace_text(self._folder / ANSWERS, _FILE.dump_json(list(self._followed.values())).decode())
+        replace_text(self._folder / ANSWERS, _FILE.dump_json(list(self._tracked.values())).decode())

@@ -1,4 +1,4 @@
-"""What the user sees, and the log that keeps it along with everything else."""
+"""The console that the user sees, and log.txt, which has the same text plus the output of libraries and workers."""
 
 import io
 import os
@@ -23,7 +23,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;]*m")  # Ray and other libraries colour what th
 
 
 class Log(io.TextIOBase):
-    """Holds its text back until there is a run folder for it. Like the screen, it gets no secret and no escape."""
+    """The stream behind log.txt. It buffers until the run folder exists, and strips secrets and escape codes."""
 
     def __init__(self) -> None:
         self._target: TextIO = io.StringIO()
@@ -38,13 +38,13 @@ class Log(io.TextIOBase):
 
     def write(self, text: str) -> int:
         safe_text = printable(_COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
-        with self._lock, suppress(OSError):  # a full disk must not keep its own message from the screen
+        with self._lock, suppress(OSError):  # the error about a full disk must still reach the screen
             self._target.write(safe_text)
         return len(text)
 
 
 class _Screen:
-    """Standard output, where a closed pipe or terminal ends the display and not the run. The log goes on."""
+    """Wraps standard output, so that a closed pipe or terminal stops the display but not the run or its log."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -62,9 +62,9 @@ class _Screen:
 
 
 class Console:
-    """Text from data or a model stays text: it is never read as markup, and cannot steer the terminal.
+    """Prints to the screen and to the log, with secrets removed.
 
-    Secrets are removed from all that it shows.
+    Text from data or a model is never read as markup, and cannot control the terminal.
     """
 
     def __init__(self) -> None:
@@ -105,15 +105,18 @@ class Console:
 
 class ProgressBar:
     def __init__(self, display: Progress, total_steps: int, done: int) -> None:
-        self._display, self._total_steps, self._done = display, total_steps, done
+        self._display = display
+        self._total_steps = total_steps
+        self._done = done
         self._task = display.add_task("steps", total=total_steps, completed=done)
-        self._ends = deque([time.monotonic()], maxlen=21)
+        self._step_end_times = deque([time.monotonic()], maxlen=21)
 
     def advance(self) -> str:
-        """Counts a step. Returns the time left, at the pace of the last 20."""
-        self._ends.append(time.monotonic())
+        """Counts one step. Returns the estimated time left, at the pace of the last 20 steps."""
+        self._step_end_times.append(time.monotonic())
         self._done += 1
-        pace = (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1)
+        end_times = self._step_end_times
+        pace = (end_times[-1] - end_times[0]) / (len(end_times) - 1)
         left = f"{timedelta(seconds=round(pace * (self._total_steps - self._done)))} left"
         self._display.update(self._task, completed=self._done, description=f"steps, {left}")
         return left

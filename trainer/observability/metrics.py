@@ -1,4 +1,4 @@
-"""Figures that describe a training step, under verl's names."""
+"""Metrics that describe a training step, under verl's names."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,9 @@ from trainer.rollout.step_episodes import StepEpisodes
 
 
 def sample_metrics(samples: StepEpisodes) -> Metrics:
-    if not (episodes := samples.reported):
+    """Returns the statistics of a step's episodes: scores, lengths, truncation and reward errors."""
+    episodes = samples.reported
+    if not episodes:
         return samples.metrics
     series: dict[str, Sequence[float]] = {
         "critic/score": [episode.grade.score for episode in episodes],
@@ -26,12 +28,13 @@ def sample_metrics(samples: StepEpisodes) -> Metrics:
         "prompt_length": [len(episode.task.prompt_ids) for episode in episodes],
         "response_length": [len(episode.sampled_ids) for episode in episodes],
     }
-    metrics = {FAILURE_SHARE: failure_share(episodes)} | samples.metrics  # a group filter counts all that it drew
+    # A group filter's own failure share takes precedence, since it also counts the groups that were dropped.
+    metrics = {FAILURE_SHARE: failure_share(episodes)} | samples.metrics
     for name, values in series.items():
         metrics |= spread(name, torch.tensor(values, dtype=torch.float64))
     metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(episodes).items()}
     return metrics | {
-        "response_length/clip_ratio": cut_off_share(episodes),
+        "response_length/clip_ratio": truncated_share(episodes),
         "reward/errors": grader_errors([*episodes, *samples.greedy]),
         "reward/ungraded_samples": len(samples.ungraded),
         "perf/total_num_tokens": sum(series["prompt_length"]) + sum(series["response_length"]),
@@ -39,7 +42,10 @@ def sample_metrics(samples: StepEpisodes) -> Metrics:
 
 
 def health_metrics(samples: StepEpisodes, settings: Settings) -> Metrics:
-    """What the detectors need of the samples. A tie matters only where a group's rewards are compared."""
+    """Returns the shares of repeating samples and of tied groups, which the health detectors read.
+
+    Ties are measured only if the advantage estimator compares rewards within a group.
+    """
     if not samples.trained:
         return {}
     metrics = {REPEATING: fmean(loops(episode.sampled_ids) for episode in samples.trained)}
@@ -53,7 +59,7 @@ def health_metrics(samples: StepEpisodes, settings: Settings) -> Metrics:
 
 
 def critic_metrics(batch: Batch) -> Metrics:
-    """Of the values from before the step's updates."""
+    """Returns statistics of the critic's values and returns, from before the step's updates."""
     values, returns = (batch.columns[name][batch.loss_mask] for name in ("values", "returns"))
     metrics = spread("critic/values", values) | spread("critic/returns", returns)
     if len(values) > 1:
@@ -62,12 +68,18 @@ def critic_metrics(batch: Batch) -> Metrics:
 
 
 def spread(name: str, values: Tensor) -> Metrics:
-    """Of `values` [any], if there are some."""
-    return {f"{name}/{figure}": float(getattr(values, figure)()) for figure in ("mean", "max", "min") if len(values)}
+    """Returns the mean, max and min of `values` under the prefix `name`, or nothing if there are no values."""
+    if len(values) == 0:
+        return {}
+    return {
+        f"{name}/mean": float(values.mean()),
+        f"{name}/max": float(values.max()),
+        f"{name}/min": float(values.min()),
+    }
 
 
 def part_means(episodes: Sequence[Episode]) -> Metrics:
-    """Each over the samples that have the part."""
+    """Returns the mean of each reward component, over the episodes that have that component."""
     parts = defaultdict(list)
     for episode in episodes:
         for name, value in episode.grade.parts.items():
@@ -75,7 +87,7 @@ def part_means(episodes: Sequence[Episode]) -> Metrics:
     return {name: fmean(values) for name, values in parts.items()}
 
 
-def cut_off_share(episodes: Sequence[Episode]) -> float:
+def truncated_share(episodes: Sequence[Episode]) -> float:
     return fmean(episode.truncated for episode in episodes)
 
 

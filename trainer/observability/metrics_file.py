@@ -1,4 +1,4 @@
-"""metrics.jsonl: one flat object a step."""
+"""Reads and writes metrics.jsonl, which has one flat JSON object for each step."""
 
 import json
 import math
@@ -27,21 +27,24 @@ class MetricsFile:
             flush_to_disk(self._path)
 
     def read(self) -> History:
-        """A last line that a crash left unfinished is passed over."""
-        history, lines = [], self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
+        """Returns each step with its metrics. A last line that a crash left unfinished is skipped."""
+        history = []
+        lines = self._path.read_bytes().splitlines(keepends=True) if self._path.exists() else []
         for number, line in enumerate(lines, 1):
             try:
-                figures = {name: math.nan if value is None else value for name, value in json.loads(line).items()}
-                metrics_line(step := int(figures.pop("step")), figures)  # fails on what is not a number
-                history.append((step, figures))
+                metrics = {name: math.nan if value is None else value for name, value in json.loads(line).items()}
+                step = int(metrics.pop("step"))
+                metrics_line(step, metrics)  # raises if a value is not a number
+                history.append((step, metrics))
             except (ValueError, KeyError, AttributeError, TypeError):
                 if line.strip() and line.endswith((b"\n", b"\r")):
                     raise UserError(
-                        f"Line {number} of {self._path} is not a step's figures as JSON in UTF-8. Correct or remove it."
+                        f"Line {number} of {self._path} is not a step's metrics as JSON in UTF-8. Correct or remove it."
                     ) from None
         return history
 
     def keep_before(self, next_step: int) -> History:
+        """Deletes the lines from `next_step` on, and returns the remaining history."""
         history = [(step, metrics) for step, metrics in self.read() if step < next_step]
         if self._path.exists():
             replace_text(self._path, "".join(metrics_line(*entry) for entry in history))

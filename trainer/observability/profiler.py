@@ -21,7 +21,7 @@ class Profiler:
     settings: TrainerSettings
     folder: Path
     driver: Spans
-    groups: Callable[[], Mapping[str, WorkerGroup]]  # those that are up, by what their workers are called
+    groups: Callable[[], Mapping[str, WorkerGroup]]  # returns the running worker groups, by name
 
     @contextmanager
     def __call__(self, step: int) -> Iterator[None]:
@@ -38,22 +38,26 @@ class Profiler:
         yield
         spans = {"driver": self.driver.stop()}
         for name, group in self.groups().items():
-            spans |= {f"{name} {rank}": its for rank, its in enumerate(group.stop_trace())}
-        with writing_files(path := self.folder / f"step_{step}.json"):
+            spans |= {f"{name} {rank}": worker_spans for rank, worker_spans in enumerate(group.stop_trace())}
+        path = self.folder / f"step_{step}.json"
+        with writing_files(path):
             path.write_text(json.dumps({"traceEvents": list(_events(spans))}), encoding="utf-8")
         logger.info(f"The trace of step {step} is in {path}. Open it at https://ui.perfetto.dev")
 
 
 def _events(spans: Mapping[str, list[Span]]) -> Iterator[dict[str, Any]]:
-    """The spans of one track must nest, so one that only overlaps another goes on the next."""
-    origin = min(start for its in spans.values() for _, start, _ in its)
-    for process, (title, its) in enumerate(spans.items(), 1):
+    """Yields the trace events. Spans on one track must nest, so a partial overlap moves to another track."""
+    origin = min(start for process_spans in spans.values() for _, start, _ in process_spans)
+    for process, (title, process_spans) in enumerate(spans.items(), 1):
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": title}}
-        tracks: list[list[int]] = []  # the ends of each one's open spans, outermost first
-        times = [(round(1e6 * (start - origin)), round(1e6 * (end - origin)), name) for name, start, end in its]
+        tracks: list[list[int]] = []  # for each track, the end times of the open spans, outermost first
+        times = [
+            (round(1e6 * (start - origin)), round(1e6 * (end - origin)), name) for name, start, end in process_spans
+        ]
         for start, end, name in sorted(times, key=lambda span: (span[0], -span[1])):
             tracks = [[other for other in ends if other > start] for ends in tracks]
             track = next((at for at, ends in enumerate(tracks) if not ends or end <= ends[-1]), len(tracks))
-            tracks += [[]] * (track == len(tracks))
+            if track == len(tracks):
+                tracks.append([])
             tracks[track].append(end)
             yield {"ph": "X", "name": name, "pid": process, "tid": track + 1, "ts": start, "dur": end - start}

@@ -1,4 +1,4 @@
-"""Tells of each step: on the console, in the run folder and to the trackers."""
+"""Reports each step on the console, in the run folder and to the trackers."""
 
 import logging
 import random
@@ -27,15 +27,16 @@ from trainer.wording import shorten
 
 logger = logging.getLogger(__name__)
 
+# How each metric is formatted in the console's line for a step, and in its line for a validation.
 _STEP_LINE = {
     "response_length/mean": "length {:.1f}",
-    "response_length/clip_ratio": "cut off {:.0%}",
+    "response_length/clip_ratio": "truncated {:.0%}",
     "filter_groups/dropped_share": "groups dropped {:.0%}",
     "actor/entropy": "entropy {:.3f}",
     "actor/kl_loss": "KL {:.4f}",
     "actor/reward_kl_penalty": "KL in reward {:.4f}",
     "actor/grad_norm": "grad norm {:.3g}",
-    "critic/vf_explained_var": "critic explains {:.2f}",
+    "critic/vf_explained_var": "critic explained variance {:.2f}",
     "pipeline/lag_max": "lag up to {:.0f}",
     "timing_s/step": "{:.1f} s",
 }
@@ -44,7 +45,7 @@ _VALIDATION_LINE = {
     "val-aux/{source}/reward/stderr@{n}": " +- {:.3f}",
     "val-core/{source}/acc/mean@{n}": " | accuracy {:.1%}",
     "val-aux/{source}/wrong_format/mean@{n}": " | wrong format {:.1%}",
-    "val-aux/{source}/cut_off/mean@{n}": " | cut off {:.1%}",
+    "val-aux/{source}/cut_off/mean@{n}": " | truncated {:.1%}",
     "val-core/{source}/acc/pass@{n}": " | pass@{n} {:.1%}",
     "val-core/{source}/reward/pass@{n}": " | pass@{n} {:.1%}",
     "val-core/{source}/acc/maj@{n}/mean": " | majority {:.1%}",
@@ -62,53 +63,58 @@ class Recorder:
         settings: Settings,
         total_steps: int,
     ) -> None:
-        self.console, self._folder, self._tracking, self._chat_tokenizer = console, folder, tracking, chat_tokenizer
-        self._settings, self._streams, self._total_steps = settings.trainer, settings.streams, total_steps
+        self.console = console
+        self._folder = folder
+        self._tracking = tracking
+        self._chat_tokenizer = chat_tokenizer
+        self._settings = settings.trainer
+        self._streams = settings.streams
+        self._total_steps = total_steps
         self._validations: dict[int, Sequence[Episode]] = {}  # the first and the latest, by step
-        self._answers, self._validates = (
-            Answers(folder.path),
-            settings.data.val_files and settings.trainer.test_freq > 0,
-        )
+        self._answers = Answers(folder.path)
+        self._validates = settings.data.val_files and settings.trainer.test_freq > 0
 
     def record_samples(self, step: int, episodes: Sequence[Episode]) -> None:
+        """Writes a step's training samples. A run with no validation also keeps a few of them for the report."""
         self._folder.write_samples("rollouts", step, self._records(step, episodes))
         if not self._validates:
             self._answers.note(step, _first_samples(episodes))
 
     def record_validation(self, step: int, episodes: Sequence[Episode]) -> None:
-        """Comes before the step's metrics."""
+        """Writes a validation's samples. Call it before `record_metrics` for the same step."""
         self._folder.write_samples("validation", step, self._records(step, episodes))
         self._validations = dict(list(self._validations.items())[:1]) | {step: episodes}
         if self._validates or self._settings.val_only:
             self._answers.note(step, _first_samples(episodes))
 
     def record_metrics(self, step: int, metrics: Metrics, time_left: str = "") -> None:
-        shown = self._choose(self._validations.get(step, []))
+        """Sends a step's metrics to metrics.jsonl, the trackers and the console, and warns of skipped work."""
+        shown = self._choose_answers_to_log(self._validations.get(step, []))
         self._folder.metrics.append(step, metrics)
-        self._tracking.log(step, metrics, self._table(step, shown))
+        self._tracking.log(step, metrics, self._tracker_table(step, shown))
         if "console" in self._settings.logger:
-            for line in self._lines(step, metrics, time_left):
+            for line in self._console_lines(step, metrics, time_left):
                 self.console.say(line)
             for answer in shown:
-                self._show({step: answer})
+                self._show_prompt_and_answers({step: answer})
         if ungraded := metrics.get("reward/ungraded_samples"):
             logger.warning(
                 f"step {step} did not train on {ungraded} samples, since every grade of their data source failed."
             )
         if metrics.get("training/masked_share") == 1:
             logger.warning(
-                f"every sample of step {step} was cut off and masked, so nothing was learned. "
+                f"every sample of step {step} was truncated and masked, so nothing was learned. "
                 "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
             )
         for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
             if skipped := metrics.get(f"{role}/skipped_updates"):
                 logger.warning(
                     f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
-                    f"skipped. If this goes on, lower {section}.optim.lr or compute in float32."
+                    f"skipped. If this continues, lower {section}.optim.lr or compute in float32."
                 )
 
     def write_report(self, ending: str = "") -> bool:
-        """A report is not worth a run, so a failure is only told."""
+        """Writes report.html and returns whether that worked. A failure is only a warning, so it cannot end the run."""
         try:
             self._answers.write()
             write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
@@ -119,55 +125,58 @@ class Recorder:
         return True
 
     def show_answers(self) -> None:
-        """The first prompts' answers in the first and the last validation, side by side."""
+        """Prints the answers to the first few prompts, from the first and the last validation."""
         if not self._settings.show_answers or not self._validations:
             return
-        firsts = {step: _first_samples(answers) for step, answers in self._validations.items()}
-        for versions in list(zip(*firsts.values(), strict=True))[: self._settings.show_answers]:
-            self._show(dict(zip(firsts, versions, strict=True)))
+        answers_by_step = {step: _first_samples(answers) for step, answers in self._validations.items()}
+        for versions in list(zip(*answers_by_step.values(), strict=True))[: self._settings.show_answers]:
+            self._show_prompt_and_answers(dict(zip(answers_by_step, versions, strict=True)))
         means = []
         for step, episodes in self._validations.items():
             mean = fmean(episode.grade.score for episode in episodes)
             means.append(f"{mean:.3f}{beside_reward(failure_share(episodes))} at step {step}")
         self.console.say(f"\nHeld-out reward: {', '.join(means)}.")
 
-    def _lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
+    def _console_lines(self, step: int, metrics: Metrics, time_left: str) -> Iterator[str]:
+        """Yields the step's line, and then a line for each data source that was validated."""
         label = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps} | " if self._total_steps else ""
-        figures = [form.format(metrics[name]) for name, form in _STEP_LINE.items() if name in metrics]
+        cells = [template.format(metrics[name]) for name, template in _STEP_LINE.items() if name in metrics]
         if share := metrics.get(FAILURE_SHARE):
-            figures.insert(0, f"failed grades {percent(share)}")
+            cells.insert(0, f"failed grades {percent(share)}")
         if "critic/score/mean" in metrics:
-            figures.insert(0, f"reward {metrics['critic/score/mean']:.3f}")
-        if figures:
-            yield label + " | ".join(filter(None, [*figures, time_left]))
+            cells.insert(0, f"reward {metrics['critic/score/mean']:.3f}")
+        if cells:
+            yield label + " | ".join(filter(None, [*cells, time_left]))
         for source, n in mean_rewards(metrics):
-            forms = {name.format(source=source, n=n): form for name, form in _VALIDATION_LINE.items()}
-            core, aux = f"val-core/{source}", f"val-aux/{source}"
-            is_the_score = metrics.get(f"{core}/acc/mean@{n}") == metrics[f"{core}/reward/mean@{n}"]
-            if is_the_score and f"{aux}/wrong_format/mean@{n}" not in metrics:  # and so need not be a share
-                forms = {name: form for name, form in forms.items() if name != f"{core}/acc/mean@{n}"}
-            figures = [form.format(metrics[name], n=n) for name, form in forms.items() if name in metrics]
+            templates = {name.format(source=source, n=n): template for name, template in _VALIDATION_LINE.items()}
+            core = f"val-core/{source}"
+            aux = f"val-aux/{source}"
+            acc_is_score = metrics.get(f"{core}/acc/mean@{n}") == metrics[f"{core}/reward/mean@{n}"]
+            if acc_is_score and f"{aux}/wrong_format/mean@{n}" not in metrics:  # so it may not be a percentage
+                templates = {name: template for name, template in templates.items() if name != f"{core}/acc/mean@{n}"}
+            cells = [template.format(metrics[name], n=n) for name, template in templates.items() if name in metrics]
             if errors := metrics[f"{aux}/reward/errors"]:
-                figures.append(f" | failed grades {errors} ({percent(metrics[f'{aux}/reward/error_share'])})")
-            yield f"{label}held-out {source}: {''.join(figures)}"
+                cells.append(f" | failed grades {errors} ({percent(metrics[f'{aux}/reward/error_share'])})")
+            yield f"{label}held-out {source}: {''.join(cells)}"
 
-    def _choose(self, validation: Sequence[Episode]) -> list[Episode]:
-        """Answers to the same prompts each time."""
+    def _choose_answers_to_log(self, validation: Sequence[Episode]) -> list[Episode]:
+        """Picks `log_val_generations` answers at random, to the same prompts in every validation."""
         answers = _first_samples(validation)
         return random.Random(self._settings.seed).sample(answers, min(self._settings.log_val_generations, len(answers)))
 
-    def _show(self, versions: dict[int, Episode]) -> None:
+    def _show_prompt_and_answers(self, versions: dict[int, Episode]) -> None:
         prompt = next(iter(versions.values())).task
         self.console.say(f"\n{shorten(prompt.question)}  (expected: {shorten(str(prompt.ground_truth))})")
         for step, answer in versions.items():
-            cut = " [cut off]" if answer.truncated else ""
+            truncated = " [truncated]" if answer.truncated else ""
             failed = " [grade failed]" if answer.grade.error else ""
-            self.console.say(f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{cut}{failed}")
+            self.console.say(
+                f"  step {step:<4} reward {answer.grade.score:<4.3g} {shorten(answer.text)}{truncated}{failed}"
+            )
 
-    def _table(self, step: int, answers: Sequence[Episode]) -> list[Sample]:
-        return [
-            record | {"gts": str(record["gts"])} for record in self._records(step, answers)
-        ]  # a column has one type
+    def _tracker_table(self, step: int, answers: Sequence[Episode]) -> list[Sample]:
+        # Ground truths become strings, since a tracker's column must have one type.
+        return [record | {"gts": str(record["gts"])} for record in self._records(step, answers)]
 
     def _records(self, step: int, episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
         """The lines of a samples file: one for each training row. Every row repeats what belongs to its episode."""
@@ -197,8 +206,10 @@ class Recorder:
                     record["pred"] = episode.grade.answer
                 if episode.grade.error:
                     record["grader_error"] = episode.grade.error
-                own = episode.grade.parts | episode.grade.texts
-                yield {f"reward_{name}" if name in record else name: value for name, value in own.items()} | record
+                reward_fields = episode.grade.parts | episode.grade.texts
+                # A reward's field gets a prefix if its name is already taken.
+                renamed = {f"reward_{name}" if name in record else name: value for name, value in reward_fields.items()}
+                yield renamed | record
 
 
 def _first_samples(episodes: Sequence[Episode]) -> list[Episode]:

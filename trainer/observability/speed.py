@@ -1,5 +1,6 @@
-"""A step's speed, beside the least time that its devices could take."""
+"""Measures a step's throughput, and compares its time with the roofline: the least time that the hardware allows."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -21,10 +22,10 @@ class Speedometer:
     rates: roofline.Rates
     models: dict[str, roofline.ModelCost]  # by the role that is trained
     training: Devices
-    workers: int  # any that only generate included
+    workers: int  # all workers, including those that only generate
 
     def measure(self, samples: StepEpisodes, metrics: Metrics) -> Metrics:
-        """`metrics` are the step's, with its timings."""
+        """Returns the step's speed metrics. `metrics` must already have the step's timings."""
         seconds = {
             name.removeprefix("timing_s/"): value for name, value in metrics.items() if name.startswith("timing_s/")
         }
@@ -32,22 +33,38 @@ class Speedometer:
         total = generated + sum(len(episode.task.prompt_ids) for episode in samples.trained)
         tokens = {"gen": generated, **dict.fromkeys(["ref", "values", "update_critic", "update_actor"], total)}
         speeds = {"perf/time_per_step": seconds["step"], "perf/throughput": total / seconds["step"] / self.workers}
-        speeds |= {f"timing_per_token_ms/{p}": 1000 * seconds[p] / n for p, n in tokens.items() if p in seconds and n}
-        return speeds | (self._beside_the_roofline(samples, seconds, metrics) if samples.trained else {})
+        for phase, token_count in tokens.items():
+            if phase in seconds and token_count:
+                speeds[f"timing_per_token_ms/{phase}"] = 1000 * seconds[phase] / token_count
+        if samples.trained:
+            speeds |= self._roofline_metrics(samples, seconds, metrics)
+        return speeds
 
-    def _beside_the_roofline(self, samples: StepEpisodes, seconds: Metrics, metrics: Metrics) -> Metrics:
-        settings, rates, devices, actor = self.settings, self.rates, self.training.workers, self.models["actor"]
-        work, rooflines, shares = _work(samples.trained), Metrics(), Metrics()
+    def _roofline_metrics(self, samples: StepEpisodes, seconds: Metrics, metrics: Metrics) -> Metrics:
+        settings = self.settings
+        rates = self.rates
+        devices = self.training.workers
+        actor = self.models["actor"]
+        work = _work(samples.trained)
+        rooflines = Metrics()
+        shares = Metrics()
         for phase, role in {"old_log_prob": "actor", "ref": "actor", "values": "critic"}.items():
             if phase in seconds:
                 rooflines[phase] = roofline.scoring_roofline(work, self.models[role], rates, devices)
-        for role, how in (("actor", settings.actor_rollout_ref.actor), ("critic", settings.critic_like_actor)):
-            if (phase := f"update_{role}") in seconds and how.ppo_epochs and how.ppo_mini_batch_size:
-                model, updates = self.models[role], how.ppo_epochs * -(-len(work.prompts) // how.ppo_mini_batch_size)
-                flops = how.ppo_epochs * roofline.update_flops(work, model, metrics.get(f"{role}/backward_share", 1))
+        for role, role_settings in (
+            ("actor", settings.actor_rollout_ref.actor),
+            ("critic", settings.critic_like_actor),
+        ):
+            phase = f"update_{role}"
+            epochs = role_settings.ppo_epochs
+            mini_batch_size = role_settings.ppo_mini_batch_size
+            if phase in seconds and epochs and mini_batch_size:
+                model = self.models[role]
+                updates = epochs * math.ceil(len(work.prompts) / mini_batch_size)
+                flops = epochs * roofline.update_flops(work, model, metrics.get(f"{role}/backward_share", 1))
                 rooflines[phase] = roofline.update_roofline(flops, updates, model, rates, devices)
                 shares[f"perf/mfu/{role}"] = flops / devices / rates.flops / seconds[phase]
-        if not settings.streams:  # there, a step's samples were not generated in its own time
+        if not settings.streams:  # a streaming run generates a step's samples partly during earlier steps
             span = settings.actor_rollout_ref.rollout.engine_devices(self.training.per_node)
             rooflines["gen"] = roofline.generation_roofline(
                 _work([*samples.trained, *samples.greedy]), actor, rates, devices, span
@@ -59,7 +76,7 @@ class Speedometer:
 
 
 def _work(episodes: Sequence[Episode]) -> roofline.Work:
-    """Neighbouring rows with one prompt compute it once."""
+    """Describes the episodes' tokens for the roofline. Consecutive rows with the same prompt count it once."""
     rows = [row for episode in episodes for row in episode.rows]
     prompts = [row.prompt_ids for row in rows]
     is_new_prompt = [number == 0 or prompt != prompts[number - 1] for number, prompt in enumerate(prompts)]

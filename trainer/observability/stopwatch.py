@@ -18,9 +18,11 @@ class Stopwatch:
         start = time.perf_counter()
         with self.spans(phase):
             yield
-        self._seconds[f"timing_s/{phase}"] = self._seconds.get(f"timing_s/{phase}", 0) + time.perf_counter() - start
+        metric = f"timing_s/{phase}"
+        self._seconds[metric] = self._seconds.get(metric, 0) + time.perf_counter() - start
 
     def take(self) -> Metrics:
-        """The phases timed since the last call."""
-        seconds, self._seconds = self._seconds, {}
+        """Returns the seconds of each phase since the last call, and resets them."""
+        seconds = self._seconds
+        self._seconds = {}
         return seconds

@@ -21,13 +21,13 @@ class Tracker(Protocol):
     place: str  # where the user finds it
 
     def start(self, next_step: int, history: History) -> None:
-        """Comes first, and again whenever the run goes back to a checkpoint."""
+        """Called first, and again whenever the run returns to a checkpoint."""
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
-        """For each step from there on, in order. A sample has `SAMPLE_COLUMNS`."""
+        """Records one step. Steps arrive in order, and each sample has the keys in `SAMPLE_COLUMNS`."""
 
     def tell(self, step: int, kind: str, text: str) -> None:
-        """Of a finding."""
+        """Records a health finding."""
 
     def close(self, failed: bool) -> None: ...
 
@@ -37,7 +37,8 @@ class Wandb:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
-        self._wandb, self._rows = wandb, list[list[Any]]()
+        self._wandb = wandb
+        self._rows = list[list[Any]]()
         try:
             self._run = wandb.init(
                 id=os.environ.get("WANDB_RUN_ID") or run_id,
@@ -54,7 +55,7 @@ class Wandb:
             wandb.teardown(exit_code=1)
             raise
         self.place = f"{Path(self._run.dir).parent}, for `wandb sync`" if self._run.offline else str(self._run.url)
-        self._next_step = None if self._run.offline else self._run.step  # only the server knows where it has got to
+        self._next_step = None if self._run.offline else self._run.step  # only the server knows the last step
 
     def start(self, next_step: int, history: History) -> None:
         """Sends the steps that had not been uploaded when an earlier process ended."""
@@ -64,7 +65,7 @@ class Wandb:
             self.log(step, metrics, [])
 
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
-        if step < (self._next_step or 0):  # wandb cannot take a step back, so a redone one keeps its first figures
+        if step < (self._next_step or 0):  # wandb cannot overwrite a step, so a repeated one keeps its metrics
             return
         self._next_step = step + 1
         # A panel shows the latest table, so each has the earlier rows too.
@@ -90,7 +91,7 @@ class TensorBoard:
         self._writer: Any = None
 
     def start(self, next_step: int, _: History) -> None:
-        """A new file, which hides any steps from `next_step` on in the earlier ones."""
+        """Opens a new event file, which hides the steps from `next_step` on in earlier files."""
         self.close(failed=False)
         self._writer = self._open(purge_step=next_step or None)
 

@@ -30,16 +30,17 @@ _REMEDIES = {
 
 class Tracking:
     def __init__(self, settings: Settings, folder: Path, log: Log, run_id: str) -> None:
-        self._opening = settings, folder, run_id
+        self._enabled = settings.trainer.logger
+        self._tracker_arguments = (settings, folder, run_id)
         self._log = log
         self._feeds: list[_Feed] = []
 
     def start(self, next_step: int, history: History) -> None:
-        """At the run's start, and each time that it goes back to a checkpoint. `history` has the steps before."""
+        """Call at the run's start, and whenever it returns to a checkpoint. `history` has the earlier steps."""
         self._feeds = self._feeds or [
-            _Feed(name, partial(open_tracker, *self._opening), self._log)
+            _Feed(name, partial(open_tracker, *self._tracker_arguments), self._log)
             for name, open_tracker in TRACKERS.items()
-            if name in self._opening[0].trainer.logger
+            if name in self._enabled
         ]
         steps_so_far = list(history)  # a tracker may open much later, when the caller's list has grown
         for feed in self._feeds:
@@ -50,11 +51,12 @@ class Tracking:
             feed.send(lambda tracker: tracker.log(step, metrics, samples))
 
     def tell(self, step: int, kind: str, text: str) -> None:
+        """Sends a health finding to every tracker."""
         for feed in self._feeds:
             feed.send(lambda tracker: tracker.tell(step, kind, redact(text)))
 
     def abandon(self) -> None:
-        """The exit then waits for no upload."""
+        """Drops the trackers, so that the exit does not wait for their uploads."""
         self._feeds = []
 
     def __enter__(self) -> Self:

@@ -22,8 +22,9 @@ def main() -> None:
             raise UserError(f"A report compares up to {MOST_RUNS} runs, and these are {len(folders)}.")
         target = options.output or (folders[0] / REPORT if len(folders) == 1 else absolute(REPORT))
         if target.exists() and target.suffix not in (".html", ".htm"):
-            raise UserError(f"{target} exists, and is no page. Give --output a name that ends in .html.")
-        runs, console = read_runs(folders), Console()
+            raise UserError(f"{target} exists, and is not an HTML file. Give --output a name that ends in .html.")
+        runs = read_runs(folders)
+        console = Console()
         write_report(runs, target)
         for text in filter(None, [comparison(runs), *(f"{run.name}: {verdict(run)}" for run in runs)]):
             console.say(text)

@@ -1,4 +1,4 @@
-"""Lays curves out for the page. Positions are in hundredths of a chart, with y from the top."""
+"""Lays out the report's charts. Positions are percentages of a chart's size, with y measured from the top."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,8 @@ from statistics import fmean
 from trainer.health.curves import HELD_OUT, HELD_OUT_ERROR, Curve
 from trainer.report.record import RunRecord
 
-_MOST_POINTS, _MOST_DOTS = 240, 30
+_MOST_POINTS = 240
+_MOST_DOTS = 30
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Line:
 class Mark:
     run: int
     x: str
-    number: int  # the finding's, in its run
+    number: int  # the finding's number in its run
     collapse: bool
 
 
@@ -33,34 +34,36 @@ class Chart:
     metric: str
     lines: list[Line]
     marks: list[Mark]
-    ticks: list[tuple[str, str]]  # each one's y and label
+    ticks: list[tuple[str, str]]  # (y, label) pairs
     last_step: int
 
     @property
     def flags(self) -> list[tuple[str, str, Mark]]:
-        """Each one's x, its label and the gravest of its marks. Marks that are close share one."""
+        """Merges marks that are close together. Returns (x, label, most severe mark) for each cluster."""
         clusters: list[list[Mark]] = []
         for mark in sorted(self.marks, key=lambda mark: float(mark.x)):
             if not clusters or float(mark.x) - float(clusters[-1][0].x) > 12:
                 clusters.append([])
             clusters[-1].append(mark)
-        return [
-            (marks[0].x, ",".join(str(m.number) for m in marks[:2]) + "+" * (len(marks) > 2), max(marks, key=_gravity))
-            for marks in clusters
-        ]
-
-
-def _gravity(mark: Mark) -> bool:
-    return mark.collapse
+        flags = []
+        for marks in clusters:
+            label = ",".join(str(mark.number) for mark in marks[:2])
+            if len(marks) > 2:
+                label += "+"
+            flags.append((marks[0].x, label, max(marks, key=lambda mark: mark.collapse)))
+        return flags
 
 
 def chart(title: str, metric: str, runs: Sequence[RunRecord]) -> Chart | None:
-    """None if no run has the metric."""
+    """Lays out one metric for all the runs. Returns None if no run has the metric."""
     curves = {number: run.curves.by_name[metric] for number, run in enumerate(runs) if metric in run.curves.by_name}
     if not curves:
         return None
-    last = max([1, *(run.curves.step for run in runs), *(f.step for run in runs for f in run.findings)])
-    ticks = _round_ticks(min(c.lowest for c in curves.values()), max(c.highest for c in curves.values()))
+    finding_steps = [finding.step for run in runs for finding in run.findings]
+    last = max([1, *(run.curves.step for run in runs), *finding_steps])
+    lowest = min(curve.lowest for curve in curves.values())
+    highest = max(curve.highest for curve in curves.values())
+    ticks = _round_ticks(lowest, highest)
 
     def x(step: float) -> str:
         return f"{100 * step / last:.1f}"
@@ -68,29 +71,42 @@ def chart(title: str, metric: str, runs: Sequence[RunRecord]) -> Chart | None:
     def y(value: float) -> str:
         return f"{min(max(100 * (ticks[-1] - value) / (ticks[-1] - ticks[0]), 0), 100):.1f}"
 
-    errors = {n: runs[n].curves.by_name[HELD_OUT_ERROR].values for n in curves if metric == HELD_OUT}
+    lines = []
+    marks = []
+    for run_index, curve in curves.items():
+        run = runs[run_index]
+        errors = run.curves.by_name[HELD_OUT_ERROR].values if metric == HELD_OUT else None
+        lines.append(_line(run_index, curve, errors, x, y))
+        for number, finding in enumerate(run.findings, 1):
+            marks.append(Mark(run=run_index, x=x(finding.step), number=number, collapse=finding.collapse))
     return Chart(
-        title,
-        metric,
-        [_line(number, curve, errors.get(number), x, y) for number, curve in curves.items()],
-        [Mark(n, x(f.step), place, f.collapse) for n in curves for place, f in enumerate(runs[n].findings, 1)],
-        [(y(tick), f"{tick:.4g}") for tick in ticks],
-        last,
+        title=title,
+        metric=metric,
+        lines=lines,
+        marks=marks,
+        ticks=[(y(tick), f"{tick:.4g}") for tick in ticks],
+        last_step=last,
     )
 
 
 def _line(
     run: int, curve: Curve, errors: list[float] | None, x: Callable[[float], str], y: Callable[[float], str]
 ) -> Line:
-    size, middle, upper, lower = -(-len(curve.values) // _MOST_POINTS), [], [], []
-    for start in range(0, len(curve.values), size):
-        at, values = x(fmean(curve.steps[start : start + size])), curve.values[start : start + size]
+    """Lays out one run's curve. A long curve is averaged down to at most `_MOST_POINTS` points."""
+    steps_per_point = math.ceil(len(curve.values) / _MOST_POINTS)
+    middle = []
+    upper = []
+    lower = []
+    for start in range(0, len(curve.values), steps_per_point):
+        at = x(fmean(curve.steps[start : start + steps_per_point]))
+        values = curve.values[start : start + steps_per_point]
         error = errors[start] if errors else 0
         middle.append((at, y(sum(value / len(values) for value in values))))
         upper.append((at, y(max(values) + error)))
         lower.append((at, y(min(values) - error)))
     band = _points([*upper, *reversed(lower)]) if upper != lower else ""
-    return Line(run, _points(middle), band, middle if len(middle) <= _MOST_DOTS else [])
+    dots = middle if len(middle) <= _MOST_DOTS else []
+    return Line(run=run, points=_points(middle), band=band, dots=dots)
 
 
 def _points(points: list[tuple[str, str]]) -> str:
@@ -99,7 +115,8 @@ def _points(points: list[tuple[str, str]]) -> str:
 
 def _round_ticks(low: float, high: float) -> list[float]:
     """A few round numbers that enclose the range."""
-    low, high = max(low, -1e300), min(high, 1e300)
+    low = max(low, -1e300)
+    high = min(high, 1e300)
     if high - low <= 1e-3 * max(abs(high), 1e-30):
         low, high = (low - abs(low) / 10, high + abs(high) / 10) if abs(high) > 1e-30 else (0, 1)
     unit = 10.0 ** math.floor(math.log10((high - low) / 3))

@@ -1,4 +1,4 @@
-"""Fills the page. It has no script, and every text from a run is escaped."""
+"""Renders report.html. The page has no script, and every text from a run is escaped."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -10,7 +10,6 @@ from rlcore.errors import writing_files
 from rlcore.paths import replace_text
 from trainer.checkpoints.resume import flat_settings
 from trainer.health.curves import (
-    CUT_OFF,
     FAILURE_SHARE,
     HELD_OUT,
     HELD_OUT_FAILURE_SHARE,
@@ -18,6 +17,7 @@ from trainer.health.curves import (
     REPEATING,
     SCORE,
     TIED,
+    TRUNCATED,
     mean_rewards,
 )
 from trainer.report.charts import Chart, chart
@@ -25,7 +25,8 @@ from trainer.report.record import RunRecord
 from trainer.report.verdict import comparison, headline, verdict
 
 REPORT = "report.html"
-MOST_RUNS, _MOST_CHARTS = 8, 24  # the second in one section
+MOST_RUNS = 8
+_MOST_CHARTS = 24  # in one section
 
 _PHASES = {
     "gen": "Generation and grading",
@@ -37,19 +38,23 @@ _PHASES = {
     "update_weights": "Weight sync",
 }
 _BETWEEN_STEPS = {"write_samples": "Writing samples", "testing": "Validation", "save_checkpoint": "Saving"}
-_OWN_PLACES = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.experiment_name")
+_KEYS_THAT_NAME_A_RUN = ("trainer.default_local_dir", "trainer.rollout_data_dir", "trainer.experiment_name")
 
 
 def write_report(runs: Sequence[RunRecord], target: Path) -> None:
+    sections = []
+    for title, chart_titles in _sections(runs).items():
+        charts, left_out = _charts(chart_titles, runs)
+        if charts:
+            sections.append((title, charts, left_out))
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    page = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).render(
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    page = template.render(
         runs=runs,
         headline=headline,
         verdict=verdict,
         comparison=comparison(runs),
-        sections=[
-            (title, *section) for title, metrics in _sections(runs).items() if (section := _charts(metrics, runs))[0]
-        ],
+        sections=sections,
         time_spent=_time_spent,
         differences=_differences(runs),
     )
@@ -58,7 +63,7 @@ def write_report(runs: Sequence[RunRecord], target: Path) -> None:
 
 
 def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
-    """Each chart's title, by its metric."""
+    """Maps each section's title to its charts, which are given as {metric: chart title}."""
     sources = mean_rewards(dict.fromkeys((name for run in runs for name in run.curves.by_name), 0))
     failures = {FAILURE_SHARE: "Failed grades in training", HELD_OUT_FAILURE_SHARE: "Failed grades in validation"}
     return {
@@ -66,19 +71,19 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
         | {name: title for name, title in failures.items() if any(_rises_above_zero(run, name) for run in runs)}
         | {f"val-core/{source}/reward/mean@{n}": f"Held out: {source}" for source, n in sources if len(sources) > 1},
         "Parts of the reward": {f"reward/{name}/mean": name for run in runs for name in run.curves.parts},
-        "Lengths": {LENGTH: "Tokens an answer", CUT_OFF: "Cut off", REPEATING: "Ending in a loop"},
+        "Lengths": {LENGTH: "Tokens per answer", TRUNCATED: "Truncated", REPEATING: "Ending in a loop"},
         "Updates": {
             "actor/entropy": "Entropy",
             "actor/kl_loss": "KL from the start",
             "actor/reward_kl_penalty": "KL in the reward",
             "actor/grad_norm": "Gradient norm",
             "actor/lr": "Learning rate",
-            "training/rollout_logprobs_diff_mean": "Engine against trainer",
-            "critic/vf_explained_var": "Variance that the critic explains",
+            "training/rollout_logprobs_diff_mean": "Log-prob gap, engine vs. trainer",
+            "critic/vf_explained_var": "Critic's explained variance",
             "pipeline/lag_mean": "Lag",
             "pipeline/ess": "Effective sample size",
-            "perf/floor_share": "The hardware's floor over the step's time",
-            "timing_s/step": "Seconds a step",
+            "perf/floor_share": "Roofline time / step time",
+            "timing_s/step": "Seconds per step",
         },
     }
 
@@ -88,16 +93,17 @@ def _rises_above_zero(run: RunRecord, metric: str) -> bool:
 
 
 def _charts(titles: dict[str, str], runs: Sequence[RunRecord]) -> tuple[list[Chart], int]:
-    """With the number that are left out."""
+    """Returns a section's charts, and the number that are left out for being over the limit."""
     charts = (chart(title, metric, runs) for metric, title in list(titles.items())[:_MOST_CHARTS])
     return [each for each in charts if each], max(len(titles) - _MOST_CHARTS, 0)
 
 
 def _time_spent(run: RunRecord) -> list[tuple[str, float, float]]:
-    """Each phase's seconds and share."""
+    """Returns (label, seconds, share of the total) for each phase of the run."""
 
     def total(phase: str) -> float:
-        return sum(curve.values) if (curve := run.curves.by_name.get(f"timing_s/{phase}")) else 0
+        curve = run.curves.by_name.get(f"timing_s/{phase}")
+        return sum(curve.values) if curve else 0
 
     seconds = {label: total(phase) for phase, label in _PHASES.items()}
     seconds["The rest"] = total("step") - sum(seconds.values())
@@ -107,6 +113,11 @@ def _time_spent(run: RunRecord) -> list[tuple[str, float, float]]:
 
 
 def _differences(runs: Sequence[RunRecord]) -> dict[str, list[str]]:
-    settings = [flat_settings(run.settings) for run in runs]
-    values = {key: [str(each.get(key)) for each in settings] for each in settings for key in each}
-    return {key: its for key, its in values.items() if len(set(its)) > 1 and key not in _OWN_PLACES}
+    """Returns the settings that differ between the runs, with each run's value."""
+    all_settings = [flat_settings(run.settings) for run in runs]
+    differences = {}
+    for key in dict.fromkeys(key for settings in all_settings for key in settings):
+        values = [str(settings.get(key)) for settings in all_settings]
+        if len(set(values)) > 1 and key not in _KEYS_THAT_NAME_A_RUN:
+            differences[key] = values
+    return differences

@@ -1,4 +1,4 @@
-"""A run in a few sentences."""
+"""Summarises a run, or a comparison of runs, in a few sentences."""
 
 import math
 from collections.abc import Sequence
@@ -17,10 +17,13 @@ def headline(run: RunRecord) -> str:
 
 
 def verdict(run: RunRecord) -> str:
-    return " ".join(filter(None, [_progress(run), _failures(run), _trouble(run), run.ending]))
+    return " ".join(
+        filter(None, [_describe_progress(run), _describe_failed_grades(run), _describe_findings(run), run.ending])
+    )
 
 
 def comparison(runs: Sequence[RunRecord]) -> str:
+    """Says which run ends with the best held-out reward. Empty if fewer than two runs have one."""
     ends = [
         (run.curves.by_name[HELD_OUT].values[-1], run.curves.by_name[HELD_OUT_ERROR].values[-1], run.name)
         for run in runs
@@ -28,7 +31,9 @@ def comparison(runs: Sequence[RunRecord]) -> str:
     ]
     if len(ends) < 2:
         return ""
-    (best, error, name), (second, other_error, other) = sorted(ends, reverse=True)[:2]
+    ends.sort(reverse=True)
+    best, error, name = ends[0]
+    second, other_error, other = ends[1]
     how = "beyond" if best - second > 2 * math.hypot(error, other_error) else "within"
     return (
         f"{name} ends with the highest held-out reward, {best:.3f}. Next is {other}, with {second:.3f}: "
@@ -36,17 +41,23 @@ def comparison(runs: Sequence[RunRecord]) -> str:
     )
 
 
-def _progress(run: RunRecord) -> str:
-    steps, held_out, score = count(run.curves.step, "step"), *map(run.curves.by_name.get, (HELD_OUT, SCORE))
+def _describe_progress(run: RunRecord) -> str:
+    steps = count(run.curves.step, "step")
+    held_out = run.curves.by_name.get(HELD_OUT)
+    score = run.curves.by_name.get(SCORE)
     if held_out and len(held_out.values) > 1:
-        errors, first, last = run.curves.by_name[HELD_OUT_ERROR].values, held_out.values[0], held_out.values[-1]
-        noise = ", which is within its noise" * (abs(last - first) <= 2 * math.hypot(errors[0], errors[-1]))
+        errors = run.curves.by_name[HELD_OUT_ERROR].values
+        first = held_out.values[0]
+        last = held_out.values[-1]
+        is_noise = abs(last - first) <= 2 * math.hypot(errors[0], errors[-1])
+        noise = ", which is within its noise" if is_noise else ""
         text = f"Over {steps} the held-out reward went from {first:.3f} to {last:.3f}{noise}."
         if held_out.highest > max(first, last):
             text += f" Its best was {held_out.highest:.3f}, at step {held_out.steps[held_out.peak]:,}."
         return text
     if score:
-        start, end = fmean(score.opening), fmean(score.values[-len(score.opening) :])
+        start = fmean(score.first_values)
+        end = fmean(score.values[-len(score.first_values) :])
         change = f"went from {start:.3f} to {end:.3f}" if len(score.values) > 2 else f"was {end:.3f}"
         validations = run.curves.by_name.get(HELD_OUT_FAILURE_SHARE)
         if validations and len(validations.values) > 1:
@@ -59,7 +70,7 @@ def _progress(run: RunRecord) -> str:
     return "No step has been logged."
 
 
-def _failures(run: RunRecord) -> str:
+def _describe_failed_grades(run: RunRecord) -> str:
     shares = []
     for metric, samples in {FAILURE_SHARE: "training", HELD_OUT_FAILURE_SHARE: "held-out"}.items():
         curve = run.curves.by_name.get(metric)
@@ -68,16 +79,23 @@ def _failures(run: RunRecord) -> str:
     return f"The reward failed on {' and '.join(shares)}." if shares else ""
 
 
-def _trouble(run: RunRecord) -> str:
+def _describe_findings(run: RunRecord) -> str:
     if not run.findings:
-        return "The monitor found nothing wrong." * bool(run.curves.step)
-    sentences, rollbacks = [], max(finding.rollback or 0 for finding in run.findings)
+        return "The monitor found nothing wrong." if run.curves.step else ""
+    sentences = []
+    rollbacks = max(finding.rollback or 0 for finding in run.findings)
     if rollbacks:
         sentences.append(f"It collapsed and was rolled back {count(rollbacks, 'time')}, each to a lower learning rate.")
-    latest = {f.kind: f for f in run.findings if f.collapse and not f.rollback}
-    if collapse := min((f for f in latest.values() if f.kind in run.standing), key=lambda f: f.step, default=None):
+    remaining = [finding for finding in run.findings if not finding.rollback]
+    latest_collapses = {finding.kind: finding for finding in remaining if finding.collapse}
+    unrecovered = [finding for finding in latest_collapses.values() if finding.kind in run.standing]
+    collapse = min(unrecovered, key=lambda finding: finding.step, default=None)
+    if collapse:
         sentences.append(f"It collapsed at step {collapse.step:,}: {collapse.message}")
-    others = [f"{f.kind} at step {f.step:,}" for f in run.findings if f is not collapse and not f.rollback]
+    others = [f"{finding.kind} at step {finding.step:,}" for finding in remaining if finding is not collapse]
     if others:
-        sentences.append(f"The monitor {'also ' * bool(sentences)}found {listing(others, 4)}.")
-    return " ".join(sentences) + " It has recovered since." * bool(latest and not collapse)
+        verb = "also found" if sentences else "found"
+        sentences.append(f"The monitor {verb} {listing(others, 4)}.")
+    if latest_collapses and not collapse:
+        sentences.append("It has recovered since.")
+    return " ".join(sentences)

@@ -1,4 +1,4 @@
-"""One step of learning: from graded samples to advantages, and on to the updates of the critic and the actor."""
+"""One training step: from graded episodes to advantages, and then the updates of the critic and the actor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,7 +23,7 @@ from rlcore.batching.batch import Batch
 from rlcore.seeds import derive_seed, seed_globals
 from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
-from trainer.observability.metrics import critic_metrics, cut_off_share, spread
+from trainer.observability.metrics import critic_metrics, spread, truncated_share
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.step_episodes import StepEpisodes
 from trainer.update.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
@@ -33,6 +33,8 @@ from workers.roles.training import TrainingWorker
 
 
 class Learner:
+    """Computes advantages on the driver, and directs the workers' forward passes and updates."""
+
     def __init__(
         self,
         workers: WorkerGroup,
@@ -42,8 +44,12 @@ class Learner:
         kl_coefficient: float | None,
         lr_scale: float = 1.0,
     ) -> None:
-        self._workers, self._settings, self._total_steps, self._timed = workers, settings, total_steps, timed
-        self._algorithm, self._correction = settings.algorithm, settings.correction
+        self._workers = workers
+        self._settings = settings
+        self._total_steps = total_steps
+        self._timed = timed
+        self._algorithm = settings.algorithm
+        self._correction = settings.correction
         self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
         self._actor = Updater(workers, "actor", settings, total_steps, lr_scale)
         self._critic = Updater(workers, "critic", settings, total_steps)
@@ -55,16 +61,17 @@ class Learner:
 
     @property
     def optimizer_steps(self) -> int:
-        """The optimizer steps that this learner has started, of the actor and the critic."""
+        """The number of optimizer steps that have started, for the actor and the critic together."""
         return self._actor.optimizer_steps + self._critic.optimizer_steps
 
     @property
     def kl_coefficient(self) -> float | None:
-        """None unless it adapts, and so is part of a checkpoint."""
+        """The adaptive KL coefficient, which checkpoints store. None if the coefficient does not adapt."""
         adapts = self._algorithm.use_kl_in_reward and self._algorithm.kl_ctrl.type == "adaptive"
         return self._kl_penalty.coefficient if adapts else None
 
     def learn(self, step: int, episodes: StepEpisodes) -> Metrics:
+        """Trains on one step's episodes, and returns the step's training metrics."""
         settings = self._settings
         seed_globals(derive_seed(settings.trainer.seed, "driver", step))
         if not episodes.trained:
@@ -80,24 +87,24 @@ class Learner:
             chosen = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
 
         actor_updates = len(list(self._actor.minibatches(batch, chosen, step))) if actor_step > 0 else 0
-        batch = self._score(batch, actor_updates)
-        batch, metrics = self._estimate(batch, scores, episodes, step)
+        batch = self._run_forward_passes(batch, actor_updates)
+        batch, metrics = self._add_advantages(batch, scores, episodes, step)
         if self._algorithm.cut_off.mask:
-            metrics["training/masked_share"] = cut_off_share(episodes.trained)
+            metrics["training/masked_share"] = truncated_share(episodes.trained)
         if settings.uses_critic:
             objective = CriticObjective(settings.critic_like_actor, settings.data.max_response_length)
             with self._timed("update_critic"):
                 metrics |= critic_metrics(batch) | self._critic.update(batch, chosen, objective, step)
         if actor_step > 0:
             with self._timed("update_actor"):
-                metrics |= self._update_actor(
-                    batch, chosen, actor_step, episodes.probe, partial(self._guard.check, step)
-                )
+                check_agreement = partial(self._guard.check, step)
+                metrics |= self._update_actor(batch, chosen, actor_step, episodes.probe, check_agreement)
         return metrics
 
-    def _score(self, batch: Batch, actor_updates: int) -> Batch:
-        """Makes the forward passes whose results are used, and no other."""
-        settings, in_reward = self._settings, self._algorithm.use_kl_in_reward
+    def _run_forward_passes(self, batch: Batch, actor_updates: int) -> Batch:
+        """Adds the old log-probs, the reference log-probs and the critic's values, each only if this step needs it."""
+        settings = self._settings
+        in_reward = self._algorithm.use_kl_in_reward
         needs_old = needs_old_logprobs(settings, actor_updates)
         needs_reference = in_reward or (actor_updates and settings.uses_reference)
         for needed, phase, column, method in [
@@ -110,28 +117,45 @@ class Learner:
                     batch = batch.with_columns(**{column: self._workers.call(method, batch)})
         return batch
 
-    def _estimate(self, batch: Batch, scores: torch.Tensor, episodes: StepEpisodes, step: int) -> tuple[Batch, Metrics]:
-        """Adds `advantages`, and with a critic `returns`. `scores` is [episodes]."""
-        columns, penalties, metrics = batch.columns, None, Metrics()
+    def _add_advantages(
+        self, batch: Batch, scores: torch.Tensor, episodes: StepEpisodes, step: int
+    ) -> tuple[Batch, Metrics]:
+        """Adds the column `advantages`, and `returns` if there is a critic. `scores` is [episodes]."""
+        columns = batch.columns
+        penalties = None
+        metrics = Metrics()
         if self._algorithm.use_kl_in_reward:
-            penalties, metrics = self._kl_penalty(batch, columns.get("old_logprobs", columns["sampler_logprobs"]), step)
-        by_group = {episode.group: episode.grade.score for episode in episodes.greedy}
-        greedy = scores.new_tensor([by_group[episode.group] for episode in episodes.trained]) if by_group else None
+            logprobs = columns.get("old_logprobs", columns["sampler_logprobs"])
+            penalties, metrics = self._kl_penalty(batch, logprobs, step)
+        greedy_scores = {episode.group: episode.grade.score for episode in episodes.greedy}
+        greedy_rewards = None
+        if greedy_scores:
+            greedy_rewards = scores.new_tensor([greedy_scores[episode.group] for episode in episodes.trained])
         values = columns["values"].double() if "values" in columns else None
         sampled_lengths = torch.tensor([len(episode.sampled_ids) for episode in episodes.trained])
-        rollouts = Rollouts(batch, scores, penalties, greedy, values, sampled_lengths)
+        rollouts = Rollouts(
+            batch,
+            scores=scores,
+            penalties=penalties,
+            greedy_rewards=greedy_rewards,
+            values=values,
+            sampled_lengths=sampled_lengths,
+        )
         advantages = estimate_advantages(rollouts, self._algorithm)
         batch = batch.with_columns(advantages=advantages)
         if values is not None:
             batch = batch.with_columns(returns=lambda_returns(rollouts, self._algorithm).float())
-        metrics |= spread("critic/rewards", rollouts.rewards) | spread("critic/advantages", advantages[batch.loss_mask])
+        metrics |= spread("critic/rewards", rollouts.rewards)
+        metrics |= spread("critic/advantages", advantages[batch.loss_mask])
         return batch, metrics
 
     def _update_actor(
         self, batch: Batch, chosen: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]
     ) -> Metrics:
-        actor, limit = self._settings.actor_rollout_ref.actor, self._settings.data.max_response_length
-        coefficient, metrics = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps), Metrics()
+        actor = self._settings.actor_rollout_ref.actor
+        limit = self._settings.data.max_response_length
+        coefficient = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps)
+        metrics = Metrics()
         if actor.has_kl_loss:
             metrics["actor/kl_coef"] = coefficient
         objective = ActorObjective(
@@ -145,9 +169,13 @@ class Learner:
         )
         lags = self._settings.lags
         gaps = probe_gaps(probe, self._workers.call(TrainingWorker.actor_logprobs, probe)) if probe else {}
-        # Older samples differ from the trainer by what it has learned since, so only a probe shows a fault.
-        metrics |= self._actor.update(
-            batch, chosen, objective, step, lambda first: check(gaps if lags else first | gaps)
-        )
+
+        def check_first_minibatch(first: Metrics) -> None:
+            # Stale samples differ from the trainer by what it has learned since, so only the probe can show an error.
+            check(gaps if lags else first | gaps)
+
+        metrics |= self._actor.update(batch, chosen, objective, step, check_first_minibatch)
         metrics = with_effective_sample_sizes(metrics)
-        return metrics | ({PROBE_METRIC: gaps[GAP_METRIC]} if lags and gaps else gaps)
+        if lags and gaps:
+            return metrics | {PROBE_METRIC: gaps[GAP_METRIC]}
+        return metrics | gaps

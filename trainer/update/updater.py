@@ -1,4 +1,4 @@
-"""Takes one model through a step's mini-batches."""
+"""Splits a step's batch into mini-batches, and takes an optimizer step on each, for the actor or the critic."""
 
 import logging
 import math
@@ -39,13 +39,13 @@ class Updater:
         self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
         self._seed = settings.trainer.seed
         self._lr_scale = lr_scale
-        self.optimizer_steps = 0  # that have started, so a failed one counts
+        self.optimizer_steps = 0  # counted when a step starts, so a failed one counts too
 
     def minibatches(self, batch: Batch, episodes: Sequence[int], step: int) -> Iterator[list[int]]:
-        """Each update's episodes, in rising order so that a group shares its prompt.
+        """Yields each mini-batch's episode indices, sorted so that a group stays together and shares its prompt.
 
-        `episodes` are all of the batch's, or as many drawn from them. `ppo_mini_batch_size` counts groups, so they
-        are handed out as many at a time as each of the batch's groups has.
+        `episodes` has every index of the batch, or a resample of the same size. `ppo_mini_batch_size` counts groups, so
+        `episodes` is first cut into pieces of the same sizes as the batch's groups.
         """
         size = self._settings.ppo_mini_batch_size
         epochs = self._settings.ppo_epochs
@@ -66,12 +66,16 @@ class Updater:
         step: int,
         check_first: Callable[[Metrics], None] | None = None,
     ) -> Metrics:
-        """`step` counts this model's own steps, from 1. `check_first` sees a mini-batch's figures before any change."""
-        rate, updates = self._lr_scale * learning_rate(self._settings.optim, step, self._total_steps), []
+        """Runs all of a step's optimizer updates, and returns their mean metrics.
+
+        `step` counts this model's own steps, from 1. `check_first` is called with the first mini-batch's metrics,
+        before any weight changes.
+        """
+        rate = self._lr_scale * learning_rate(self._settings.optim, step, self._total_steps)
+        updates = []
         for number, chosen in enumerate(self.minibatches(batch, episodes, step)):
-            mini_batch = objective.prepare(
-                batch.select_episodes(chosen), derive_seed(self._seed, "picks", step, number)
-            )
+            seed = derive_seed(self._seed, "picks", step, number)
+            mini_batch = objective.prepare(batch.select_episodes(chosen), seed)
             metrics = self._accumulate(mini_batch, objective)
             if check_first and number == 0:
                 check_first(metrics)
@@ -80,33 +84,43 @@ class Updater:
             updates.append(metrics | {f"{self._role}/grad_norm": norm})
         applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]
         counted = applied or updates
-        means = {name: fmean(u[name] for u in counted if name in u) for name in dict.fromkeys(chain(*counted))}
+        names = dict.fromkeys(chain(*counted))
+        means = {name: fmean(update[name] for update in counted if name in update) for name in names}
         return means | {f"{self._role}/lr": rate, f"{self._role}/skipped_updates": len(updates) - len(applied)}
 
     def _accumulate(self, mini_batch: Batch, objective: Objective) -> Metrics:
-        """Only episodes that may have a gradient take the backward pass, and fully masked ones take no pass."""
+        """Accumulates a mini-batch's gradient on the workers, and returns its metrics.
+
+        Only episodes that may have a gradient take the backward pass. The others take a forward pass for the metrics,
+        unless they are fully masked.
+        """
         live = mini_batch.per_episode_sum(mini_batch.columns["live"].long()) > 0
         trained = mini_batch.per_episode_sum(mini_batch.loss_mask.long()) > 0
-        # The backward pass is made even with no episode, since AdamW steps on a gradient of 0 and not on none.
-        shares = [self._backward(mini_batch.select_episodes(live.nonzero()[:, 0].tolist()), objective)]
-        if (idle := trained & ~live).any():
-            rows = mini_batch.select_episodes(idle.nonzero()[:, 0].tolist())
-            shares.append(self._workers.call(TrainingWorker.forward, rows, objective, self._role))
-        # With no trained token there is no entropy or KL to tell of, and a 0 would read as a collapse.
-        metrics = {name: value for name, value in add_up(shares).items() if trained.any() or name in _LOSSES}
+        # Run backward even with no episodes: AdamW still steps on a zero gradient, but skips a missing one.
+        partial_metrics = [self._backward(mini_batch.select_episodes(live.nonzero()[:, 0].tolist()), objective)]
+        forward_only = trained & ~live
+        if forward_only.any():
+            rows = mini_batch.select_episodes(forward_only.nonzero()[:, 0].tolist())
+            partial_metrics.append(self._workers.call(TrainingWorker.forward, rows, objective, self._role))
+        # With no trained token there is no entropy or KL to report, and a 0 would read as a collapse.
+        totals = add_up(partial_metrics)
+        metrics = {name: value for name, value in totals.items() if trained.any() or name in _LOSSES}
         return metrics | {f"{self._role}/backward_share": float(live.float().mean())}
 
     def _backward(self, rows: Batch, objective: Objective) -> Metrics:
-        """The size of the micro-batches does not change the gradient, so one that does not fit is tried smaller."""
-        while OUT_OF_MEMORY in (metrics := self._workers.call(TrainingWorker.backward, rows, objective, self._role)):
+        """Runs the backward pass. If memory runs out, retries with smaller micro-batches for the same gradient."""
+        while True:
+            metrics = self._workers.call(TrainingWorker.backward, rows, objective, self._role)
+            if OUT_OF_MEMORY not in metrics:
+                return metrics
             longest = max(rows.offsets.diff().tolist(), default=1)
-            if not (size := self._workers.call(TrainingWorker.use_less_memory, self._role, longest)):
+            size = self._workers.call(TrainingWorker.use_less_memory, self._role, longest)
+            if not size:
                 raise UserError(
                     f"The {self._role}'s update ran out of memory on one sequence of {longest:,} tokens, even with "
                     "recomputation.\nTurn on param_offload and optimizer_offload, lower the length limits, "
                     "or use more devices."
                 )
             logger.warning(
-                f"the {self._role}'s update ran out of memory. It goes on in {size}. The result is the same."
+                f"the {self._role}'s update ran out of memory. It continues in {size}. The result is the same."
             )
-        return metrics

@@ -141,7 +141,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before_and_is_kept(run, capsy
     torch.testing.assert_close(weights(folder), want, atol=0, rtol=0)
     (folder / "global_step_1/actor/.metadata").unlink()
     (folder / "global_step_2/checkpoint.json").unlink()
-    with pytest.raises(UserError, match=r"(?s)\.metadata is missing.*No checkpoint is whole"):
+    with pytest.raises(UserError, match=r"(?s)\.metadata is missing.*No checkpoint is intact"):
         run(*steps(2))
 
 
@@ -288,7 +288,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_rotation_goes_on_afterwards(
     finally:
         group_of(2).call(ReusableWorker.run, fill_the_disk, False)
     output = capsys.readouterr().out
-    assert "step 3 was not written" in output and "No space left on device. That of step 2 is whole" in output
+    assert (
+        "step 3 was not written" in output and "No space left on device. The checkpoint of step 2 is intact" in output
+    )
     assert saved(folder) == ["2"]
     run(*steps(3), keep)
     assert "Resuming from step 2" in capsys.readouterr().out and saved(folder) == ["3"]

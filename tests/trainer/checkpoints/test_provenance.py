@@ -13,7 +13,7 @@ from tests.support.models import make_model, save_model
 from tests.support.settings import sums, write_rows
 from tests.trainer.conftest import NOISE
 from trainer.checkpoints.input_digests import _of_weight_files
-from trainer.checkpoints.resume import changes_the_measure
+from trainer.checkpoints.resume import changes_reward_meaning
 
 HELD_OUT = "val-core/arithmetic/reward/mean@1"
 USES_A_NEIGHBOUR = "from provenance_scale import SCALE\n" + NOISE.replace("/ 4", "/ 4 * SCALE")
@@ -81,12 +81,12 @@ def test_a_moved_reward_file_and_a_digest_that_the_checkpoint_lacks_are_no_chang
     old = Checkpoint.open(FIXTURE / "lora/global_step_2")
     settings = Settings.model_validate(old.manifest.settings)
     identity = old.manifest.identity.model_copy(update={"inputs": {"the reward file": "abc"}})
-    assert not changes_the_measure(old, settings, identity)
+    assert not changes_reward_meaning(old, settings, identity)
 
     recent = Checkpoint(old.path, old.manifest.model_copy(update={"identity": identity}))
     moved = settings.custom_reward_function.model_copy(update={"path": "elsewhere.py"})
-    assert not changes_the_measure(recent, settings.model_copy(update={"custom_reward_function": moved}), identity)
-    assert changes_the_measure(recent, settings, identity.model_copy(update={"inputs": {"the reward file": "xyz"}}))
+    assert not changes_reward_meaning(recent, settings.model_copy(update={"custom_reward_function": moved}), identity)
+    assert changes_reward_meaning(recent, settings, identity.model_copy(update={"inputs": {"the reward file": "xyz"}}))
 
 
 def test_a_reward_model_or_an_adapter_is_known_by_its_weights(tmp_path):

@@ -148,7 +148,7 @@ def test_a_pipelined_run_that_loses_its_last_engine_for_good_saves(launcher):
     launcher.engines()[0].kill()
     output = launcher.finish(driver, 1)
     (saved,) = launcher.folder.glob("run/global_step_*")
-    assert f"goes on from step {saved.name.rpartition('_')[2]}" in output and "Traceback" not in output
+    assert f"resumes from step {saved.name.rpartition('_')[2]}" in output and "Traceback" not in output
     launcher.assert_no_process_is_left()
 
 

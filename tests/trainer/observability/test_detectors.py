@@ -6,7 +6,7 @@ import pytest
 
 from rlcore.repetition import loops
 from tests.support.settings import launch_of, settings_of
-from trainer.health.collapse import sound_steps
+from trainer.health.collapse import healthy_steps
 from trainer.health.detectors import replay
 from trainer.plan.describe import describe_plan
 
@@ -102,7 +102,7 @@ def test_a_run_that_began_cut_off_and_learned_to_stop_can_still_collapse():
     history = [(step, {"response_length/clip_ratio": share}) for step, share in enumerate(shares, 1)]
     result = replay(history, settings_of(*SETTINGS))
     assert [(f.kind, f.step) for f in result.findings] == [("truncation", 32)]
-    assert sound_steps(result.curves) == {"truncation": 29}
+    assert healthy_steps(result.curves) == {"truncation": 29}
 
 
 def test_a_drop_within_the_standard_error_is_none():

@@ -49,7 +49,7 @@ def test_warn_goes_on_and_stop_saves(run, loops_from_step_6):
     warned = run(*STEPS, name="warned")
     assert findings(warned) == [(6, "repetition", None)]
     assert (warned / "final").exists()
-    with pytest.raises(RunStopped, match=r"collapsed at step 6, by repetition.*sound up to step 4"):
+    with pytest.raises(RunStopped, match=r"collapsed at step 6, by repetition.*healthy up to step 4"):
         run(*STEPS, "health.action=stop", "trainer.max_actor_ckpt_to_keep=1")
     folder = warned.with_name("run")
     assert {path.name for path in folder.glob("global_step_*")} == {"global_step_4", "global_step_6"}
