@@ -6,7 +6,7 @@ import pytest
 
 from rlcore.repetition import loops
 from tests.support.settings import launch_of, settings_of
-from trainer.health.collapse import sound_steps
+from trainer.health.collapse import healthy_steps
 from trainer.health.detectors import replay
 from trainer.plan.describe import describe_plan
 
@@ -102,7 +102,7 @@ def test_a_run_that_began_cut_off_and_learned_to_stop_can_still_collapse():
     history = [(step, {"response_length/clip_ratio": share}) for step, share in enumerate(shares, 1)]
     result = replay(history, settings_of(*SETTINGS))
     assert [(f.kind, f.step) for f in result.findings] == [("truncation", 32)]
-    assert sound_steps(result.curves) == {"truncation": 29}
+    assert healthy_steps(result.curves) == {"truncation": 29}
 
 
 def test_a_drop_within_the_standard_error_is_none():
@@ -136,7 +136,7 @@ def test_loops_of_any_period_are_seen_and_varied_text_is_not():
         ("model.path=Qwen/Qwen2.5-1.5B actor.optim.lr=5e-6", "far above the 1e-06"),
         ("model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=2e-5", None),
         ("model.path=mine actor.optim.lr=1e-3", "100 million parameters or more"),
-        ("algorithm.cut_off.mask=true", "no gradient pushes against runaway"),
+        ("algorithm.cut_off.mask=true", "nothing discourages runaway"),
         ("algorithm.cut_off.mask=true algorithm.reward_discount=0.999", None),
         ("actor.ppo_mini_batch_size=32", "used for 32 updates"),
         ("data.val_files=v rollout.val_kwargs.max_tokens=4096", "validation allows 4,096"),
