@@ -43,7 +43,7 @@ class Work:
     groups: np.ndarray  # numbered from 0
     prompt_lengths: np.ndarray
     lengths: np.ndarray
-    opening: int = 0  # tokens in the prefix that all prompts share
+    shared_prefix_tokens: int = 0  # tokens in the prefix that all prompts share
 
     @property
     def prompts(self) -> np.ndarray:
@@ -110,7 +110,7 @@ def _prefill_flops(work: Work, model: ModelCost) -> float:
         return float((2 * model.body * prefilled + model.attention * prefilled * (prefilled + 1) / 2).sum())
 
     prefilled = work.prompts - 1.0
-    repeated = np.sort(np.minimum(prefilled, work.opening))[:-1]
+    repeated = np.sort(np.minimum(prefilled, work.shared_prefix_tokens))[:-1]
     return flops(prefilled) - flops(repeated)
 
 

@@ -170,17 +170,16 @@ def test_the_first_cause_is_told_and_not_the_failed_collective(toys):
     assert not isinstance(failure.value, WorkersLost)
 
 
-def test_a_slow_call_goes_on_and_a_silent_one_is_reported_and_then_counts_as_a_death(toys, monkeypatch):
-    reports = []
-    monkeypatch.setattr(toys, "_watchdog", Watchdog(toys._hosts, 2, reports.append))
+def test_a_slow_call_goes_on_and_a_silent_one_is_reported_and_then_counts_as_a_death(toys, monkeypatch, caplog):
+    monkeypatch.setattr(toys, "_watchdog", Watchdog(toys._hosts, 2))
     toys.call(Toy.take_a_while, 0, False)
     toys.call(Toy.take_a_while, 4, True)
-    assert not reports
-    monkeypatch.setattr(toys, "_watchdog", Watchdog(toys._hosts, 2, reports.append))
+    assert not caplog.messages
+    monkeypatch.setattr(toys, "_watchdog", Watchdog(toys._hosts, 2))
     toys.call(Toy.take_a_while, 0, False)
     with pytest.raises(WorkersLost, match="take_a_while has made no progress"):
         toys.call(Toy.take_a_while, 7, False)
-    (report,) = reports
+    (report,) = caplog.messages
     assert re.search(r"(?s)Worker 0 .* is in take_a_while.*dist\.barrier\(\).*Worker 1 .*time\.sleep", report)
     monkeypatch.undo()
     toys.call(Toy.sum_of_ranks)

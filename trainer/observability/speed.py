@@ -85,5 +85,5 @@ def _work(episodes: Sequence[Episode]) -> roofline.Work:
         groups=np.cumsum(is_new_prompt) - 1,
         prompt_lengths=np.array([len(prompt) for prompt in prompts]),
         lengths=np.array([len(row.response_ids) for row in rows]),
-        opening=len(prefix),
+        shared_prefix_tokens=len(prefix),
     )

@@ -106,7 +106,7 @@ class WorkerGroupStarter:
 
     def _start(self, pool: ResourcePool, worker: type, *arguments: object) -> WorkerGroup:
         timeout = self.settings.actor_rollout_ref.nccl_timeout
-        return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout, report=logger.warning)
+        return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout)
 
     def _announce(self) -> None:
         logger.info("\nStarting the workers and loading the model. A model from the hub is downloaded once.")

@@ -40,7 +40,6 @@ class WorkerGroup:
         worker_class: type,
         *arguments: Any,
         timeout_seconds: float = 600,
-        report: Callable[[str], None] = print,
     ) -> None:
         """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
         self._pool = pool
@@ -53,7 +52,7 @@ class WorkerGroup:
             for rank in range(pool.devices.workers)
         ]
         self._unanswered: list[Any] = []  # the ranks' calls that were still running when another rank's failed
-        self._watchdog = Watchdog(self._hosts, timeout_seconds, report)
+        self._watchdog = Watchdog(self._hosts, timeout_seconds)
         try:
             (self.rendezvous,) = self._gather("start", [self._hosts[0].listen.remote()], None)
             shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), worker_class, *arguments)

@@ -1,8 +1,9 @@
 """Distinguishes a call that hangs from one that is slow, and reports what each worker is doing."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ray
@@ -10,6 +11,8 @@ from ray.exceptions import RayError
 
 from rlcore.errors import WorkersLost
 from workers.cluster.host import Status
+
+logger = logging.getLogger(__name__)
 
 _LONGEST_SILENCE_FACTOR = 10
 _FIRST_CALL_FACTOR = 6  # A first call may compile, and there is no earlier call to compare it with.
@@ -24,10 +27,9 @@ class Watchdog:
     watchdog reports what each worker is doing.
     """
 
-    def __init__(self, hosts: Sequence[Any], timeout_seconds: float, report: Callable[[str], None]) -> None:
+    def __init__(self, hosts: Sequence[Any], timeout_seconds: float) -> None:
         self._hosts = hosts
         self._timeout = timeout_seconds
-        self._report = report
         self._longest_silence: dict[str, float] = {}  # by method name
         self.begin()
 
@@ -67,7 +69,7 @@ class Watchdog:
         self._reported = True
         if math.isfinite(limit):
             text += f" At {limit:.0f} s the workers count as dead."
-        self._report(f"{text}\n{_describe(statuses, stacks=True)}")
+        logger.warning(f"{text}\n{_describe(statuses, stacks=True)}")
 
     def statuses(self) -> list[Status | None]:
         """Asks every worker for its status. The entry is None for a worker that does not answer."""

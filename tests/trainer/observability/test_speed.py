@@ -60,7 +60,7 @@ def test_the_floor_counts_the_tokens_that_a_row_with_a_shared_opening_holds(own_
     prompts = [[*range(100), *[200 + group] * own] for group, own in enumerate(own_tokens) for _ in range(2)]
     groups = [0, 0, 1, 1, 2, 2]
     row = pack(Batch.from_rows(prompts, [[row] * 7 for row in range(6)], groups))
-    work = Work(np.array(groups), np.array([len(p) for p in prompts]), np.full(6, 7), opening=100)
+    work = Work(np.array(groups), np.array([len(p) for p in prompts]), np.full(6, 7), shared_prefix_tokens=100)
     counted = forward_flops(work, ModelCost(1, 0, 0, 0, 1, 1, 2)) / 2
     assert 0 <= counted - len(row.token_ids) <= len(groups)  # the floor feeds a prompt's last token for each response
 
