@@ -130,6 +130,7 @@ def ray_head(launcher):
         head.wait()
 
 
+@pytest.mark.slow
 def test_a_run_joins_the_cluster_at_ray_address_and_leaves_it_running(launcher, tmp_path):
     launcher.environment["RAY_AUTH_MODE"] = "token"
     with ray_head(launcher) as address:

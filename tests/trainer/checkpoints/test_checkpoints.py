@@ -63,8 +63,15 @@ def test_a_resume_at_or_beside_an_epochs_end_is_the_unbroken_run(run, tmp_path, 
         assert (resumed / "best/validation.json").read_text() == (unbroken / "best/validation.json").read_text()
 
 
-@pytest.mark.parametrize("case", ["grpo", "ppo", "lora"])
-@pytest.mark.parametrize(("saving", "loading"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(
+    ("case", "saving", "loading"),
+    [
+        ("ppo", 2, 1),
+        ("grpo", 1, 2),
+        ("lora", 1, 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("ppo", 1, 2), ("grpo", 2, 1), ("lora", 2, 1)]),
+    ],
+)
 def test_a_checkpoint_loads_on_another_number_of_workers(run, model_path, case, saving, loading):
     own = {"grpo": ADAPTIVE_KL, "ppo": [f"critic.model.path={model_path()}", *OFFLOAD], "lora": ["model.lora_rank=3"]}[
         case
