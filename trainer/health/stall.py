@@ -32,6 +32,8 @@ def _cause_of_stall(metrics: Metrics) -> str | None:
             f"{ACTOR}.fsdp_config.dtype=float32."
         )
     if metrics.get("training/masked_share") == 1:
-        "Every sample was truncated and masked. "
-        "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
+        return (
+            "Every sample was truncated and masked. "
+            "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
+        )
     return None

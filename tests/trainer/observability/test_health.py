@@ -21,7 +21,7 @@ def loops_from_step_6(monkeypatch):
     measure = monitor.Monitor.measure
 
     def measured(self, samples):
-        is_sick = (self._curves.step >= 5 or self._changed) and self.lr_scale > measured.safe_scale
+        is_sick = (self._curves.step >= 5 or self._conditions_changed) and self.lr_scale > measured.safe_scale
         return measure(self, samples) | {REPEATING: float(is_sick)}
 
     measured.safe_scale = 0.5

@@ -17,18 +17,18 @@ from workers.cluster.devices import Devices
 from workers.cluster.dispatch import dispatch
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
-from workers.rollout.external.tensor_parallel import Team
+from workers.rollout.external.tensor_parallel import TensorParallelGroup
 
 def look(_):
     return os.environ["CUDA_VISIBLE_DEVICES"], os.nice(0)
 
 class Probe:
     def __init__(self, context):
-        self.team = Team.form(replace(context, device=torch.device("cuda", 0)), 2)
+        self.tp_group = TensorParallelGroup.form(replace(context, device=torch.device("cuda", 0)), 2)
 
     @dispatch(join=list)
     def report(self):
-        return look(None), ray.get(self.team.server.__ray_call__.remote(look))
+        return look(None), ray.get(self.tp_group.server.__ray_call__.remote(look))
 
 with connect():
     pool = ResourcePool(Devices("cuda", 1, 2), 60)
