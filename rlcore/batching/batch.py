@@ -23,12 +23,22 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
+def starts_new_prompt(prompts: Sequence[Sequence[int]], groups: Sequence[int]) -> list[bool]:
+    """For each row, whether it computes its own prompt instead of sharing that of the row before.
+
+    Two groups never share one, even if their prompts are equal. Each row that shares a prompt takes a copy of its
+    keys, and the memory plan allows for one group's worth of copies.
+    """
+    keys = list(zip(groups, prompts, strict=True))
+    return [row == 0 or keys[row] != keys[row - 1] for row in range(len(keys))]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Rows of prompt and response, laid end to end.
 
     Three things relate rows, and each is kept apart. An episode is a run of neighbouring rows that has one reward.
-    A group is the episodes whose rewards are compared. Neighbouring rows with one prompt compute it once.
+    A group is the episodes whose rewards are compared. Within it, neighbouring rows with one prompt share it.
     """
 
     token_ids: Tensor  # [tokens], each row's prompt and then its response
@@ -46,12 +56,11 @@ class Batch:
     ) -> Self:
         """Makes each row an episode of its own, whose whole response is trained on."""
         rows = list(zip(prompts, responses, strict=True))
-        is_new_prompt = [row == 0 or prompts[row] != prompts[row - 1] for row in range(len(rows))]
         return cls(
             token_ids=torch.from_numpy(np.fromiter(chain.from_iterable(chain(*rows)), np.int64)),
             offsets=offsets_of(torch.tensor([len(p) + len(r) for p, r in rows], dtype=torch.long)),
             prompt_lengths=torch.tensor([len(prompt) for prompt in prompts], dtype=torch.long),
-            prompt_numbers=torch.tensor(is_new_prompt, dtype=torch.long).cumsum(0),
+            prompt_numbers=torch.tensor(starts_new_prompt(prompts, groups), dtype=torch.long).cumsum(0),
             starts_episode=torch.ones(len(rows), dtype=torch.bool),
             groups=torch.tensor(groups, dtype=torch.long),
             loss_mask=torch.ones(sum(map(len, responses)), dtype=torch.bool),

@@ -110,3 +110,9 @@ def test_padded_runs_stay_within_the_budget_with_their_padding():
         runs = split_evenly(batch, needed + rng.randint(0, 2), split_padded)
         assert [row for run in runs for row in run] == list(range(len(lengths)))
         assert all(len(run) * lengths[run[-1]] <= budget for run in runs if len(run) > 1)
+
+
+def test_a_prompt_is_shared_only_by_neighbouring_rows_of_one_group_that_have_it():
+    prompts = [[1, 2], [1, 2], [3, 4], [3, 4], [3, 4]]
+    batch = Batch.from_rows(prompts, [[10 + row] for row in range(5)], groups=[0, 0, 0, 1, 1])
+    assert pack(batch).token_ids.tolist() == [1, 2, 3, 4, 3, 4]

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from rlcore import roofline
+from rlcore.batching.batch import starts_new_prompt
 from rlcore.batching.packing import shared_prefix
 from rlcore.settings.schema import Settings
 from rlcore.types import Episode, Metrics
@@ -79,7 +80,7 @@ def _work(episodes: Sequence[Episode]) -> roofline.Work:
     """Describes the episodes' tokens for the roofline. Consecutive rows with the same prompt count it once."""
     rows = [row for episode in episodes for row in episode.rows]
     prompts = [row.prompt_ids for row in rows]
-    is_new_prompt = [number == 0 or prompt != prompts[number - 1] for number, prompt in enumerate(prompts)]
+    is_new_prompt = starts_new_prompt(prompts, groups=[episode.group for episode in episodes for _ in episode.rows])
     prefix = shared_prefix([torch.tensor(prompt) for prompt in compress(prompts, is_new_prompt)])
     return roofline.Work(
         groups=np.cumsum(is_new_prompt) - 1,
