@@ -53,7 +53,7 @@ def save_half_trained_model(folder):
     tokenizer = make_tokenizer()
     examples = []
     for row in csv.DictReader((FILES / "messages.csv").read_text().splitlines()):
-        messages = [{"role": "user", "content": f"{row['message']} What is the order number?"}]
+        messages = [{"role": "user", "content": f"{row['message']} What is the order number? Answer briefly."}]
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         examples.append((tokenizer.encode(prompt), [*tokenizer.encode(row["order_number"]), EOS]))
 
@@ -95,7 +95,7 @@ def test_the_commands_lead_from_the_csv_file_to_an_evaluated_model(tmp_path):
     launcher.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     settings = shutil.copytree(FILES, tmp_path / "examples/tutorial") / "orders.yaml"
     text = settings.read_text().replace(REAL_MODEL, "tiny")
-    text = text.replace("total_training_steps: 8", "total_training_steps: 2")
+    text = text.replace("total_training_steps: 16", "total_training_steps: 2")
     # In float32, the engine's greedy responses can be compared exactly with those of transformers.
     text = text.replace("  rollout:\n", "  rollout:\n    dtype: float32\n")
     text = text.replace("  actor:\n", "  actor:\n    fsdp_config:\n      dtype: float32\n")

@@ -26,5 +26,5 @@ actor_rollout_ref:
 trainer:
   device: cpu
   default_local_dir: checkpoints/orders
-  total_training_steps: 8
+  total_training_steps: 16
   test_freq: 4 # steps between validations
