@@ -1,6 +1,5 @@
 """The training loop."""
 
-import logging
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
@@ -20,9 +19,6 @@ from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.buffer import RolloutBuffer
 from trainer.signals import Signals
 from trainer.update.learner import Learner
-from workers.roles.rollout import OUT_OF_MEMORY_METRIC
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -45,7 +41,6 @@ class Loop:
     write_final_model: Callable[[], None]
     progress: Progress  # as of the last completed update. This is what a signal or an error saves
     _completed_optimizer_steps: int = field(default=0, init=False)  # the learner's count at that moment
-    _generation_errors: float = field(default=0, init=False)
 
     def train(self) -> None:
         """Trains to the last step and writes the final model.
@@ -93,7 +88,6 @@ class Loop:
             self._complete_update(step, metrics)  # so that a later error does not lose this update
             with self.timed("update_weights"):
                 metrics |= self.buffer.publish_weights(step)
-        self._warn_if_generation_shrank(metrics)
         with self.timed("write_samples"):
             self.recorder.record_samples(step, episodes.reported)
         metrics |= self.timed.take()
@@ -111,15 +105,6 @@ class Loop:
             **self.buffer.place(),
         )
         self._completed_optimizer_steps = self.learner.optimizer_steps
-
-    def _warn_if_generation_shrank(self, metrics: Metrics) -> None:
-        errors = metrics.get(OUT_OF_MEMORY_METRIC, 0)
-        if errors > self._generation_errors:
-            self._generation_errors = errors
-            logger.warning(
-                "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
-                "changed. log.txt has the new limits."
-            )
 
     def _finish_step(self, time_left: Callable[[], str] = str) -> None:
         """Validates if due, logs the metrics, runs the health checks, and saves a checkpoint if due."""

@@ -38,8 +38,9 @@ from trainer.signals import Signals
 from trainer.update.learner import Learner
 from workers.cluster.group import WorkerGroup
 from workers.reward.pool import RewardPool
-from workers.roles.training import TrainingWorker
-from workers.roles.validation import ValidationWorker
+from workers.roles.trainer import Trainer
+from workers.roles.weight_sources import StoredWeights
+from workers.roles.worker import inference_worker
 
 logger = logging.getLogger(__name__)
 
@@ -62,11 +63,10 @@ class Session:
 
     def validate_alone(self, checkpoint: Checkpoint | None) -> None:
         """Runs one validation and no training, for `trainer.val_only`."""
-        required = self.settings.trainer.resume_mode == "resume_path"
         timed = Stopwatch()
         trained = weights_to_validate(self.settings, checkpoint)
-        with self.starter.shared(ValidationWorker, trained, required) as groups, background_loop() as events:
-            step = groups.workers.call(ValidationWorker.step_of_weights)
+        with self.starter.shared(inference_worker, trained) as groups, background_loop() as events:
+            step = groups.workers.call(StoredWeights.step_of_weights)
             groups.engines.publish_weights(step)
             self.tracking.start(step, [])
             validator = self._validator(self._collector(groups.engines, events, timed), timed)
@@ -84,7 +84,7 @@ class Session:
         starting = self.starter.pipelined(steps_to_validate) if settings.pipelined else self.starter.shared()
         with starting as groups, background_loop() as events:
             group = groups.workers
-            identity = self.identity.model_copy(update={"models": group.call(TrainingWorker.fingerprints)})
+            identity = self.identity.model_copy(update={"models": group.call(Trainer.fingerprints)})
             manifest = Manifest(
                 run_id=self.folder.run_id,
                 progress=self._restore(group, checkpoint, identity),
@@ -93,7 +93,7 @@ class Session:
             )
             start = manifest.progress
             tokenizer = inputs.chat_tokenizer.tokenizer
-            disk = DiskBudget(self.folder.checkpoints, settings, *group.call(TrainingWorker.bytes_on_disk))
+            disk = DiskBudget(self.folder.checkpoints, settings, *group.call(Trainer.bytes_on_disk))
             disk.check(start.step, steps)
             self.folder.spare_bytes = disk.spare_bytes
             rewards_changed = bool(checkpoint and changes_reward_meaning(checkpoint, settings, identity))
@@ -113,7 +113,7 @@ class Session:
             )
 
             def save_model(target: Path) -> None:
-                group.call(TrainingWorker.export, target)
+                group.call(Trainer.export, target)
                 with writing_files(target):
                     tokenizer.save_pretrained(target)
 
@@ -123,7 +123,7 @@ class Session:
                     Origin(step=steps, starting_model=identity.models["actor"]).write(target)
 
             collector = self._collector(groups.engines, events, timed)
-            rates, costs = group.call(TrainingWorker.costs)
+            rates, costs = group.call(Trainer.costs)
             learner = Learner(
                 workers=group,
                 settings=settings,
@@ -172,7 +172,7 @@ class Session:
         """Loads the checkpoint into the workers, if there is one, and returns the progress to continue from."""
         if checkpoint is None:
             return Progress()
-        group.call(TrainingWorker.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))
+        group.call(Trainer.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))
         logger.info(describe_resume(checkpoint, self.settings, identity))
         return progress_of(checkpoint, self.settings)
 

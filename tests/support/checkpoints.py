@@ -18,7 +18,7 @@ def flip_a_byte(path):
 
 def save_in_pieces(worker):
     """For `ReusableWorker.run`. A tiny model always has room for a full copy, so its plan would not ask for this."""
-    worker._checkpointing.in_pieces = True
+    worker.trainer._checkpointing.in_pieces = True
 
 
 def saved(folder):

@@ -13,19 +13,20 @@ import trainer.setup.worker_groups
 from tests.support.settings import FLOAT32, launch_of
 from trainer.observability.console import Console
 from workers.cluster.dispatch import dispatch
-from workers.roles.hybrid import HybridWorker
-from workers.roles.pipelined import ReceivingWorker
+from workers.roles.generator import EngineStatus, Generator
+from workers.roles.models import Models
+from workers.roles.worker import engine_worker, hybrid_worker
 
 
 class ReusableWorker:
-    """Hosts one `HybridWorker` after another, since a new process takes seconds to import torch."""
+    """Hosts one worker after another, since a new process takes seconds to import torch."""
 
     def __init__(self, context):
         self.context, self.worker = context, None
 
     @dispatch()
-    def load(self, roles, worker_class=HybridWorker, *arguments):
-        self.worker = worker_class(self.context, roles, *arguments)
+    def load(self, roles, build_worker=hybrid_worker, *arguments):
+        self.worker = build_worker(self.context, roles, *arguments)
 
     @dispatch()
     def unload(self):
@@ -38,26 +39,27 @@ class ReusableWorker:
         """Calls `function(worker, *arguments)` on every rank."""
         return function(self.worker, *arguments)
 
-    def __getattr__(self, name):
-        return getattr(self.worker, name)
+    @property
+    def parts(self):
+        return [self.worker, *self.worker.parts] if self.worker else []
 
 
 def weights(worker):
-    return {name: tensor.cpu().clone() for name, tensor in worker.actor.gather(torch.float32)}
+    return {name: tensor.cpu().clone() for name, tensor in worker.trainer.actor.gather(torch.float32)}
 
 
 def gradients(worker):
-    parameters = worker.actor.model.named_parameters()
+    parameters = worker.trainer.actor.model.named_parameters()
     return {name: torch.zeros(p.shape) if p.grad is None else p.grad.full_tensor().cpu() for name, p in parameters}
 
 
 def engine_weights(worker):
-    return {name: tensor.cpu().clone() for name, tensor in worker.engine.core.model.state_dict().items()}
+    return {name: tensor.cpu().clone() for name, tensor in worker.generator.engine.core.model.state_dict().items()}
 
 
 def generate(group, requests):
     async def collect():
-        return [c async for completions in group.stream(HybridWorker.generate, requests) for c in completions]
+        return [c async for completions in group.stream(Generator.generate, requests) for c in completions]
 
     return sorted(asyncio.run(collect()), key=lambda completion: completion.request_id)
 
@@ -79,12 +81,12 @@ class Borrowed:
         self.devices, self.rendezvous = group.devices, group.rendezvous
         self.is_idle = group.is_idle
 
-    def start(self, pool, worker_class, roles, *arguments, **_):
-        self.group.call(ReusableWorker.load, roles, worker_class, *arguments)
+    def start(self, pool, build_worker, roles, *arguments, **_):
+        self.group.call(ReusableWorker.load, roles, build_worker, *arguments)
         return self
 
     def call(self, method, *arguments):
-        self.calls.append(method.__name__)
+        self.calls.append(f"score {arguments[1]}" if method is Models.score else method.__name__)
         return self.group.call(method, *arguments)
 
     def close(self):
@@ -106,8 +108,8 @@ def train(group, folder, *overrides, engines=()):
     launch = launch_of(*FLOAT32, *place, f"trainer.default_local_dir={folder}", "reward.num_workers=1", *overrides)
     borrowed, spare = Borrowed(group), [Borrowed(engine) for engine in engines]
 
-    def start(pool, worker_class, *arguments, **_):
-        return (spare.pop() if worker_class is ReceivingWorker else borrowed).start(pool, worker_class, *arguments)
+    def start(pool, build_worker, *arguments, **_):
+        return (spare.pop() if build_worker is engine_worker else borrowed).start(pool, build_worker, *arguments)
 
     with (
         mock.patch.object(trainer.run, "connect"),
@@ -123,7 +125,7 @@ def stale_engine(monkeypatch, group):
 
     def without_syncs(method, *arguments):
         if method.__name__ == "start_generating" and arguments[0]:
-            return call(HybridWorker.wake) or {}
+            return call(Generator.wake) or EngineStatus({})
         return call(method, *arguments)
 
     monkeypatch.setattr(group, "call", without_syncs)

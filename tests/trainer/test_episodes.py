@@ -119,7 +119,7 @@ def plain_gradient(model, loss):
 
 def take_actor_gradient(worker):
     gradient = gradients(worker)
-    for trained in worker.trained.values():
+    for trained in worker.trainer.trained.values():
         trained.optimizer.adamw.zero_grad()
     return gradient
 

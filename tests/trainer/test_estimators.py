@@ -109,7 +109,7 @@ def test_the_actor_waits_for_the_critics_warm_up(run, model_path):
         (True, False),
         (True, True),
     ]
-    assert run.calls.count("step") == 3 * 3 + 1 and run.calls.count("reference_logprobs") == 1
+    assert run.calls.count("step") == 3 * 3 + 1 and run.calls.count("score reference") == 1
 
 
 @pytest.mark.parametrize("kind", [AutoModelForSequenceClassification, AutoModelForTokenClassification])
@@ -152,7 +152,7 @@ def test_rollout_correction_under_an_engine_that_lags(run, group_of, monkeypatch
     metrics = read_lines(folder / "metrics.jsonl")[1]
     assert metrics["actor/grad_norm"] == pytest.approx(norm_after(torch.cat(terms).mean(), model), rel=1e-3)
     assert metrics["training/rollout_probs_diff_mean"] > 1e-3
-    assert "actor_logprobs" not in run.calls  # the step has one update
+    assert "score actor" not in run.calls  # the step has one update
 
 
 def test_the_old_name_of_the_cap_and_batch_normalisation_both_act(run, group_of, monkeypatch):

@@ -6,13 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import workers.roles.worker
+import workers.roles.planned_device
 from rlcore.errors import UserError
 from tests.support.engines import EXTERNAL, SIZES, on
 from tests.support.workers import ReusableWorker, read_lines
 from workers.fsdp import optimizer
 from workers.memory.planning.planner import plan_memory
-from workers.roles.hybrid import HybridWorker
+from workers.roles.generator import Generator
+from workers.roles.worker import Worker
 
 OFFLOAD = [
     f"{section}.{part}_offload=true"
@@ -31,8 +32,8 @@ ON_GPU = pytest.param(1, "cuda", marks=pytest.mark.gpu)
 
 def held(worker):
     """What has memory on the device."""
-    groups = {f"{role} weights": list(model.model.parameters()) for role, model in worker._models.items()}
-    for role, trained in worker.trained.items():
+    groups = {f"{role} weights": list(model.model.parameters()) for role, model in worker.models.sharded.items()}
+    for role, trained in worker.trainer.trained.items():
         groups[f"{role} optimizer"] = [state["exp_avg"] for state in trained.optimizer.adamw.state.values()]
     return {
         name for name, tensors in groups.items() if any(t._local_tensor.untyped_storage().nbytes() for t in tensors)
@@ -46,7 +47,7 @@ def stream_the_optimizer(_, on):
         plan = plan_memory(needs)
         return dataclasses.replace(plan, layout=dataclasses.replace(plan.layout, streamed=frozenset(["actor"])))
 
-    workers.roles.worker.plan_memory = plan_with_streaming if on else plan_memory
+    workers.roles.planned_device.plan_memory = plan_with_streaming if on else plan_memory
     optimizer.PIECE_BYTES = 10_000 if on else USUAL_PIECE_BYTES
 
 
@@ -67,29 +68,29 @@ def test_an_offloaded_run_ends_with_the_same_weights(run, group_of, model_path, 
 
 def watch(worker):
     """Notes what is on the device whenever the engine takes memory, and whenever a model has its turn."""
-    worker.seen = []
+    worker.models.seen = []
 
     def noting(owner, name, label):
         real = getattr(owner, name)
-        setattr(owner, name, lambda *a, **k: (worker.seen.append((label, held(worker))), real(*a, **k))[1])
+        setattr(owner, name, lambda *a, **k: (worker.models.seen.append((label, held(worker))), real(*a, **k))[1])
 
     for name in ("load_weights", "wake", "sleep"):
-        noting(worker.engine, name, name)
-    noting(worker._models["reference"], "score", "reference")
-    noting(worker.actor, "forward_backward", "actor")
+        noting(worker.generator.engine, name, name)
+    noting(worker.models.sharded["reference"], "score", "reference")
+    noting(worker.trainer.actor, "forward_backward", "actor")
 
 
 def test_the_trainer_leaves_before_the_weights_move_and_the_cache_comes_last(run, group_of, monkeypatch, capsys):
     group, call = group_of(1), group_of(1).call
 
     def watching(method, *arguments):
-        if method is HybridWorker.describe:
+        if method is Worker.describe:
             call(ReusableWorker.run, watch)
         return call(method, *arguments)
 
     monkeypatch.setattr(group, "call", watching)
     folder = run(*STEPS, *OFFLOAD)
-    (seen,) = call(ReusableWorker.run, lambda worker: worker.seen)
+    (seen,) = call(ReusableWorker.run, lambda worker: worker.models.seen)
     wake = [("load_weights", set()), ("wake", set())]
     update = [
         ("reference", {"reference weights"}),
@@ -107,8 +108,11 @@ def test_the_trainer_leaves_before_the_weights_move_and_the_cache_comes_last(run
 def test_a_kept_cache_changes_no_sample(run, group_of):
     folders = [run(*STEPS, f"rollout.free_cache_engine={free}", name=free) for free in ("true", "false")]
     assert len({(folder / "rollouts/2.jsonl").read_text() for folder in folders}) == 1
-    group_of(1).call(HybridWorker.sleep)
-    assert group_of(1).call(ReusableWorker.run, lambda worker: len(worker.engine.core.runner._caches[0].keys))[0] > 0
+    group_of(1).call(Generator.sleep)
+    assert (
+        group_of(1).call(ReusableWorker.run, lambda worker: len(worker.generator.engine.core.runner._caches[0].keys))[0]
+        > 0
+    )
 
 
 def test_a_share_too_small_for_one_sequence_is_refused(run):

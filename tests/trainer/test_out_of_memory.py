@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from rlcore.errors import UserError
 from tests.support.workers import ReusableWorker, read_lines, samples
-from workers.roles.hybrid import HybridWorker
+from workers.roles.worker import Worker
 
 STEPS = ["actor.optim.lr=0.003", "trainer.total_training_steps=2", "actor.ppo_max_token_len_per_gpu=128"]
 
@@ -19,20 +19,20 @@ def limit_memory(worker, most_tokens, when):
 
     def check(_, inputs, output):
         fits = inputs[0].shape[1] <= most_tokens or (
-            when == "kept" and worker.trained["actor"].budget.size.recomputed_layers
+            when == "kept" and worker.trainer.trained["actor"].budget.size.recomputed_layers
         )
         if not fits and output.requires_grad:
             output.register_hook(refuse) if when == "backward" else refuse()
 
     if torch.distributed.get_rank() == torch.distributed.get_world_size() - 1:
-        worker.actor.model.model.layers[1 if when != "backward" else 0].mlp.register_forward_hook(check)
+        worker.trainer.actor.model.model.layers[1 if when != "backward" else 0].mlp.register_forward_hook(check)
 
 
 def limited(monkeypatch, group, *limit, change=limit_memory):
     call = group.call
 
     def limiting(method, *arguments):
-        if method is HybridWorker.describe:
+        if method is Worker.describe:
             call(ReusableWorker.run, change, *limit)
         return call(method, *arguments)
 
@@ -67,7 +67,7 @@ def test_a_sequence_that_cannot_fit_ends_the_run_with_the_remedy(run, group_of, 
 
 
 def fail_one_prefill(worker):
-    runner = worker.engine.core.runner
+    runner = worker.generator.engine.core.runner
 
     def fail_once(_):
         del runner.prefill

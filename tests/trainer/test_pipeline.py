@@ -84,7 +84,7 @@ def test_with_no_lag_the_weights_are_the_hybrid_engines(run, engines, damped_ada
         torch.testing.assert_close(load_file(folder / "final/model.safetensors"), want, atol=2e-6, rtol=0)
         for line in read_lines(folder / "metrics.jsonl"):
             assert line["pipeline/lag_max"] == 0 and line["pipeline/ess"] == pytest.approx(1)
-        assert "actor_logprobs" not in run.calls
+        assert "score actor" not in run.calls
 
 
 @pytest.mark.parametrize("mode", ["pipelined", "partial"])
@@ -238,8 +238,8 @@ def test_a_full_queue_drops_the_oldest_and_counts_them(run, engines, monkeypatch
 
 def test_a_probe_finds_an_engine_that_keeps_old_weights(run, engines):
     def ignore_later_weights(worker):
-        load = worker.engine.core.load_weights
-        worker.engine.core.load_weights = lambda buckets, version: (
+        load = worker.generator.engine.core.load_weights
+        worker.generator.engine.core.load_weights = lambda buckets, version: (
             deque(buckets, maxlen=0) if version else load(buckets, version)
         )
 

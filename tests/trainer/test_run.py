@@ -114,7 +114,7 @@ def test_a_step_on_cuda_equals_a_plain_transformers_loop(run, model_path, archit
 def test_mini_batches_and_epochs_equal_the_plain_loop(run, model_path, workers):
     metrics = assert_equals_plain_grpo(run, model_path(), steps=2, mini_batch=2, epochs=2, lr=3e-3, workers=workers)
     assert all(m["actor/pg_clipfrac"] > 0 for m in metrics)
-    assert run.calls.count("actor_logprobs") == 2 and run.calls.count("step") == 8
+    assert run.calls.count("score actor") == 2 and run.calls.count("step") == 8
 
 
 @pytest.mark.parametrize("overrides", [[], ["actor.use_kl_loss=true", "actor.kl_loss_coef=0"]])

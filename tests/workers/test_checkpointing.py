@@ -18,7 +18,7 @@ from tests.workers.test_fsdp import load
 from workers.fsdp.optimizer import MOMENTS
 from workers.fsdp.shard_files import ShardReader
 from workers.fsdp.state import TrainedState
-from workers.roles.hybrid import HybridWorker
+from workers.roles.trainer import Trainer
 
 STORED = FIXTURE / "ppo/global_step_2"  # saved by two workers, with a critic
 OFFLOAD = ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"]
@@ -36,45 +36,45 @@ def count_on_device(tensors):
 
 
 def moments_of(worker):
-    return [state[name] for state in worker.trained["actor"].optimizer.adamw.state.values() for name in MOMENTS]
+    return [state[name] for state in worker.trainer.trained["actor"].optimizer.adamw.state.values() for name in MOMENTS]
 
 
 def start_watching_copies(worker):
     """Before each copy, notes the thread, the earlier copies still alive, and the offloaded tensors on the device."""
     real = TrainedState.copy_shard
     copies = []
-    worker.seen = set()
+    worker.models.seen = set()
 
     def copy_shard(state, name):
         alive = sum(not copy.expired() for copy in copies)
-        on_device = count_on_device([*worker.actor.model.parameters(), *moments_of(worker)])
-        worker.seen.add((threading.current_thread().name, alive, on_device))
+        on_device = count_on_device([*worker.trainer.actor.model.parameters(), *moments_of(worker)])
+        worker.models.seen.add((threading.current_thread().name, alive, on_device))
         shard = real(state, name)
         copies.append(StorageWeakRef(shard.untyped_storage()))
         return shard
 
-    worker.patch = mock.patch.object(TrainedState, "copy_shard", copy_shard)
-    worker.patch.start()
+    worker.models.patch = mock.patch.object(TrainedState, "copy_shard", copy_shard)
+    worker.models.patch.start()
 
 
 def stop_watching_copies(worker):
-    worker.patch.stop()
-    return worker.seen
+    worker.models.patch.stop()
+    return worker.models.seen
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("shards", [2, 1])
 def test_a_save_in_pieces_holds_one_shard_and_writes_the_same_files(group_of, tmp_path, shards):
     group = load(group_of(2), FIXTURE / "model", *OFFLOAD, f"actor.fsdp_config.fsdp_size={shards}")
-    group.call(HybridWorker.load_checkpoint, Checkpoint.open_lazily(STORED), ["actor"])
-    assert group.call(HybridWorker.stage_checkpoint) is True
-    staged_files = group.call_aside(HybridWorker.write_checkpoint, tmp_path / "staged")
+    group.call(Trainer.load_checkpoint, Checkpoint.open_lazily(STORED), ["actor"])
+    assert group.call(Trainer.stage_checkpoint) is True
+    staged_files = group.call_aside(Trainer.write_checkpoint, tmp_path / "staged")
 
     group.call(ReusableWorker.run, save_in_pieces)
     group.call(ReusableWorker.run, start_watching_copies)
     try:
-        assert group.call(HybridWorker.stage_checkpoint) is False
-        files = group.call_aside(HybridWorker.write_checkpoint, tmp_path / "pieces")
+        assert group.call(Trainer.stage_checkpoint) is False
+        files = group.call_aside(Trainer.write_checkpoint, tmp_path / "pieces")
     finally:
         seen = group.call(ReusableWorker.run, stop_watching_copies)
 
@@ -98,7 +98,7 @@ def load_and_watch(worker, checkpoint):
         mock.patch.object(checkpoint_module, "describe_file", wraps=describe_file) as hashing,
         mock.patch.object(ShardReader, "read_into", read_into),
     ):
-        worker.load_checkpoint(checkpoint, ["actor"])
+        worker.trainer.load_checkpoint(checkpoint, ["actor"])
     assert moments_of(worker)
     hashed = [call.args[0].relative_to(checkpoint.path).as_posix() for call in hashing.call_args_list]
     return sorted(hashed), max(on_device)
@@ -115,7 +115,7 @@ def test_a_load_hashes_each_file_once_and_offloads_the_optimizer_as_it_goes(grou
 
 def try_to_load(worker, checkpoint):
     with pytest.raises(DamagedCheckpoint) as raised:
-        worker.load_checkpoint(checkpoint, ["actor"])
+        worker.trainer.load_checkpoint(checkpoint, ["actor"])
     return str(raised.value)
 
 

@@ -11,7 +11,8 @@ from tests.support import plain
 from tests.support.models import open_plain
 from tests.support.workers import ReusableWorker, generate, gradients
 from tests.workers.test_fsdp import OBJECTIVE, load, mini_batch, plain_gradients
-from workers.roles.hybrid import HybridWorker
+from workers.roles.generator import Generator
+from workers.roles.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +77,7 @@ def test_an_architecture_is_computed_exactly_or_refused(group_of, tmp_path, arch
         group = load(group_of(1), tmp_path / "model", "rollout.max_num_seqs=4", longest=32)
     except UserError as refusal:
         pytest.skip(f"refused: {refusal}")
-    group.call(HybridWorker.start_generating, 0)
+    group.call(Generator.start_generating, 0)
     completions = generate(group, [Request(i, prompt, SamplingParams(8), i) for i in range(2)])
     for completion in completions:
         assert completion.logprobs == pytest.approx(
@@ -84,10 +85,10 @@ def test_an_architecture_is_computed_exactly_or_refused(group_of, tmp_path, arch
         )
 
     rows = [(prompt, completion.token_ids, 0) for completion in completions] + [([20, 21], [22, 23, 24], 1)]
-    group.call(HybridWorker.backward, mini_batch(rows), OBJECTIVE)
+    group.call(Trainer.backward, mini_batch(rows), OBJECTIVE)
     got, want = group.call(ReusableWorker.run, gradients)[0], plain_gradients(tmp_path / "model", rows)
     got, want = (torch.cat([each[name].flatten() for name in want]) for each in (got, want))
     assert (got - want).norm() < 1e-3 * want.norm()
-    assert group.call(HybridWorker.step, 0.0) == pytest.approx(float(want.norm()), rel=2e-3)
-    group.call(HybridWorker.export, tmp_path / "final")
+    assert group.call(Trainer.step, 0.0) == pytest.approx(float(want.norm()), rel=2e-3)
+    group.call(Trainer.export, tmp_path / "final")
     torch.testing.assert_close(open_plain(tmp_path / "final").state_dict(), model.state_dict(), atol=0, rtol=0)

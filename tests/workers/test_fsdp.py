@@ -22,8 +22,11 @@ from tests.support.workers import ReusableWorker, engine_weights, generate, grad
 from workers.fsdp import sharding
 from workers.model.loading import open_model
 from workers.model.units import Units
+from workers.roles.generator import Generator
 from workers.roles.hosted import Roles
-from workers.roles.hybrid import HybridWorker
+from workers.roles.models import Models
+from workers.roles.trainer import Trainer
+from workers.roles.worker import hybrid_worker
 
 OBJECTIVE = ActorObjective(ActorSettings(), POLICY_LOSSES["vanilla"], 1)
 
@@ -59,7 +62,7 @@ def plain_gradients(path, rows, masked=()):
 
 
 def assert_gradient_is_plain(group, path, rows, masked=()):
-    group.call(HybridWorker.backward, mini_batch(rows, masked), OBJECTIVE)
+    group.call(Trainer.backward, mini_batch(rows, masked), OBJECTIVE)
     for rank_gradients in group.call(ReusableWorker.run, gradients):
         torch.testing.assert_close(rank_gradients, plain_gradients(path, rows, masked), atol=2e-5, rtol=1e-4)
 
@@ -90,7 +93,7 @@ def test_one_update_for_every_layout(group_of, model_path, workers, overrides):
         parameter.grad = want[name]
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     torch.optim.AdamW(model.parameters(), lr=1e-3).step()
-    assert group.call(HybridWorker.step, 1e-3) == pytest.approx(float(norm), rel=1e-5) and norm > 0.1
+    assert group.call(Trainer.step, 1e-3) == pytest.approx(float(norm), rel=1e-5) and norm > 0.1
     for rank_weights in group.call(ReusableWorker.run, weights):
         torch.testing.assert_close(rank_weights, dict(model.named_parameters()), atol=5e-5, rtol=0)
 
@@ -102,12 +105,12 @@ def test_an_untied_embedding_and_output_layer_are_units_of_their_own(group_of, m
     """One rank makes its logits in more chunks than the other, which must not change its collectives."""
 
     def watch(worker):
-        model, worker.gathered = worker.actor.model, set()
-        worker.actor._root.head._chunk_logits = 64 * (3 if torch.distributed.get_rank() else 100)
+        model, worker.models.gathered = worker.trainer.actor.model, set()
+        worker.trainer.actor._root.head._chunk_logits = 64 * (3 if torch.distributed.get_rank() else 100)
 
         def note(*_):
             ends = {"embedding": model.model.embed_tokens.weight, "output layer": model.lm_head.weight}
-            worker.gathered |= {name for name, weight in ends.items() if not isinstance(weight, DTensor)}
+            worker.models.gathered |= {name for name, weight in ends.items() if not isinstance(weight, DTensor)}
 
         model.model.layers[0].mlp.register_forward_pre_hook(note)
         model.model.layers[0].mlp.register_full_backward_pre_hook(note)
@@ -116,21 +119,21 @@ def test_an_untied_embedding_and_output_layer_are_units_of_their_own(group_of, m
     group = load(group_of(2), path, "actor.ppo_max_token_len_per_gpu=28", *overrides)
     group.call(ReusableWorker.run, watch)
     assert_gradient_is_plain(group, path, ROWS)
-    assert group.call(ReusableWorker.run, lambda worker: worker.gathered) == [set(), set()]
+    assert group.call(ReusableWorker.run, lambda worker: worker.models.gathered) == [set(), set()]
 
 
 def test_only_the_first_layers_are_recomputed_and_none_twice(group_of, model_path):
     def recompute_one(worker):
-        worker.calls = []
-        for number, layer in enumerate(worker.actor.layers):
-            layer.mlp.register_forward_pre_hook(lambda *_, number=number: worker.calls.append(number))
-        worker.actor.recompute_layers(1)
-        worker.actor.recompute_layers(1)
+        worker.models.calls = []
+        for number, layer in enumerate(worker.trainer.actor.layers):
+            layer.mlp.register_forward_pre_hook(lambda *_, number=number: worker.models.calls.append(number))
+        worker.trainer.actor.recompute_layers(1)
+        worker.trainer.actor.recompute_layers(1)
 
     group = load(group_of(2), model_path())
     group.call(ReusableWorker.run, recompute_one)
     assert_gradient_is_plain(group, model_path(), ROWS)
-    assert group.call(ReusableWorker.run, lambda worker: worker.calls) == [[0, 1, 0]] * 2
+    assert group.call(ReusableWorker.run, lambda worker: worker.models.calls) == [[0, 1, 0]] * 2
 
 
 @pytest.mark.slow
@@ -139,18 +142,18 @@ def test_compiled_layers_and_head_under_fsdp_with_one_layer_recomputed(group_of,
 
     def compiled_worker(context, roles):
         with mock.patch("workers.fsdp.build._compiles", return_value=True):
-            return HybridWorker(context, roles)
+            return hybrid_worker(context, roles)
 
     settings = settings_of(*FLOAT32, f"model.path={model_path()}", "actor.ppo_max_token_len_per_gpu=28")
     (group := group_of(2)).call(ReusableWorker.load, Roles.of(settings, 128), compiled_worker)
-    group.call(ReusableWorker.run, lambda worker: worker.actor.recompute_layers(1))
+    group.call(ReusableWorker.run, lambda worker: worker.trainer.actor.recompute_layers(1))
     assert_gradient_is_plain(group, model_path(), ROWS)
 
 
 def test_replicas_add_up_their_gradients_once_for_any_number_of_micro_batches(group_of, model_path):
     def all_reduces(worker, batch):
         with mock.patch.object(torch.distributed, "all_reduce", wraps=torch.distributed.all_reduce) as counted:
-            worker.backward(batch, OBJECTIVE)
+            worker.trainer.backward(batch, OBJECTIVE)
         return counted.call_count
 
     group = load(group_of(2), model_path(), "actor.ppo_max_token_len_per_gpu=1", "actor.fsdp_config.fsdp_size=1")
@@ -163,7 +166,7 @@ def test_ranks_with_unequal_micro_batch_counts_do_not_hang(group_of, model_path)
     batch = mini_batch(rows)
     shares = [batch.select([0, 1, 2]), batch.select([3])]
     group = load(group_of(2), model_path(), "actor.ppo_max_token_len_per_gpu=64")
-    group.call(ReusableWorker.run, lambda w: w.backward(shares[torch.distributed.get_rank()], OBJECTIVE))
+    group.call(ReusableWorker.run, lambda w: w.trainer.backward(shares[torch.distributed.get_rank()], OBJECTIVE))
     got = group.call(ReusableWorker.run, gradients)[0]
     torch.testing.assert_close(got, plain_gradients(model_path(), rows), atol=2e-5, rtol=1e-4)
 
@@ -172,7 +175,7 @@ def test_ranks_with_unequal_micro_batch_counts_do_not_hang(group_of, model_path)
 def test_a_rank_with_no_rows(group_of, model_path, architecture):
     path, rows = model_path(architecture), rows_of((5, [4]))
     group = load(group_of(2), path)
-    got = group.call(HybridWorker.actor_logprobs, mini_batch(rows))
+    got = group.call(Models.score, mini_batch(rows), "actor")
     torch.testing.assert_close(got, plain.logprobs(open_plain(path), *rows[0][:2]).detach())
     assert_gradient_is_plain(group, path, rows)
 
@@ -181,36 +184,38 @@ def test_everything_masked_on_one_rank_and_then_on_all(group_of, model_path):
     rows = rows_of((5, [9]), (5, [9]))
     group = load(group_of(2), model_path())
     assert_gradient_is_plain(group, model_path(), rows, masked=[1])
-    group.call(HybridWorker.step, 0.0)
-    metrics = group.call(HybridWorker.backward, mini_batch(rows, masked=[0, 1]), OBJECTIVE)
-    assert set(metrics.values()) == {0.0} and group.call(HybridWorker.step, 1e-3) == 0.0
+    group.call(Trainer.step, 0.0)
+    metrics = group.call(Trainer.backward, mini_batch(rows, masked=[0, 1]), OBJECTIVE).metrics
+    assert set(metrics.values()) == {0.0} and group.call(Trainer.step, 1e-3) == 0.0
 
 
 def test_old_and_reference_passes_are_at_the_temperature_and_in_row_order(group_of, model_path):
     overrides = ["rollout.temperature=0.5", "actor.use_kl_loss=true", "ref.log_prob_max_token_len_per_gpu=20"]
     group, model = load(group_of(2), model_path(), *overrides), open_plain(model_path())
     want = torch.cat([plain.logprobs(model, prompt, response, 0.5) for prompt, response, _ in ROWS]).detach()
-    for method in (HybridWorker.actor_logprobs, HybridWorker.reference_logprobs):
-        torch.testing.assert_close(group.call(method, mini_batch(ROWS)), want, atol=2e-5, rtol=1e-5)
+    for name in ("actor", "reference"):
+        torch.testing.assert_close(group.call(Models.score, mini_batch(ROWS), name), want, atol=2e-5, rtol=1e-5)
 
 
 def optimizer_state(worker):
-    moments = [value for state in worker.trained["actor"].optimizer.adamw.state.values() for value in state.values()]
+    moments = [
+        value for state in worker.trainer.trained["actor"].optimizer.adamw.state.values() for value in state.values()
+    ]
     return weights(worker), [(m.to_local() if isinstance(m, DTensor) else m).clone() for m in moments]
 
 
 def test_a_nan_gradient_changes_nothing_and_is_reported(group_of, model_path):
     group = load(group_of(2), model_path())
-    group.call(HybridWorker.backward, mini_batch(ROWS), OBJECTIVE)
-    group.call(HybridWorker.step, 1e-3)
+    group.call(Trainer.backward, mini_batch(ROWS), OBJECTIVE)
+    group.call(Trainer.step, 1e-3)
     before = group.call(ReusableWorker.run, optimizer_state)
     poisoned = mini_batch(ROWS)
     poisoned.columns["advantages"][-1] = torch.nan  # on the last rank alone
-    group.call(HybridWorker.backward, poisoned, OBJECTIVE)
-    assert torch.tensor(group.call(HybridWorker.step, 1e-3)).isnan()
+    group.call(Trainer.backward, poisoned, OBJECTIVE)
+    assert torch.tensor(group.call(Trainer.step, 1e-3)).isnan()
     torch.testing.assert_close(group.call(ReusableWorker.run, optimizer_state), before, atol=0, rtol=0)
-    group.call(HybridWorker.backward, mini_batch(ROWS), OBJECTIVE)
-    assert group.call(HybridWorker.step, 1e-3) > 0
+    group.call(Trainer.backward, mini_batch(ROWS), OBJECTIVE)
+    assert group.call(Trainer.step, 1e-3) > 0
 
 
 def load_computing_in_bfloat16(group, path, *overrides):
@@ -236,9 +241,9 @@ def test_small_updates_add_up_from_a_bfloat16_checkpoint(group_of, tmp_path):
 
     def hundred_steps(worker):
         for _ in range(100):
-            weight = worker.actor.model.model.norm.weight
+            weight = worker.trainer.actor.model.model.norm.weight
             weight.grad = torch.full_like(weight, 0.01)
-            worker.step(1e-6)
+            worker.trainer.step(1e-6)
         return weights(worker)["model.norm.weight"]
 
     (weight,) = group.call(ReusableWorker.run, hundred_steps)
@@ -251,30 +256,32 @@ def test_small_updates_add_up_from_a_bfloat16_checkpoint(group_of, tmp_path):
 def test_bfloat16_stays_near_float32_and_is_exported_as_bfloat16(group_of, model_path, tmp_path, workers, kind):
     path = model_path("qwen3", head_dim=16)
     group = load_computing_in_bfloat16(group_of(workers, kind), path, "actor.use_kl_loss=true")
-    group.call(HybridWorker.start_generating, 0)
+    group.call(Generator.start_generating, 0)
     completions = generate(group, [Request(i, ROWS[0][0], SamplingParams(70), i) for i in range(4)])
-    group.call(HybridWorker.sleep)
+    group.call(Generator.sleep)
     rows = [(ROWS[0][0], completion.token_ids, 0) for completion in completions]
     exact = torch.cat([plain.logprobs(open_plain(path), prompt, response) for prompt, response, _ in rows])
-    scored = [group.call(m, mini_batch(rows)) for m in (HybridWorker.actor_logprobs, HybridWorker.reference_logprobs)]
+    scored = [group.call(Models.score, mini_batch(rows), name) for name in ("actor", "reference")]
     for logprobs in (torch.tensor([c.logprobs for c in completions]).flatten(), *scored):
         assert 0 < (logprobs - exact).abs().mean() < 0.03
 
-    group.call(HybridWorker.backward, mini_batch(rows), OBJECTIVE)
+    group.call(Trainer.backward, mini_batch(rows), OBJECTIVE)
     got, want = group.call(ReusableWorker.run, gradients)[0], plain_gradients(path, rows)
     got, want = (torch.cat([gradient.flatten() for gradient in each.values()]) for each in (got, want))
     assert got.dtype == torch.float32 and (got - want).norm() < 0.1 * want.norm()
-    group.call(HybridWorker.export, tmp_path)
+    group.call(Trainer.export, tmp_path)
     assert type(open_plain(path)).from_pretrained(tmp_path).dtype == torch.bfloat16
 
 
 def test_tied_embeddings_stay_tied_in_trainer_engine_and_export(group_of, model_path, tmp_path):
     group = load(group_of(2), model_path(), "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.01")
-    group.call(HybridWorker.backward, mini_batch(ROWS), OBJECTIVE)
-    group.call(HybridWorker.step, 0.1)
-    group.call(HybridWorker.start_generating, 1)
-    group.call(HybridWorker.export, tmp_path)
-    trained = group.call(ReusableWorker.run, lambda worker: worker.actor.model.lm_head.weight.full_tensor().detach())[0]
+    group.call(Trainer.backward, mini_batch(ROWS), OBJECTIVE)
+    group.call(Trainer.step, 0.1)
+    group.call(Generator.start_generating, 1)
+    group.call(Trainer.export, tmp_path)
+    trained = group.call(
+        ReusableWorker.run, lambda worker: worker.trainer.actor.model.lm_head.weight.full_tensor().detach()
+    )[0]
     assert not torch.allclose(trained, open_plain(model_path()).lm_head.weight)
     assert torch.equal(group.call(ReusableWorker.run, weights)[0]["model.embed_tokens.weight"], trained)
     for state in [*group.call(ReusableWorker.run, engine_weights), open_plain(tmp_path).state_dict()]:
@@ -312,7 +319,7 @@ def test_a_32000_token_sequence_trains_with_no_tokens_by_tokens_tensor(group_of,
 
     def watched_backward(worker, batch):
         with LargestTensor() as largest:
-            worker.backward(batch, OBJECTIVE)
+            worker.trainer.backward(batch, OBJECTIVE)
         return largest.elements
 
     (elements,) = group.call(ReusableWorker.run, watched_backward, mini_batch(rows))
@@ -320,7 +327,7 @@ def test_a_32000_token_sequence_trains_with_no_tokens_by_tokens_tensor(group_of,
     model = type(open_plain(path)).from_pretrained(path, attn_implementation="sdpa")
     (0.7 * plain.logprobs(model, *rows[0][:2])).mean().backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
-    assert group.call(HybridWorker.step, 1e-3) == pytest.approx(float(norm), rel=1e-3)
+    assert group.call(Trainer.step, 1e-3) == pytest.approx(float(norm), rel=1e-3)
 
 
 def test_a_float32_output_layer_is_not_rounded_in_the_engine_or_the_trainer(group_of, tmp_path):
@@ -334,10 +341,10 @@ def test_a_float32_output_layer_is_not_rounded_in_the_engine_or_the_trainer(grou
         group = load_computing_in_bfloat16(
             group_of(1), path, f"model.fp32_output_layer={in_float32}", "rollout.temperature=20"
         )
-        group.call(HybridWorker.start_generating, 0)
+        group.call(Generator.start_generating, 0)
         (completion,) = generate(group, [Request(0, [5], SamplingParams(40, temperature=20), 0)])
-        group.call(HybridWorker.sleep)
-        scored = group.call(HybridWorker.actor_logprobs, mini_batch([([5], completion.token_ids, 0)]))
+        group.call(Generator.sleep)
+        scored = group.call(Models.score, mini_batch([([5], completion.token_ids, 0)]), "actor")
         exact = plain.logprobs(open_plain(path), [5], completion.token_ids, 20).detach()
         return [float((logprobs - exact).abs().max()) for logprobs in (torch.tensor(completion.logprobs), scored)]
 
@@ -350,10 +357,12 @@ def test_a_float32_output_layer_is_not_rounded_in_the_engine_or_the_trainer(grou
 def test_lora_in_bfloat16_keeps_float32_adapters_on_a_frozen_16_bit_model(group_of, model_path, workers, kind):
     path, overrides = model_path("qwen3", head_dim=16), ["model.lora_rank=4", "actor.use_kl_loss=true"]
     group = load_computing_in_bfloat16(group_of(workers, kind), path, *overrides)
-    before = group.call(HybridWorker.reference_logprobs, mini_batch(ROWS))
-    group.call(HybridWorker.backward, mini_batch(ROWS), OBJECTIVE)
-    group.call(HybridWorker.step, 0.02)
-    kinds = group.call(ReusableWorker.run, lambda w: {(p.requires_grad, p.dtype) for p in w.actor.model.parameters()})
+    before = group.call(Models.score, mini_batch(ROWS), "reference")
+    group.call(Trainer.backward, mini_batch(ROWS), OBJECTIVE)
+    group.call(Trainer.step, 0.02)
+    kinds = group.call(
+        ReusableWorker.run, lambda w: {(p.requires_grad, p.dtype) for p in w.trainer.actor.model.parameters()}
+    )
     assert kinds[0] == {(True, torch.float32), (False, torch.bfloat16)}
-    assert torch.equal(group.call(HybridWorker.reference_logprobs, mini_batch(ROWS)), before)
-    assert (group.call(HybridWorker.actor_logprobs, mini_batch(ROWS)) - before).abs().mean() > 0.1
+    assert torch.equal(group.call(Models.score, mini_batch(ROWS), "reference"), before)
+    assert (group.call(Models.score, mini_batch(ROWS), "actor") - before).abs().mean() > 0.1

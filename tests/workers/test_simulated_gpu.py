@@ -25,10 +25,8 @@ from tests.support.simulated_gpu.step import (
     simulate_steps,
     simulated_worker,
 )
-from workers.fsdp.model import OUT_OF_MEMORY
 from workers.memory.device import GIB
-from workers.roles.pipelined import SendingWorker
-from workers.roles.validation import ValidationWorker
+from workers.roles.worker import inference_worker, training_worker
 
 pytestmark = pytest.mark.skipif(bool(unavailable_because()), reason=str(unavailable_because()))
 
@@ -159,19 +157,19 @@ def test_a_worker_refuses_a_run_before_it_looks_for_weights(simulate, tmp_path, 
 
 
 def train_alone(case):
-    with simulated_worker(case, SendingWorker) as (worker, gpu, settings):
+    with simulated_worker(case, training_worker) as (worker, gpu, settings):
         for thoroughly in (False, True):
             learn(worker, settings, thoroughly)
-            peaks, _ = worker.send_weights({}, 1)
-            worker.export(Path(settings.actor_rollout_ref.model.path) / "export")
-        return worker.plan, peaks, gpu.highest + gpu.outside
+            peaks, _ = worker.sender.send_weights({}, 1)
+            worker.trainer.export(Path(settings.actor_rollout_ref.model.path) / "export")
+        return worker.device.plan, peaks, gpu.highest + gpu.outside
 
 
 def generate_alone(case):
-    with simulated_worker(case, ValidationWorker) as (worker, gpu, settings):
-        asyncio.run(worker.start_generating(0))
+    with simulated_worker(case, inference_worker) as (worker, gpu, settings):
+        asyncio.run(worker.generator.start_generating(0))
         asyncio.run(generate(worker, settings))
-        return worker.plan, asyncio.run(worker.start_generating(0)), gpu.highest + gpu.outside
+        return worker.device.plan, asyncio.run(worker.generator.start_generating(0)).metrics, gpu.highest + gpu.outside
 
 
 @pytest.mark.parametrize("role", [slow(train_alone), generate_alone])
@@ -184,7 +182,7 @@ def test_a_worker_that_only_trains_or_only_generates_stays_within_its_plan(simul
 
 def generate_beside_an_intruder(case):
     with simulated_worker(case) as (worker, gpu, settings):
-        asyncio.run(worker.start_generating(0))
+        asyncio.run(worker.generator.start_generating(0))
         gpu.outside = gpu.total - gpu.allocated - GIB // 8  # another program takes nearly all that is free
         asyncio.run(generate(worker, settings))
         return gpu.out_of_memory_errors
@@ -198,19 +196,19 @@ def budgets_over_updates(case):
     """After each update: two with room to spare, one that runs out of memory, and two more with room."""
     with simulated_worker(case) as (worker, gpu, settings):
         objective = ActorObjective(settings.actor_rollout_ref.actor, POLICY_LOSSES["vanilla"], 1)
-        budget, budgets = worker.trained["actor"].budget, []
+        budget, budgets = worker.trainer.trained["actor"].budget, []
         for update in range(5):
             batch = prepared(next(fullest_batches(settings, budget.size.token_budget, 2)), objective)
             if update == 2:
                 # Another program leaves only what the smaller micro-batches took.
                 outside, gpu.outside = gpu.outside, gpu.total - gpu.peak
-                assert OUT_OF_MEMORY in worker.backward(batch, objective)
+                assert worker.trainer.backward(batch, objective).out_of_memory
                 gpu.outside = outside
-                worker.use_less_memory("actor", 3072)
-            worker.backward(batch, objective)
-            worker.step(1e-6)
+                worker.trainer.use_less_memory("actor", 3072)
+            worker.trainer.backward(batch, objective)
+            worker.trainer.step(1e-6)
             budgets.append(budget.size.token_budget)
-        return worker.plan, budgets, gpu.highest + gpu.outside
+        return worker.device.plan, budgets, gpu.highest + gpu.outside
 
 
 def test_a_budget_grows_into_what_the_plan_overstated_and_never_after_running_out(simulate, case_of):

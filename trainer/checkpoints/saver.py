@@ -18,7 +18,7 @@ from trainer.checkpoints.schedule import SaveSchedule
 from trainer.observability.stopwatch import Stopwatch
 from workers.cluster.group import WorkerGroup
 from workers.memory.device import GIB
-from workers.roles.training import TrainingWorker
+from workers.roles.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class Saver:
         with self._timed("save_checkpoint"):
             self.wait()
             manifest = self._manifest_to_write(progress, is_last)
-            can_keep_training = manifest is None or self._workers.call(TrainingWorker.stage_checkpoint)
+            can_keep_training = manifest is None or self._workers.call(Trainer.stage_checkpoint)
         yield
         if manifest is None:
             return
@@ -172,7 +172,7 @@ class Saver:
         try:
             with self._store.writing(progress.step) as unfinished:
                 try:
-                    files = self._workers.call_aside(TrainingWorker.write_checkpoint, unfinished)
+                    files = self._workers.call_aside(Trainer.write_checkpoint, unfinished)
                     with writing_files(unfinished):
                         self._tokenizer.save_pretrained(unfinished / MODEL_FILES)
                     self._folder.metrics.flush()

@@ -6,12 +6,13 @@ from rlcore.paths import absolute
 from rlcore.settings.schema import Settings
 from trainer.checkpoints.run_layout import stored_settings, stored_trainer_settings
 from trainer.observability.metrics_file import MetricsFile
-from workers.roles.validation import TrainedWeights
+from workers.roles.weight_sources import TrainedWeights
 
 
 def weights_to_validate(settings: Settings, checkpoint: Checkpoint | None) -> TrainedWeights | None:
     """Returns the run's newest weights, from final/ or from `checkpoint`. None means the starting model."""
-    from_checkpoint = TrainedWeights.of_checkpoint(checkpoint) if checkpoint else None
+    required = settings.trainer.resume_mode == "resume_path"
+    from_checkpoint = TrainedWeights.of_checkpoint(checkpoint, required) if checkpoint else None
     folder = absolute(settings.trainer.default_local_dir)
     if settings.trainer.resume_mode != "auto" or stored_trainer_settings(folder) is None:
         return from_checkpoint

@@ -1,6 +1,7 @@
 """The rollout buffer, from which the training loop takes each step's episodes."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from trainer.rollout.spec import RolloutSpec
 from trainer.rollout.staleness import StalenessTracker
 from trainer.rollout.step_episodes import StepEpisodes
 from trainer.rollout.task_source import TaskSource
+
+logger = logging.getLogger(__name__)
 
 
 class RolloutBuffer:
@@ -62,10 +65,12 @@ class RolloutBuffer:
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
         self._place = tasks.place()
+        self._out_of_memory_errors = 0
 
     def publish_weights(self, step: int) -> Metrics:
         """Offers the engines the weights after `step`. Where the run generates ahead, new groups start at once."""
-        metrics = self._engines.publish_weights(step)
+        status = self._engines.publish_weights(step)
+        metrics = status.metrics | self._report_out_of_memory(status.out_of_memory_errors)
         if self._settings.streams and self._engines.version == step:
             self._collector.run_without_engines(self._use_weights(step))
         if self._balance and step > self._first_step:
@@ -99,6 +104,16 @@ class RolloutBuffer:
     def place(self) -> dict[str, Any]:
         """The place in the data as of the last `take`, as fields of `Progress`."""
         return self._place
+
+    def _report_out_of_memory(self, errors: int) -> Metrics:
+        """Warns if an engine has run out of memory since the last report. `errors` counts from the engines' start."""
+        if errors > self._out_of_memory_errors:
+            self._out_of_memory_errors = errors
+            logger.warning(
+                "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
+                "changed. log.txt has the new limits."
+            )
+        return {"perf/generation_out_of_memory": errors} if errors else {}
 
     def _finish(self, groups: list[Group]) -> list[Episode]:
         return self._collector.finish(list(chain(*groups))) if groups else []

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from rlcore.batching.batch import Batch
 from rlcore.errors import EnginesLost, WorkersLost
-from rlcore.types import Completion, Metrics, Request
+from rlcore.types import Completion, Request
 from trainer.background import in_background
 from trainer.restarts import Restarts
 from trainer.rollout.engines import longest_silence
 from trainer.rollout.replica import Replica
-from workers.cluster.dispatch import largest
 from workers.cluster.group import WorkerGroup
-from workers.roles.pipelined import ReceivingWorker, SendingWorker
-from workers.roles.worker import Worker
+from workers.roles.generator import EngineStatus, Generator, join_statuses
+from workers.roles.models import Models
+from workers.roles.weight_sender import WeightSender
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +51,10 @@ class DisaggregatedEngines:
         self._last_restart = -math.inf
         self._given_up = set[int]()
 
-    def publish_weights(self, step: int) -> Metrics:
+    def publish_weights(self, step: int) -> EngineStatus:
         self._trainer_version = step
         if step - self.version < self._interval and step not in self._validation_steps:
-            return {}
+            return EngineStatus({})
         self.version = step
         return self._broadcast({number: replica for number, replica in enumerate(self._replicas) if replica.is_up()})
 
@@ -85,10 +85,10 @@ class DisaggregatedEngines:
 
     def abort(self, request_ids: list[int]) -> None:
         for replica in self._serving():
-            replica.workers.call(ReceivingWorker.abort, request_ids)
+            replica.workers.call(Generator.abort, request_ids)
 
     def judge(self, conversations: Batch) -> Tensor:
-        return self._trainers.call(Worker.judge, conversations)
+        return self._trainers.call(Models.score, conversations, "reward_model")
 
     def busy_seconds(self) -> float:
         """The time that an engine has had requests, on average."""
@@ -118,9 +118,7 @@ class DisaggregatedEngines:
         requests = list(chain(*groups))
         left = {request.id for request in requests}
         try:
-            async for done in workers.stream(
-                ReceivingWorker.generate, requests, least_seconds=longest_silence(requests)
-            ):
+            async for done in workers.stream(Generator.generate, requests, least_seconds=longest_silence(requests)):
                 left -= {completion.request_id for completion in done}
                 replica.add_load(-len(done))
                 deliver(done)
@@ -152,11 +150,11 @@ class DisaggregatedEngines:
                 f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it."
             )
 
-    def _broadcast(self, replicas: dict[int, Replica]) -> Metrics:
+    def _broadcast(self, replicas: dict[int, Replica]) -> EngineStatus:
         replicas = {number: replica for number, replica in replicas.items() if replica.answers()}
         receipts = [in_background(replica.receive, self._trainer_version) for replica in replicas.values()]
         sync_groups = {number: replica.sync_group for number, replica in replicas.items()}
-        peaks, errors = self._trainers.call(SendingWorker.send_weights, sync_groups, self._trainer_version)
+        peaks, errors = self._trainers.call(WeightSender.send_weights, sync_groups, self._trainer_version)
         for replica in replicas.values():
             if failure := errors.get(replica.sync_group.name):
                 replica.lose(replica.workers, WorkersLost(f"the weights did not reach it: {failure}"))
@@ -164,4 +162,4 @@ class DisaggregatedEngines:
         for receipt in receipts:
             with suppress(WorkersLost):  # its replica has noted it
                 received.append(receipt.result())
-        return largest([peaks, *received])
+        return join_statuses([EngineStatus(peaks), *received])

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from itertools import chain
 from typing import Protocol
 
@@ -10,8 +11,8 @@ from torch import Tensor
 from rlcore.batching.batch import Batch
 from rlcore.types import Completion, Metrics, Request
 from workers.cluster.group import WorkerGroup
-from workers.roles.rollout import RolloutWorker
-from workers.roles.worker import Worker
+from workers.roles.generator import EngineStatus, Generator
+from workers.roles.models import Models
 
 _SLOWEST_TOKEN_SECONDS = 0.25  # vLLM and SGLang show no progress until a response is complete
 
@@ -24,8 +25,8 @@ class Engines(Protocol):
 
     version: int  # the step of the oldest weights that any engine has
 
-    def publish_weights(self, step: int) -> Metrics:
-        """Called after every step. Sends the weights if a sync is due, and returns the workers' metrics."""
+    def publish_weights(self, step: int) -> EngineStatus:
+        """Called after every step. Sends the weights if a sync is due, and reports on the workers."""
 
     def wake(self) -> None:
         """Called repeatedly while the driver waits for samples, which is when the trainer is idle."""
@@ -58,33 +59,33 @@ class ColocatedEngines:
         self.version = 0
         self._sleep_metrics = Metrics()
 
-    def publish_weights(self, step: int) -> Metrics:
-        peaks = self._workers.call(RolloutWorker.start_generating, step)
+    def publish_weights(self, step: int) -> EngineStatus:
+        status = self._workers.call(Generator.start_generating, step)
         self._awake = True
         self.version = step
-        return peaks | self._sleep_metrics
+        return replace(status, metrics=status.metrics | self._sleep_metrics)
 
     def wake(self) -> None:
         if not self._awake:
-            self._workers.call(RolloutWorker.wake)
+            self._workers.call(Generator.wake)
             self._awake = True
 
     def sleep(self) -> None:
         if self._awake:
             self._awake = False
             start = time.perf_counter()
-            self._workers.call(RolloutWorker.sleep)
+            self._workers.call(Generator.sleep)
             self._sleep_metrics = {"timing_s/sleep": time.perf_counter() - start}
 
     def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
         requests = list(chain(*groups))
         return self._workers.stream(
-            RolloutWorker.generate, requests, least_seconds=longest_silence(requests), is_due=lambda: self._awake
+            Generator.generate, requests, least_seconds=longest_silence(requests), is_due=lambda: self._awake
         )
 
     def abort(self, request_ids: list[int]) -> None:
-        self._workers.call(RolloutWorker.abort, request_ids)
+        self._workers.call(Generator.abort, request_ids)
 
     def judge(self, conversations: Batch) -> Tensor:
         self.sleep()
-        return self._workers.call(Worker.judge, conversations)
+        return self._workers.call(Models.score, conversations, "reward_model")

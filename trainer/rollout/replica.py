@@ -6,10 +6,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from rlcore.errors import UserError, WorkersLost
-from rlcore.types import Metrics
 from trainer.background import in_background
 from workers.cluster.group import WorkerGroup
-from workers.roles.pipelined import ReceivingWorker
+from workers.roles.generator import EngineStatus, Generator
+from workers.roles.weight_sources import ReceivedWeights
+from workers.roles.worker import Worker
 from workers.weight_sync.group import WeightSyncAddress
 
 
@@ -56,21 +57,22 @@ class Replica:
     def answers(self) -> bool:
         """Whether the workers respond to a call. Without this check, a dead engine with no requests goes unnoticed."""
         try:
-            self.workers.call(ReceivingWorker.process_id)
+            self.workers.call(Worker.process_id)
         except WorkersLost as loss:
             self.lose(self.workers, loss)
         return not self.loss
 
-    def receive(self, version: int) -> Metrics:
-        """Waits for the trainer's weight broadcast, and returns the workers' peak memory metrics."""
+    def receive(self, version: int) -> EngineStatus:
+        """Waits for the trainer's weight broadcast, and loads it into the engine."""
         workers = self.workers
         try:
-            peaks = workers.call(ReceivingWorker.receive_weights, self.sync_group, version)
+            workers.call(ReceivedWeights.expect_sender, self.sync_group)
+            status = workers.call(Generator.start_generating, version)
         except Exception as error:
             self.lose(workers, WorkersLost(str(error)))  # which also frees a trainer that waits for it
             raise
         self.serves = not self.loss
-        return peaks
+        return status
 
     def lose(self, workers: WorkerGroup, loss: WorkersLost) -> None:
         """Marks the engine as lost and closes its workers. Does nothing if `workers` are from before a restart."""

@@ -1,7 +1,7 @@
 """Starts a run's workers: one group that trains and generates, or a training group and separate engines."""
 
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,9 +23,7 @@ from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
 from workers.cluster.visibility import check_nodes
 from workers.roles.hosted import Roles
-from workers.roles.hybrid import HybridWorker
-from workers.roles.pipelined import ReceivingWorker, SendingWorker
-from workers.roles.worker import Worker
+from workers.roles.worker import Worker, engine_worker, hybrid_worker, training_worker
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +53,7 @@ class WorkerGroupStarter:
     log: Log
 
     @contextmanager
-    def shared(self, worker: type = HybridWorker, *arguments: object) -> Iterator[WorkerGroups]:
+    def shared(self, worker: Callable[..., Worker] = hybrid_worker, *arguments: object) -> Iterator[WorkerGroups]:
         """Starts one worker group whose engines share its GPUs, and stops it when the block ends."""
         self._announce()
         with self._start(self._reserve(self.devices), worker, self.roles, *arguments) as group:
@@ -76,7 +74,7 @@ class WorkerGroupStarter:
             for first in range(split.training, all_devices.workers, split.span):
                 replicas.append(Replica(partial(self._start_engine, all_devices.part(1, split.span, first))))
                 stack.callback(replicas[-1].close)
-            group = stack.enter_context(self._start(pool, SendingWorker, self.roles))
+            group = stack.enter_context(self._start(pool, training_worker, self.roles))
             for replica in replicas:
                 replica.wait()
             rows = group.call(Worker.describe)
@@ -88,8 +86,8 @@ class WorkerGroupStarter:
             yield WorkerGroups(group, engines, balance, replicas)
 
     def _start_engine(self, devices: Devices) -> WorkerGroup:
-        group = self._start(self._reserve(devices), ReceivingWorker, replace(self.roles, reward_model=None))
-        for process in group.call(ReceivingWorker.process_id):
+        group = self._start(self._reserve(devices), engine_worker, replace(self.roles, reward_model=None))
+        for process in group.call(Worker.process_id):
             self.log.write(f"Process {process} is a worker of an engine.\n")
         return group
 
@@ -104,7 +102,7 @@ class WorkerGroupStarter:
             raise
         return pool
 
-    def _start(self, pool: ResourcePool, worker: type, *arguments: object) -> WorkerGroup:
+    def _start(self, pool: ResourcePool, worker: Callable[..., Worker], *arguments: object) -> WorkerGroup:
         timeout = self.settings.actor_rollout_ref.nccl_timeout
         return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout)
 

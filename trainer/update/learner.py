@@ -29,7 +29,7 @@ from trainer.rollout.step_episodes import StepEpisodes
 from trainer.update.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
 from trainer.update.updater import Updater
 from workers.cluster.group import WorkerGroup
-from workers.roles.training import TrainingWorker
+from workers.roles.models import SCORING_PHASES, ModelName, Models
 
 
 class Learner:
@@ -106,15 +106,16 @@ class Learner:
         settings = self._settings
         in_reward = self._algorithm.use_kl_in_reward
         needs_old = needs_old_logprobs(settings, actor_updates)
-        needs_reference = in_reward or (actor_updates and settings.uses_reference)
-        for needed, phase, column, method in [
-            (needs_old, "old_log_prob", "old_logprobs", TrainingWorker.actor_logprobs),
-            (needs_reference, "ref", "ref_logprobs", TrainingWorker.reference_logprobs),
-            (settings.uses_critic, "values", "values", TrainingWorker.values),
-        ]:
-            if needed:
-                with self._timed(phase):
-                    batch = batch.with_columns(**{column: self._workers.call(method, batch)})
+        needs_reference = in_reward or (actor_updates > 0 and settings.uses_reference)
+        passes: list[tuple[ModelName, str, bool]] = [
+            ("actor", "old_logprobs", needs_old),
+            ("reference", "ref_logprobs", needs_reference),
+            ("critic", "values", settings.uses_critic),
+        ]
+        for model, column, is_needed in passes:
+            if is_needed:
+                with self._timed(SCORING_PHASES[model]):
+                    batch = batch.with_columns(**{column: self._workers.call(Models.score, batch, model)})
         return batch
 
     def _add_advantages(
@@ -168,7 +169,7 @@ class Learner:
             ratio_moments=self._settings.streams,
         )
         lags = self._settings.lags
-        gaps = probe_gaps(probe, self._workers.call(TrainingWorker.actor_logprobs, probe)) if probe else {}
+        gaps = probe_gaps(probe, self._workers.call(Models.score, probe, "actor")) if probe else {}
 
         def check_first_minibatch(first: Metrics) -> None:
             # Stale samples differ from the trainer by what it has learned since, so only the probe can show an error.

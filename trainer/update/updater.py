@@ -16,8 +16,7 @@ from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from workers.cluster.dispatch import add_up
 from workers.cluster.group import WorkerGroup
-from workers.fsdp.model import OUT_OF_MEMORY
-from workers.roles.training import TrainedRole, TrainingWorker
+from workers.roles.trainer import TrainedRole, Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Updater:
             if check_first and number == 0:
                 check_first(metrics)
             self.optimizer_steps += 1
-            norm = self._workers.call(TrainingWorker.step, rate, self._role)
+            norm = self._workers.call(Trainer.step, rate, self._role)
             updates.append(metrics | {f"{self._role}/grad_norm": norm})
         applied = [update for update in updates if math.isfinite(update[f"{self._role}/grad_norm"])]
         counted = applied or updates
@@ -101,7 +100,7 @@ class Updater:
         forward_only = trained & ~live
         if forward_only.any():
             rows = mini_batch.select_episodes(forward_only.nonzero()[:, 0].tolist())
-            partial_metrics.append(self._workers.call(TrainingWorker.forward, rows, objective, self._role))
+            partial_metrics.append(self._workers.call(Trainer.forward, rows, objective, self._role))
         # With no trained token there is no entropy or KL to report, and a 0 would read as a collapse.
         totals = add_up(partial_metrics)
         metrics = {name: value for name, value in totals.items() if trained.any() or name in _LOSSES}
@@ -110,11 +109,11 @@ class Updater:
     def _backward(self, rows: Batch, objective: Objective) -> Metrics:
         """Runs the backward pass. If memory runs out, retries with smaller micro-batches for the same gradient."""
         while True:
-            metrics = self._workers.call(TrainingWorker.backward, rows, objective, self._role)
-            if OUT_OF_MEMORY not in metrics:
-                return metrics
+            result = self._workers.call(Trainer.backward, rows, objective, self._role)
+            if not result.out_of_memory:
+                return result.metrics
             longest = max(rows.offsets.diff().tolist(), default=1)
-            size = self._workers.call(TrainingWorker.use_less_memory, self._role, longest)
+            size = self._workers.call(Trainer.use_less_memory, self._role, longest)
             if not size:
                 raise UserError(
                     f"The {self._role}'s update ran out of memory on one sequence of {longest:,} tokens, even with "

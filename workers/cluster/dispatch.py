@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rlcore.batching.partition import split_evenly
 from rlcore.types import Metrics
+from workers.cluster.parallel import ParallelDims
 
 Arguments = tuple[Any, ...]
 Split = Callable[[Arguments, int], list[Arguments]]  # (arguments, worker count) -> each rank's arguments
@@ -66,13 +67,26 @@ def largest(results: list[Metrics]) -> Metrics:
 
 @dataclass(frozen=True)
 class Dispatch:
+    """A batch is divided among the data-parallel ranks. Any other argument is divided among all ranks."""
+
     split: Split
     join: Join
+
+    def arguments_of_ranks(self, arguments: Arguments, parallel: ParallelDims) -> list[Arguments]:
+        if self.split is not by_tokens:
+            return self.split(arguments, parallel.world_size)
+        shares = self.split(arguments, parallel.data_parallel_size)
+        return [shares[parallel.data_parallel_rank(rank)] for rank in range(parallel.world_size)]
+
+    def result(self, results: list[Any], parallel: ParallelDims) -> Any:
+        """Joins the ranks' results. Of the ranks that had the same rows, the first one counts."""
+        return self.join(results[:: parallel.ranks_per_batch] if self.split is by_tokens else results)
 
 
 def dispatch(split: Split = to_all, join: Join = first) -> Callable[[Method], Method]:
     """Marks a method as callable through a worker group, with how to split its arguments and join its results.
 
+    The method belongs to the worker, or to one of the objects in its `parts`.
     A plain method runs on the worker's device thread. A coroutine runs on its event loop, and must not block. An async
     generator is called with `WorkerGroup.stream`, which yields items as they arrive and does not join them.
     """

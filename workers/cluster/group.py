@@ -37,11 +37,11 @@ class WorkerGroup:
     def __init__(
         self,
         pool: ResourcePool,
-        worker_class: type,
+        build_worker: Callable[..., Any],
         *arguments: Any,
         timeout_seconds: float = 600,
     ) -> None:
-        """Builds `worker_class(context, *arguments)` on every device. The group releases the pool."""
+        """Calls `build_worker(context, *arguments)` on every device. The group releases the pool."""
         self._pool = pool
         self.devices = pool.devices
         self._streams = count()
@@ -55,7 +55,7 @@ class WorkerGroup:
         self._watchdog = Watchdog(self._hosts, timeout_seconds)
         try:
             (self.rendezvous,) = self._gather("start", [self._hosts[0].listen.remote()], None)
-            shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), worker_class, *arguments)
+            shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), build_worker, *arguments)
             starts = [host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)]
             self._gather("start", starts, self._watchdog, math.inf)  # no limit, since a model may be downloading
         except BaseException:
@@ -65,11 +65,13 @@ class WorkerGroup:
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method marked with `@dispatch` on every worker."""
         references = self._send("call", method, arguments)
-        return _dispatch_of(method).join(self._gather(method.__name__, references, self._watchdog))
+        results = self._gather(method.__name__, references, self._watchdog)
+        return _dispatch_of(method).result(results, self.devices.parallel)
 
     def call_aside(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Like `call`, but from a background thread. The method must use a process group of its own."""
-        return _dispatch_of(method).join(self._gather(method.__name__, self._send("call", method, arguments), None))
+        results = self._gather(method.__name__, self._send("call", method, arguments), None)
+        return _dispatch_of(method).result(results, self.devices.parallel)
 
     async def stream(
         self,
@@ -132,10 +134,10 @@ class WorkerGroup:
         self.close()
 
     def _send(self, entry: str, method: Callable[..., Any], arguments: tuple[Any, ...], turn: int = 0) -> list[Any]:
-        shares = deque(_dispatch_of(method).split(arguments, len(self._hosts)))
+        shares = deque(_dispatch_of(method).arguments_of_ranks(arguments, self.devices.parallel))
         shares.rotate(turn)
         return [
-            getattr(host, entry).remote(method.__name__, *share)
+            getattr(host, entry).remote(method.__qualname__, *share)
             for host, share in zip(self._hosts, shares, strict=True)
         ]
 

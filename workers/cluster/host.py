@@ -77,31 +77,32 @@ class Host:
     async def start(
         self, rank: int, devices: Devices, rendezvous: tuple[str, int], timeout: timedelta, *worker: Any
     ) -> None:
-        """Joins the process group and builds the worker. `worker` is its class, then its constructor's arguments."""
+        """Joins the process group and builds the worker. `worker` is what builds it, then the arguments."""
 
-        def build(worker_class: type, *arguments: Any) -> Any:
+        def build(build_worker: Callable[..., Any], *arguments: Any) -> Any:
             device = open_device(devices.kind)
             cores = int(next(n for n in ray.nodes() if n["NodeID"] == node_id)["Resources"]["CPU"])
             torch.set_num_threads(max(cores // devices.on_node, 1))
             # cuDNN attention builds a new plan for every sequence length, and lengths here rarely repeat.
             torch.backends.cuda.enable_cudnn_sdp(False)
             self._join_ranks(rank, devices.workers, device, rendezvous, timeout)
-            return worker_class(WorkerContext(rank, devices, device, self._device_thread), *arguments)
+            return build_worker(WorkerContext(rank, devices, device, self._device_thread), *arguments)
 
         node_id = ray.get_runtime_context().get_node_id()
         with self._running("start"):
             self._worker = await self._on_device(build, *worker)
 
-    async def call(self, name: str, *arguments: Any) -> Any:
-        method = getattr(self._worker, name)
-        with self._running(name):
+    async def call(self, qualified_name: str, *arguments: Any) -> Any:
+        method = self._find_method(qualified_name)
+        with self._running(method.__name__):
             if inspect.iscoroutinefunction(method):
                 return await method(*arguments)
             return await self._on_device(method, *arguments)
 
-    async def stream(self, name: str, *arguments: Any) -> AsyncIterator[Any]:
-        with self._running(name):
-            async for item in getattr(self._worker, name)(*arguments):
+    async def stream(self, qualified_name: str, *arguments: Any) -> AsyncIterator[Any]:
+        method = self._find_method(qualified_name)
+        with self._running(method.__name__):
+            async for item in method(*arguments):
                 yield item
 
     async def start_trace(self, operators: Path | None) -> None:
@@ -119,6 +120,14 @@ class Host:
             await self._on_device(profiler.stop)
             await self._on_device(profiler.export_chrome_trace, str(path))
         return spans
+
+    def _find_method(self, qualified_name: str) -> Any:
+        """Finds a method such as `Trainer.step` on the worker or on one of its parts."""
+        class_name, _, name = qualified_name.rpartition(".")
+        for part in (self._worker, *getattr(self._worker, "parts", ())):
+            if any(owner.__qualname__ == class_name for owner in type(part).__mro__):
+                return getattr(part, name)
+        raise TypeError(f"{qualified_name} was called on a worker that has no {class_name}")
 
     @contextmanager
     def _running(self, name: str) -> Iterator[None]:

@@ -22,6 +22,7 @@ from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
+from workers.cluster.parallel import ParallelDims
 from workers.fsdp.catch_up import counting_collectives
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.fsdp.sharding import shard
@@ -30,7 +31,9 @@ from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
 from workers.model.units import Units
 
-OUT_OF_MEMORY = "out_of_memory"
+
+class PassOutOfMemory(Exception):
+    """A backward pass ran out of memory. No rank is left waiting, but the gradient on every rank is invalid."""
 
 
 class ShardedModel:
@@ -67,10 +70,10 @@ class ShardedModel:
         """Whether FSDP can recover from running out of memory in a backward pass. In torch 2.11 it cannot."""
         return hasattr(self._root, "reset_iter_state")
 
-    def place(self, reshards: bool, offloads: bool) -> None:
+    def place(self, parallel: ParallelDims, reshards: bool, offloads: bool) -> None:
         """Shards the model. With `offloads`, call `offloader.onload` before each pass."""
-        shards = self.settings.shard_count(dist.get_world_size())
-        shard(self._root, Units.of(self.model), shards, reshards, self.device, self.compute_type)
+        mesh = parallel.fsdp_mesh(self.device.type, self.settings.shard_count(parallel.world_size))
+        shard(self._root, Units.of(self.model), mesh, reshards, self.device, self.compute_type)
         if offloads:
             for parameter in self.model.parameters():
                 self.offloader.add([parameter], changing=parameter.requires_grad)
@@ -97,7 +100,7 @@ class ShardedModel:
         """Computes the objective in micro-batches, and returns this rank's share of the metrics.
 
         With `backward`, the gradient of all ranks' rows is accumulated in the shards. A rank that then runs out of
-        memory returns only the key `OUT_OF_MEMORY`, and the gradient on every rank is invalid.
+        memory raises `PassOutOfMemory`.
         """
         totals: dict[str, Tensor] = {}
         parts = self._micro_batches(batch, token_budget)
@@ -121,7 +124,7 @@ class ShardedModel:
             self._reshard()
             return {name: float(value) for name, value in totals.items()}
         self._catch_up(collectives.made, passes_left)
-        return {OUT_OF_MEMORY: 1}
+        raise PassOutOfMemory
 
     def gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Yields the name and the full tensor of each parameter, one at a time, with any LoRA adapter merged in.

@@ -1,12 +1,10 @@
 """Shards a model across the ranks, one FSDP unit at a time."""
 
 import warnings
-from functools import cache
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -18,14 +16,13 @@ warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPLinear\) returned
 
 
 def shard(
-    root: nn.Module, units: Units, shards: int, reshards: bool, device: torch.device, compute_type: torch.dtype
+    root: nn.Module, units: Units, mesh: DeviceMesh, reshards: bool, device: torch.device, compute_type: torch.dtype
 ) -> None:
     """Applies `fully_shard` to each unit. Trained parameters are stored in float32, and the others in `compute_type`.
 
     A unit is converted just before it is sharded, so no rank holds the full converted model. With `reshards`, a layer's
     gathered weights are freed after its forward pass, and gathered again for the backward pass.
     """
-    mesh = _mesh(device.type, shards)
     policy = MixedPrecisionPolicy(compute_type, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
     def shard_unit(module: nn.Module, reshard_after_forward: bool) -> FSDPModule:
@@ -50,11 +47,3 @@ def shard(
         # a chunk at a time, and FSDP frees them when the gradient reaches the layer's input.
         shard_unit(units.output_layer, reshard_after_forward=False)
     shard_unit(root, reshard_after_forward=False)
-
-
-@cache
-def _mesh(device_type: str, shards: int) -> DeviceMesh:
-    replicas = dist.get_world_size() // shards
-    if replicas == 1:
-        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
-    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replica", "shard"))

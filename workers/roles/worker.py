@@ -1,94 +1,91 @@
-"""The base class of all workers. It holds the memory plan, the model's architecture and any reward model."""
+"""A worker, and the four ways in which its parts are put together."""
 
-from dataclasses import replace
+import os
+from dataclasses import dataclass
 
-from torch import Tensor
-
-from rlcore.batching.batch import Batch
-from rlcore.errors import UserError
-from rlcore.seeds import derive_seed, seed_globals
-from workers.cluster.dispatch import by_tokens, concatenate, dispatch
+from workers.cluster.dispatch import dispatch
 from workers.cluster.host import WorkerContext
-from workers.fsdp.build import build_reward_model
-from workers.fsdp.model import ShardedModel
-from workers.memory.device import DeviceMemory
-from workers.memory.peaks import Peaks
-from workers.memory.planning.hardware import Hardware
-from workers.memory.planning.needs import Needs, Shapes
-from workers.memory.planning.planner import plan_memory
 from workers.memory.planning.wording import plan_rows
-from workers.model.architecture import Architecture, inspect_architecture
+from workers.model.architecture import inspect_architecture
 from workers.model.lora import open_merged
+from workers.roles.generator import Generator
 from workers.roles.hosted import Roles
+from workers.roles.models import Models
+from workers.roles.planned_device import PlannedDevice
+from workers.roles.trainer import Trainer, measure_training_rates
+from workers.roles.weight_sender import WeightSender
+from workers.roles.weight_sources import ActorWeights, ReceivedWeights, StoredWeights, TrainedWeights
+from workers.rollout.build import build_engine
 
 
+@dataclass(frozen=True)
 class Worker:
-    """One process on one device.
+    """One process on one device. The driver calls its parts directly, as in `group.call(Trainer.step, ...)`."""
 
-    It plans its memory from the models' config files, so a run that cannot fit fails before any weights are loaded.
-    """
+    device: PlannedDevice
+    models: Models
+    trainer: Trainer | None = None
+    generator: Generator | None = None
+    sender: WeightSender | None = None
 
-    trains = False
-    generates = False
-    validates_checkpoint = False
+    @property
+    def parts(self) -> list[object]:
+        weights = self.generator.weights if self.generator else None
+        return [part for part in (self.models, self.trainer, self.generator, weights, self.sender) if part]
 
-    def __init__(self, context: WorkerContext, roles: Roles) -> None:
-        self._roles = roles
-        self._device = context.device
-        self._rank = context.rank
-        self._memory = DeviceMemory(context.device, context.devices.on_node)
-        self._bucket_bytes = roles.policy.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20
-
-        hardware = Hardware.measure(self._memory, context.devices.per_node)
-        if context.devices.others_on_node and not self.trains:
-            # The trainer's plan already counts this engine's host memory. A restarted engine must not count it again.
-            hardware = replace(hardware, host=None)
-        self._needs = Needs.of(
-            roles,
-            Shapes.read(roles, self.trains),
-            hardware,
-            trains=self.trains,
-            generates=self.generates,
-            validates_checkpoint=self.validates_checkpoint,
-        )
-        self.plan = plan_memory(self._needs)
-        if self.plan.refusal:
-            raise UserError(self.plan.refusal)
-        planned = {name: phase.total for name, phase in self.plan.phases.items()} if hardware.kind == "cuda" else {}
-        self._peaks = Peaks(context.device, planned)
-
-        self._architecture = self._open_model(context)
-        self._reward_model = build_reward_model(roles.reward_model, context.device) if roles.reward_model else None
-        if self._reward_model:
-            self._place(self._reward_model, "reward_model")
+    @dispatch(join=list)
+    async def process_id(self) -> int:
+        return os.getpid()
 
     @dispatch()
     def describe(self) -> list[tuple[str, str]]:
         """Returns the decisions that were made on the device, as (label, text) rows for the printed plan."""
-        return [*self._choices(), *plan_rows(self.plan, self._needs), *(("Note", note) for note in self._notes())]
+        rows = self.trainer.describe() if self.trainer else []
+        notes = list(self.models.architecture.notes)
+        if self.generator:
+            rows += self.generator.weights.describe(self.generator.engine.dtype)
+            notes += self.generator.engine.notes
+        return [*rows, *plan_rows(self.device.plan, self.device.needs), *(("Note", note) for note in notes)]
 
-    @dispatch(split=by_tokens, join=concatenate)
-    def judge(self, conversations: Batch) -> Tensor:
-        """Returns the reward model's score of each conversation: [rows]."""
-        assert self._reward_model
-        self._peaks.enter("reward_model")
-        return self._reward_model.score(conversations, self.plan.scoring_budgets["reward_model"])
 
-    def _open_model(self, context: WorkerContext) -> Architecture:
-        """Inspects the model's architecture. Without an engine no device holds the full model, so this uses the CPU."""
-        model = self._roles.policy.model
-        return inspect_architecture(open_merged(model), self._roles.longest_sequence, model.fp32_output_layer)
+def hybrid_worker(context: WorkerContext, roles: Roles) -> Worker:
+    """The hybrid engine: generation and training take turns with one device's memory. A step calls, in this order:
 
-    def _choices(self) -> list[tuple[str, str]]:
-        return []
+    `start_generating`, `generate`, `sleep`, the scoring passes, and `backward` and `step` for each mini-batch.
+    """
+    device = PlannedDevice(context, roles, trains=True, generates=True)
+    engine, architecture = build_engine(device)
+    rates = measure_training_rates(device)
+    models = Models(device, architecture)
+    trainer = Trainer(device, models, rates)
+    return Worker(device, models, trainer, Generator(device, engine, ActorWeights(models), models))
 
-    def _notes(self) -> list[str]:
-        return list(self._architecture.notes)
 
-    def _place(self, model: ShardedModel, role: str) -> None:
-        """Shards a model, with the resharding and offloading that the memory plan chose for its role."""
-        layout = self.plan.layout
-        model.place(self._needs.models[role].reshards(layout.reshards), layout.offloads(role, "weights"))
+def training_worker(context: WorkerContext, roles: Roles) -> Worker:
+    """Trains, and has no engine. It can send its weights to engines on other devices."""
+    device = PlannedDevice(context, roles, trains=True, generates=False)
+    model = roles.policy.model
+    # Without an engine no device holds the full model, so it is inspected on the CPU.
+    architecture = inspect_architecture(open_merged(model), roles.longest_sequence, model.fp32_output_layer)
+    rates = measure_training_rates(device)
+    models = Models(device, architecture)
+    return Worker(device, models, Trainer(device, models, rates), sender=WeightSender(device, models.sharded["actor"]))
 
-    def _seed(self, weight_version: int) -> None:
-        seed_globals(derive_seed(self._roles.seed, "worker", weight_version, self._rank))
+
+def engine_worker(context: WorkerContext, roles: Roles) -> Worker:
+    """Generates with the weights that training workers send. They are loaded between two decode steps."""
+    device = PlannedDevice(context, roles, trains=False, generates=True)
+    engine, architecture = build_engine(device)
+    models = Models(device, architecture)
+    weights = ReceivedWeights(context, roles.policy.nccl_timeout)
+    return Worker(device, models, generator=Generator(device, engine, weights, models))
+
+
+def inference_worker(context: WorkerContext, roles: Roles, trained: TrainedWeights | None = None) -> Worker:
+    """Generates with weights from the disk: those of `trained`, or else of the configured model."""
+    reads_checkpoint = bool(trained and trained.checkpoint)
+    device = PlannedDevice(context, roles, trains=False, generates=True, reads_checkpoint=reads_checkpoint)
+    engine, architecture = build_engine(device)
+    models = Models(device, architecture)
+    weights = StoredWeights(roles.policy.model, trained)
+    return Worker(device, models, generator=Generator(device, engine, weights, models))

@@ -1,11 +1,8 @@
 """Builds the engine that the settings name."""
 
-from transformers import PreTrainedModel
-
-from workers.cluster.host import WorkerContext
-from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
-from workers.roles.hosted import Roles
+from workers.model.lora import open_merged
+from workers.roles.planned_device import PlannedDevice
 from workers.rollout.external.engine import ExternalEngine
 from workers.rollout.external.environment import keep_memory_shareable
 from workers.rollout.external.tensor_parallel import TensorParallelGroup
@@ -13,15 +10,18 @@ from workers.rollout.interface import RolloutEngine
 from workers.rollout.native.build import build_native_engine
 
 
-def build_engine(
-    model: PreTrainedModel, roles: Roles, context: WorkerContext, memory: DeviceMemory, keeps_weights: bool
-) -> tuple[RolloutEngine, Architecture]:
-    """Builds an engine that owns `model`. Every rank calls this. `keeps_weights` applies only to the native engine."""
+def build_engine(device: PlannedDevice) -> tuple[RolloutEngine, Architecture]:
+    """Builds an engine with its own copy of the policy, and inspects that model. Every rank calls this."""
+    roles = device.roles
+    context = device.context
+    memory = device.memory
     settings = roles.policy
     longest = roles.longest_sequence
     thread = context.device_thread
     float32_layer = settings.model.fp32_output_layer
+    model = open_merged(settings.model)
     if settings.rollout.name == "native":
+        keeps_weights = device.plan.layout.keeps_engine_weights or device.plan.layout.keeps_cache
         return build_native_engine(model, settings.rollout, longest, memory, thread, float32_layer, keeps_weights)
     notes = keep_memory_shareable(context.device)
     tp_group = TensorParallelGroup.form(context, settings.rollout.engine_devices(context.devices.per_node))

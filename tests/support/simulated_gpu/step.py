@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import workers.fsdp.build
 import workers.fsdp.export
 import workers.memory.planning.hardware
-import workers.roles.training
+import workers.roles.trainer
 import workers.roles.worker
 import workers.rollout.native.build
 from rlcore.algorithms.objective import ActorObjective, CriticObjective
@@ -32,7 +32,8 @@ from workers.memory.device import GIB
 from workers.memory.planning.plan import MemoryPlan
 from workers.model.architecture import inspect_architecture
 from workers.roles.hosted import Roles
-from workers.roles.hybrid import HybridWorker
+from workers.roles.models import SCORING_PHASES
+from workers.roles.worker import hybrid_worker
 
 _RANDOM = random.Random(0)
 
@@ -70,21 +71,21 @@ class _SameThread(Executor):
 
 
 @contextmanager
-def simulated_worker(case, worker_class=HybridWorker):
+def simulated_worker(case, build_worker=hybrid_worker):
     """Yields the worker, the GPU and the settings."""
     settings = settings_of(*case.overrides)
     roles = Roles.of(settings, settings.data.max_prompt_length + settings.data.max_response_length)
     gpu = runtime.install(int(case.gib * GIB), CONTEXT_BYTES, case.gpus)
     replace_measurements(case.host_gib)
     with gpu:
-        yield worker_class(WorkerContext(0, Devices("cuda", 1, case.gpus), CUDA, _SameThread()), roles), gpu, settings
+        yield build_worker(WorkerContext(0, Devices("cuda", 1, case.gpus), CUDA, _SameThread()), roles), gpu, settings
 
 
 def replace_measurements(host_gib):
     """Those that need values, time or the real host. Writing a model of zeros would only fill the disk."""
     for module in (workers.roles.worker, workers.fsdp.build, workers.rollout.native.build):
         module.inspect_architecture = _inspect_a_narrow_twin
-    workers.roles.training.measure_rates = lambda *_: Rates(flops=1e15, bandwidth=1e12)
+    workers.roles.trainer.measure_rates = lambda *_: Rates(flops=1e15, bandwidth=1e12)
     workers.memory.planning.hardware.host_memory_for_run = lambda _: int(host_gib * GIB)
     workers.fsdp.export.save_model = lambda *_: None
 
@@ -94,27 +95,27 @@ def simulate_steps(case):
     with simulated_worker(case) as (worker, gpu, settings):
         peaks = {}
 
-        def note(metrics):
-            for name, value in metrics.items():
+        def note(status):
+            for name, value in status.metrics.items():
                 if name.startswith("perf/peak_memory_gb/"):
                     phase = name.rpartition("/")[2]
                     peaks[phase] = max(peaks.get(phase, 0), int(value * GIB))
 
-        note(asyncio.run(worker.start_generating(0)))
+        note(asyncio.run(worker.generator.start_generating(0)))
         for step in (1, 2):
             asyncio.run(generate(worker, settings))
             if step == 2:  # as a validation's best model and a checkpoint are, with the engine awake
-                worker.export(Path(settings.actor_rollout_ref.model.path) / "export")
-                worker.stage_checkpoint()
-            asyncio.run(worker.sleep())
+                worker.trainer.export(Path(settings.actor_rollout_ref.model.path) / "export")
+                worker.trainer.stage_checkpoint()
+            asyncio.run(worker.generator.sleep())
             learn(worker, settings, thoroughly=step == 2)
-            note(asyncio.run(worker.start_generating(step)))
+            note(asyncio.run(worker.generator.start_generating(step)))
         return outcome(worker, gpu, peaks)
 
 
 def outcome(worker, gpu, peaks):
     return Outcome(
-        plan=worker.plan,
+        plan=worker.device.plan,
         peaks=peaks,
         peak=gpu.highest + gpu.outside,
         pinned=gpu.pinned * torch.distributed.get_world_size(),
@@ -132,35 +133,30 @@ async def generate(worker, settings):
     prompts.append(_tokens(data.max_prompt_length + data.max_response_length - 2))
     prompts += [_tokens(8)] * rollout.max_num_seqs
     requests = [Request(number, prompt, sampling, number) for number, prompt in enumerate(prompts)]
-    completions = [completion async for some in worker.generate(requests) for completion in some]
+    completions = [completion async for some in worker.generator.generate(requests) for completion in some]
     assert [len(completion.token_ids) for completion in completions] == [2] * len(requests)
 
 
 def learn(worker, settings, thoroughly):
     """Without `thoroughly`, on two tokens."""
-    plan, actor, limit = worker.plan, settings.actor_rollout_ref.actor, settings.data.max_response_length
-    scorers = {
-        "reward_model": lambda batch: worker.judge(_with_many_short_rows(batch)),
-        "old_log_prob": worker.actor_logprobs,
-        "ref": worker.reference_logprobs,
-        "values": worker.values,
-    }
-    for phase, budget in plan.scoring_budgets.items() if thoroughly else ():
-        for batch in fullest_batches(settings, budget, micro_batches=1):
-            scorers[phase](batch)
+    plan, actor, limit = worker.device.plan, settings.actor_rollout_ref.actor, settings.data.max_response_length
+    for name, phase in SCORING_PHASES.items():
+        if thoroughly and phase in plan.scoring_budgets:
+            for batch in fullest_batches(settings, plan.scoring_budgets[phase], micro_batches=1):
+                worker.models.score(_with_many_short_rows(batch) if name == "reward_model" else batch, name)
     objectives = {
         "critic": CriticObjective(settings.critic_like_actor, limit),
         "actor": ActorObjective(actor, POLICY_LOSSES["vanilla"], limit, actor.kl_loss_coef),
     }
     for role in sorted(plan.updates, reverse=True):
         # An optimizer that is offloaded comes back at a step, and so is there for the mini-batches after the first.
-        worker.backward(prepared(Batch.from_rows([[5]], [[6]], [0]), objectives[role]), objectives[role], role)
-        worker.step(1e-6, role)
+        worker.trainer.backward(prepared(Batch.from_rows([[5]], [[6]], [0]), objectives[role]), objectives[role], role)
+        worker.trainer.step(1e-6, role)
         for batch in fullest_batches(settings, plan.updates[role].token_budget, 2) if thoroughly else ():
-            worker.trained[role].optimizer.adamw.zero_grad()  # as the last mini-batch's step would have
-            worker.backward(prepared(batch, objectives[role]), objectives[role], role)
+            worker.trainer.trained[role].optimizer.adamw.zero_grad()  # as the last mini-batch's step would have
+            worker.trainer.backward(prepared(batch, objectives[role]), objectives[role], role)
         if thoroughly:
-            worker.step(1e-6, role)
+            worker.trainer.step(1e-6, role)
 
 
 def fullest_batches(settings, budget, micro_batches):

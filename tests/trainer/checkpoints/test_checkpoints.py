@@ -27,7 +27,7 @@ from trainer.evaluation.validation import Validator
 from trainer.rollout.buffer import RolloutBuffer
 from trainer.update.learner import Learner
 from workers.fsdp import checkpointing
-from workers.roles.hybrid import HybridWorker
+from workers.roles.trainer import Trainer
 
 LEARNING = ["actor.optim.lr=0.003", "actor.optim.lr_scheduler_type=cosine", "actor.ppo_mini_batch_size=2"]
 ADAPTIVE_KL = ["algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl={type: adaptive, kl_coef: 0.1, horizon: 20}"]
@@ -227,7 +227,7 @@ def saving_in_pieces(group):
     call = group.call
 
     def call_in_pieces(method, *arguments):
-        if method is HybridWorker.stage_checkpoint:
+        if method is Trainer.stage_checkpoint:
             call(ReusableWorker.run, save_in_pieces)
         return call(method, *arguments)
 

@@ -89,7 +89,7 @@ def test_a_run_logs_its_floor_and_traces_the_driver_and_every_worker(run):
     titles = {event["pid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
     spans = {(titles[e["pid"]], e["name"]): (e["ts"], e["ts"] + e["dur"]) for e in events if e["ph"] == "X"}
     for worker in ("worker 0", "worker 1"):
-        for phase, call in {"gen": "generate", "ref": "reference_logprobs", "update_actor": "backward"}.items():
+        for phase, call in {"gen": "generate", "ref": "score", "update_actor": "backward"}.items():
             assert spans["driver", phase][0] <= spans[worker, call][0] <= spans["driver", phase][1]
     assert not (folder / "profile/step_1.json").exists()
     with gzip.open(folder / "profile/step_2_worker_1.json.gz") as file:

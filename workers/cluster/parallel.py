@@ -1,0 +1,38 @@
+"""How a worker group's ranks divide the work."""
+
+from dataclasses import dataclass
+from functools import cache
+
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+
+@dataclass(frozen=True)
+class ParallelDims:
+    """The parallel sizes of one worker group, and its meshes. The driver and each worker hold the same record.
+
+    Ask it for a data-parallel rank or size. They equal the process rank and the world size only while each rank has
+    rows of its own.
+    """
+
+    world_size: int
+    ranks_per_batch: int = 1  # neighbouring ranks that get the same rows, as sequence parallelism needs
+
+    @property
+    def data_parallel_size(self) -> int:
+        """The number of parts into which a batch is divided."""
+        return self.world_size // self.ranks_per_batch
+
+    def data_parallel_rank(self, rank: int) -> int:
+        """Which part of a batch the process `rank` gets."""
+        return rank // self.ranks_per_batch
+
+    def fsdp_mesh(self, device_type: str, shards: int) -> DeviceMesh:
+        """The mesh that divides each parameter among `shards` ranks. Every rank must call this."""
+        return _mesh(device_type, self.world_size // shards, shards)
+
+
+@cache  # each new mesh would open process groups of its own
+def _mesh(device_type: str, replicas: int, shards: int) -> DeviceMesh:
+    if replicas == 1:
+        return init_device_mesh(device_type, (shards,), mesh_dim_names=("shard",))
+    return init_device_mesh(device_type, (replicas, shards), mesh_dim_names=("replica", "shard"))
