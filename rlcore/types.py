@@ -39,6 +39,7 @@ class SamplingParams:
     top_k: int = -1
     repetition_penalty: float = 1.0
     stop_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
 
 
 @dataclass(frozen=True)

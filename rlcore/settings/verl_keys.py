@@ -37,6 +37,8 @@ OTHER_SPELLINGS = {
     f"{ACTOR}.use_rollout_log_probs": "algorithm.rollout_correction.bypass_mode",
     f"{ROLLOUT}.update_weights_bucket_megabytes": f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
     f"{ROLLOUT}.response_length": "data.max_response_length",
+    f"{ROLLOUT}.multi_turn.max_turns": f"{ROLLOUT}.multi_turn.max_assistant_turns",
+    **dict.fromkeys(["sandbox_fusion", "reward_model.sandbox_fusion"], "reward.sandbox_fusion"),
     "critic.model.fsdp_config": "critic.fsdp",
     "data.trust_remote_code": f"{MODEL}.trust_remote_code",
     "reward.custom_reward_function": "custom_reward_function",
@@ -142,9 +144,15 @@ _KEYS_BY_REASON = {
         f"{ROLLOUT}.limit_images",
         f"{ACTOR}.freeze_vision_tower",
     ],
-    "a sample is one turn, with no tools": [
-        *_keys(ROLLOUT, "multi_turn.* agent.num_workers chat_scheduler"),
-        *_keys("data", "need_tools_kwargs continuous_token.* tool_config_path function_tool_path"),
+    "a row's agent_name and the tool settings decide whether tools are used": [
+        f"{ROLLOUT}.multi_turn.enable",
+        "data.need_tools_kwargs",
+    ],
+    "episodes run in the driver, and their tokens are kept as they were sampled": [
+        *_keys(ROLLOUT, "agent.num_workers chat_scheduler"),
+        *_keys(f"{ROLLOUT}.multi_turn", "use_inference_chat_template tokenization_sanity_check_mode"),
+        *_keys(f"{ROLLOUT}.multi_turn", "enable_tokenization_sanity_check num_repeat_rollouts"),
+        *_keys("data", "continuous_token.* tool_config_path function_tool_path"),
     ],
     "a checkpoint is always whole, with critic and optimizers, and `python -m trainer.export` makes a model of it": [
         *_keys(f"{ACTOR}.checkpoint critic.checkpoint", _CHECKPOINT),
@@ -183,7 +191,6 @@ _KEYS_BY_REASON = {
         *_keys("algorithm.rollout_correction", "rollout_rs_threshold rollout_rs_threshold_lower"),
         *_keys("algorithm", "rollout_is_level rollout_is_mode rollout_is_threshold rollout_is_threshold_lower"),
         "algorithm.rollout_is_veto_threshold",
-        *_keys("sandbox_fusion reward.sandbox_fusion reward_model.sandbox_fusion", "max_concurrent memory_limit_mb"),
         *_keys("data", "custom_cls.name datagen.name sampler.class_name"),
         "distillation.*",
         "skip.*",
@@ -240,20 +247,21 @@ NOT_SUPPORTED = {
     **_refuse([f"{ROLLOUT}.over_sample_rate"], "every sample runs to its end", 0),
     **_refuse([f"{ROLLOUT}.do_sample"], "greedy samples are all alike, so nothing would be learned", True),
     **_refuse(
-        _keys(ROLLOUT, "stop stop_token_ids min_tokens min_p presence_penalty frequency_penalty use_fire_sampling"),
-        "sampling takes temperature, top_p, top_k and repetition_penalty, and ends at the model's stop tokens",
+        _keys(ROLLOUT, "stop_token_ids min_tokens min_p presence_penalty frequency_penalty use_fire_sampling"),
+        "sampling takes temperature, top_p, top_k, repetition_penalty and stop",
         0,
     ),
     **_refuse(
         [
-            f"{ROLLOUT}.multi_turn.enable",
-            *_keys(f"{ROLLOUT}.agent", "agent_loop_config_path agent_loop_manager_class custom_async_server.*"),
-            "data.continuous_token.enable",
+            *_keys(f"{ROLLOUT}.agent", "agent_loop_manager_class custom_async_server.*"),
+            f"{ROLLOUT}.multi_turn.completion_callback",
         ],
-        "a sample is one turn, with no tools",
-        False,
+        f"verl's servers and managers do not run here; set {ROLLOUT}.agent.path or agent_loop_config_path",
     ),
-    **_refuse([f"{ROLLOUT}.agent.default_agent_loop"], "a sample is one turn, with no tools", "single_turn_agent"),
+    **_refuse(
+        [f"{ROLLOUT}.multi_turn.interaction_config_path"],
+        f"verl removed interactions in 0.8; write the exchange as an agent, and set {ROLLOUT}.agent.path",
+    ),
     **_refuse(
         [f"{ROLLOUT}.quantization", *_keys(f"{ACTOR} {_FSDP} {ROLLOUT}", "qat.enable")], "nothing is quantised", False
     ),
@@ -289,10 +297,6 @@ NOT_SUPPORTED = {
         ],
         "verl's reward manager classes do not run here; use custom_reward_function",
         "register",
-    ),
-    **_refuse(
-        _keys("sandbox_fusion reward.sandbox_fusion reward_model.sandbox_fusion", "url"),
-        "there is no built-in reward for code; call the sandbox from a custom_reward_function",
     ),
 }
 

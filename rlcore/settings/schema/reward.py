@@ -72,6 +72,15 @@ class RewardModelSettings(Section):
     """The compute dtype. A device without native bfloat16 uses float32."""
 
 
+class SandboxSettings(Section):
+    url: str | None = None
+    """The `run_code` address of a SandboxFusion server. Unset: code runs on this machine, in [bubblewrap](sandbox.md)."""
+    max_concurrent: Count = 64
+    """The most programs that run at once. On this machine, no more than one for each core does."""
+    memory_limit_mb: Count = 1024
+    """The memory that one program may use."""
+
+
 class RewardSettings(Section):
     default: str | None = None
     """The [built-in reward](rewards.md#built-in), or a plugin's, for data sources that have none. Unset: refuse."""
@@ -95,6 +104,7 @@ class RewardSettings(Section):
     outcomes: OutcomeSettings = OutcomeSettings()
     overlong_buffer: OverlongSettings = OverlongSettings()
     reward_model: RewardModelSettings = RewardModelSettings()
+    sandbox_fusion: SandboxSettings = SandboxSettings()
 
     @property
     def function_weights(self) -> dict[str, float]:

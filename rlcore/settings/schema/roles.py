@@ -19,8 +19,10 @@ from rlcore.settings.kinds import (
     Section,
     Share,
     TopK,
+    one_or_more,
     spelled,
 )
+from rlcore.settings.schema.agents import AgentSettings, MultiTurnSettings
 
 
 class WeightsSettings(Section):
@@ -219,6 +221,8 @@ class RolloutSettings(Section):
     """Sample from this many of the most likely tokens. Below 1: all."""
     repetition_penalty: Positive = 1.0
     """Penalises the tokens of the prompt and of the response so far. SGLang ignores the prompt's tokens."""
+    stop: Annotated[list[str], one_or_more] = []
+    """Strings that end a turn. The response keeps the token that completes one."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""
     dtype: ComputeType = "bfloat16"
@@ -246,6 +250,8 @@ class RolloutSettings(Section):
     checkpoint_engine: WeightSyncSettings = WeightSyncSettings()
     engine_kwargs: EngineOptions = EngineOptions()
     val_kwargs: ValidationSettings = ValidationSettings()
+    multi_turn: MultiTurnSettings = MultiTurnSettings()
+    agent: AgentSettings = AgentSettings()
 
     @property
     def engine_options(self) -> dict[str, Any]:
