@@ -1,5 +1,6 @@
-"""Replaces part of a library for a short time, where the library has no option for what rlcore needs."""
+"""Replaces part of a library or of the environment for a time, where there is no option for what rlcore needs."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -16,3 +17,18 @@ def replaced_attribute(owner: object, name: str, replacement: object) -> Iterato
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def environment_variables(**values: str) -> Iterator[None]:
+    """Sets environment variables inside the `with` block, and then gives them their earlier state."""
+    earlier = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -4,6 +4,7 @@ from functools import cache
 # Set before anything reads them, and inherited by every process that a test starts.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ.pop("RAY_ADDRESS", None)
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 # Several worker groups share the cores, and the idle ones' threads would spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

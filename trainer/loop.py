@@ -3,31 +3,27 @@
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from typing import Generic
 
 from rlcore.checkpoint import Progress
 from rlcore.errors import EnginesLost, WorkersLost
 from rlcore.types import Metrics
 from trainer.checkpoints.saver import Saver
-from trainer.evaluation.validation import BestModel, Validator
+from trainer.evaluation.best_model import BestModel
 from trainer.health.monitor import Collapsed, Monitor, RollBack
 from trainer.health.stall import Stalled
-from trainer.observability.metrics import sample_metrics
+from trainer.method import Samples, StepParts
 from trainer.observability.profiler import Profiler
 from trainer.observability.recorder import Recorder
-from trainer.observability.speed import Speedometer
 from trainer.observability.stopwatch import Stopwatch
-from trainer.rollout.buffer import RolloutBuffer
 from trainer.signals import Signals
-from trainer.update.learner import Learner
 
 
 @dataclass
-class Loop:
-    """Runs the training steps: generate, update, publish the weights, and then validate and save if due."""
+class Loop(Generic[Samples]):
+    """Runs the training steps: take samples, update, publish the weights, and then validate and save if due."""
 
-    buffer: RolloutBuffer
-    learner: Learner
-    validator: Validator
+    parts: StepParts[Samples]
     best: BestModel
     saver: Saver
     recorder: Recorder
@@ -36,7 +32,6 @@ class Loop:
     timed: Stopwatch
     total_steps: int
     validation_steps: Container[int]
-    speed: Speedometer
     profiled: Profiler
     write_final_model: Callable[[], None]
     progress: Progress  # as of the last completed update. This is what a signal or an error saves
@@ -59,12 +54,12 @@ class Loop:
         except (RollBack, WorkersLost):  # new workers will resume from an earlier checkpoint
             raise
         except Exception:
-            is_mid_update = self.learner.optimizer_steps > self._completed_optimizer_steps
+            is_mid_update = self.parts.learner.optimizer_steps > self._completed_optimizer_steps
             self.saver.save_after_error(self.progress, is_mid_update)
             raise
 
     def _train(self) -> None:
-        self.buffer.publish_weights(self.progress.step)
+        self.parts.source.publish_weights(self.progress.step)
         with self.recorder.console.progress(self.total_steps, self.progress.step) as bar:
             if self.progress.unvalidated is not None:
                 self._finish_step()
@@ -75,36 +70,35 @@ class Loop:
         self.write_final_model()
 
     def _step(self, step: int) -> None:
-        """Collects one batch of episodes, updates the models on it, and publishes the new weights to the engines."""
+        """Takes one step's samples, updates the models on them, and publishes the new weights."""
         cpu_seconds = time.process_time()
         with self.profiled(step), self.timed("step"):
             with self.timed("gen"), self.signals.safe_point():
-                episodes = self.buffer.take()
-            with self.timed("health"):
-                metrics = self.monitor.measure(episodes)
-            metrics |= sample_metrics(episodes)
-            metrics |= self.learner.learn(step, episodes)
+                samples = self.parts.source.take()
+            metrics = self.monitor.begin_step()
+            metrics |= self.parts.observer.before_update(samples)
+            metrics |= self.parts.learner.learn(step, samples)
             metrics["training/global_step"] = step
             self._complete_update(step, metrics)  # so that a later error does not lose this update
             with self.timed("update_weights"):
-                metrics |= self.buffer.publish_weights(step)
+                metrics |= self.parts.source.publish_weights(step)
         with self.timed("write_samples"):
-            self.recorder.record_samples(step, episodes.reported)
+            self.parts.observer.record(step, samples)
         metrics |= self.timed.take()
         metrics["perf/driver_cpu_s"] = time.process_time() - cpu_seconds
-        metrics |= self.speed.measure(episodes, metrics)
+        metrics |= self.parts.observer.speed(samples, metrics)
         self._complete_update(step, metrics)
 
     def _complete_update(self, step: int, metrics: Metrics) -> None:
         """Records that the step's update is done, so that a checkpoint from now on includes it."""
         self.progress = Progress(
             step=step,
-            kl_coefficient=self.learner.kl_coefficient,
             rollbacks=self.monitor.rollbacks,
             unvalidated=metrics,
-            **self.buffer.place(),
+            **self.parts.learner.state(),
+            **self.parts.source.place(),
         )
-        self._completed_optimizer_steps = self.learner.optimizer_steps
+        self._completed_optimizer_steps = self.parts.learner.optimizer_steps
 
     def _finish_step(self, time_left: Callable[[], str] = str) -> None:
         """Validates if due, logs the metrics, runs the health checks, and saves a checkpoint if due."""
@@ -112,9 +106,9 @@ class Loop:
         metrics = Metrics(self.progress.unvalidated or {})
         if step in self.validation_steps:
             with self.signals.safe_point():
-                validation_metrics = self.validator.validate(step)
-            self.best.offer(step, validation_metrics)
-            metrics |= validation_metrics
+                validation = self.parts.validate(step)
+            self.best.offer(validation)
+            metrics |= validation.metrics
         finished = self.progress.model_copy(update={"unvalidated": None})
         stop_reason = None
         with self.saver.saving_if_due(finished, is_last=step == self.total_steps):
@@ -122,7 +116,10 @@ class Loop:
                 metrics[phase] = metrics.get(phase, 0) + seconds
             if metrics:
                 self.recorder.record_metrics(step, metrics, time_left())
-                stop_reason = self.monitor.watch(step, metrics)
+                health = self.monitor.watch(step, metrics)
+                if health.new_findings:
+                    self.recorder.record_findings(self.monitor.findings, health.new_findings)
+                stop_reason = health.stop_reason
             self.progress = finished
         if stop_reason:
             raise stop_reason

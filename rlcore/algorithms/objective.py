@@ -18,7 +18,6 @@ from rlcore.algorithms.policy_losses import POLICY_LOSSES, PolicyInputs, PolicyL
 from rlcore.batching.batch import Batch
 from rlcore.errors import UserError
 from rlcore.settings import names
-from rlcore.settings.schema import Settings
 from rlcore.settings.schema.algorithm import CorrectionSettings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Metrics
@@ -34,18 +33,18 @@ _WEIGHT_MEAN = "rollout_corr/rollout_is_mean"
 _WEIGHT_MEAN_SQUARE = "rollout_corr/rollout_is_mean_square"
 
 
-def needs_old_logprobs(settings: Settings, actor_updates: int) -> bool:
+def needs_old_logprobs(loss_mode: str, correction: CorrectionSettings, kl_in_reward: bool, actor_updates: int) -> bool:
     """Whether a step with this many updates of the actor needs a forward pass for the old log-probs.
 
     A single update's own log-probs are the old ones, so it needs the pass only where the driver reads them first.
     """
-    if settings.correction.bypass_mode:
+    if correction.bypass_mode:
         return False
-    if settings.algorithm.use_kl_in_reward or actor_updates > 1:
+    if kl_in_reward or actor_updates > 1:
         return True
-    loss = POLICY_LOSSES.get(settings.actor_rollout_ref.actor.policy_loss.loss_mode)  # None for an unloaded plugin
+    loss = POLICY_LOSSES.get(loss_mode)  # None for an unloaded plugin
     picks_tokens = loss is not None and loss.pick is not None
-    return actor_updates == 1 and (picks_tokens or settings.correction.normalizes_weights)
+    return actor_updates == 1 and (picks_tokens or correction.normalizes_weights)
 
 
 def with_effective_sample_sizes(metrics: Metrics) -> Metrics:

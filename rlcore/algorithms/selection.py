@@ -1,7 +1,8 @@
 """Length-based reward shaping, the group filter and resampling."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -9,39 +10,55 @@ from torch import Tensor
 from rlcore.errors import UserError, suggest
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.algorithm import ResamplingSettings
+from rlcore.settings.schema.reward import OverlongSettings
 from rlcore.types import Episode
 
 _TRAINED_REWARD = ("reward", "seq_reward", "seq_final_reward")
 
 
-def shape_reward(episode: Episode, settings: Settings) -> Episode:
-    """Returns the episode with the length discount, the truncation rule and the overlong penalty applied.
+@dataclass(frozen=True)
+class RewardShaping:
+    """The length discount, the truncation rule and the overlong penalty.
 
-    Length must never raise a reward, so the discount and `zero_reward` leave a negative score unchanged. The overlong
-    penalty is applied last. Otherwise a truncated response could earn more than one that stops just in time.
+    Length must never raise a reward, so the discount and `zero_truncated` leave a negative score unchanged. The
+    overlong penalty is applied last. Otherwise a truncated response could earn more than one that stops just in time.
     """
-    algorithm = settings.algorithm
-    overlong = settings.reward.overlong_buffer
-    grade = episode.grade
-    length = len(episode.sampled_ids)
-    parts = grade.parts
-    score = min(grade.score, grade.score * algorithm.reward_discount**length)
-    if algorithm.cut_off.zero_reward and episode.truncated:
-        score = min(score, 0.0)
-    if overlong.enable:
-        start = (overlong.max_resp_len or settings.data.max_response_length) - overlong.len
-        parts = parts | {"overlong_reward": min(0.0, (start - length) / overlong.len * overlong.penalty_factor)}
-        score += parts["overlong_reward"]
-    return replace(episode, grade=replace(grade, score=score, parts=parts))
+
+    discount: float  # for each token
+    zero_truncated: bool
+    overlong: OverlongSettings
+    response_limit: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(
+            discount=settings.algorithm.reward_discount,
+            zero_truncated=settings.algorithm.cut_off.zero_reward,
+            overlong=settings.reward.overlong_buffer,
+            response_limit=settings.data.max_response_length,
+        )
+
+    def apply(self, episode: Episode) -> Episode:
+        overlong = self.overlong
+        grade = episode.grade
+        length = len(episode.sampled_ids)
+        parts = grade.parts
+        score = min(grade.score, grade.score * self.discount**length)
+        if self.zero_truncated and episode.truncated:
+            score = min(score, 0.0)
+        if overlong.enable:
+            start = (overlong.max_resp_len or self.response_limit) - overlong.len
+            parts = parts | {"overlong_reward": min(0.0, (start - length) / overlong.len * overlong.penalty_factor)}
+            score += parts["overlong_reward"]
+        return replace(episode, grade=replace(grade, score=score, parts=parts))
 
 
-def ties(group: Sequence[Episode], settings: Settings) -> bool:
+def ties(group: Sequence[Episode], metric: str, shaping: RewardShaping) -> bool:
     """Returns whether all graded episodes have the same value of the filter's metric, and so give no signal."""
-    metric = settings.algorithm.filter_groups.metric
 
     def value(episode: Episode) -> float:
         grade = episode.grade
-        shaped = shape_reward(episode, settings).grade
+        shaped = shaping.apply(episode).grade
         values = shaped.parts | dict.fromkeys(_TRAINED_REWARD, shaped.score)
         values |= {"score": grade.score, "acc": grade.accuracy}
         if metric not in values:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import json
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -12,6 +13,7 @@ import trainer.run
 import trainer.setup.worker_groups
 from tests.support.settings import FLOAT32, launch_of
 from trainer.observability.console import Console
+from trainer.signals import Signals
 from workers.cluster.dispatch import dispatch
 from workers.roles.generator import EngineStatus, Generator
 from workers.roles.models import Models
@@ -106,17 +108,22 @@ def train(group, folder, *overrides, engines=()):
     if engines:
         place += ["actor_rollout_ref.hybrid_engine=false", f"pipeline.rollout_gpus={generating}"]
     launch = launch_of(*FLOAT32, *place, f"trainer.default_local_dir={folder}", "reward.num_workers=1", *overrides)
+    signals = Signals()
+    with borrowing(group, engines) as borrowed:
+        trainer.run.run(launch, Console(), signals.handled(), signals)
+    return borrowed.calls
+
+
+@contextmanager
+def borrowing(group, engines=()):
+    """Inside the block, the workers that a run starts are these shared groups."""
     borrowed, spare = Borrowed(group), [Borrowed(engine) for engine in engines]
 
     def start(pool, build_worker, *arguments, **_):
         return (spare.pop() if build_worker is engine_worker else borrowed).start(pool, build_worker, *arguments)
 
-    with (
-        mock.patch.object(trainer.run, "connect"),
-        mock.patch.multiple(trainer.setup.worker_groups, ResourcePool=mock.Mock(), WorkerGroup=start),
-    ):
-        trainer.run.run(launch, Console())
-    return borrowed.calls
+    with mock.patch.multiple(trainer.setup.worker_groups, ResourcePool=mock.Mock(), WorkerGroup=start):
+        yield borrowed
 
 
 def stale_engine(monkeypatch, group):

@@ -21,7 +21,7 @@ from tests.support.settings import FLOAT32, settings_of
 from tests.support.workers import ReusableWorker, gradients
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.step_episodes import StepEpisodes
-from trainer.update.learner import Learner
+from trainer.update.learner import LearnerSettings, PolicyGradientLearner
 from workers.roles.hosted import Roles
 
 LIMIT, GAMMA, LAMBDA = 12, 0.9, 0.8
@@ -161,7 +161,9 @@ def learn(request, group_of, model_path, tmp_path):
         task = episodes[0].task
         greedy = [Episode(group, task, [], "stop", grade=Grade(score)) for group, score in enumerate(GREEDY_SCORES)]
         workers = WithoutOptimizerSteps(group)
-        learner = Learner(workers, settings_of(*common, *overrides), 1, Stopwatch(), None)
+        learner = PolicyGradientLearner(
+            workers, LearnerSettings.of(settings_of(*common, *overrides)), 1, Stopwatch(), None
+        )
         learner.learn(1, StepEpisodes(episodes, greedy))
         return workers.gradient
 

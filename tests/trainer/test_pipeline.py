@@ -270,7 +270,7 @@ def test_the_log_says_once_if_long_answers_are_dropped_more(caplog, dropped_mean
         for group in groups(dropped_mean):
             log.drop(group)
         log.measure(step, groups(100))
-    assert len(caplog.messages) == warnings and all("pipeline.when_full=wait" in text for text in caplog.messages)
+    assert [record.msg.code for record in caplog.records] == ["long_answers_dropped"] * warnings
 
 
 @pytest.mark.parametrize(

@@ -230,7 +230,7 @@ def test_a_skipped_update_is_reported(run, capsys):
     folder = run("actor.entropy_coeff=1e38", "actor.loss_agg_mode=token-sum")
     (metrics,) = read_lines(folder / "metrics.jsonl")
     assert metrics["actor/skipped_updates"] == 1 and metrics["actor/grad_norm"] is None
-    assert "not finite" in capsys.readouterr().out
+    assert "[update_skipped]" in capsys.readouterr().out
 
 
 def test_the_run_folder(run, model_path):
@@ -286,7 +286,7 @@ def test_a_rollout_function_of_several_turns_trains_on_exactly_what_was_sampled(
         spec = training_spec(*arguments)
         return replace(spec, sampling=replace(spec.sampling, max_tokens=4), rollout=three_turns)
 
-    monkeypatch.setattr("trainer.session.training_spec", short_turns)
+    monkeypatch.setattr("trainer.reinforcement.training_spec", short_turns)
     folder = run("algorithm.norm_adv_by_std_in_grpo=false", workers=2)
     rows, model = samples(folder), open_plain(model_path())
     assert [row["episode"] for row in rows] == [number // 2 for number in range(24)]

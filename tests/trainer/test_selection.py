@@ -137,4 +137,4 @@ def test_a_step_whose_samples_are_all_masked_says_so(run, tmp_path, capsys):
     path = scripted_model(tmp_path / "model", dict.fromkeys(range(64), 5))
     (metrics,) = read_lines(run(f"model.path={path}", "algorithm.cut_off.mask=true", workers=2) / "metrics.jsonl")
     assert (metrics["actor/pg_loss"], metrics["actor/grad_norm"]) == (0, 0) and "actor/entropy" not in metrics
-    assert "nothing was learned" in capsys.readouterr().out
+    assert "[all_masked]" in capsys.readouterr().out

@@ -18,7 +18,7 @@ from tests.support.models import EOS, make_tokenizer, open_plain, scripted_model
 from tests.support.settings import settings_of, sums, write_rows
 from tests.support.workers import read_lines
 from trainer.evaluation.metrics import validation_metrics
-from trainer.evaluation.validation import validation_steps
+from trainer.evaluation.validator import validation_steps
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -103,7 +103,7 @@ def test_a_last_validation_that_cannot_be_graded_does_not_cost_the_model(run, tm
     held_out = write_rows(tmp_path, [make_row("arithmetic", "1=", "no number", chat=False)], "test")
     settings = [f"data.val_files={held_out}", "trainer.test_freq=1", "trainer.val_before_train=false"]
     folder = run(*settings, reward="def compute_score(ground_truth, **_): return float(ground_truth)")
-    assert "step 1 has no validation" in capsys.readouterr().out and (folder / "final").is_dir()
+    assert "[validation_skipped]" in capsys.readouterr().out and (folder / "final").is_dir()
 
 
 def test_validation_alone_samples_as_val_kwargs_say(run, tmp_path, model_path, capsys):
@@ -181,4 +181,4 @@ def test_a_source_whose_grades_all_fail_gets_no_figure_and_no_best_model(run, tm
     broken = {name: value for name, value in metrics.items() if "broken" in name}
     assert broken == {"val-aux/broken/reward/errors": 1, "val-aux/broken/reward/error_share": 1}
     assert metrics["val-core/sound/acc/mean@1"] == 1 and not (folder / "best").exists()
-    assert "held-out broken has no metrics" in capsys.readouterr().out
+    assert "[source_ungraded]" in capsys.readouterr().out

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.schema import Settings
@@ -48,13 +49,19 @@ class RunArchive:
         if moving:
             target = self._move(step, moving)
             logger.warning(
-                f"{listing([path.name for path in moving])} moved to {target}, since the run resumes from step {step}."
+                CodedWarning(
+                    "files_archived",
+                    f"{listing([path.name for path in moving])} moved to {target}, "
+                    f"since the run resumes from step {step}.",
+                )
             )
 
     def archive_rollback(self, step: int) -> None:
         """Archives the checkpoints and samples after `step`, which a rollback discards."""
         target = self._move(step, self._checkpoints_after(step))
-        logger.warning(f"the run goes back to step {step}. What came after is in {target}.")
+        logger.warning(
+            CodedWarning("rolled_back", f"the run goes back to step {step}. What came after is in {target}.")
+        )
 
     def _checkpoints_after(self, step: int) -> list[Path]:
         return [self._checkpoints.path(other) for other in self._checkpoints.steps() if other > step]

@@ -3,8 +3,9 @@
 import logging
 import shutil
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
-from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
 from trainer.checkpoints.store import CheckpointStore
 from trainer.wording import count
 from workers.memory.device import GIB
@@ -18,12 +19,19 @@ _SMALL_FILES = _MIB  # configs, metrics, the log and the report
 class DiskBudget:
     """Regular checkpoints and samples may use only the space that the run does not need for its result."""
 
-    def __init__(self, store: CheckpointStore, settings: Settings, checkpoint_bytes: int, model_bytes: int) -> None:
+    def __init__(
+        self,
+        store: CheckpointStore,
+        settings: TrainerSettings,
+        keeps_best: bool,
+        checkpoint_bytes: int,
+        model_bytes: int,
+    ) -> None:
         self._store = store
-        self._trainer = settings.trainer
+        self._trainer = settings
         self._checkpoint_bytes = checkpoint_bytes
         self._model_bytes = model_bytes
-        self._keeps_best = settings.keeps_best
+        self._keeps_best = keeps_best
 
     def check(self, start_step: int, total_steps: int) -> None:
         """Refuses a run that could not store its result, or the checkpoints that keep its work."""
@@ -39,9 +47,12 @@ class DiskBudget:
         regular = self._regular_checkpoints_to_come(start_step, total_steps)
         if free < self._bytes_for_models() + regular * self._checkpoint_bytes:
             logger.warning(
-                f"a checkpoint takes {_size(self._checkpoint_bytes)}, and {self._store.folder} has {_size(free)} "
-                f"free, which is too little for {regular} more. Once the disk is nearly full, the run keeps no "
-                "further regular checkpoints. Free some space, or lower trainer.max_actor_ckpt_to_keep."
+                CodedWarning(
+                    "disk_too_small",
+                    f"a checkpoint takes {_size(self._checkpoint_bytes)}, and {self._store.folder} has {_size(free)} "
+                    f"free, which is too little for {regular} more. Once the disk is nearly full, the run keeps no "
+                    "further regular checkpoints. Free some space, or lower trainer.max_actor_ckpt_to_keep.",
+                )
             )
 
     def has_room_for_regular_checkpoint(self) -> bool:

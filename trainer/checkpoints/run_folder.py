@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from rlcore.checkpoint import Checkpoint, DamagedCheckpoint, Progress
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError, first_line, writing_files
 from rlcore.paths import absolute, flush_to_disk
 from rlcore.settings.schema import Settings
@@ -144,7 +145,7 @@ class RunFolder:
             if path.stat().st_dev == self.path.stat().st_dev and self.spare_bytes() < 0:
                 raise OSError(errno.ENOSPC, "the rest of the disk is reserved for the model and its checkpoints")
         except OSError as error:
-            logger.warning(f"{path} was not written: {error.strerror}.")
+            logger.warning(CodedWarning("samples_not_written", f"{path} was not written: {error.strerror}."))
             with suppress(OSError):
                 path.unlink()
 
@@ -235,7 +236,7 @@ class RunFolder:
         try:
             last, damaged = self.checkpoints.newest(self._open_checkpoint)
         except UserError as error:
-            logger.warning(first_line(error))
+            logger.warning(CodedWarning("checkpoint_damaged", first_line(error)))
             return None
         stored = last.manifest.settings["trainer"] if last else {}
         if (stored.get("resume_mode"), stored.get("resume_from_path")) == ("resume_path", named):

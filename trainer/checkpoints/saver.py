@@ -9,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlcore.checkpoint import MODEL_FILES, Manifest, Progress
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError, WorkersLost, first_line, writing_files
-from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
 from trainer.background import in_background
 from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.run_folder import RunFolder
@@ -32,7 +33,8 @@ class Saver:
         folder: RunFolder,
         manifest: Manifest,
         tokenizer: Any,
-        settings: Settings,
+        settings: TrainerSettings,
+        timeout_seconds: float,
         schedule: SaveSchedule,
         disk: DiskBudget,
         healthy_steps: Callable[[], set[int]],
@@ -47,8 +49,8 @@ class Saver:
         self._store = folder.checkpoints
         self._manifest = manifest
         self._tokenizer = tokenizer
-        self._settings = settings.trainer
-        self._timeout_seconds = settings.actor_rollout_ref.nccl_timeout
+        self._settings = settings
+        self._timeout_seconds = timeout_seconds
         self._schedule = schedule
         self._disk = disk
         self._healthy_steps = healthy_steps
@@ -100,7 +102,7 @@ class Saver:
         self.settle()
         steps = self._store.steps()
         last = f"The last checkpoint is of step {steps[-1]}." if steps else "There is no checkpoint."
-        logger.warning(f"no new checkpoint was written: {reason}. {last}")
+        logger.warning(CodedWarning("checkpoint_not_written", f"no new checkpoint was written: {reason}. {last}"))
 
     @contextmanager
     def _saving(self, progress: Progress, is_last: bool) -> Iterator[None]:
@@ -131,9 +133,14 @@ class Saver:
         if not (recovery or is_last or self._disk.has_room_for_regular_checkpoint()):
             shortage = f"{self._store.folder} is nearly full, and the rest is reserved for the run's result."
             if not self._schedule.autosaves:
-                logger.warning(f"{shortage} Step {step} gets no checkpoint.")
+                logger.warning(CodedWarning("disk_nearly_full", f"{shortage} Step {step} gets no checkpoint."))
                 return None
-            logger.warning(f"{shortage} Step {step} gets a recovery checkpoint, which the next one replaces.")
+            logger.warning(
+                CodedWarning(
+                    "disk_nearly_full",
+                    f"{shortage} Step {step} gets a recovery checkpoint, which the next one replaces.",
+                )
+            )
             recovery = True
         return self._manifest.model_copy(update={"progress": progress, "recovery": recovery})
 
@@ -147,7 +154,7 @@ class Saver:
             failure = self._writing.result()
             self._writing = None
             if failure:
-                logger.warning(failure)
+                logger.warning(CodedWarning("checkpoint_failed", failure))
 
     def settle(self) -> None:
         """Waits for the save in progress and ignores its result, so that nothing writes to the folder afterwards."""

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from rlcore.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest, describe_file, is_ours, not_ours
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.paths import flush_to_disk, replace_text
 
@@ -49,7 +50,9 @@ class CheckpointStore:
                 errors[self.path(step)] = str(error)
                 continue
             for message in errors.values():
-                logger.warning(f"{message} Falling back to the checkpoint of step {step}.")
+                logger.warning(
+                    CodedWarning("checkpoint_damaged", f"{message} Falling back to the checkpoint of step {step}.")
+                )
             return checkpoint, list(errors)
         if errors:
             remedy = "No checkpoint is intact. Restore one, or start over with trainer.resume_mode=disable."
@@ -62,7 +65,7 @@ class CheckpointStore:
             candidates = (path.with_name(f"{path.name}.damaged-{number}") for number in count(1))
             path.rename(next(candidate for candidate in candidates if not candidate.exists()))
         for path in self.folder.glob(f"global_step_*{_UNFINISHED}"):
-            logger.warning(f"{path.name} was never finished, and is removed.")
+            logger.warning(CodedWarning("checkpoint_unfinished", f"{path.name} was never finished, and is removed."))
             shutil.rmtree(path, ignore_errors=True)
         self._point_to_latest()
 

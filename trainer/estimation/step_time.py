@@ -109,8 +109,12 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
         updates[role] = role_settings.ppo_epochs * minibatches
         if role in plan.layout.streamed:
             offload_traffic += (updates[role] - 1) * 2 * memory.optimizer
+    loss_mode = settings.actor_rollout_ref.actor.policy_loss.loss_mode
+    needs_old = needs_old_logprobs(
+        loss_mode, settings.correction, settings.algorithm.use_kl_in_reward, updates["actor"]
+    )
     for phase, budget in plan.scoring_budgets.items():
-        if phase != "old_log_prob" or needs_old_logprobs(settings, updates["actor"]):
+        if phase != "old_log_prob" or needs_old:
             role = needs.scoring[phase].role
             seconds += passes(role, budget, 1, needs.models[role].memory.activations.width)
     return float(seconds + offload_traffic / (gpu.host_gb_s * 1e9 * _LINK_EFFICIENCY))

@@ -9,19 +9,39 @@ from statistics import fmean, pstdev
 from rlcore.rewards.failures import failure_share
 from rlcore.sample_statistics import best_of, majority, standard_error, worst_of
 from rlcore.types import Episode, Grade, Metrics
+from trainer.evaluation.best_model import HeldOutScore
+from trainer.health.curves import MOST_FAILURES
 from trainer.observability.metrics import grader_errors, part_means, truncated_share
 
 
 def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
     """Returns the `val-core/` and `val-aux/` metrics. Each prompt must have the same number of consecutive episodes."""
+    return {
+        f"val-{'core' if is_core else 'aux'}/{source}/{name}": value
+        for source, source_episodes in _by_source(episodes).items()
+        for name, value, is_core in _source_metrics(source_episodes)
+    }
+
+
+def held_out_score(step: int, episodes: Sequence[Episode]) -> HeldOutScore | None:
+    """Returns the mean reward, with equal weight on each data source. None if too many of a source's grades failed."""
+    sources = _by_source(episodes).values()
+    most_failures = max(map(failure_share, sources))
+    if most_failures > MOST_FAILURES:
+        return None
+    means = [fmean(fmean(grade.score for grade in group) for group in _grades_by_prompt(source)) for source in sources]
+    return HeldOutScore(step=step, value=fmean(means), failure_share=most_failures)
+
+
+def _by_source(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
     by_source = defaultdict(list)
     for episode in episodes:
         by_source[episode.task.data_source].append(episode)
-    return {
-        f"val-{'core' if is_core else 'aux'}/{source}/{name}": value
-        for source, source_episodes in by_source.items()
-        for name, value, is_core in _source_metrics(source_episodes)
-    }
+    return by_source
+
+
+def _grades_by_prompt(episodes: Sequence[Episode]) -> list[list[Grade]]:
+    return [[episode.grade for episode in group] for _, group in groupby(episodes, attrgetter("group"))]
 
 
 def _accuracy_among_others(grade: Grade) -> float:
@@ -35,8 +55,7 @@ def _source_metrics(source_episodes: list[Episode]) -> Iterator[tuple[str, float
     yield "reward/error_share", failure_share(source_episodes), False
     if grader_errors(source_episodes) == len(source_episodes):  # every score is only the failure score
         return
-    by_group = groupby(source_episodes, attrgetter("group"))
-    groups = [[episode.grade for episode in group] for _, group in by_group]
+    groups = _grades_by_prompt(source_episodes)
     n = len(groups[0])
     parts = part_means(source_episodes)
     sizes = [k for k in range(2, n + 1) if k == n or k.bit_count() == 1]

@@ -1,5 +1,6 @@
 """A finding is a problem that a detector has noticed. findings.jsonl stores one on each line."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -27,6 +28,10 @@ class Finding(BaseModel):
         """Identifies the problem, so that it is reported only once."""
         return self.kind, self.subject, self.collapse
 
+    def describe(self) -> str:
+        sample = "" if self.sample is None else f"\n  A sample: {self.sample or '(empty)'}"
+        return f"{self.kind} at step {self.step}: {self.message}{sample}"
+
 
 def read_findings(folder: Path) -> list[Finding]:
     path = folder / FINDINGS
@@ -42,7 +47,7 @@ def read_findings(folder: Path) -> list[Finding]:
     return findings
 
 
-def write_findings(folder: Path, findings: list[Finding]) -> None:
+def write_findings(folder: Path, findings: Sequence[Finding]) -> None:
     text = "".join(f"{finding.model_dump_json(exclude_defaults=True)}\n" for finding in findings)
     with writing_files(folder / FINDINGS):
         replace_text(folder / FINDINGS, text)

@@ -10,8 +10,6 @@ from torch import Tensor
 from rlcore.batching.batch import Batch
 from rlcore.repetition import loops
 from rlcore.rewards.failures import failure_share
-from rlcore.settings.names import GROUP_ESTIMATORS
-from rlcore.settings.schema import Settings
 from rlcore.types import Episode, Metrics
 from trainer.health.curves import FAILURE_SHARE, REPEATING, TIED
 from trainer.rollout.step_episodes import StepEpisodes
@@ -41,7 +39,7 @@ def sample_metrics(samples: StepEpisodes) -> Metrics:
     }
 
 
-def health_metrics(samples: StepEpisodes, settings: Settings) -> Metrics:
+def health_metrics(samples: StepEpisodes, compares_within_groups: bool) -> Metrics:
     """Returns the shares of repeating samples and of tied groups, which the health detectors read.
 
     Ties are measured only if the advantage estimator compares rewards within a group.
@@ -49,8 +47,7 @@ def health_metrics(samples: StepEpisodes, settings: Settings) -> Metrics:
     if not samples.trained:
         return {}
     metrics = {REPEATING: fmean(loops(episode.sampled_ids) for episode in samples.trained)}
-    compares = settings.algorithm.adv_estimator in GROUP_ESTIMATORS and settings.actor_rollout_ref.rollout.n > 1
-    if compares or samples.greedy:
+    if compares_within_groups or samples.greedy:
         scores = defaultdict(set)
         for episode in (*samples.trained, *samples.greedy):
             scores[episode.group].add(episode.grade.score)

@@ -9,14 +9,16 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import first_line
 from rlcore.rewards.failures import failure_share
-from rlcore.settings.schema import Settings
+from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Episode, Metrics
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.health.curves import FAILURE_SHARE, mean_rewards
 from trainer.health.failed_grades import beside_reward, percent
+from trainer.health.finding import Finding, write_findings
 from trainer.observability.answers import Answers
 from trainer.observability.console import Console
 from trainer.observability.trackers import Sample
@@ -60,19 +62,22 @@ class Recorder:
         folder: RunFolder,
         tracking: Tracking,
         chat_tokenizer: ChatTokenizer,
-        settings: Settings,
+        settings: TrainerSettings,
         total_steps: int,
+        validates: bool,
+        streams: bool,
     ) -> None:
+        """With `validates`, the run validates as it trains. With `streams`, samples record their weights' versions."""
         self.console = console
         self._folder = folder
         self._tracking = tracking
         self._chat_tokenizer = chat_tokenizer
-        self._settings = settings.trainer
-        self._streams = settings.streams
+        self._settings = settings
+        self._streams = streams
         self._total_steps = total_steps
         self._validations: dict[int, Sequence[Episode]] = {}  # the first and the latest, by step
         self._answers = Answers(folder.path)
-        self._validates = settings.data.val_files and settings.trainer.test_freq > 0
+        self._validates = validates
 
     def record_samples(self, step: int, episodes: Sequence[Episode]) -> None:
         """Writes a step's training samples. A run with no validation also keeps a few of them for the report."""
@@ -99,19 +104,34 @@ class Recorder:
                 self._show_prompt_and_answers({step: answer})
         if ungraded := metrics.get("reward/ungraded_samples"):
             logger.warning(
-                f"step {step} did not train on {ungraded} samples, since every grade of their data source failed."
+                CodedWarning(
+                    "source_ungraded",
+                    f"step {step} did not train on {ungraded} samples, since every grade of their data source failed.",
+                )
             )
         if metrics.get("training/masked_share") == 1:
             logger.warning(
-                f"every sample of step {step} was truncated and masked, so nothing was learned. "
-                "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
+                CodedWarning(
+                    "all_masked",
+                    f"every sample of step {step} was truncated and masked, so nothing was learned. "
+                    "Raise data.max_response_length, or set algorithm.cut_off.mask=false.",
+                )
             )
         for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
             if skipped := metrics.get(f"{role}/skipped_updates"):
                 logger.warning(
-                    f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
-                    f"skipped. If this continues, lower {section}.optim.lr or compute in float32."
+                    CodedWarning(
+                        "update_skipped",
+                        f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
+                        f"skipped. If this continues, lower {section}.optim.lr or compute in float32.",
+                    )
                 )
+
+    def record_findings(self, findings: Sequence[Finding], new: Sequence[Finding]) -> None:
+        """Writes all `findings` to findings.jsonl, and sends the `new` ones among them to the trackers."""
+        write_findings(self._folder.path, findings)
+        for finding in new:
+            self._tracking.tell(finding.step, finding.kind, finding.describe())
 
     def write_report(self, ending: str = "") -> bool:
         """Writes report.html and returns whether that worked. A failure is only a warning, so it cannot end the run."""
@@ -120,7 +140,7 @@ class Recorder:
             write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
         except Exception as error:
             traceback.print_exc(file=self.console.log)
-            logger.warning(f"{REPORT} was not written: {first_line(error)}")
+            logger.warning(CodedWarning("report_not_written", f"{REPORT} was not written: {first_line(error)}"))
             return False
         return True
 

@@ -11,19 +11,19 @@ import torch
 from rlcore import roofline
 from rlcore.batching.batch import starts_new_prompt
 from rlcore.batching.packing import shared_prefix
-from rlcore.settings.schema import Settings
+from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Episode, Metrics
 from trainer.rollout.step_episodes import StepEpisodes
-from workers.cluster.devices import Devices
 
 
 @dataclass(frozen=True)
 class Speedometer:
-    settings: Settings
     rates: roofline.Rates
     models: dict[str, roofline.ModelCost]  # by the role that is trained
-    training: Devices
+    updates: dict[str, ActorSettings | CriticSettings]  # by role
+    training_workers: int
     workers: int  # all workers, including those that only generate
+    engine_devices: int | None  # of one engine. None if a step's samples are partly generated during earlier steps
 
     def measure(self, samples: StepEpisodes, metrics: Metrics) -> Metrics:
         """Returns the step's speed metrics. `metrics` must already have the step's timings."""
@@ -42,9 +42,8 @@ class Speedometer:
         return speeds
 
     def _roofline_metrics(self, samples: StepEpisodes, seconds: Metrics, metrics: Metrics) -> Metrics:
-        settings = self.settings
         rates = self.rates
-        devices = self.training.workers
+        devices = self.training_workers
         actor = self.models["actor"]
         work = _work(samples.trained)
         rooflines = Metrics()
@@ -52,10 +51,7 @@ class Speedometer:
         for phase, role in {"old_log_prob": "actor", "ref": "actor", "values": "critic"}.items():
             if phase in seconds:
                 rooflines[phase] = roofline.scoring_roofline(work, self.models[role], rates, devices)
-        for role, role_settings in (
-            ("actor", settings.actor_rollout_ref.actor),
-            ("critic", settings.critic_like_actor),
-        ):
+        for role, role_settings in self.updates.items():
             phase = f"update_{role}"
             epochs = role_settings.ppo_epochs
             mini_batch_size = role_settings.ppo_mini_batch_size
@@ -65,10 +61,9 @@ class Speedometer:
                 flops = epochs * roofline.update_flops(work, model, metrics.get(f"{role}/backward_share", 1))
                 rooflines[phase] = roofline.update_roofline(flops, updates, model, rates, devices)
                 shares[f"perf/mfu/{role}"] = flops / devices / rates.flops / seconds[phase]
-        if not settings.streams:  # a streaming run generates a step's samples partly during earlier steps
-            span = settings.actor_rollout_ref.rollout.engine_devices(self.training.per_node)
+        if self.engine_devices:
             rooflines["gen"] = roofline.generation_roofline(
-                _work([*samples.trained, *samples.greedy]), actor, rates, devices, span
+                _work([*samples.trained, *samples.greedy]), actor, rates, devices, self.engine_devices
             )
             rooflines["update_weights"] = roofline.sync_roofline(actor, rates, devices)
             rooflines["step"] = sum(rooflines.values())

@@ -34,7 +34,6 @@ class Tracker(Protocol):
 
 class Wandb:
     def __init__(self, settings: Settings, folder: Path, run_id: str) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
         self._wandb = wandb

@@ -1,15 +1,19 @@
 """Feeds each tracker from a thread of its own, so that one that fails or hangs cannot end or hold up a run."""
 
 import logging
+import os
 import queue
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Self
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import first_line
+from rlcore.patching import environment_variables
 from rlcore.secrets.redaction import redact
 from rlcore.settings.schema import Settings
 from rlcore.types import History, Metrics
@@ -34,6 +38,7 @@ class Tracking:
         self._tracker_arguments = (settings, folder, run_id)
         self._log = log
         self._feeds: list[_Feed] = []
+        self._environment = ExitStack()
 
     def start(self, next_step: int, history: History) -> None:
         """Call at the run's start, and whenever it returns to a checkpoint. `history` has the earlier steps."""
@@ -60,6 +65,9 @@ class Tracking:
         self._feeds = []
 
     def __enter__(self) -> Self:
+        # wandb reports its errors to an outside service, and only this variable turns that off.
+        reporting = os.environ.get("WANDB_ERROR_REPORTING", "false")
+        self._environment.enter_context(environment_variables(WANDB_ERROR_REPORTING=reporting))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -67,6 +75,7 @@ class Tracking:
             feed.close(failed=kind is not None)
         for feed in self._feeds:
             feed.wait()
+        self._environment.close()
 
 
 class _Feed:
@@ -97,12 +106,22 @@ class _Feed:
     def wait(self) -> None:
         self._thread.join(CLOSE_SECONDS)
         if self._thread.is_alive():
-            logger.warning(f"{self._name} had not finished after {CLOSE_SECONDS} s. metrics.jsonl has every step.")
+            logger.warning(
+                CodedWarning(
+                    "tracker_unfinished",
+                    f"{self._name} had not finished after {CLOSE_SECONDS} s. metrics.jsonl has every step.",
+                )
+            )
 
     def _serve(self, open_tracker: Callable[[], Tracker]) -> None:
         tracker = self._open_with_retries(open_tracker)
         if tracker is None:
-            logger.warning(f"{self._name} never started, so it has none of this run. metrics.jsonl has every step.")
+            logger.warning(
+                CodedWarning(
+                    "tracker_never_started",
+                    f"{self._name} never started, so it has none of this run. metrics.jsonl has every step.",
+                )
+            )
             return
         logger.info(f"Logging to {self._name}: {tracker.place}")
         for call in iter(self._calls.get, None):
@@ -129,4 +148,4 @@ class _Feed:
         if outcome not in self._warned:
             self._warned.add(outcome)
             traceback.print_exc(file=self._log)
-            logger.warning(f"{self._name} failed: {first_line(error)}\n{outcome}")
+            logger.warning(CodedWarning("tracker_failed", f"{self._name} failed: {first_line(error)}\n{outcome}"))

@@ -3,16 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
+from rlcore.algorithms.selection import RewardShaping
 from rlcore.batching.batch import Batch
+from rlcore.coded_warning import CodedWarning
 from rlcore.pipeline.deadline_schedule import DeadlineSchedule
 from rlcore.pipeline.in_order_schedule import InOrderSchedule
 from rlcore.pipeline.schedule import Schedule
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.algorithm import RedrawSettings
+from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.types import Episode, Group, Metrics
 from trainer.rollout.balance import Balance
 from trainer.rollout.collector import Collector
@@ -25,6 +29,27 @@ from trainer.rollout.step_episodes import StepEpisodes
 from trainer.rollout.task_source import TaskSource
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class BufferSettings:
+    batch_size: int  # groups in a step
+    streams: bool  # groups may start ahead of their step
+    lags: bool  # and may then be sampled by older weights than that step's
+    pipeline: PipelineSettings
+    redraw: RedrawSettings
+    exact_logprobs: bool  # the engine's log-probs can be compared with the trainer's
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(
+            batch_size=settings.data.train_batch_size,
+            streams=settings.streams,
+            lags=settings.lags,
+            pipeline=settings.pipeline,
+            redraw=settings.algorithm.redraw,
+            exact_logprobs=settings.actor_rollout_ref.rollout.exact_logprobs,
+        )
 
 
 class RolloutBuffer:
@@ -40,7 +65,9 @@ class RolloutBuffer:
         collector: Collector,
         tasks: TaskSource,
         spec: RolloutSpec,
-        settings: Settings,
+        group_filter: GroupFilter,
+        shaping: RewardShaping,
+        settings: BufferSettings,
         steps_done: int,
         total_steps: int,
         balance: Balance | None,
@@ -54,10 +81,11 @@ class RolloutBuffer:
         self._steps_done = steps_done
         self._total_steps = total_steps
         self._balance = balance
-        self._filter = GroupFilter(settings)
+        self._filter = group_filter
+        self._shaping = shaping
         self._schedule = _choose_schedule(settings, self._filter, steps_done, total_steps)
         self._staleness = StalenessTracker()
-        self._probes = ProbeSchedule(settings.lags, settings.actor_rollout_ref.rollout.exact_logprobs)
+        self._probes = ProbeSchedule(settings.lags, settings.exact_logprobs)
         self._probe: asyncio.Future[Batch] | None = None
         self._generating: dict[int, asyncio.Future[Group]] = {}  # by the task's position
         self._drawn: list[int] = []  # the positions that have started since the last step, for a redraw
@@ -84,11 +112,11 @@ class RolloutBuffer:
         groups, metrics, probe = self._collector.run(self._take())
         if self._balance:
             dropped = metrics["pipeline/dropped_samples"]
-            trained = self._settings.data.train_batch_size * self._spec.samples
+            trained = self._settings.batch_size * self._spec.samples
             self._balance.begin_training(dropped_share=dropped / (dropped + trained))
         episodes = self._finish(groups)
 
-        redraw = self._settings.algorithm.redraw
+        redraw = self._settings.redraw
         while self._attempt + 1 < redraw.attempts and not _has_good_episode(episodes, redraw.good_accuracy):
             self._attempt += 1
             groups, metrics = self._collector.run(self._redraw())
@@ -99,7 +127,7 @@ class RolloutBuffer:
         self._attempt = 0
         self._steps_done += 1
         self._engines.sleep()
-        return StepEpisodes.of(episodes, self._settings, metrics, probe)
+        return StepEpisodes.of(episodes, self._shaping, metrics, probe)
 
     def place(self) -> dict[str, Any]:
         """The place in the data as of the last `take`, as fields of `Progress`."""
@@ -110,8 +138,11 @@ class RolloutBuffer:
         if errors > self._out_of_memory_errors:
             self._out_of_memory_errors = errors
             logger.warning(
-                "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
-                "changed. log.txt has the new limits."
+                CodedWarning(
+                    "generation_out_of_memory",
+                    "generation ran out of memory, and goes on with a smaller batch or cache. No sample is lost or "
+                    "changed. log.txt has the new limits.",
+                )
             )
         return {"perf/generation_out_of_memory": errors} if errors else {}
 
@@ -215,9 +246,9 @@ class RolloutBuffer:
 
 
 def _choose_schedule(
-    settings: Settings, group_filter: GroupFilter, steps_done: int, total_steps: int
+    settings: BufferSettings, group_filter: GroupFilter, steps_done: int, total_steps: int
 ) -> Schedule[Group]:
-    batch_size = settings.data.train_batch_size
+    batch_size = settings.batch_size
     if settings.lags:
         return DeadlineSchedule(settings.pipeline, batch_size, steps_done, total_steps, group_filter.most_drawn)
     return InOrderSchedule(

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.data.responses import ResponseReader
 from rlcore.rewards.failures import settle_failures
 from rlcore.secrets.redaction import redact
 from rlcore.seeds import derive_seed
-from rlcore.types import Completion, Episode, Grade, Group, Response, SamplingParams, Task
+from rlcore.types import UNGRADED, Completion, Episode, Grade, Group, Response, SamplingParams, Task
 from trainer.rollout.client import EpisodeClient, RequestBatcher
 from trainer.rollout.engines import Engines
 from trainer.rollout.reward_model import RewardModel
@@ -29,7 +30,6 @@ _POLL_SECONDS = 0.2
 class Grading:
     """All that it takes to give an episode its reward."""
 
-    reader: ResponseReader
     pool: RewardPool
     reward_model: RewardModel | None
     failure_score: float | None
@@ -46,12 +46,15 @@ class Collector:
         self,
         engines: Engines,
         events: asyncio.AbstractEventLoop,
-        grading: Grading,
+        reader: ResponseReader,
+        grading: Grading | None,
         seed: int,
         max_model_len: int | None,
     ) -> None:
+        """Without `grading`, episodes get their text and no grade."""
         self._engines = engines
         self._events = events
+        self._reader = reader
         self._grading = grading
         self._seed = seed
         self._batcher = RequestBatcher(engines, max_model_len)
@@ -94,7 +97,8 @@ class Collector:
             return [episode for episode in await graded if episode.group == position]
 
         # The `batch` reward manager gets all the groups in one call.
-        calls = [list(tasks)] if self._grading.pool.all_at_once else [[position] for position in tasks]
+        all_at_once = self._grading and self._grading.pool.all_at_once
+        calls = [list(tasks)] if all_at_once else [[position] for position in tasks]
         groups: dict[int, asyncio.Future[Group]] = {}
         for positions in calls:
             episodes = [episode for position in positions for episode in running[position]]
@@ -105,13 +109,18 @@ class Collector:
 
     def finish(self, episodes: Sequence[Episode]) -> list[Episode]:
         """Adds the reward model's scores, and gives each failed grade its score. Both need all of a step's episodes."""
+        if self._grading is None:
+            return list(episodes)
         if self._grading.reward_model:
             episodes = self._grading.reward_model.add_scores(episodes)
         settled = settle_failures(episodes, self._grading.failure_score)
         if failures := [episode.grade for episode in settled if episode.grade.error]:
             logger.warning(
-                f"the reward failed on {len(failures)} of {len(settled)} samples. "
-                f"The first was given the score {failures[0].score:g}, since {failures[0].error}"
+                CodedWarning(
+                    "reward_failed",
+                    f"the reward failed on {len(failures)} of {len(settled)} samples. "
+                    f"The first was given the score {failures[0].score:g}, since {failures[0].error}",
+                )
             )
         return settled
 
@@ -148,11 +157,14 @@ class Collector:
         async def responses() -> AsyncIterator[tuple[int, Response]]:
             for _ in running:
                 episode = await ended.get()
-                response = self._grading.reader.read(episode.result())
+                response = self._reader.read(episode.result())
                 texts[numbers[episode]] = response.text
                 yield numbers[episode], response
 
-        grades = await self._grading.pool.grade(responses())
+        if self._grading:
+            grades = await self._grading.pool.grade(responses())
+        else:
+            grades = {number: UNGRADED async for number, _ in responses()}
         return [
             replace(episode.result(), text=texts[number], grade=_without_secrets(grades[number]))
             for episode, number in numbers.items()

@@ -11,6 +11,7 @@ from itertools import chain
 from torch import Tensor
 
 from rlcore.batching.batch import Batch
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import EnginesLost, WorkersLost
 from rlcore.types import Completion, Request
 from trainer.background import in_background
@@ -140,14 +141,22 @@ class DisaggregatedEngines:
                 restart = self._restarts.take()
                 self._last_restart = time.monotonic() if restart else -math.inf
             if restart:
-                logger.warning(f"engine {number}: {loss}\n{restart}: that engine alone. The others take its requests.")
+                logger.warning(
+                    CodedWarning(
+                        "engine_restarted",
+                        f"engine {number}: {loss}\n{restart}: that engine alone. The others take its requests.",
+                    )
+                )
                 replica.start()
                 continue
             self._given_up.add(number)
             if len(self._given_up) == len(self._replicas):
                 raise EnginesLost(f"engine {number}: {loss}")
             logger.warning(
-                f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it."
+                CodedWarning(
+                    "engine_lost",
+                    f"engine {number}: {loss}\ntrainer.max_restarts allows no more, so the run goes on without it.",
+                )
             )
 
     def _broadcast(self, replicas: dict[int, Replica]) -> EngineStatus:

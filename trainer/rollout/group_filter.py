@@ -4,11 +4,14 @@ import logging
 from collections.abc import Sequence
 from itertools import chain
 from statistics import fmean
+from typing import Self
 
-from rlcore.algorithms.selection import ties
+from rlcore.algorithms.selection import RewardShaping, ties
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.rewards.failures import failure_share, require_a_grade, settle_failures
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.algorithm import FilterSettings
 from rlcore.types import Episode, Group, Metrics
 from trainer.health.curves import FAILURE_SHARE
 from trainer.health.failed_grades import beside_reward
@@ -25,23 +28,40 @@ _MOST_UNGRADED_GROUPS = 32
 class GroupFilter:
     """Says which groups to reject, and keeps count for the coming step. Switched off, it rejects none."""
 
-    def __init__(self, settings: Settings) -> None:
-        options = settings.algorithm.filter_groups
-        self._settings = settings
+    def __init__(
+        self,
+        options: FilterSettings,
+        batch_size: int,
+        round_size: int,
+        shaping: RewardShaping,
+        failure_score: float | None,
+    ) -> None:
+        """`batch_size` is the groups that a step needs, and `round_size` those that a filter samples in one round."""
         self._is_on = options.enable
-        self._batch_size = settings.data.train_batch_size
-        self.at_once = self._batch_size  # groups that are sampled in one round
+        self._metric = options.metric
+        self._batch_size = batch_size
+        self._shaping = shaping
+        self._failure_score = failure_score
+        self.at_once = round_size if options.enable else batch_size
         self.most_drawn: int | None = None  # for one step
-        if options.enable:
-            self.at_once = settings.data.gen_batch_size or self._batch_size
         if options.enable and options.max_num_gen_batches > 0:
             self.most_drawn = options.max_num_gen_batches * self.at_once
         self._rejected: list[Episode] = []
         self._rejected_groups = 0
         self._streak: list[Group] = []  # the groups that were rejected since the last useful one
 
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(
+            options=settings.algorithm.filter_groups,
+            batch_size=settings.data.train_batch_size,
+            round_size=settings.data.gen_batch_size or settings.data.train_batch_size,
+            shaping=RewardShaping.of(settings),
+            failure_score=settings.reward.failure_score,
+        )
+
     def rejects(self, group: Group) -> bool:
-        if self._is_on and ties(group, self._settings):
+        if self._is_on and ties(group, self._metric, self._shaping):
             return True
         self._streak = []
         return False
@@ -75,12 +95,15 @@ class GroupFilter:
         self._streak = []
         if not (self._is_on and sampled_groups):
             return {}
-        settled = settle_failures(episodes, self._settings.reward.failure_score)
+        settled = settle_failures(episodes, self._failure_score)
         sampled = [episode for episode in settled if not episode.greedy]
         if len(kept) < self._batch_size and self.most_drawn and self.most_drawn > self.at_once:
             logger.warning(
-                f"only {len(kept):,} of {sampled_groups:,} groups did not tie, so this step has fewer than "
-                f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the sampling."
+                CodedWarning(
+                    "short_step",
+                    f"only {len(kept):,} of {sampled_groups:,} groups did not tie, so this step has fewer than "
+                    f"{self._batch_size:,} prompts. algorithm.filter_groups.max_num_gen_batches limits the sampling.",
+                )
             )
         return {
             "filter_groups/drawn": sampled_groups,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.types import Group, Metrics
 
 logger = logging.getLogger(__name__)
@@ -76,9 +77,12 @@ class StalenessTracker:
         if dropped.mean > max(_NOTABLE_RATIO * trained.mean, trained.mean + _STANDARD_ERRORS * error):
             self._has_warned = True
             logger.warning(
-                f"long answers are dropped more often than short ones: the {dropped.count:,} dropped groups average "
-                f"{dropped.mean:,.0f} tokens an answer, and the trained ones {trained.mean:,.0f}. "
-                "Set pipeline.when_full=wait, which drops none, or raise pipeline.max_lag."
+                CodedWarning(
+                    "long_answers_dropped",
+                    f"long answers are dropped more often than short ones: the {dropped.count:,} dropped groups "
+                    f"average {dropped.mean:,.0f} tokens an answer, and the trained ones {trained.mean:,.0f}. "
+                    "Set pipeline.when_full=wait, which drops none, or raise pipeline.max_lag.",
+                )
             )
 
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from rlcore.algorithms.selection import shape_reward
+from rlcore.algorithms.selection import RewardShaping
 from rlcore.batching.batch import Batch
 from rlcore.rewards.failures import ungraded_sources
-from rlcore.settings.schema import Settings
 from rlcore.types import Episode, Metrics
 
 
@@ -22,8 +21,8 @@ class StepEpisodes:
     ungraded: list[Episode] = field(default_factory=list)  # of data sources whose every grade failed
 
     @classmethod
-    def of(cls, graded: Sequence[Episode], settings: Settings, metrics: Metrics, probe: Batch | None) -> Self:
-        shaped = [shape_reward(episode, settings) for episode in graded]
+    def of(cls, graded: Sequence[Episode], shaping: RewardShaping, metrics: Metrics, probe: Batch | None) -> Self:
+        shaped = [shaping.apply(episode) for episode in graded]
         failed_sources = ungraded_sources(graded)
         usable = [episode for episode in shaped if episode.task.data_source not in failed_sources]
         unusable = [episode for episode in shaped if episode.task.data_source in failed_sources]

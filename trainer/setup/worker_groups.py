@@ -45,10 +45,10 @@ class WorkerGroups:
 
 @dataclass(frozen=True)
 class WorkerGroupStarter:
-    settings: Settings
     roles: Roles
     devices: Devices
-    run_folder: Path
+    wait_seconds: float  # for the devices to become free
+    run_folder: Path | None  # which every node must see, if there is one
     restarts: Restarts
     log: Log
 
@@ -61,12 +61,12 @@ class WorkerGroupStarter:
             yield WorkerGroups(group, ColocatedEngines(group))
 
     @contextmanager
-    def pipelined(self, validation_steps: Container[int]) -> Iterator[WorkerGroups]:
+    def pipelined(self, settings: Settings, validation_steps: Container[int]) -> Iterator[WorkerGroups]:
         """Starts the training workers and the engines on separate GPUs, and stops them when the block ends."""
         self._announce()
         all_devices = self.devices
-        interval = self.settings.weight_update_interval
-        split = choose_split(self.settings, all_devices.nodes, all_devices.per_node)
+        interval = settings.weight_update_interval
+        split = choose_split(settings, all_devices.nodes, all_devices.per_node)
         trainers = all_devices.part(split.trainer_nodes, split.trainers_per_node, first=0)
         with ExitStack() as stack:
             pool = self._reserve(trainers)  # first, since the engines fit into whatever it leaves
@@ -81,7 +81,7 @@ class WorkerGroupStarter:
             engine_rows = [row for row in replicas[0].workers.call(Worker.describe) if row not in rows]
             self._show_plan([*rows, *((label.replace("Memory", "Engines"), text) for label, text in engine_rows)])
             engines = DisaggregatedEngines(group, replicas, interval, validation_steps, self.restarts)
-            splits = list(possible_splits(self.settings, all_devices.nodes, all_devices.per_node))
+            splits = list(possible_splits(settings, all_devices.nodes, all_devices.per_node))
             balance = Balance(engines.busy_seconds, split.generating, splits, all_devices.workers)
             yield WorkerGroups(group, engines, balance, replicas)
 
@@ -92,7 +92,7 @@ class WorkerGroupStarter:
         return group
 
     def _reserve(self, devices: Devices) -> ResourcePool:
-        wait = self.settings.trainer.ray_wait_register_center_timeout
+        wait = self.wait_seconds
         pool = ResourcePool(devices, max(wait, NEW_NODE_SECONDS) if self.restarts.used else wait)
         try:
             if cluster_address():
@@ -103,7 +103,7 @@ class WorkerGroupStarter:
         return pool
 
     def _start(self, pool: ResourcePool, worker: Callable[..., Worker], *arguments: object) -> WorkerGroup:
-        timeout = self.settings.actor_rollout_ref.nccl_timeout
+        timeout = self.roles.policy.nccl_timeout
         return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout)
 
     def _announce(self) -> None:

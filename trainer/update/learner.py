@@ -1,8 +1,9 @@
 """One training step: from graded episodes to advantages, and then the updates of the critic and the actor."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any, Self
 
 import torch
 
@@ -22,6 +23,8 @@ from rlcore.algorithms.selection import resample
 from rlcore.batching.batch import Batch
 from rlcore.seeds import derive_seed, seed_globals
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
+from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
 from rlcore.types import Metrics
 from trainer.observability.metrics import critic_metrics, spread, truncated_share
 from trainer.observability.stopwatch import Stopwatch
@@ -32,13 +35,42 @@ from workers.cluster.group import WorkerGroup
 from workers.roles.models import SCORING_PHASES, ModelName, Models
 
 
-class Learner:
+@dataclass(frozen=True)
+class LearnerSettings:
+    algorithm: AlgorithmSettings
+    correction: CorrectionSettings
+    policy: WorkerSettings
+    critic: CriticSettings | None
+    critic_only_steps: int  # at the start of the run, before the actor is first updated
+    uses_reference: bool
+    response_limit: int
+    streams: bool  # samples may be generated ahead of their step
+    lags: bool  # and may then come from older weights than that step's
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(
+            algorithm=settings.algorithm,
+            correction=settings.correction,
+            policy=settings.actor_rollout_ref,
+            critic=settings.critic_like_actor if settings.uses_critic else None,
+            critic_only_steps=max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0,
+            uses_reference=settings.uses_reference,
+            response_limit=settings.data.max_response_length,
+            streams=settings.streams,
+            lags=settings.lags,
+            seed=settings.trainer.seed,
+        )
+
+
+class PolicyGradientLearner:
     """Computes advantages on the driver, and directs the workers' forward passes and updates."""
 
     def __init__(
         self,
         workers: WorkerGroup,
-        settings: Settings,
+        settings: LearnerSettings,
         total_steps: int,
         timed: Stopwatch,
         kl_coefficient: float | None,
@@ -50,33 +82,33 @@ class Learner:
         self._timed = timed
         self._algorithm = settings.algorithm
         self._correction = settings.correction
-        self._loss = POLICY_LOSSES[settings.actor_rollout_ref.actor.policy_loss.loss_mode]
-        self._actor = Updater(workers, "actor", settings, total_steps, lr_scale)
-        self._critic = Updater(workers, "critic", settings, total_steps)
-        self._guard = AgreementGuard(settings.actor_rollout_ref)
+        self._loss = POLICY_LOSSES[settings.policy.actor.policy_loss.loss_mode]
+        self._actor = Updater(workers, "actor", settings.policy.actor, settings.seed, total_steps, lr_scale)
+        self._critic: Updater | None = None
+        if settings.critic:
+            self._critic = Updater(workers, "critic", settings.critic, settings.seed, total_steps)
+        self._guard = AgreementGuard(settings.policy)
         self._kl_penalty = KLPenalty(settings.algorithm, total_steps)
-        self._critic_only_steps = max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0
-        if kl_coefficient is not None and self.kl_coefficient is not None:
+        self._kl_adapts = settings.algorithm.use_kl_in_reward and settings.algorithm.kl_ctrl.type == "adaptive"
+        if kl_coefficient is not None and self._kl_adapts:
             self._kl_penalty.coefficient = kl_coefficient
 
     @property
     def optimizer_steps(self) -> int:
         """The number of optimizer steps that have started, for the actor and the critic together."""
-        return self._actor.optimizer_steps + self._critic.optimizer_steps
+        return self._actor.optimizer_steps + (self._critic.optimizer_steps if self._critic else 0)
 
-    @property
-    def kl_coefficient(self) -> float | None:
-        """The adaptive KL coefficient, which checkpoints store. None if the coefficient does not adapt."""
-        adapts = self._algorithm.use_kl_in_reward and self._algorithm.kl_ctrl.type == "adaptive"
-        return self._kl_penalty.coefficient if adapts else None
+    def state(self) -> dict[str, Any]:
+        """Checkpoints keep the KL coefficient if it adapts."""
+        return {"kl_coefficient": self._kl_penalty.coefficient if self._kl_adapts else None}
 
     def learn(self, step: int, episodes: StepEpisodes) -> Metrics:
         """Trains on one step's episodes, and returns the step's training metrics."""
         settings = self._settings
-        seed_globals(derive_seed(settings.trainer.seed, "driver", step))
+        seed_globals(derive_seed(settings.seed, "driver", step))
         if not episodes.trained:
             return {}
-        actor_step = step - self._critic_only_steps
+        actor_step = step - self._settings.critic_only_steps
         batch = Batch.from_episodes(episodes.trained)
         if self._algorithm.cut_off.mask:
             is_finished = torch.tensor([not episode.truncated for episode in episodes.trained])
@@ -84,15 +116,15 @@ class Learner:
         scores = torch.tensor([episode.grade.score for episode in episodes.trained], dtype=torch.float64)
         chosen: Sequence[int] = range(batch.episode_count)
         if self._algorithm.use_pf_ppo:
-            chosen = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.trainer.seed, "resample", step))
+            chosen = resample(scores, self._algorithm.pf_ppo, derive_seed(settings.seed, "resample", step))
 
         actor_updates = len(list(self._actor.minibatches(batch, chosen, step))) if actor_step > 0 else 0
         batch = self._run_forward_passes(batch, actor_updates)
         batch, metrics = self._add_advantages(batch, scores, episodes, step)
         if self._algorithm.cut_off.mask:
             metrics["training/masked_share"] = truncated_share(episodes.trained)
-        if settings.uses_critic:
-            objective = CriticObjective(settings.critic_like_actor, settings.data.max_response_length)
+        if self._critic and settings.critic:
+            objective = CriticObjective(settings.critic, settings.response_limit)
             with self._timed("update_critic"):
                 metrics |= critic_metrics(batch) | self._critic.update(batch, chosen, objective, step)
         if actor_step > 0:
@@ -105,12 +137,14 @@ class Learner:
         """Adds the old log-probs, the reference log-probs and the critic's values, each only if this step needs it."""
         settings = self._settings
         in_reward = self._algorithm.use_kl_in_reward
-        needs_old = needs_old_logprobs(settings, actor_updates)
+        needs_old = needs_old_logprobs(
+            settings.policy.actor.policy_loss.loss_mode, self._correction, in_reward, actor_updates
+        )
         needs_reference = in_reward or (actor_updates > 0 and settings.uses_reference)
         passes: list[tuple[ModelName, str, bool]] = [
             ("actor", "old_logprobs", needs_old),
             ("reference", "ref_logprobs", needs_reference),
-            ("critic", "values", settings.uses_critic),
+            ("critic", "values", settings.critic is not None),
         ]
         for model, column, is_needed in passes:
             if is_needed:
@@ -153,9 +187,9 @@ class Learner:
     def _update_actor(
         self, batch: Batch, chosen: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]
     ) -> Metrics:
-        actor = self._settings.actor_rollout_ref.actor
-        limit = self._settings.data.max_response_length
-        coefficient = kl_loss_coefficient(actor, step, self._total_steps - self._critic_only_steps)
+        actor = self._settings.policy.actor
+        limit = self._settings.response_limit
+        coefficient = kl_loss_coefficient(actor, step, self._total_steps - self._settings.critic_only_steps)
         metrics = Metrics()
         if actor.has_kl_loss:
             metrics["actor/kl_coef"] = coefficient

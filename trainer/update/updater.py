@@ -10,9 +10,10 @@ from statistics import fmean
 from rlcore.algorithms.lr_schedule import learning_rate
 from rlcore.algorithms.objective import Objective
 from rlcore.batching.batch import Batch, offsets_of
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
-from rlcore.settings.schema import Settings
+from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Metrics
 from workers.cluster.dispatch import add_up
 from workers.cluster.group import WorkerGroup
@@ -28,15 +29,16 @@ class Updater:
         self,
         workers: WorkerGroup,
         role: TrainedRole,
-        settings: Settings,
+        settings: ActorSettings | CriticSettings,
+        seed: int,
         total_steps: int,
         lr_scale: float = 1.0,
     ) -> None:
         self._workers = workers
         self._role = role
         self._total_steps = total_steps
-        self._settings = settings.actor_rollout_ref.actor if role == "actor" else settings.critic_like_actor
-        self._seed = settings.trainer.seed
+        self._settings = settings
+        self._seed = seed
         self._lr_scale = lr_scale
         self.optimizer_steps = 0  # counted when a step starts, so a failed one counts too
 
@@ -121,5 +123,8 @@ class Updater:
                     "or use more devices."
                 )
             logger.warning(
-                f"the {self._role}'s update ran out of memory. It continues in {size}. The result is the same."
+                CodedWarning(
+                    "update_out_of_memory",
+                    f"the {self._role}'s update ran out of memory. It continues in {size}. The result is the same.",
+                )
             )

@@ -2,24 +2,22 @@
 
 import logging
 import os
-import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import ray
 from ray._common.utils import get_default_system_temp_dir
-from ray._private import services
+from ray._private import ray_constants, services
 from ray._private.node import Node
 
 from rlcore.errors import UserError, first_line
-from rlcore.patching import replaced_attribute
+from rlcore.patching import environment_variables, replaced_attribute
 
 CONNECT_SECONDS = 10
 # Ray would keep an idle process for each core. Our workers set their own variables, so they cannot use those.
@@ -34,20 +32,29 @@ def cluster_address() -> str | None:
 
 @contextmanager
 def connect() -> Iterator[None]:
+    """Connects this process to Ray for the block, and shuts Ray down after it. This is for entry points."""
     address = cluster_address()
-    cleanup_process = None
-    if address is None:
-        cleanup_process = _start()
-    else:
-        _join(address)
-    # Ray's own handler prints a native stack trace, and may abort in the middle of the clean-up.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
+    with ExitStack() as stack:
+        if address is None:
+            stack.enter_context(_private_ray())
+            stack.callback(_start().communicate)
+        else:
+            _join(address)
+        stack.callback(ray.shutdown)
         yield
-    finally:
-        ray.shutdown()
-        if cleanup_process:
-            cleanup_process.communicate()
+
+
+@contextmanager
+def _private_ray() -> Iterator[None]:
+    """A Ray that starts in here listens on loopback alone, and sends no usage reports.
+
+    Despite its name, the second variable acts on Linux too. This process has read it already, when it imported Ray.
+    """
+    with (
+        environment_variables(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        replaced_attribute(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
 
 
 def _start() -> subprocess.Popen[bytes]:

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import WorkersLost
 from workers.cluster.host import Status
 
@@ -69,7 +70,7 @@ class Watchdog:
         self._reported = True
         if math.isfinite(limit):
             text += f" At {limit:.0f} s the workers count as dead."
-        logger.warning(f"{text}\n{_describe(statuses, stacks=True)}")
+        logger.warning(CodedWarning("slow_call", f"{text}\n{_describe(statuses, stacks=True)}"))
 
     def statuses(self) -> list[Status | None]:
         """Asks every worker for its status. The entry is None for a worker that does not answer."""

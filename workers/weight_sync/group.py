@@ -5,11 +5,10 @@ Each engine has a process group of its own for this, so one engine's death does 
 
 import json
 import math
-import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -18,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlcore.patching import environment_variables
 from workers.weight_sync.buckets import Bucket
 
 _CONNECT_TIMEOUT = timedelta(seconds=30)
@@ -124,22 +124,12 @@ def _new_group(address: WeightSyncAddress, rank: int, device: torch.device, time
         return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
-@contextmanager
-def _without_nccl_watchdog() -> Iterator[None]:
+def _without_nccl_watchdog() -> AbstractContextManager[None]:
     """An NCCL group created in here has no watchdog thread, which would end the process when a collective fails.
 
     torch has no option for this. It reads the variable in each group's constructor, so other groups keep theirs.
     """
-    name = "TORCH_NCCL_BLOCKING_WAIT"
-    previous = os.environ.get(name)
-    os.environ[name] = "1"
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous
+    return environment_variables(TORCH_NCCL_BLOCKING_WAIT="1")
 
 
 def messages_for(bucket: Bucket, device: torch.device) -> list[Tensor]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rlcore.algorithms.selection import shape_reward
+from rlcore.algorithms.selection import RewardShaping
 from rlcore.errors import UserError
 from rlcore.rewards.failures import settle_failures
 from rlcore.rewards.grades import NoGrades, failed, grade_from
@@ -91,7 +91,7 @@ def test_a_result_without_acc_cannot_push_the_accuracy_out_of_its_range():
 
 def test_the_group_filter_ignores_failures_and_its_metrics_count_them():
     settings = settings_of("rollout.n=2", "data.train_batch_size=1", "algorithm.filter_groups.enable=true")
-    group_filter = GroupFilter(settings)
+    group_filter = GroupFilter.of(settings)
     tied = [single_turn(grade_from(1)), single_turn(FAILED)]
     assert group_filter.rejects(tied)
     group_filter.count_rejected(tied, has_useful_group=False)
@@ -100,7 +100,7 @@ def test_the_group_filter_ignores_failures_and_its_metrics_count_them():
 
 
 def test_a_group_filter_that_has_drawn_only_failures_stops_the_step():
-    group_filter = GroupFilter(settings_of("rollout.n=2", "algorithm.filter_groups.enable=true"))
+    group_filter = GroupFilter.of(settings_of("rollout.n=2", "algorithm.filter_groups.enable=true"))
     group_filter.count_rejected([single_turn(FAILED), single_turn(FAILED)], has_useful_group=False)
     with pytest.raises(NoGrades):
         group_filter.end_step([])
@@ -109,9 +109,9 @@ def test_a_group_filter_that_has_drawn_only_failures_stops_the_step():
 @pytest.mark.parametrize("score", [-1, 0, 1])
 @pytest.mark.parametrize("shaping", ["algorithm.reward_discount=0.999", "algorithm.cut_off.zero_reward=true"])
 def test_length_never_raises_a_reward(score, shaping):
-    settings = settings_of(shaping)
+    shape = RewardShaping.of(settings_of(shaping)).apply
     endings = [(100, "stop"), (500, "stop"), (512, "length")]
-    shaped = [shape_reward(single_turn(Grade(score), tokens=n, finish=end), settings).grade.score for n, end in endings]
+    shaped = [shape(single_turn(Grade(score), tokens=n, finish=end)).grade.score for n, end in endings]
     assert score >= shaped[0] >= shaped[1] >= shaped[2]
     assert (shaped[2] < shaped[0]) == (score > 0)
 
@@ -127,7 +127,7 @@ def test_a_long_stretch_of_steps_that_change_nothing_stops_the_run(metrics):
 @pytest.mark.parametrize(("grade", "error", "words"), [(FAILED, NoGrades, "KeyError"), (Grade(0), UserError, "256")])
 def test_a_group_filter_gives_up_on_a_step_that_began_well(grade, error, words):
     settings = settings_of("rollout.n=2", "data.train_batch_size=4", "algorithm.filter_groups.enable=true")
-    group_filter = GroupFilter(settings)
+    group_filter = GroupFilter.of(settings)
     assert not group_filter.rejects([single_turn(Grade(0)), single_turn(Grade(1))])
     with pytest.raises(error, match=words):
         for _ in range(256):

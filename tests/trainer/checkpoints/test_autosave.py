@@ -155,7 +155,7 @@ def test_a_disk_with_no_room_for_the_model_is_refused_before_training(run, tmp_p
 def test_on_a_nearly_full_disk_regular_checkpoints_and_samples_give_way(run, monkeypatch, capsys):
     monkeypatch.setattr(DiskBudget, "spare_bytes", lambda _: -1)
     folder = run(*THREE_STEPS, "trainer.save_freq=1")
-    assert "Step 2 gets a recovery checkpoint" in capsys.readouterr().out
+    assert "[disk_nearly_full]" in capsys.readouterr().out
     assert saved(folder) == ["3"] and weights(folder) and not list((folder / "rollouts").iterdir())
 
 

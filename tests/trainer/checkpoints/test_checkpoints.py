@@ -23,7 +23,7 @@ from tests.support.models import make_model, open_plain, save_model
 from tests.support.settings import sums, write_rows
 from tests.support.workers import Borrowed, ReusableWorker, samples
 from trainer import export
-from trainer.evaluation.validation import Validator
+from trainer.evaluation.validator import Validator
 from trainer.rollout.buffer import RolloutBuffer
 from trainer.update.learner import Learner
 from workers.fsdp import checkpointing
@@ -122,7 +122,7 @@ def test_a_half_written_checkpoint_is_not_chosen(run, capsys):
     (folder / "global_step_4.partial/checkpoint.json").unlink()
     run(*steps(4, 2))
     output = capsys.readouterr().out
-    assert "Resuming from step 2" in output and "global_step_4.partial was never finished" in output
+    assert "Resuming from step 2" in output and "[checkpoint_unfinished]" in output
     assert saved(folder) == ["2", "4"]
     torch.testing.assert_close(weights(folder), want, atol=0, rtol=0)
 

@@ -53,7 +53,8 @@ def budget(tmp_path, monkeypatch):
 
     def budget(free_gib, *overrides):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: shutil._ntuple_diskusage(0, 0, int(free_gib * GIB)))
-        return DiskBudget(CheckpointStore(tmp_path), settings_of(*overrides), 12 * GIB, 2 * GIB)
+        settings = settings_of(*overrides)
+        return DiskBudget(CheckpointStore(tmp_path), settings.trainer, settings.keeps_best, 12 * GIB, 2 * GIB)
 
     return budget
 

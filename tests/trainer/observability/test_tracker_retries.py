@@ -81,7 +81,7 @@ def test_wandb_gets_every_step_once_its_server_is_back(server, tmp_path, monkeyp
         trackers.log(3, {"x": 30})
     assert [(row["_step"], row["x"]) for row in server.rows] == [(1, 10), (2, 20), (3, 30)]
     output = capsys.readouterr().out
-    assert output.count("wandb failed") == 1 and "Logging to wandb" in output
+    assert output.count("[tracker_failed]") == 1 and "Logging to wandb" in output
 
 
 @pytest.mark.parametrize("last_attempt_works", [True, False])
@@ -108,5 +108,5 @@ def test_the_end_of_the_run_brings_one_last_attempt(tmp_path, monkeypatch, capsy
     calls = [name for name, _, _ in tracker.mock_calls]
     assert calls == (["start", "log", "tell", "close"] if last_attempt_works else [])
     output = capsys.readouterr().out
-    assert output.count("wandb failed") == 1
-    assert ("wandb never started" in output) != last_attempt_works
+    assert output.count("[tracker_failed]") == 1
+    assert ("[tracker_never_started]" in output) != last_attempt_works

@@ -110,7 +110,7 @@ def test_trackers_that_cannot_start_do_not_end_the_run(run, monkeypatch, capsys)
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     folder = run("trainer.logger=[console,wandb,tensorboard]", "trainer.project_name=wandb/refuses/slashes")
     output = capsys.readouterr().out
-    assert "Warning: wandb failed" in output and "pip install tensorboard" in output
+    assert output.count("[tracker_failed]") == 2 and "pip install tensorboard" in output
     assert (folder / "final").is_dir() and "Traceback" in (folder / "log.txt").read_text()
 
 
@@ -122,7 +122,7 @@ def test_a_tracker_that_fails_midway_is_told_of_once_and_gets_the_later_steps(tm
         trackers.start(0, [])
         for step, value in enumerate([1.0, None, None, 4.0]):
             trackers.log(step, {"x": value})
-    assert capsys.readouterr().out.count("tensorboard failed") == 1
+    assert capsys.readouterr().out.count("[tracker_failed]") == 1
     assert [event.step for event in tensorboard_events(tmp_path / "tensorboard").Scalars("x")] == [0, 3]
 
 
@@ -132,7 +132,7 @@ def test_a_tracker_that_hangs_is_left_behind(tmp_path, monkeypatch, capsys):
     with showing_messages(print), Tracking(settings_of("trainer.logger=wandb"), tmp_path, Log(), "id") as trackers:
         trackers.start(0, [])
         trackers.log(1, {"x": 1})
-    assert "wandb had not finished" in capsys.readouterr().out
+    assert "[tracker_unfinished]" in capsys.readouterr().out
 
 
 def test_a_resumed_run_is_the_same_run_with_each_step_once(run):
