@@ -11,6 +11,7 @@ from data_prep.inspection.fingerprints import fingerprint
 from data_prep.outputs import Split
 from data_prep.tables import EXTRACTORS, Entry, read_entries
 from data_prep.terminal import counted, say
+from rlcore.coded_warning import CodedWarning
 from rlcore.data.errors import brief
 from rlcore.data.files import find_files
 from rlcore.data.records import make_row
@@ -21,9 +22,15 @@ from rlcore.settings.schema.reward import RewardSettings
 
 _DESCRIBED_SOURCES = 10
 _WARNINGS_BY_PATTERN = {
-    r"\S\s*(####|\\boxed)": "may be a whole solution. --extract takes the answer out of it.",
-    r"^-?[\d.]+,\d{1,2}$": "may have a decimal comma, which rewards read as a list. Write 2,5 as 2.5.",
-    r"^[\d.,]+-$|^\(\d+(\.\d+)?\)$": "may be a spreadsheet's negative number. Write it with a leading minus.",
+    r"\S\s*(####|\\boxed)": CodedWarning(
+        "solution_as_answer", "may be a whole solution. Use --extract to keep only the final answer."
+    ),
+    r"^-?[\d.]+,\d{1,2}$": CodedWarning(
+        "decimal_comma", "may have a decimal comma, which rewards read as a list. Write 2,5 as 2.5."
+    ),
+    r"^[\d.,]+-$|^\(\d+(\.\d+)?\)$": CodedWarning(
+        "accounting_negative", "may be a negative number written as 5- or (5). Write it as -5."
+    ),
 }
 
 
@@ -44,7 +51,7 @@ def make_splits(options: argparse.Namespace) -> Splits:
             )
     for pattern, warning in _WARNINGS_BY_PATTERN.items():
         if suspects := [entry for entry in entries if re.search(pattern, str(entry.answer))]:
-            say(f"Warning: {counted(len(suspects), 'answer')}, as in {suspects[0].place}, {warning}")
+            say(f"Warning: {counted(len(suspects), 'answer')}, first in {suspects[0].place}, {warning}")
     parts = hold_out(entries, options.test_size, options.seed) if options.test_size else {options.split: entries}
     splits = {}
     for name, part in parts.items():

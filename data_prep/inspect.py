@@ -13,6 +13,7 @@ from data_prep.inspection.launch import is_setting, read_settings
 from data_prep.inspection.own_answers import OwnAnswers
 from data_prep.inspection.survey import Survey
 from data_prep.terminal import ArgumentParser, reporting_errors, say
+from rlcore.coded_warning import CodedWarning
 from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows
 from rlcore.data.tokenize import ChatTokenizer
@@ -33,7 +34,11 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
     chat_tokenizer = _open_chat_tokenizer(settings)
     unused = chat_tokenizer.unused_template_options() if chat_tokenizer else []
     if unused:
-        yield f"Warning: the chat template has no use for data.apply_chat_template_kwargs.{unused[0]}.\n"
+        warning = CodedWarning(
+            "unused_template_kwargs",
+            f"data.apply_chat_template_kwargs sets {unused[0]}, which this model's chat template does not read.",
+        )
+        yield f"Warning: {warning}\n"
     held_out = {fingerprint(row.question) for row in read_rows(validation, data)}
     for title, files, others in (("Data", training, held_out), ("Validation data", validation, set())):
         if not files:

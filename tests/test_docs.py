@@ -1,5 +1,6 @@
-"""The links and the opening examples of the manual."""
+"""The links, the warning codes and the opening examples of the manual."""
 
+import ast
 import os
 import re
 import shlex
@@ -14,6 +15,8 @@ PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # These pages do not open with a launch of `trainer.main`. The tutorial has a test of its own.
 WITHOUT_A_LAUNCH = {"architecture", "benchmarks", "data-prep", "memory", "plugins", "settings", "tutorial"}
 GUIDES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in WITHOUT_A_LAUNCH]
+PACKAGES = ["rlcore", "workers", "trainer", "data_prep"]
+WARNING_TABLE = re.compile(r"^\| Code \|.*\n\|[-|]+\n((?:\|.*\n)+)", re.MULTILINE)
 
 
 def prose(page):
@@ -52,6 +55,28 @@ def test_a_missing_page_or_heading_is_a_broken_link(tmp_path):
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+def codes_in_the_source():
+    codes = set()
+    for file in (file for package in PACKAGES for file in (ROOT / package).rglob("*.py")):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("CodedWarning"):
+                code = node.args[0] if node.args else None
+                assert isinstance(code, ast.Constant), f"{file}:{node.lineno} must give its code first, as a literal"
+                codes.add(code.value)
+    return codes
+
+
+def test_the_warning_tables_list_exactly_the_codes_in_the_source():
+    """A warning table is one whose first column is headed `Code`."""
+    documented = set()
+    for table in WARNING_TABLE.findall(prose(ROOT / "docs/troubleshooting.md")):
+        codes = [row.split("|")[1].strip(" `") for row in table.splitlines()]
+        assert len(codes) == len(set(codes))
+        documented.update(codes)
+    assert documented and documented == codes_in_the_source()
+    assert [code for code in documented if not re.fullmatch(r"[a-z0-9]+(_[a-z0-9]+)*", code)] == []
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.name)

@@ -8,6 +8,7 @@ import numpy as np
 from data_prep.inspection.own_answers import OwnAnswers
 from data_prep.inspection.survey import Survey, Tally
 from data_prep.terminal import counted
+from rlcore.coded_warning import CodedWarning
 from rlcore.data.errors import brief
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import ChatTokenizer
@@ -48,7 +49,8 @@ def sources(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
     if len(survey.sources) > SHOWN_SOURCES:
         yield f"  and {len(survey.sources) - SHOWN_SOURCES:,} more"
     if unscored := [source for source in survey.sources if not answers.reward_of(source)]:
-        yield f"Warning: a run refuses data sources with no reward: {brief(unscored)}."
+        warning = CodedWarning("missing_reward", f"a run refuses data sources with no reward: {brief(unscored)}.")
+        yield f"Warning: {warning}"
         yield "  Set reward.default=math, gsm8k, countdown or exact, or custom_reward_function.path."
 
 
@@ -63,24 +65,33 @@ def lengths(survey: Survey, settings: DataSettings) -> Iterator[str]:
     fate = "stops at the first" if settings.truncation == "error" else f"cuts them ({settings.truncation})"
     remedy = f"A run {'drops them' if settings.filter_overlong_prompts else fate}."
     remedy += f" data.max_prompt_length={int(values[-1])} keeps them all whole."
-    yield from _warn(survey.overlong, f"over {limit}. {remedy}", f"Over {limit}: none")
+    warning = CodedWarning("overlong_prompts", f"over {limit}. {remedy}")
+    yield from _warn(survey.overlong, warning, f"Over {limit}: none")
 
 
 def prompts(survey: Survey, has_held_out: bool) -> Iterator[str]:
-    yield from _warn(
-        survey.templated,
-        "with what looks like a chat template, and a run applies the model's on top. "
-        "Store the bare messages, or the whole text as a plain string with no data.system_prompt.",
+    templated = CodedWarning(
+        "double_chat_template",
+        "with chat template markup in the prompt. A run would apply the model's template on top of it. "
+        "Store the bare messages, or store the whole text as a plain string and set no data.system_prompt.",
     )
-    yield from _warn(survey.repeats, "with the same prompt as an earlier row.", "Duplicates: none")
-    yield from _warn(survey.conflicts, "among those with another ground truth than the first copy.")
+    repeats = CodedWarning("duplicate_prompts", "with the same prompt as an earlier row.")
+    conflicts = CodedWarning(
+        "conflicting_ground_truths", "with the same prompt as an earlier row, but a different ground truth."
+    )
+    overlap = CodedWarning("validation_overlap", "with a question that is also in the validation data.")
+    yield from _warn(survey.templated, templated)
+    yield from _warn(survey.repeats, repeats, "Duplicates: none")
+    yield from _warn(survey.conflicts, conflicts)
     if has_held_out:
-        yield from _warn(survey.overlap, "with a question of the validation data.", "Overlap with validation: none")
+        yield from _warn(survey.overlap, overlap, "Overlap with validation: none")
 
 
 def own_answers(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
-    yield from _warn(survey.bad_truths, "with a ground truth that the reward cannot use.")
-    yield from _warn(survey.no_truths, "with no ground truth, so a reward function gets None for it.")
+    invalid = CodedWarning("invalid_ground_truth", "with a ground truth that the reward cannot use.")
+    missing = CodedWarning("missing_ground_truth", "with no ground truth, so a reward function gets None for it.")
+    yield from _warn(survey.bad_truths, invalid)
+    yield from _warn(survey.no_truths, missing)
     if not survey.sample:
         yield "Own answers: not checked."
         return
@@ -96,13 +107,16 @@ def own_answers(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
     checked = len(survey.sample) - failures["untried"].count
     yield f"Own answers: the reward accepts {forms.total():,} of {checked:,} checked{drawn}."
     yield from (f"  {rows:,} as " + form.replace("\n", "\\n") for form, rows in forms.most_common())
-    yield from _warn(failures["refused"], "whose own answer the reward does not accept.")
-    yield from _warn(failures["untried"], "that could not be checked.")
+    rejected = CodedWarning("ground_truth_rejected", "where the reward does not accept the ground truth as an answer.")
+    unchecked = CodedWarning("ground_truth_unchecked", "where the reward could not be tried on the ground truth.")
+    yield from _warn(failures["refused"], rejected)
+    yield from _warn(failures["untried"], unchecked)
 
 
-def _warn(tally: Tally, problem: str, otherwise: str | None = None) -> Iterator[str]:
+def _warn(tally: Tally, warning: CodedWarning, otherwise: str | None = None) -> Iterator[str]:
+    """Yields the warning and its examples if any row has the problem. The warning's text follows a count of rows."""
     if tally.count:
-        yield f"Warning: {counted(tally.count, 'row')} {problem}"
+        yield f"Warning: {counted(tally.count, 'row')} {warning}"
         yield from (f"  {example}" for example in tally.examples)
     elif otherwise:
         yield otherwise

@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError, first_line, suggest
 from rlcore.secrets.detection import REDACTED
 from rlcore.secrets.redaction import redact
@@ -42,7 +43,7 @@ class Launch:
 
     settings: Settings
     no_effect: dict[str, str]  # keys that were given and do nothing, each with the reason
-    warnings: list[str]  # about keys that may not do what the user expects
+    warnings: list[CodedWarning]  # about keys that may not do what the user expects
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ class _Keys:
         self.stated: dict[str, str] = {}  # settings that the launch names or changes, by the spelling that it used
         self.key_errors: list[str] = []  # a message for each key that does not exist
         self.bad_values: list[_BadValue] = []
-        self.conflicts: list[str] = []
+        self.conflicts: list[CodedWarning] = []
         self._order = {key: place for place, key in enumerate(overridden)}
         self._defaults = dict(_leaves(defaults()))
         self._spellings: dict[KeyPath, dict[str, Any]] = defaultdict(dict)
@@ -217,7 +218,10 @@ class _Keys:
         chosen = max(values, key=lambda key: (self._order.get(key, -1), values[key] != default))
         shown = _shown(chosen, values[chosen]) if len(values) > 1 else ""
         self.conflicts += [
-            f"{key}={_shown(key, value)} and {chosen}={shown} are one setting, and {shown} counts."
+            CodedWarning(
+                "conflicting_aliases",
+                f"{key}={_shown(key, value)} and {chosen}={shown} are two names for one setting. The run uses {shown}.",
+            )
             for key, value in values.items()
             if value != values[chosen] and (value != default or key in self._order)
         ]

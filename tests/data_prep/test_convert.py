@@ -6,6 +6,7 @@ from data_prep import convert
 from rlcore.data.rows import read_rows
 from rlcore.settings.schema.data import DataSettings
 from tests.data_prep.files import questions, save, truths
+from tests.data_prep.output import printed_warnings
 
 RECORDS = [{"q": "Zoë's code, please?", "a": "025", "chat": "x"}, {"q": "Two\nlines?", "a": "-1.5", "chat": "y"}]
 TEXTS = {
@@ -127,10 +128,21 @@ def test_an_input_is_never_overwritten(refusal, tmp_path):
     assert file.read_bytes() == before
 
 
-@pytest.mark.parametrize(("answer", "words"), [("So 9 * 2\n#### 18", "--extract"), ("2,5", "decimal comma")])
-def test_answers_that_no_response_would_match_get_a_warning(run, table, capsys, answer, words):
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        ("So 9 * 2\n#### 18", "solution_as_answer"),
+        ("2,5", "decimal_comma"),
+        ("5-", "accounting_negative"),
+        ("(5)", "accounting_negative"),
+    ],
+)
+def test_answers_that_no_response_would_match_get_a_warning(run, table, capsys, answer, code):
     run(convert, table("q", answer, "r", "1,250"))
-    assert "Warning: 1 answer" in (output := capsys.readouterr().out) and words in output
+    warnings = printed_warnings(capsys.readouterr().out)
+    assert list(warnings) == [code]
+    assert warnings[code].startswith("1 answer,")
+    assert ("--extract" in warnings[code]) == (code == "solution_as_answer")
 
 
 def test_a_tables_own_data_sources_are_kept(run, tmp_path):

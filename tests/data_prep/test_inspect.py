@@ -5,12 +5,22 @@ import pytest
 
 from data_prep import inspect
 from tests.data_prep.files import save
+from tests.data_prep.output import printed_warnings
 from tests.support.models import make_tokenizer
 from tests.support.shared import shared_data
 
 
 def row(question, answer="1", source="openai/gsm8k"):
     return {"prompt": [{"role": "user", "content": question}], "ground_truth": answer, "data_source": source}
+
+
+def flagged_rows(said):
+    """For each code that counts rows, that count and the numbers of the rows shown as examples."""
+    return {
+        code: (int(count[1].replace(",", "")), [int(number) for number in re.findall(r", row (\d+) ", text)])
+        for code, text in printed_warnings(said).items()
+        if (count := re.match(r"([\d,]+) rows? ", text))
+    }
 
 
 @pytest.fixture
@@ -50,8 +60,15 @@ def test_lengths_against_the_limit(report, model):
     said = report([row("x" * n) for n in range(1, 301)], "--model", model, "--max_prompt_length", 296)
     assert "7 tokens:\n  | <s>u:x a:\n" in said
     assert "least 7, median 156, 90% 276, 99% 303, most 306" in said
-    assert "10 rows over data.max_prompt_length=296. A run stops" in said
-    assert "data.max_prompt_length=306 keeps" in said and "row 290 (counting from 0; line 291): 297 tokens" in said
+    assert flagged_rows(said) == {"overlong_prompts": (10, [290, 291, 292])}
+    text = printed_warnings(said)["overlong_prompts"]
+    assert re.findall(r"data.max_prompt_length=(\d+)", text) == ["296", "306"]
+    assert "A run stops" in text and "row 290 (counting from 0; line 291): 297 tokens" in text
+
+
+def test_a_template_option_that_the_template_does_not_read(report, model):
+    warnings = printed_warnings(report([row("a")], "--model", model, "+data.apply_chat_template_kwargs.thinking=false"))
+    assert list(warnings) == ["unused_template_kwargs"] and "thinking" in warnings["unused_template_kwargs"]
 
 
 def test_a_launchs_keys_act_as_in_the_trainer(report, model, tmp_path):
@@ -71,9 +88,11 @@ def test_duplicates_and_overlap_need_no_model(report, tmp_path):
     held_out = save(tmp_path / "held.jsonl", [row("B"), row("z")])
     said = report([row("a b"), row("b"), row("A  b"), row("a b", "2"), row("c")], "--val_files", held_out)
     assert "Give --model" in said and "  | [user] a b\n" in said
-    assert re.search(r"2 rows with the same prompt.*\n.*row 2 .*\n.*row 3 ", said)
-    assert re.search(r"1 row among those with another ground truth.*\n.*row 3 ", said)
-    assert re.search(r"1 row with a question of the validation data.*\n.*row 1 ", said)
+    assert flagged_rows(said) == {
+        "duplicate_prompts": (2, [2, 3]),
+        "conflicting_ground_truths": (1, [3]),
+        "validation_overlap": (1, [1]),
+    }
     assert "Duplicates: none" in said.partition("== Validation data")[2]
 
 
@@ -90,10 +109,15 @@ def test_own_answers_under_the_built_in_rewards(report):
     ]
     said = report(rows)
     assert "accepts 3 of 4 checked" in said
-    assert re.search(r"1 row whose own answer.*\n.*row 3 .*has no solution", said)
-    assert re.search(r"2 rows with a ground truth that.*\n.*row 4 .*unbalanced braces.*\n.*row 5 .*not a number", said)
-    assert re.search(r"1 row that could not be checked.*\n.*row 6 ", said)
-    assert "no reward: ['mine']" in said
+    assert flagged_rows(said) == {
+        "ground_truth_rejected": (1, [3]),
+        "invalid_ground_truth": (2, [4, 5]),
+        "ground_truth_unchecked": (1, [6]),
+    }
+    warnings = printed_warnings(said)
+    assert "has no solution" in warnings["ground_truth_rejected"]
+    assert re.search(r"row 4 .*unbalanced braces.*\n.*row 5 .*not a number", warnings["invalid_ground_truth"])
+    assert "['mine']" in warnings["missing_reward"] and "reward.default" in warnings["missing_reward"]
 
 
 def test_the_check_is_bounded_and_drawn_from_the_whole_file(report):
@@ -127,7 +151,7 @@ def test_a_custom_reward_may_take_a_column(report, tmp_path):
 def test_prompts_that_are_templated_already(report):
     text = "<|im_start|>user\nhi<|im_end|>"
     said = report([row("a <b> |c|"), row(text), row("x") | {"prompt": text}])
-    assert re.search(r"1 row with what looks like a chat template.*\n.*row 1 ", said)
+    assert flagged_rows(said)["double_chat_template"] == (1, [1])
 
 
 def test_data_cannot_steer_the_terminal(report):
@@ -154,13 +178,15 @@ def test_faults_exit_2_with_their_cause(report, reward, capsys):
 def test_real_files_as_verl_users_saved_them(report):
     said = report(None, shared_data("parquet"), "reward.default=math", "--check", 200)
     assert "2,856 rows" in said and "accepts 200 of 200" in said
-    assert "127 rows with the same prompt" in said and "1,024 rows with what looks like a chat template" in said
+    counts = {code: count for code, (count, _) in flagged_rows(said).items()}
+    assert (counts["duplicate_prompts"], counts["double_chat_template"]) == (127, 1024)
 
 
 def test_rows_with_no_ground_truth_are_treated_as_in_a_run(report, reward, capsys):
     rows = [{"prompt": "q", "answer": "1", "data_source": "openai/gsm8k"}]
     said = report(rows, reward("return 1"))
-    assert "1 row with no ground truth" in said and "'answer'" in said
+    assert flagged_rows(said) == {"missing_ground_truth": (1, [0])}
+    assert "'answer'" in printed_warnings(said)["missing_ground_truth"]
     with pytest.raises(SystemExit, match="2"):
         report(rows)
     assert "needs a ground truth" in capsys.readouterr().err

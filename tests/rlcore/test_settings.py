@@ -12,6 +12,9 @@ from tests.support.settings import launch_of, settings_of
 from trainer.plan import engine as plan_engine
 from trainer.plan.describe import describe_plan, total_steps
 
+OVERLONG = "reward.overlong_buffer={enable: true, len: 64}"
+REWARD_MODEL = "reward.reward_model={enable: true, model_path: judge}"
+
 
 @pytest.mark.parametrize(
     ("override", "words"),
@@ -102,23 +105,29 @@ def test_a_setting_that_is_idle_in_this_launch_is_reported(overrides, key):
 
 
 @pytest.mark.parametrize(
-    ("overrides", "words"),
+    ("overrides", "codes"),
     [
-        (["algorithm.kl_ctrl.kl_coef=0.001", "actor.entropy_coeff=0"], "no KL term is on"),
-        (["algorithm.kl_ctrl.kl_coef=0.01", "actor.use_kl_loss=true"], "entropy_coeff was 0.001"),
-        (["algorithm.kl_ctrl.kl_coef=0.01", "algorithm.use_kl_in_reward=false"], "no KL term is on"),
-        (["algorithm.kl_ctrl.kl_coef=0.01", "algorithm.use_kl_in_reward=true"], None),
-        (["algorithm.kl_ctrl.kl_coef=0", "actor.entropy_coeff=0"], None),
-        (["actor.fsdp_config.grad_offload=false"], "entropy_coeff was 0.001"),
-        (["actor.clip_ratio=0.1"], "verl leaves those at 0.2"),
-        (["data.gen_batch_size=2048"], "Earlier versions drew"),
-        (["actor.fsdp_config.model_dtype=bf16"], "moves the model further"),
-        (["rollout.val_kwargs.temperature=0.6"], "without do_sample=true"),
-        (["data.max_response_length=64", "rollout.response_length=32"], "are one setting"),
+        (["algorithm.kl_ctrl.kl_coef=0.001", "actor.entropy_coeff=0"], ["unused_kl_coef"]),
+        (["algorithm.kl_ctrl.kl_coef=0.001"], ["unused_kl_coef", "old_verl_defaults"]),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "actor.use_kl_loss=true"], ["old_verl_defaults"]),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "algorithm.use_kl_in_reward=false"], ["unused_kl_coef"]),
+        (["algorithm.kl_ctrl.kl_coef=0.01", "algorithm.use_kl_in_reward=true"], []),
+        (["algorithm.kl_ctrl.kl_coef=0", "actor.entropy_coeff=0"], []),
+        (["actor.fsdp_config.grad_offload=false"], ["old_verl_defaults"]),
+        (["actor.clip_ratio=0.1"], ["ambiguous_clip_ratio"]),
+        ([OVERLONG, "reward.reward_manager.name=naive"], ["overlong_penalty_without_dapo"]),
+        ([OVERLONG, "reward.reward_manager.name=dapo"], []),
+        ([REWARD_MODEL, "custom_reward_function.path=r.py"], ["reward_function_only_logged"]),
+        ([REWARD_MODEL, "custom_reward_function.path=r.py", "reward.weights={reward_model: 1, accuracy: 1}"], []),
+        (["data.gen_batch_size=2048"], ["unused_gen_batch_size"]),
+        (["actor.fsdp_config.model_dtype=bf16"], ["unused_model_dtype"]),
+        (["rollout.val_kwargs.temperature=0.6"], ["ambiguous_validation_sampling"]),
+        (["rollout.val_kwargs.temperature=0.6", "rollout.val_kwargs.do_sample=true"], []),
+        (["data.max_response_length=64", "rollout.response_length=32"], ["conflicting_aliases"]),
     ],
 )
-def test_a_launch_that_meant_something_else_is_warned_of(overrides, words):
-    assert [words in warning for warning in launch_of(*overrides).warnings] == ([True] if words else [])
+def test_a_launch_that_meant_something_else_is_warned_of(overrides, codes):
+    assert [warning.code for warning in launch_of(*overrides).warnings] == codes
 
 
 def test_of_two_spellings_the_command_lines_last_counts():

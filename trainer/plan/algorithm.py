@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.settings.names import FIXED_AGGREGATION, GROUP_ESTIMATORS
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
@@ -31,27 +32,41 @@ def describe_algorithm(settings: Settings) -> dict[str, str]:
     return {label: text for label, text in rows.items() if text}
 
 
-def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[str]:
+def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[CodedWarning]:
     """Yields warnings about algorithm settings that conflict. `steps` is the run's length, if it is known."""
     rollout = settings.actor_rollout_ref.rollout
     actor = settings.actor_rollout_ref.actor
     algorithm = settings.algorithm
     if rollout.n == 1 and algorithm.adv_estimator in GROUP_ESTIMATORS:
-        yield (
-            f"{ROLLOUT}.n is 1, so {algorithm.adv_estimator.upper()} has no group to compare a sample with, "
-            "and its advantage is the raw reward. Use 4 to 16."
+        yield CodedWarning(
+            "group_size_one",
+            f"{ROLLOUT}.n is 1, so {algorithm.adv_estimator.upper()} has no other samples to compare a sample with, "
+            "and the advantage is just the reward. Set it to between 4 and 16.",
         )
     if actor.has_kl_loss and algorithm.use_kl_in_reward:
-        yield f"the KL divergence counts twice, by {ACTOR}.use_kl_loss and by algorithm.use_kl_in_reward."
+        yield CodedWarning(
+            "double_kl_penalty",
+            f"the KL penalty is applied twice: in the loss by {ACTOR}.use_kl_loss, "
+            "and in the reward by algorithm.use_kl_in_reward. Turn one of them off.",
+        )
     if actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
-        yield "gspo clips a whole response's ratio, which stays near 1. Its paper's bounds are 0.0003 and 0.0004."
+        yield CodedWarning(
+            "wide_gspo_clip_range",
+            "gspo clips the probability ratio of a whole response, which stays very near 1, so a lower clip ratio of "
+            f"{actor.clip_bounds[0]:g} rarely applies. Its paper uses {ACTOR}.clip_ratio_low=0.0003 "
+            "and clip_ratio_high=0.0004.",
+        )
     if settings.uses_critic and steps and settings.trainer.critic_warmup > steps:
-        warmup = settings.trainer.critic_warmup
-        yield f"trainer.critic_warmup={warmup} is longer than the run, so the actor never learns."
+        yield CodedWarning(
+            "long_critic_warmup",
+            f"trainer.critic_warmup={settings.trainer.critic_warmup} is longer than the run's {count(steps, 'step')}, "
+            "so the actor is never trained. Lower it.",
+        )
     if settings.actor_rollout_ref.model.uses_lora and 0 < actor.optim.lr <= 1e-6:
-        yield (
-            "LoRA usually needs ten times the learning rate of full fine-tuning, "
-            f"and {ACTOR}.optim.lr is {actor.optim.lr:g}."
+        yield CodedWarning(
+            "low_lora_learning_rate",
+            f"{ACTOR}.optim.lr={actor.optim.lr:g} is low for LoRA, which usually needs ten times the learning rate "
+            "of full fine-tuning. Raise it.",
         )
 
 

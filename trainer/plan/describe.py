@@ -1,6 +1,5 @@
 """Writes the plan: what a launch will do, worked out before any model loads."""
 
-import math
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlcore.algorithms.lr_schedule import warmup_steps
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.pipeline.split import choose_split
@@ -19,13 +19,8 @@ from rlcore.settings.verl_keys import ACTOR, REF
 from trainer.plan.algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan.engine import check_engine_span, describe_context, describe_engine, engine_warnings
 from trainer.plan.pipeline import describe_pipeline, engine_workers, pipeline_warnings
-from trainer.plan.risks import risk_warnings
+from trainer.plan.risks import risk_warnings, schedule_warnings, validation_warnings
 from trainer.wording import count, listing
-
-# A run counts as long once it reaches any of these.
-_LONG_STEPS = 100
-_LONG_EPOCHS = 5
-_LONG_TOKENS = 10**8
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Facts:
     folder: Path | None = None
     files: Sequence[str] = ()  # the training files, with folders and globs expanded
     graders: Mapping[str, str] = field(default_factory=dict)  # by data source
-    warnings: Sequence[str] = ()
+    warnings: Sequence[CodedWarning] = ()
     parameters: float | None = None  # a rough count of the model's parameters
 
 
@@ -109,15 +104,30 @@ def describe_plan(launch: Launch, facts: Facts | None = None) -> str:
         **({} if facts or settings.trainer.val_only else _dry_run_device_rows(settings)),
         "Run folder": str((facts and facts.folder) or absolute(settings.trainer.default_local_dir)),
     }
-    warnings = [*launch.warnings, *_warnings(settings, facts), *(facts.warnings if facts else ())]
     return "\n".join(
         [
             *_no_effect(launch.no_effect),
             "Plan",
             *plan_rows(rows.items()),
-            *(f"Warning: {warning}" for warning in warnings),
+            *(f"Warning: {warning}" for warning in plan_warnings(launch, facts)),
         ]
     )
+
+
+def plan_warnings(launch: Launch, facts: Facts | None = None) -> list[CodedWarning]:
+    """Returns every warning that is known before training. A dry run has no `facts`, so it gets none about the data."""
+    settings = launch.settings
+    warnings = [*launch.warnings, *validation_warnings(settings)]
+    if not settings.trainer.val_only:
+        steps = total_steps(settings, facts.training_prompts) if facts else settings.trainer.total_training_steps
+        warnings += schedule_warnings(settings, steps)
+        warnings += engine_warnings(settings)
+        warnings += pipeline_warnings(settings)
+        warnings += algorithm_warnings(settings, steps)
+        warnings += risk_warnings(settings, facts.parameters if facts else None)
+    if facts:
+        warnings += facts.warnings
+    return warnings
 
 
 def plan_rows(rows: Iterable[tuple[str, str]]) -> list[str]:
@@ -271,42 +281,9 @@ def _describe_health(settings: Settings) -> str:
     return f"on collapse: {actions[health.action]}"
 
 
-def _is_long(settings: Settings, steps: int | None) -> bool:
-    if not steps:
-        return settings.trainer.total_epochs >= _LONG_EPOCHS
-    data = settings.data
-    samples = settings.actor_rollout_ref.rollout.n
-    return steps >= _LONG_STEPS or steps * data.train_batch_size * samples * data.max_response_length >= _LONG_TOKENS
-
-
 def _describe_requested_devices(settings: Settings) -> str:
     trainer = settings.trainer
     if trainer.n_gpus_per_node is None and trainer.device != "cpu":
         fallback = ", or one CPU worker if there is none" if trainer.device == "auto" else ""
         return f"every GPU of {count(trainer.nnodes, 'node')}{fallback}"
     return describe_devices(trainer.device, trainer.nnodes, trainer.n_gpus_per_node or 1)
-
-
-def _warnings(settings: Settings, facts: Facts | None) -> Iterator[str]:
-    rollout = settings.actor_rollout_ref.rollout
-    trainer = settings.trainer
-    if rollout.val_kwargs.n > 1 and rollout.val_kwargs.greedy:
-        yield (
-            f"val_kwargs.n is {rollout.val_kwargs.n}, but greedy answers are all alike. "
-            "Set val_kwargs.do_sample=true and a val_kwargs.temperature."
-        )
-    if trainer.val_only:
-        return
-    steps = total_steps(settings, facts.training_prompts) if facts else trainer.total_training_steps
-    saves_during_run = trainer.autosave_minutes or 0 < trainer.save_freq < (steps or math.inf)
-    if _is_long(settings, steps) and not saves_during_run:
-        yield (
-            "this long run saves no checkpoint before its end, so a crash or a dead worker loses all progress. "
-            "Set trainer.autosave_minutes or trainer.save_freq."
-        )
-    if steps and (late := [str(step) for step in trainer.profile_steps if step > steps]):
-        yield f"trainer.profile_steps has {listing(late)}, but the last step is {steps}. No later one is traced."
-    yield from engine_warnings(settings)
-    yield from pipeline_warnings(settings)
-    yield from algorithm_warnings(settings, steps)
-    yield from risk_warnings(settings, facts.parameters if facts else None)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from importlib import metadata, util
 from typing import Any
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.settings.engines import TESTED_VERSIONS
 from rlcore.settings.schema import Settings
@@ -53,22 +54,22 @@ def check_room_to_respond(settings: Settings, prompt_lengths: Iterable[int]) -> 
         )
 
 
-def engine_warnings(settings: Settings) -> Iterator[str]:
+def engine_warnings(settings: Settings) -> Iterator[CodedWarning]:
     """Warns if the engine's log-probs include sampling transforms that the trainer's do not."""
     rollout = settings.actor_rollout_ref.rollout
     correction = settings.correction
     if rollout.exact_logprobs:
         return
-    shaping = "top_p, top_k and the penalty" if rollout.name == "vllm" else "the penalty"
+    options = "top_p, top_k and repetition_penalty" if rollout.name == "vllm" else "repetition_penalty"
     text = (
-        f"{rollout.name} gives log-probs after {shaping}, and the trainer before. "
-        "Their agreement is measured on a few plain samples a step."
+        f"{rollout.name} gives log-probs after {options}, and the trainer computes them before, so the two differ. "
+        "To check that the engine and the trainer agree, each step draws a few extra samples with default sampling."
     )
     if correction.bypass_mode or correction.rollout_is:
         text += (
             " The rollout correction uses the engine's log-probs as they are, so its ratios include that difference."
         )
-    yield text
+    yield CodedWarning("processed_logprobs", text)
 
 
 def require_engine(rollout: RolloutSettings) -> None:
@@ -82,11 +83,15 @@ def require_engine(rollout: RolloutSettings) -> None:
         )
 
 
-def version_warnings(rollout: RolloutSettings) -> Iterator[str]:
+def version_warnings(rollout: RolloutSettings) -> Iterator[CodedWarning]:
     tested = TESTED_VERSIONS.get(rollout.name)
     for package in metadata.distributions(name=rollout.name) if tested else ():
         if package.version.partition("+")[0] != tested:
-            yield f"{rollout.name} is at {package.version}, and only {tested} has been tested."
+            yield CodedWarning(
+                "untested_engine_version",
+                f"{rollout.name} {package.version} is installed, but only {tested} has been tested. "
+                f"If the engine fails, run `pip install {rollout.name}=={tested}`.",
+            )
 
 
 def check_engine_span(rollout: RolloutSettings, workers: int) -> None:

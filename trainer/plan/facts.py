@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from trainer.checkpoints.run_layout import run_path
@@ -35,45 +36,64 @@ def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
     )
 
 
-def _prompt_warnings(settings: Settings, inputs: Inputs) -> Iterator[str]:
+def _prompt_warnings(settings: Settings, inputs: Inputs) -> Iterator[CodedWarning]:
     data = settings.data
     training = inputs.training
     validation = inputs.validation
     if both := [file for file in validation.files if file in training.files]:
-        yield f"{listing(both)} is in both data.train_files and data.val_files, so it is not held out."
+        yield CodedWarning(
+            "validation_overlap",
+            f"data.train_files and data.val_files both include {listing(both)}, "
+            "so the model is validated on prompts that it trains on.",
+        )
     strings = training.plain_strings + validation.plain_strings
     if strings and inputs.chat_tokenizer.tokenizer.chat_template and not data.system_prompt:
-        yield (
-            f"{count(strings, 'prompt')} stored as a plain string will go to the model as it is, "
-            "without its chat template. For the template, store a list of messages or set data.system_prompt."
+        yield CodedWarning(
+            "no_chat_template_applied",
+            f"the model's chat template is not applied to {count(strings, 'prompt')} stored as plain text. "
+            "To apply it, store each prompt as a list of messages, or set data.system_prompt.",
         )
     with_system = training.own_system_prompts + validation.own_system_prompts
     if data.system_prompt and with_system:
-        yield f"data.system_prompt is left out of {count(with_system, 'prompt')} with a system message already."
+        yield CodedWarning(
+            "system_prompt_skipped",
+            "data.system_prompt is not added to a prompt that has its own system message. "
+            f"That applies to {count(with_system, 'prompt')}.",
+        )
     if unused := inputs.chat_tokenizer.unused_template_options():
-        yield f"this model's chat template does not read {listing(unused)} of data.apply_chat_template_kwargs."
+        yield CodedWarning(
+            "unused_template_kwargs",
+            f"data.apply_chat_template_kwargs sets {listing(unused)}, which this model's chat template does not read.",
+        )
     steps = settings.trainer.total_training_steps or 0
-    per_epoch = len(training) // data.train_batch_size
-    if 0 < settings.trainer.total_epochs * per_epoch < steps:
-        yield (
-            f"trainer.total_training_steps={steps} overrides total_epochs={settings.trainer.total_epochs}, "
-            f"where verl would stop after {count(settings.trainer.total_epochs * per_epoch, 'step')}."
+    epochs = settings.trainer.total_epochs
+    steps_in_epochs = epochs * (len(training) // data.train_batch_size)
+    if 0 < steps_in_epochs < steps:
+        yield CodedWarning(
+            "steps_exceed_epochs",
+            f"the run takes all of trainer.total_training_steps={steps}. "
+            f"verl would stop after {count(steps_in_epochs, 'step')}, at the end of trainer.total_epochs={epochs}.",
         )
 
 
-def _reward_warnings(settings: Settings, inputs: Inputs) -> Iterator[str]:
+def _reward_warnings(settings: Settings, inputs: Inputs) -> Iterator[CodedWarning]:
     without = inputs.training.rows_without_ground_truth + inputs.validation.rows_without_ground_truth
     if without and settings.custom_reward_function.path:
-        yield f"there is no ground truth in {count(without, 'row')}, so the reward function gets None for it."
+        yield CodedWarning(
+            "missing_ground_truth",
+            f"there is no ground truth in {count(without, 'row')}, so the reward function gets None for it.",
+        )
     if settings.reward.outcomes != OutcomeSettings():
         return
     if sources := [source for source, name in inputs.graders.items() if name == "math_dapo"]:
-        yield (
-            f"a wrong answer to {listing(sources)} scores 0 here and -1 in verl, so the curves differ. "
-            "For -1, set wrong, no_answer and unparsable under reward.outcomes.finished."
+        yield CodedWarning(
+            "dapo_reward_scale",
+            f"a wrong answer to {listing(sources)} scores 0 here and -1 in verl, so the reward curves will differ. "
+            "To match verl, set wrong, no_answer and unparsable to -1 under reward.outcomes.finished.",
         )
     if "countdown" in inputs.graders.values():
-        yield (
+        yield CodedWarning(
+            "countdown_reward_scale",
             "a wrong Countdown answer scores 0 here and 0.1 in TinyZero. "
-            "For 0.1, set wrong and unparsable under reward.outcomes.finished."
+            "To match TinyZero, set wrong and unparsable to 0.1 under reward.outcomes.finished.",
         )

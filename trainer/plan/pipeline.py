@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.pipeline.split import choose_split
 from rlcore.settings.schema import Settings
 from trainer.wording import count
@@ -32,19 +33,21 @@ def engine_workers(settings: Settings, per_node: int | None) -> int | None:
     return per_node
 
 
-def pipeline_warnings(settings: Settings) -> Iterator[str]:
+def pipeline_warnings(settings: Settings) -> Iterator[CodedWarning]:
     if not settings.lags:
         return
     if settings.custom_reward_function.path and settings.reward.reward_manager.name == "batch":
-        yield (
-            "the batch manager grades together the groups that start together, so each waits for the slowest of them. "
-            "Set reward.reward_manager.name=naive if the function allows it."
+        yield CodedWarning(
+            "batch_reward_in_pipeline",
+            "the batch reward manager grades all groups that started together in one call, so each of them waits for "
+            "the slowest. Set reward.reward_manager.name=naive if the function can grade one sample at a time.",
         )
     loss = settings.actor_rollout_ref.actor.policy_loss.loss_mode
     if loss == "gpg" and settings.correction.bypass_mode:
-        yield (
-            "gpg has no ratio, so in bypass mode nothing corrects for the lag. "
-            "Set algorithm.rollout_correction.bypass_mode=false."
+        yield CodedWarning(
+            "uncorrected_staleness",
+            "some samples come from older weights, and nothing corrects for that: bypass mode relies on the loss's "
+            "probability ratio, and the gpg loss has none. Set algorithm.rollout_correction.bypass_mode=false.",
         )
 
 

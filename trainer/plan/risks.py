@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR, ROLLOUT
-from trainer.wording import count
+from trainer.wording import count, listing
 
 _FEWEST_PROMPTS = 4
 _MOST_UPDATES = 16
@@ -18,6 +19,11 @@ _WARNING_FACTOR = 4
 _LORA_FACTOR = 50
 _SIZE_IN_NAME = re.compile(r"[-_](\d+(?:\.\d+)?)([bm])(?![a-z])", re.IGNORECASE)
 
+# A run counts as long once it reaches any of these.
+_LONG_STEPS = 100
+_LONG_EPOCHS = 5
+_LONG_TOKENS = 10**8
+
 
 def rough_size(config: Any) -> float | None:
     """Estimates a model's parameter count from its config. For a dense model it is within a factor of two."""
@@ -27,7 +33,36 @@ def rough_size(config: Any) -> float | None:
     return width * (12 * width * layers + vocabulary) or None
 
 
-def risk_warnings(settings: Settings, parameters: float | None) -> Iterator[str]:
+def validation_warnings(settings: Settings) -> Iterator[CodedWarning]:
+    """Yields the warnings that also apply to a run that only validates."""
+    val_kwargs = settings.actor_rollout_ref.rollout.val_kwargs
+    if val_kwargs.n > 1 and val_kwargs.greedy:
+        yield CodedWarning(
+            "identical_validation_samples",
+            f"val_kwargs.n is {val_kwargs.n}, but validation is greedy, so a prompt's answers are all the same. "
+            "Set val_kwargs.do_sample=true and a val_kwargs.temperature above 0.",
+        )
+
+
+def schedule_warnings(settings: Settings, steps: int | None) -> Iterator[CodedWarning]:
+    """Yields warnings about when the run saves and profiles. `steps` is the run's length, if it is known."""
+    trainer = settings.trainer
+    saves_during_run = trainer.autosave_minutes or 0 < trainer.save_freq < (steps or math.inf)
+    if _is_long(settings, steps) and not saves_during_run:
+        yield CodedWarning(
+            "no_checkpoints",
+            "this long run saves no checkpoint before its end, so a crash or a dead worker loses all progress. "
+            "Set trainer.autosave_minutes or trainer.save_freq.",
+        )
+    if steps and (late := [str(step) for step in trainer.profile_steps if step > steps]):
+        yield CodedWarning(
+            "profile_step_out_of_range",
+            f"trainer.profile_steps has {listing(late)}, but the run ends at step {steps}. "
+            "Only steps up to that one are profiled.",
+        )
+
+
+def risk_warnings(settings: Settings, parameters: float | None) -> Iterator[CodedWarning]:
     """Yields a warning for each risky setting. `parameters` is the model's size, if it is known."""
     roles = settings.actor_rollout_ref
     algorithm = settings.algorithm
@@ -37,36 +72,57 @@ def risk_warnings(settings: Settings, parameters: float | None) -> Iterator[str]
     prompts = min(actor.ppo_mini_batch_size, batch)
     if prompts < _FEWEST_PROMPTS:
         key = "data.train_batch_size" if prompts == batch else f"{ACTOR}.ppo_mini_batch_size"
-        yield f"each update is on {count(prompts, 'prompt')}, so its gradient is noisy. Raise {key} to 8 or more."
+        yield CodedWarning(
+            "few_prompts",
+            f"each update uses only {count(prompts, 'prompt')}, so its gradient is noisy. Raise {key} to 8 or more.",
+        )
     active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
     active["repetition_penalty"] = rollout.repetition_penalty != 1
     if keys := [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]:
-        yield (
-            f"with {' and '.join(keys)}, training is off-policy: the samples come from another distribution than the "
-            f"one that the loss scores, so nothing corrects the tokens that are left out. Unset them under {ROLLOUT}."
+        yield CodedWarning(
+            "off_policy_sampling",
+            f"with {' and '.join(keys)}, training is off-policy: responses are sampled from a modified "
+            "distribution, but the loss uses the model's unmodified one. "
+            f"Use the default sampling settings under {ROLLOUT}.",
         )
     yield from _learning_rate_warnings(settings, parameters)
     if algorithm.cut_off.mask and not (settings.reward.overlong_buffer.enable or algorithm.reward_discount < 1):
-        yield (
-            "truncated samples are masked and there is no length penalty, so nothing discourages runaway answers. "
-            "Set algorithm.cut_off.mask=false, or reward.overlong_buffer.enable=true."
+        yield CodedWarning(
+            "no_length_penalty",
+            "truncated samples are masked out of the loss and there is no length penalty, so nothing discourages "
+            "responses that never end. Set algorithm.cut_off.mask=false, or reward.overlong_buffer.enable=true.",
         )
     updates = math.ceil(batch / actor.ppo_mini_batch_size) * actor.ppo_epochs
     if updates > _MOST_UPDATES or actor.ppo_epochs > _MOST_EPOCHS:
         remedy = f"Lower {ACTOR}.ppo_epochs" if actor.ppo_epochs > 1 else f"Raise {ACTOR}.ppo_mini_batch_size"
-        yield f"each batch is used for {updates} updates, and the later ones train on stale samples. {remedy}."
+        yield CodedWarning(
+            "many_updates_per_batch",
+            f"each batch is used for {updates} updates, and the later ones train on stale samples. {remedy}.",
+        )
     limit = settings.data.max_response_length
     if settings.data.val_files and settings.validation_tokens != limit:
-        yield (
-            f"validation allows {settings.validation_tokens:,} tokens and training {limit:,}, so they truncate "
-            f"different answers, and their rewards are not comparable. Unset {ROLLOUT}.val_kwargs.max_tokens."
+        yield CodedWarning(
+            "validation_length_mismatch",
+            f"a response may have {settings.validation_tokens:,} tokens in validation and {limit:,} in training, "
+            f"so the two rewards are not comparable. Unset {ROLLOUT}.val_kwargs.max_tokens.",
         )
     saves = settings.trainer.save_freq > 0 or settings.trainer.autosave_minutes
     if settings.health.action == "rollback" and not saves:
-        yield "with no checkpoints, health.action=rollback can only go back to the start. Set trainer.save_freq."
+        yield CodedWarning(
+            "rollback_without_checkpoints",
+            "with no checkpoints, health.action=rollback can only go back to the start. Set trainer.save_freq.",
+        )
 
 
-def _learning_rate_warnings(settings: Settings, parameters: float | None) -> Iterator[str]:
+def _is_long(settings: Settings, steps: int | None) -> bool:
+    if not steps:
+        return settings.trainer.total_epochs >= _LONG_EPOCHS
+    data = settings.data
+    samples = settings.actor_rollout_ref.rollout.n
+    return steps >= _LONG_STEPS or steps * data.train_batch_size * samples * data.max_response_length >= _LONG_TOKENS
+
+
+def _learning_rate_warnings(settings: Settings, parameters: float | None) -> Iterator[CodedWarning]:
     """Warns if the learning rate is far too high for the model's size.
 
     If `parameters` is unknown, the size is read from the model's name. If the name has none, the warning is only for a
@@ -83,7 +139,9 @@ def _learning_rate_warnings(settings: Settings, parameters: float | None) -> Ite
         usual *= _LORA_FACTOR
     if rate > _WARNING_FACTOR * usual:
         size = f"about {parameters / 1e6:,.0f} million parameters" if parameters else "100 million parameters or more"
-        yield (
-            f"{ACTOR}.optim.lr={rate:g} is far above the {usual:.1g} that suits a model of {size}, and such runs often "
-            "learn and then collapse. A rate tuned on bfloat16 weights has a larger effect on these float32 ones."
+        yield CodedWarning(
+            "high_learning_rate",
+            f"{ACTOR}.optim.lr={rate:g} is far above {usual:.1g}, the usual rate for a model of {size}. "
+            "Such runs often learn and then collapse. Lower it, even if it worked with bfloat16 weights: "
+            "weights are float32 here, so the same rate has a larger effect.",
         )

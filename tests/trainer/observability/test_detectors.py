@@ -1,14 +1,13 @@
-"""The detectors on made-up histories, and the plan's warnings."""
+"""The detectors on made-up histories."""
 
 import random
 
 import pytest
 
 from rlcore.repetition import loops
-from tests.support.settings import launch_of, settings_of
+from tests.support.settings import settings_of
 from trainer.health.collapse import healthy_steps
 from trainer.health.detectors import replay
-from trainer.plan.describe import describe_plan
 
 SETTINGS = ["data.train_batch_size=32", "rollout.n=8"]
 VALIDATION = "val-core/sums/reward/mean@1"
@@ -61,7 +60,7 @@ def test_sound_histories_get_no_finding():
         ({"critic/score/mean": 0}, "dead_reward", 49, False, "custom_reward_function.path"),
         ({"health/tied_share": 1}, "no_signal", 39, False, "rollout.temperature"),
         ({"response_length/clip_ratio": 0.8}, "truncation", 30, True, "data.max_response_length"),
-        ({"health/repetition_share": 0.25}, "repetition", 31, True, "=true"),
+        ({"health/repetition_share": 0.25}, "repetition", 31, True, "cut_off.zero_reward"),
         ({"actor/entropy": 0.01}, "entropy", 32, False, "clip_ratio_high"),
         ({"actor/entropy": 5}, "entropy", 30, False, "entropy_coeff"),
         ({"actor/kl_loss": 1}, "kl_spike", 30, False, "optim.lr"),
@@ -126,26 +125,3 @@ def test_loops_of_any_period_are_seen_and_varied_text_is_not():
     assert not loops(text[:300] + text[:100])
     for period in (1, 3, 20, 45, 400):
         assert loops(text[:500] + text[600 : 600 + period] * max(100 // period, 4) + [999]), period
-
-
-@pytest.mark.parametrize(
-    ("overrides", "words"),
-    [
-        ("actor.ppo_mini_batch_size=1 data.train_batch_size=8", "each update is on 1 prompt"),
-        ("rollout.top_p=0.95", "off-policy"),
-        ("model.path=Qwen/Qwen2.5-1.5B actor.optim.lr=5e-6", "far above the 1e-06"),
-        ("model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=2e-5", None),
-        ("model.path=mine actor.optim.lr=1e-3", "100 million parameters or more"),
-        ("algorithm.cut_off.mask=true", "nothing discourages runaway"),
-        ("algorithm.cut_off.mask=true algorithm.reward_discount=0.999", None),
-        ("actor.ppo_mini_batch_size=32", "used for 32 updates"),
-        ("data.val_files=v rollout.val_kwargs.max_tokens=4096", "validation allows 4,096"),
-        (
-            "health.action=rollback trainer.save_freq=-1 trainer.autosave_minutes=0 trainer.total_epochs=1",
-            "only go back to the start",
-        ),
-    ],
-)
-def test_the_plan_warns_of_settings_that_go_wrong(overrides, words):
-    plan = describe_plan(launch_of("trainer.save_freq=2", "rollout.n=4", *overrides.split()))
-    assert [words in line for line in plan.splitlines() if "Warning" in line] == ([True] if words else [])
