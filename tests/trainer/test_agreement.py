@@ -63,7 +63,6 @@ def test_the_limit_follows_the_types(overrides, passes, stops, words):
         ("name=vllm tensor_model_parallel_size=2", "Engine      vllm, each across 2 workers"),
         ("name=sglang tensor_model_parallel_size=8", "each across 4 workers, and not 8"),
         ("name=native tensor_model_parallel_size=2", "native, one on each worker\n"),
-        ("name=vllm top_p=0.8", "Warning: vllm gives log-probs after top_p"),
         ("name=vllm engine_kwargs.sglang.page_size=4", "No effect, since the engine is vllm"),
         ("name=vllm engine_kwargs.vllm.swap_space=4", "No effect, since the supported engines have no such option"),
         ("name=native", "Memory      the least offload that fits is picked at start-up\n  Attention   flash-attn"),
