@@ -15,19 +15,30 @@ class Turn:
 
 
 def training_rows(turns: Sequence[Turn]) -> list[TrainingRow]:
-    """A turn whose prompt extends the previous turn's tokens continues its row. Any other turn starts a new one.
+    """A turn continues the longest row that its prompt extends. A turn that extends none starts a new one.
 
-    So every sampled token is trained on after exactly the tokens that the engine saw before it.
+    So every sampled token is trained on once, after exactly the tokens that the engine saw before it. Rows are in the
+    order of their last turns, so the episode's last sampled token ends the last row.
     """
     rows: list[TrainingRow] = []
     for turn in turns:
-        so_far = rows[-1].prompt_ids + rows[-1].response_ids if rows else None
-        if so_far is not None and turn.prompt_ids[: len(so_far)] == so_far:
-            rows[-1] = _extended(rows[-1], turn.prompt_ids[len(so_far) :], turn.completion)
+        extended = [(_length(row), index) for index, row in enumerate(rows) if _extends(turn.prompt_ids, row)]
+        if extended:
+            _, index = max(extended)
+            row = rows.pop(index)
         else:
-            empty = TrainingRow(turn.prompt_ids, response_ids=[], loss_mask=[], logprobs=[], weight_versions=[])
-            rows.append(_extended(empty, [], turn.completion))
+            row = TrainingRow(turn.prompt_ids, response_ids=[], loss_mask=[], logprobs=[], weight_versions=[])
+        rows.append(_extended(row, turn.prompt_ids[_length(row) :], turn.completion))
     return rows
+
+
+def _length(row: TrainingRow) -> int:
+    return len(row.prompt_ids) + len(row.response_ids)
+
+
+def _extends(ids: list[int], row: TrainingRow) -> bool:
+    start = len(row.prompt_ids)
+    return ids[start : _length(row)] == row.response_ids and ids[:start] == row.prompt_ids
 
 
 def _extended(row: TrainingRow, given_ids: list[int], completion: Completion) -> TrainingRow:

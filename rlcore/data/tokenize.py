@@ -25,10 +25,14 @@ class ChatTokenizer:
     @property
     def template(self) -> str:
         """The source of the chat template, which is empty if there is none."""
+        return self.template_for(None)
+
+    def template_for(self, tools: list[dict[str, Any]] | None) -> str:
+        """Some tokenizers have a second template, for conversations with tools."""
         if not self._has_template:
             return ""
         options = self._template_options
-        return str(self.tokenizer.get_chat_template(options.get("chat_template"), options.get("tools")))
+        return str(self.tokenizer.get_chat_template(options.get("chat_template"), tools or options.get("tools")))
 
     def messages_for_template(self, row: Row) -> Messages | None:
         """Returns the row's messages after `data.system_prompt`, or None for a plain string that gets no template."""
@@ -43,6 +47,10 @@ class ChatTokenizer:
                 "Use the model's instruct version, store the prompts as plain strings, "
                 "or set actor_rollout_ref.model.custom_chat_template."
             )
+        return self.with_system_prompt(messages)
+
+    def with_system_prompt(self, messages: Messages) -> Messages:
+        """Puts `data.system_prompt` before messages that have no system message of their own."""
         if self.system_message and messages[0]["role"] != "system":
             return [self.system_message, *messages]
         return messages
@@ -52,40 +60,52 @@ class ChatTokenizer:
         messages = self.messages_for_template(row)
         if messages is None:
             return f"{self.system_message['content']}\n\n{row.prompt}" if self.system_message else str(row.prompt)
-        options = self._template_options | {"tokenize": False}
+        try:
+            return self.render_messages(messages)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise DataError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
+
+    def render_messages(self, messages: Messages, tools: list[dict[str, Any]] | None = None, **overrides: Any) -> str:
+        """Applies the chat template with the run's options and `overrides`. Raises whatever the template raises."""
+        options = self._template_options | overrides | {"tokenize": False}
+        if tools:
+            options["tools"] = tools
         if "add_generation_prompt" not in options:
             # A file may mix prompts that end in the start of an answer with prompts that end in a question.
             if messages[-1]["role"] != "assistant":
                 options.pop("continue_final_message", None)
             options["add_generation_prompt"] = not options.get("continue_final_message")
-        try:
-            return str(self.tokenizer.apply_chat_template(messages, **options))
-        except Exception as error:  # a template is a program, and can raise anything
-            raise DataError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
+        return str(self.tokenizer.apply_chat_template(messages, **options))
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
-        """Tokenises each row's prompt. If the tokenizer adds a BOS, each gets one, even if the template omits it."""
-        texts = [self.render(row) for row in rows]
+        """Tokenises each row's prompt."""
+        return [self.with_bos(ids) for ids in self.encode_texts([self.render(row) for row in rows])]
+
+    def encode_texts(self, texts: list[str]) -> list[list[int]]:
+        """Tokenises each text as it is, with no BOS added."""
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return [ids if ids[: len(self._bos)] == self._bos else self._bos + ids for ids in encoded["input_ids"]]
+        return list(encoded["input_ids"])
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """If the tokenizer adds a BOS, a prompt gets one, even if the template omits it."""
+        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
     def truncate(self, ids: list[int], limit: int, side: str) -> list[int]:
         """Shortens `ids` to `limit` by removing tokens from the `left`, `right` or `middle`. A BOS is kept."""
         head = {"left": len(self._bos), "middle": max(limit // 2, len(self._bos)), "right": limit}[side]
         return ids[:head] + ids[len(ids) - (limit - head) :]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Decodes `ids`, skipping special tokens and any ids beyond the vocabulary from a padded output layer."""
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        """Decodes `ids`, skipping any that are beyond the vocabulary, from a padded output layer."""
         known = [token for token in ids if token in self._vocabulary]
-        return str(self.tokenizer.decode(known, skip_special_tokens=True))
+        return str(self.tokenizer.decode(known, skip_special_tokens=skip_special_tokens))
 
     def end_of_turn_id(self) -> int | None:
         """The special token with which the chat template closes an assistant's turn, if it uses one."""
         answer = "The-last-answer"
         messages = [{"role": "user", "content": "A question"}, {"role": "assistant", "content": answer}]
-        closed = {"tokenize": False, "add_generation_prompt": False, "continue_final_message": False}
         try:
-            text = self.tokenizer.apply_chat_template(messages, **self._template_options | closed)
+            text = self.render_messages(messages, add_generation_prompt=False, continue_final_message=False)
         except Exception:  # there is no template, or it refuses an answer
             return None
         _, found, ending = text.partition(answer)

@@ -1,0 +1,1 @@
+"""Reads the text of one turn of the model, in each tool call format."""
