@@ -55,6 +55,11 @@ class ChatFormat:
             ends.add("<|eom_id|>")
         return frozenset(self.tokens.ids[end] for end in ends & self.tokens.control)
 
+    @cached_property
+    def malformed_role(self) -> str:
+        """The role in which to tell the model of a malformed call. Some templates refuse a result with no call."""
+        return "tool" if self.probes.shows_role("tool") else "user"
+
     def check_tools(self, schemas: Any) -> None:
         """Raises a `UserError` unless the model can be shown these tools, call them and read their results."""
         try:

@@ -91,7 +91,7 @@ class Tokens:
 
         `after` is None at the start of a prompt. Otherwise it is the control token that `text` follows, or "".
         """
-        if after in self.ids:
+        if after and after in self.ids:
             return self.encode(after + text, known)[1:]
         starts = [match.start() for match in self._added.finditer(text) if match[0] in self._splitting]
         parts = [text[start:end] for start, end in pairwise([0, *starts, len(text)])]

@@ -2,7 +2,7 @@
 
 import re
 
-from rlcore.chat.parsing.calls import MAX_CALLS, BadCall, Parsed, Tools, join_content, make_call
+from rlcore.chat.parsing.calls import MAX_CALLS, BadCall, Call, Parsed, Tools, join_content, make_call
 
 NEXT_MESSAGE = "<|start|>assistant"
 _END = re.compile(r"<\|(?:end|call|return)\|>")
@@ -14,7 +14,7 @@ def parse_harmony(text: str, tools: Tools) -> Parsed:
     """The tool may be named before the channel, as the template does, or after it, as the model usually does."""
     reasoning = []
     pieces = []
-    calls = []
+    calls: list[Call] = []
     problems = []
     for message in _END.split(text, maxsplit=MAX_CALLS):
         message = message.removeprefix(NEXT_MESSAGE)

@@ -224,3 +224,19 @@ def test_one_broken_call_does_not_cost_the_others_with_the_tokenizers_parser():
     assert found.name == "response_template"
     reply = Scripted(found).say(ASK, CALL + "<tool_call>{</tool_call><|im_end|>")
     assert (calls_of(reply), len(reply.malformed)) == ([("multiply", {"a": 6})], 1)
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "rows"),
+    [
+        ("qwen3", "<think>\nHm.\n</think>\n\n<tool_call>{</tool_call><|im_end|>", 1),
+        ("llama3_1", '{"name": "search", "parameters": {<|eom_id|>', 1),
+        ("gptoss", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant to=functions.f<|message|>{<|call|>", 2),
+    ],
+)
+def test_the_model_can_be_told_of_a_malformed_call(template, text, rows):
+    episode = Scripted(chat_format(template))
+    reply = episode.say(ASK, text)
+    error = {"role": chat_format(template).malformed_role, "content": reply.malformed[0]}
+    assert "a tool call could not be read" in episode.context([*ASK, reply.message, error])
+    assert episode.rows == rows
