@@ -5,15 +5,25 @@ from typing import Any, Literal
 from rlcore.rewards.built_in import answers
 from rlcore.rewards.built_in.final_answer import final_answer
 from rlcore.rewards.built_in.graders import GRADERS, grader_name
+from rlcore.rewards.code.current_sandbox import current_sandbox
+from rlcore.sandbox import RunResult
 from rlcore.settings.schema.reward import RewardSettings
 
-__all__ = ["countdown_score", "default_compute_score", "gsm8k_score", "last_boxed", "math_score"]
+__all__ = [
+    "code_score",
+    "countdown_score",
+    "default_compute_score",
+    "gsm8k_score",
+    "last_boxed",
+    "math_score",
+    "run_python",
+]
 
 
 def default_compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **_: Any
 ) -> float:
-    """Returns 1 or 0 from the data source's built-in reward. verl's code sandbox arguments are ignored."""
+    """Returns the score of the data source's built-in reward: 1 or 0, or for code the share of tests that pass."""
     name = grader_name(data_source, RewardSettings())
     if name not in GRADERS:
         raise ValueError(f"there is no built-in reward for the data source {data_source!r}")
@@ -42,6 +52,16 @@ def countdown_score(solution_str: str, ground_truth: Any) -> float:
     return _score("countdown", solution_str, ground_truth)
 
 
+def code_score(solution_str: str, ground_truth: Any) -> float:
+    """Returns the share of the tests that the response's program passes, as the built-in `code` reward does."""
+    return _score("code", solution_str, ground_truth)
+
+
+def run_python(code: str, stdin: str = "", timeout_seconds: float = 10.0) -> RunResult:
+    """Runs `code` in the run's sandbox, and blocks until it has ended. Raises `SandboxError` if the sandbox fails."""
+    return current_sandbox().run(code, stdin, timeout_seconds)
+
+
 def last_boxed(text: str) -> str | None:
     """Returns the content of the last `\\boxed{...}` in a response's final answer, ignoring its thinking."""
     return answers.last_boxed(final_answer(text).text)
@@ -49,6 +69,6 @@ def last_boxed(text: str) -> str | None:
 
 def _score(grader: str, solution: str, ground_truth: Any) -> float:
     try:
-        return float(GRADERS[grader].judge(solution, ground_truth).outcome == "correct")
+        return GRADERS[grader].judge(solution, ground_truth).credit
     except TimeoutError:  # an answer that cannot be checked in time scores 0
         return 0.0

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import selectors
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -47,6 +47,10 @@ class RewardLoop(asyncio.SelectorEventLoop):
     async def back_off(self, seconds: float) -> None:
         """Waits between two attempts of a call."""
         await asyncio.sleep(seconds)
+
+    async def without_deadline(self, work: Awaitable[Result]) -> Result:
+        """Awaits work that has time limits of its own. A subclass may stop the call's deadline meanwhile."""
+        return await work
 
     def execute(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Calls `function`. A subclass may measure how long it holds the thread."""

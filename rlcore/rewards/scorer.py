@@ -4,14 +4,16 @@ import asyncio
 import inspect
 import traceback
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from rlcore.errors import UserError, suggest
-from rlcore.rewards.built_in.graders import grader_name
+from rlcore.rewards.built_in.graders import GRADERS, grader_name
 from rlcore.rewards.built_in.layout import LAYOUT_PARTS
 from rlcore.rewards.built_in.scores import built_in_grade, layout_parts, score_of_failure
+from rlcore.rewards.code.current_sandbox import current_sandbox, use_settings
 from rlcore.rewards.custom import CustomReward
 from rlcore.rewards.event_loop import RewardLoop
 from rlcore.rewards.grades import SERVICE_UNAVAILABLE, failed, grade_from
@@ -36,6 +38,8 @@ class Scorer:
         self._settings = settings
         self._loop = loop or RewardLoop()
         asyncio.set_event_loop(self._loop)  # for a client that the user's file makes as it loads
+        use_settings(settings)
+        self._code_threads = ThreadPoolExecutor(current_sandbox().max_concurrent)
         load_plugins(plugins)
         self._registered = {
             name: CustomReward(function, name, getattr(inspect.getmodule(function), "__file__", None), columns)
@@ -82,9 +86,16 @@ class Scorer:
         if name is None or has_no_answer:  # unless a reward model scores it, such a row is refused before the run
             return Grade(0.0)
         try:
+            if GRADERS[name].runs_code:
+                return await self._grade_program(name, response)
             return built_in_grade(name, response, self._settings)
         except BaseException as error:
             return replace(_failure(error), score=score_of_failure(self._settings, response.cut_off))
+
+    async def _grade_program(self, name: str, response: Response) -> Grade:
+        """The sandbox limits each test, so neither a queue of programs nor a loaded machine uses up the deadline."""
+        grading = self._loop.run_in_executor(self._code_threads, built_in_grade, name, response, self._settings)
+        return await self._loop.without_deadline(grading)
 
     async def _apply_weights(self, response: Response, grade: Grade) -> Grade:
         """Adds the parts that `reward.weights` names, and replaces the score by their weighted sum."""

@@ -1,11 +1,12 @@
 """An event loop that keeps a deadline for each call, which runs only while no other call is in its way."""
 
 import asyncio
+import math
 import os
 import selectors
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
@@ -77,6 +78,16 @@ class DeadlineLoop(RewardLoop):
         await asyncio.sleep(seconds)
         deadline.expires_at = self.idle_time() + deadline.seconds
 
+    async def without_deadline(self, work: Awaitable[Result]) -> Result:
+        """What follows the wait gets a whole deadline."""
+        deadline = CURRENT_DEADLINE.get()
+        assert deadline is not None
+        deadline.expires_at = math.inf
+        try:
+            return await work
+        finally:
+            deadline.expires_at = self.idle_time() + deadline.seconds
+
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *arguments: Any, context: Context | None = None
     ) -> asyncio.Handle:
@@ -94,7 +105,9 @@ class DeadlineLoop(RewardLoop):
         deadline = CURRENT_DEADLINE.get()
         self._busy_since = started = time.monotonic()
         if deadline and not deadline.is_over:
-            seconds_left = max(deadline.expires_at - self.idle_time(), _LAST_STEP_SECONDS)
+            is_stopped = deadline.expires_at == math.inf
+            seconds_left = deadline.seconds if is_stopped else deadline.expires_at - self.idle_time()
+            seconds_left = max(seconds_left, _LAST_STEP_SECONDS)
             self._status.write(deadline.call, stuck_at=started + seconds_left)
         try:
             return function(*arguments)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import pickle
 import time
 from collections import OrderedDict
@@ -32,7 +31,7 @@ class Dispatcher:
     def __init__(self, spec: RewardSpec, output: Connection) -> None:
         self._spec = spec
         self._output = output
-        self._process_count = spec.settings.num_workers or min(os.cpu_count() or 1, 8)
+        self._process_count = spec.process_count
         self._timeout_error = f"it ran past reward.timeout_seconds={spec.settings.timeout_seconds:g}"
         self._processes: list[ProcessHandle] = []
         self._waiting: OrderedDict[int, Call] = OrderedDict()

@@ -1,6 +1,7 @@
 """What the driver and a reward process say to each other, over a socket and through shared memory."""
 
 import asyncio
+import os
 import pickle
 import socket
 import struct
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
+from rlcore.sandbox import open_sandbox
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 
@@ -26,6 +28,17 @@ class RewardSpec:
     plugins: Sequence[str]
     columns: Collection[str]
     preload: Sequence[str]  # modules to import before any deadline runs
+
+    @property
+    def process_count(self) -> int:
+        return self.settings.num_workers or min(os.cpu_count() or 1, 8)
+
+    @property
+    def process_settings(self) -> RewardSettings:
+        """The settings of one process, which has an equal share of the programs that may run at once."""
+        sandbox = self.settings.sandbox_fusion
+        share = max(open_sandbox(sandbox).max_concurrent // self.process_count, 1)
+        return self.settings.model_copy(update={"sandbox_fusion": sandbox.model_copy(update={"max_concurrent": share})})
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 from rlcore.rewards.built_in.graders import GRADERS, grader_name, slow_modules
 from rlcore.rewards.built_in.scores import score_of_failure
+from rlcore.sandbox import open_sandbox
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
 from workers.reward.calls import CallGroup
@@ -48,6 +49,7 @@ class RewardPool:
         self.all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
         self.used_columns: set[str] = set()  # the columns that the reward takes, once `check` has run
         self._settings = settings
+        self._runs_code = any(GRADERS[name].runs_code for name in graders if name in GRADERS)
         self._always_runs_user_code = custom.path is not None or bool(plugins and settings.function_weights)
         self._part_names = {"acc", *settings.weights}
         self._has_dropped_parts = False
@@ -70,7 +72,9 @@ class RewardPool:
         self._thread.start()
 
     def check(self) -> None:
-        """Waits for the processes, and raises the reason why the reward does not load, if there is one."""
+        """Waits for the processes, and raises the reason why the reward does not load or has no sandbox, if any."""
+        if self._runs_code:
+            open_sandbox(self._settings.sandbox_fusion).check()
         self.used_columns = asyncio.run_coroutine_threadsafe(self._dispatcher.wait_until_loaded(), self._loop).result()
 
     async def grade(self, arrivals: AsyncIterable[tuple[int, Response]]) -> dict[int, Grade]:

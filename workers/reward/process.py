@@ -68,7 +68,9 @@ class _Server:
         self._loop = DeadlineLoop(status, self._timeout_seconds, on_idle=self._ask_for_call)
         # With asyncio's few default threads, calls of `asyncio.to_thread` would spend their deadlines in its queue.
         self._loop.set_default_executor(ThreadPoolExecutor(max(spec.settings.max_concurrency, 32)))
-        self._scorer = Scorer(spec.custom, spec.settings, spec.plugins, spec.columns, loop=self._loop, retry=True)
+        self._scorer = Scorer(
+            spec.custom, spec.process_settings, spec.plugins, spec.columns, loop=self._loop, retry=True
+        )
 
     def run(self) -> None:
         self._loop.run(self._serve())

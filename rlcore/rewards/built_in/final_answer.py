@@ -35,12 +35,13 @@ class FinalAnswer:
     """The part of a response in which a reward looks for its own marker, such as a box or `####`.
 
     For `<think>7?</think>So <answer>5</answer>`, `text` is `5`, `is_answer_block` is true, and `turn` is
-    `So <answer>5</answer>`. Both strings are empty if the response has no final answer.
+    `So <answer>5</answer>`. The strings are empty if the response has no final answer.
     """
 
     text: str = ""
     is_answer_block: bool = False  # the text was between answer tags, so it needs no other marker
     turn: str = ""  # all of the last assistant turn that is not thinking
+    verbatim: str = ""  # `text` with its indentation, and with the answers that it calls wrong, which code may print
 
 
 @contextmanager
@@ -67,12 +68,13 @@ def final_answer(text: str) -> FinalAnswer:
         return FinalAnswer()
     before, opened, after = spoken.rpartition(ANSWER)
     if not opened:
-        return FinalAnswer(_without_rejected_answers(spoken), turn=turn)
+        return FinalAnswer(_without_rejected_answers(spoken), turn=turn, verbatim=spoken)
     inside, closed, _ = after.partition(END_ANSWER)
     earlier, closed_earlier, between = before.rpartition(END_ANSWER)
     if closed_earlier and _OR.fullmatch(between) and earlier.rpartition(ANSWER)[2].strip() != inside.strip():
         return FinalAnswer(turn=turn)  # it offers a choice of answers
-    return FinalAnswer(_without_rejected_answers(inside).strip(), is_answer_block=bool(closed), turn=turn)
+    answer = _without_rejected_answers(inside).strip()
+    return FinalAnswer(answer, is_answer_block=bool(closed), turn=turn, verbatim=inside)
 
 
 def _without_rejected_answers(text: str) -> str:

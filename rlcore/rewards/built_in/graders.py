@@ -11,6 +11,8 @@ from rlcore.rewards.built_in.final_answer import FinalAnswer, final_answer
 from rlcore.rewards.built_in.ground_truths import maths_answers
 from rlcore.rewards.built_in.markup import without_markdown
 from rlcore.rewards.built_in.verdict import NO_ANSWER, Verdict, accepted_answers, judged
+from rlcore.rewards.code import judge as code
+from rlcore.rewards.code.cases import read_cases
 from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema.reward import RewardSettings
 
@@ -24,6 +26,7 @@ class Grader:
     judge_final_answer: Callable[[FinalAnswer, Any], Verdict]
     check: Callable[[Any], object]  # raises BadGroundTruth; quick enough for every row
     form: str  # how a response gives the answer {}
+    runs_code: bool = False  # it needs the sandbox, and its ground truth is tests and not an answer
 
     def judge(self, text: str, ground_truth: Any) -> Verdict:
         """Judges the text of a whole response by its final answer."""
@@ -56,6 +59,7 @@ GRADERS = {
     "math_dapo": Grader(partial(_maths, answers.labelled_or_boxed), maths_answers, "Answer: {}"),
     "countdown": Grader(countdown.judge_final_answer, countdown.puzzle, "<answer>{}</answer>"),
     "exact": Grader(_exact, accepted_answers, "{}"),
+    "code": Grader(code.judge_final_answer, read_cases, "```python\n{}\n```", runs_code=True),
 }
 
 BY_DATA_SOURCE = {
@@ -65,6 +69,7 @@ BY_DATA_SOURCE = {
     "gsm8k_boxed": "math",
     "countdown": "countdown",
     "arithmetic": "last_number",
+    **dict.fromkeys(["codecontests", "apps", "codeforces", "taco"], "code"),
 }
 _MATHS_FAMILIES = ("aime", "numina_")
 

@@ -17,6 +17,7 @@ def built_in_grade(name: str, response: Response, settings: RewardSettings) -> G
         verdict = GRADERS[name].judge(response.text, response.ground_truth)
     parts = {"acc": verdict.outcome == "correct", "wrong_format": verdict.outcome in ("no_answer", "unparsable")}
     score = outcome_score(settings, verdict.outcome, response.cut_off)
+    score += verdict.partial_credit * (outcome_score(settings, "correct", response.cut_off) - score)
     return Grade(score, {part: float(value) for part, value in parts.items()}, answer=verdict.answer)
 
 

@@ -10,6 +10,12 @@ Outcome = Literal["correct", "wrong", "no_answer", "unparsable"]
 class Verdict:
     outcome: Outcome
     answer: str | None = None  # normalised, so that equal values count together in a majority vote
+    partial_credit: float = 0.0  # for a wrong answer, the share of a right one's score that it earns
+
+    @property
+    def credit(self) -> float:
+        """The score on a scale from 0 to 1."""
+        return 1.0 if self.outcome == "correct" else self.partial_credit
 
 
 NO_ANSWER = Verdict("no_answer")

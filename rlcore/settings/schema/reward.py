@@ -74,7 +74,7 @@ class RewardModelSettings(Section):
 
 class SandboxSettings(Section):
     url: str | None = None
-    """The `run_code` address of a SandboxFusion server. Unset: code runs on this machine, in [bubblewrap](sandbox.md)."""
+    """The `run_code` address of a SandboxFusion server. Unset: code runs locally, in [bubblewrap](sandbox.md)."""
     max_concurrent: Count = 64
     """The most programs that run at once. On this machine, no more than one for each core does."""
     memory_limit_mb: Count = 1024
