@@ -59,8 +59,8 @@ def _library_folder(source: Path, destination: str) -> list[str]:
     if not source.is_dir():
         return []
     source = source.resolve()
-    candidates = [*source.glob("python*/*-packages"), Path.cwd(), os.path.expanduser("~"), sys.prefix]
-    private = {Path(folder).resolve() for folder in candidates if os.path.isdir(folder)}
+    candidates = [*source.glob("python*/*-packages"), Path.cwd(), Path(os.path.expanduser("~")), Path(sys.prefix)]
+    private = {folder.resolve() for folder in candidates if os.path.isdir(folder)}
     inside = {folder for folder in private if source in folder.parents}
     arguments = ["--ro-bind", str(source), destination]
     for folder in sorted(inside):
