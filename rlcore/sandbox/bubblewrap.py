@@ -1,6 +1,5 @@
 """Runs programs on this machine, each in a bubblewrap sandbox of its own."""
 
-import fcntl
 import json
 import math
 import os
@@ -10,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -64,8 +64,8 @@ class _SandboxedProgram:
         self._init_pid: int | None = None
         self._connection, init_end = map(cleanup.enter_context, socket.socketpair())
         self._setup, setup_end = map(cleanup.enter_context, socket.socketpair())
-        code_file = _memory_file(code.encode(), cleanup)
-        filter_file = _memory_file(seccomp_filter(), cleanup)
+        code_file = _read_only_file(code.encode(), cleanup)
+        filter_file = _read_only_file(seccomp_filter(), cleanup)
         # Bubblewrap gets both ends. If its write failed because the caller was killed, it would leave a child behind.
         self._info, info_end = map(cleanup.enter_context, socket.socketpair())
         command = [
@@ -85,7 +85,7 @@ class _SandboxedProgram:
         try:
             self._process = subprocess.Popen(
                 command,
-                stdin=_memory_file(stdin.encode(), cleanup),
+                stdin=_read_only_file(stdin.encode(), cleanup),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=(
@@ -215,12 +215,10 @@ def _explain_failure(message: str) -> str:
     return f"bubblewrap cannot start a sandbox: {message}\n{remedy} {_OR_A_SERVER}"
 
 
-def _memory_file(content: bytes, cleanup: ExitStack) -> int:
-    """Returns the descriptor of a file that has no name, and that nobody can change."""
-    descriptor = os.memfd_create("sandbox", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    cleanup.callback(os.close, descriptor)
-    with open(descriptor, "wb", closefd=False) as file:
+def _read_only_file(content: bytes, cleanup: ExitStack) -> int:
+    """Returns a descriptor that can only read `content`, from a file that has no name."""
+    with tempfile.TemporaryFile() as file:  # conda's Python has no `os.memfd_create`
         file.write(content)
-    os.lseek(descriptor, 0, os.SEEK_SET)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK)
+        descriptor = os.open(f"/proc/self/fd/{file.fileno()}", os.O_RDONLY)
+        cleanup.callback(os.close, descriptor)
     return descriptor

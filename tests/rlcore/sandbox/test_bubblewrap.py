@@ -121,7 +121,8 @@ class TestLimits:
     def test_a_huge_allocation_or_file_fails(self):
         assert last_error("bytearray(10**10)") == "MemoryError"
         assert "File too large" in last_error("file = open('big', 'wb', 0)\nfile.seek(2**30)\nfile.write(b'x')")
-        assert "not implemented" in last_error("import os\nos.memfd_create('uncounted')")
+        assert "Bad file descriptor" in last_error("import os\nos.write(0, b'x')")
+        assert local().run("import ctypes\nprint(ctypes.CDLL(None).memfd_create(b'uncounted', 0))").stdout == "-1\n"
 
     @pytest.mark.parametrize("code", [HUNGRY_CHILDREN, HUNGRY_FILES], ids=["children", "files"])
     def test_children_and_files_count_towards_memory(self, code):
