@@ -10,9 +10,14 @@ from functools import cached_property
 from itertools import compress
 from typing import Any, Literal
 
+from rlcore.errors import UserError
+
 FinishReason = Literal["stop", "length", "abort"]
 Metrics = dict[str, float]
 History = list[tuple[int, Metrics]]  # by step
+
+MOST_STOP_STRINGS = 64
+LONGEST_STOP_STRING = 1000  # characters
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,14 @@ class SamplingParams:
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
 
+    def __post_init__(self) -> None:
+        """Refuses bad stop strings here, since in an engine they would fail the other requests of their batch too."""
+        if len(self.stop) > MOST_STOP_STRINGS:
+            raise UserError(f"stop has {len(self.stop)} strings. Give at most {MOST_STOP_STRINGS}.")
+        for string in self.stop:
+            if not isinstance(string, str) or not 0 < len(string) <= LONGEST_STOP_STRING:
+                raise UserError(f"stop has {string!r:.60}. Give strings of 1 to {LONGEST_STOP_STRING} characters.")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -50,11 +63,12 @@ class Request:
     prompt_ids: list[int]
     sampling: SamplingParams
     seed: int
+    episode: int | None = None  # the requests of one episode go to one engine, which has their prefix in its cache
 
 
 @dataclass(frozen=True)
 class Completion:
-    """An engine's response, with its stop token if it has one.
+    """An engine's response, with its stop token, or the token that completed a stop string, if it has one.
 
     `logprobs` are at the sampling temperature (1 if greedy), before truncation and penalties.
     `weight_versions` says which weights sampled each token.
@@ -65,6 +79,7 @@ class Completion:
     logprobs: list[float]
     weight_versions: list[int]
     finish_reason: FinishReason
+    cached_tokens: int = 0  # how many of the prompt's tokens the engine reports that it took from its prefix cache
 
 
 @dataclass(frozen=True)

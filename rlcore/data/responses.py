@@ -15,7 +15,7 @@ _PROMPT_END_TOKENS = 512  # how far back in a prompt an open thinking block is l
 class ResponseReader:
     """Decodes completions. Think, answer and tool tags stay in the text, and other special tokens are left out."""
 
-    def __init__(self, chat_tokenizer: ChatTokenizer) -> None:
+    def __init__(self, chat_tokenizer: ChatTokenizer, stop_ids: frozenset[int] = frozenset()) -> None:
         self._tokenizer = chat_tokenizer.tokenizer
         added = self._tokenizer.added_tokens_decoder
         special_ids = {token_id for token_id, token in added.items() if token.special}
@@ -25,14 +25,15 @@ class ResponseReader:
         self._hidden_tokens = list(hidden.values())
         # A padded output layer can also sample ids that the tokenizer lacks.
         self._shown_ids = frozenset(self._tokenizer.get_vocab().values()).difference(hidden)
-        self._tag_ids = {token_id for token_id, token in added.items() if ANY_TAG.fullmatch(token.content)}
+        tag_ids = {token_id for token_id, token in added.items() if ANY_TAG.fullmatch(token.content)}
+        self._dropped_stop_ids = stop_ids - tag_ids
 
     def read(self, episode: Episode) -> Response:
-        """The response to grade. Its stop token is left out, unless that is a tag such as `</answer>`."""
+        """The response to grade. A stop string stays. A stop token goes, unless it is a tag such as `</answer>`."""
         task = episode.task
         stopped = episode.finish_reason == "stop"
         token_ids = [token_id for row in episode.rows for token_id in row.response_ids]
-        if stopped and self._tag_ids.isdisjoint(token_ids[-1:]):
+        if stopped and not self._dropped_stop_ids.isdisjoint(token_ids[-1:]):
             token_ids = token_ids[:-1]
         return Response(
             text=self._decode([token_id for token_id in token_ids if token_id in self._shown_ids]),

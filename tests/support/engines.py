@@ -9,6 +9,8 @@ from importlib.util import find_spec
 import pytest
 import ray
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from tests.support.settings import settings_of
 from workers.memory.device import DeviceMemory
@@ -23,6 +25,34 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # The smallest heads that the engines' kernels take, and a vocabulary that they split without padding.
 SIZES = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 64, "vocab_size": 128, "max_position_embeddings": 512}
 LONGEST = 512
+
+
+def byte_tokenizer():
+    """120 tokens. Some are several characters or parts of one, and the last two are a special and an added token."""
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    ((accent, _),), ((euro, _),) = spell.pre_tokenize_str("\u00e9"), spell.pre_tokenize_str("\u20ac")
+    parts = [*accent, accent, *euro, euro[:2], euro[1:], euro[2] + accent[0]]
+    parts += [piece for letter in "abcdefghijklmnopqrstu" for piece in (letter + accent[0], accent[1] + letter)]
+    words = [first + second + "." for first in "abcdefg" for second in "rstuvwxyz"]
+    pieces = ["<pad>", "<s>", "</s>", "a", *parts, *words]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.decoder = decoders.ByteLevel()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", bos_token="<s>", eos_token="</s>", unk_token="<pad>"
+    )
+    tokenizer.add_tokens(["<|call|>"], special_tokens=True)
+    tokenizer.add_tokens(["</tool_call>"])
+    return tokenizer
+
+
+def up_to_a_stop_string(tokenizer, token_ids, stop):
+    """The shortest start of `token_ids` whose whole text has one of the strings, or None."""
+    known = set(tokenizer.get_vocab().values())
+    for end in range(1, len(token_ids) + 1):
+        text = tokenizer.decode([token for token in token_ids[:end] if token in known])
+        if any(string in text for string in stop):
+            return token_ids[:end]
+    return None
 
 
 def on(name, devices=1, *more, slow=False):

@@ -1,64 +1,11 @@
 """How a rollout function reaches the engines. Everything here runs on the collector's event loop."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from itertools import count
 
 from rlcore.turns import Turn, training_rows
-from rlcore.types import Completion, Episode, Request, SamplingParams, Task
-from trainer.rollout.engines import Engines
-
-
-class RequestBatcher:
-    """Sends the requests that are made in one turn of the event loop to the engines together.
-
-    So a step's first turns reach the engines as one batch, and the requests of a group share their prefill.
-    """
-
-    def __init__(self, engines: Engines, max_model_len: int | None) -> None:
-        self._engines = engines
-        self._max_model_len = max_model_len
-        self._request_ids = count()
-        self._unsent: dict[int, list[Request]] = {}  # by group
-        self._results: dict[int, asyncio.Future[Completion]] = {}  # by request, until its completion arrives
-        self._streams: set[asyncio.Task[None]] = set()
-
-    def submit(
-        self, group: int, prompt_ids: list[int], sampling: SamplingParams, seed: int
-    ) -> asyncio.Future[Completion]:
-        if self._max_model_len:  # as in verl, it shortens the response of a long prompt
-            sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self._max_model_len - len(prompt_ids)))
-        request = Request(next(self._request_ids), prompt_ids, sampling, seed)
-        if not self._unsent:
-            stream = asyncio.create_task(self._send())
-            self._streams.add(stream)
-            stream.add_done_callback(self._streams.discard)
-        self._unsent.setdefault(group, []).append(request)
-        self._results[request.id] = asyncio.get_running_loop().create_future()
-        return self._results[request.id]
-
-    async def abort_all(self) -> None:
-        """Aborts what is still being generated, and waits until the engines are idle."""
-        while self._streams:
-            if self._results:  # again and again, since an abort may overtake its request
-                self._engines.abort(list(self._results))
-            await asyncio.wait(self._streams, timeout=1)
-
-    async def _send(self) -> None:
-        groups = list(self._unsent.values())
-        self._unsent = {}
-        try:
-            async for completions in self._engines.generate(groups):
-                for completion in completions:
-                    result = self._results.pop(completion.request_id)
-                    if not result.cancelled():
-                        result.set_result(completion)
-        except Exception as error:
-            for request in (request for group in groups for request in group if request.id in self._results):
-                result = self._results.pop(request.id)
-                if not result.cancelled():
-                    result.set_exception(error)
+from rlcore.types import Completion, Episode, SamplingParams, Task
+from trainer.rollout.batcher import RequestBatcher
 
 
 class EpisodeClient:

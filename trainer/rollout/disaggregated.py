@@ -50,6 +50,8 @@ class DisaggregatedEngines:
         self.version = self._trainer_version = -interval
         self._last_restart = -math.inf
         self._given_up = set[int]()
+        self._replica_of_episode: dict[int, Replica] = {}
+        self._replica_of_request: dict[int, Replica] = {}  # for those in flight
 
     def publish_weights(self, step: int) -> EngineStatus:
         self._trainer_version = step
@@ -83,9 +85,17 @@ class DisaggregatedEngines:
         finally:
             task.cancel()
 
-    def abort(self, request_ids: list[int]) -> None:
-        for replica in self._serving():
-            replica.workers.call(Generator.abort, request_ids)
+    async def abort(self, request_ids: list[int]) -> None:
+        async def abort_on(replica: Replica) -> None:
+            held = [request_id for request_id in request_ids if self._replica_of_request.get(request_id) is replica]
+            with suppress(WorkersLost):  # `generate` notices it too
+                async for _ in replica.workers.stream(Generator.abort, held, is_due=lambda: not replica.receiving):
+                    pass
+
+        await asyncio.gather(*map(abort_on, self._serving()))
+
+    def end_episode(self, episode: int) -> None:
+        self._replica_of_episode.pop(episode, None)
 
     def judge(self, conversations: Batch) -> Tensor:
         return self._trainers.call(Models.score, conversations, "reward_model")
@@ -102,11 +112,24 @@ class DisaggregatedEngines:
             await asyncio.sleep(_POLL_SECONDS)
         shares: dict[Replica, list[list[Request]]] = {}
         for group in groups:
-            replica = min(serving, key=lambda replica: replica.load)
-            shares.setdefault(replica, []).append(group)
-            replica.add_load(len(group))
+            for replica, requests in self._choose_replicas(group, serving).items():
+                shares.setdefault(replica, []).append(requests)
+                replica.add_load(len(requests))
         calls = [self._serve_on(replica, replica.workers, share, deliver) for replica, share in shares.items()]
         await asyncio.gather(*calls)
+
+    def _choose_replicas(self, group: list[Request], serving: list[Replica]) -> dict[Replica, list[Request]]:
+        """A later turn goes where its episode is, if that engine still serves. The rest go to the least loaded one."""
+        least_loaded = min(serving, key=lambda replica: replica.load)
+        shares: dict[Replica, list[Request]] = {}
+        for request in group:
+            replica = least_loaded
+            if request.episode is not None:
+                if self._replica_of_episode.get(request.episode) not in serving:
+                    self._replica_of_episode[request.episode] = least_loaded
+                replica = self._replica_of_episode[request.episode]
+            shares.setdefault(replica, []).append(request)
+        return shares
 
     async def _serve_on(
         self,
@@ -117,8 +140,12 @@ class DisaggregatedEngines:
     ) -> None:
         requests = list(chain(*groups))
         left = {request.id for request in requests}
+        self._replica_of_request |= dict.fromkeys(left, replica)
+        stream = workers.stream(
+            Generator.generate, requests, least_seconds=longest_silence(requests), is_due=lambda: not replica.receiving
+        )
         try:
-            async for done in workers.stream(Generator.generate, requests, least_seconds=longest_silence(requests)):
+            async for done in stream:
                 left -= {completion.request_id for completion in done}
                 replica.add_load(-len(done))
                 deliver(done)
@@ -126,6 +153,8 @@ class DisaggregatedEngines:
             replica.lose(workers, loss)
         finally:
             replica.add_load(-len(left))
+            for request in requests:
+                del self._replica_of_request[request.id]
         if left:  # resubmitted with the same seeds, to weights that are at least as new
             unfinished = [[request for request in group if request.id in left] for group in groups]
             await self._serve([group for group in unfinished if group], deliver)

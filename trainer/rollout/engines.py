@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from typing import Protocol
 
 from torch import Tensor
 
 from rlcore.batching.batch import Batch
+from rlcore.errors import WorkersLost
 from rlcore.types import Completion, Metrics, Request
+from workers.cluster.dispatch import by_count
 from workers.cluster.group import WorkerGroup
 from workers.roles.generator import EngineStatus, Generator
 from workers.roles.models import Models
@@ -20,7 +23,7 @@ _SLOWEST_TOKEN_SECONDS = 0.25  # vLLM and SGLang show no progress until a respon
 class Engines(Protocol):
     """The driver's interface to the engines.
 
-    The collector's thread calls `generate` and `abort`, the main thread the rest.
+    The collector's thread calls `generate`, `abort` and `end_episode`, the main thread the rest.
     """
 
     version: int  # the step of the oldest weights that any engine has
@@ -34,9 +37,17 @@ class Engines(Protocol):
     def sleep(self) -> None:
         """Frees the GPUs for the trainer, if the engines share them."""
 
-    def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]: ...
+    def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
+        """Yields completions as they finish. Calls may overlap, and they wait out a sleep or a weight sync.
 
-    def abort(self, request_ids: list[int]) -> None: ...
+        A request goes to the engine that served its episode before, if that one is still there.
+        """
+
+    async def abort(self, request_ids: list[int]) -> None:
+        """Makes `generate` yield these requests' tokens so far. One that has not reached its engine is missed."""
+
+    def end_episode(self, episode: int) -> None:
+        """Forgets which engine served `episode`."""
 
     def judge(self, conversations: Batch) -> Tensor:
         """Returns the reward model's score for each conversation: [rows]."""
@@ -58,8 +69,12 @@ class ColocatedEngines:
         self._awake = False
         self.version = 0
         self._sleep_metrics = Metrics()
+        self._splits = count()
+        self._rank_of_episode: dict[int, int] = {}
+        self._rank_of_request: dict[int, int] = {}  # for those in flight
 
     def publish_weights(self, step: int) -> EngineStatus:
+        self._awake = False
         status = self._workers.call(Generator.start_generating, step)
         self._awake = True
         self.version = step
@@ -77,15 +92,51 @@ class ColocatedEngines:
             self._workers.call(Generator.sleep)
             self._sleep_metrics = {"timing_s/sleep": time.perf_counter() - start}
 
-    def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
+    async def generate(self, groups: list[list[Request]]) -> AsyncIterator[list[Completion]]:
         requests = list(chain(*groups))
-        return self._workers.stream(
-            Generator.generate, requests, least_seconds=longest_silence(requests), is_due=lambda: self._awake
+        ranks = self._choose_ranks(requests)
+        self._rank_of_request |= ranks
+        stream = self._workers.stream(
+            Generator.generate,
+            requests,
+            ranks=[ranks[request.id] for request in requests],
+            least_seconds=longest_silence(requests),
+            is_due=lambda: self._awake,
         )
+        try:
+            async for completions in stream:
+                yield completions
+        finally:
+            for request in requests:
+                del self._rank_of_request[request.id]
 
-    def abort(self, request_ids: list[int]) -> None:
-        self._workers.call(Generator.abort, request_ids)
+    async def abort(self, request_ids: list[int]) -> None:
+        sent = [request_id for request_id in request_ids if request_id in self._rank_of_request]
+        ranks = [self._rank_of_request[request_id] for request_id in sent]
+        with suppress(WorkersLost):  # `generate` raises it too
+            async for _ in self._workers.stream(Generator.abort, sent, ranks=ranks, is_due=lambda: self._awake):
+                pass
+
+    def end_episode(self, episode: int) -> None:
+        self._rank_of_episode.pop(episode, None)
 
     def judge(self, conversations: Batch) -> Tensor:
         self.sleep()
         return self._workers.call(Models.score, conversations, "reward_model")
+
+    def _choose_ranks(self, requests: list[Request]) -> dict[int, int]:
+        """Returns the rank of each request, by its id. First turns are split evenly, with neighbours together."""
+        ranks = {}
+        first_turns = [request for request in requests if request.episode not in self._rank_of_episode]
+        if first_turns:
+            workers = self._workers.devices.workers
+            # Ranks take turns with the larger shares, or many small calls would all go to the same ones.
+            offset = next(self._splits)
+            for number, (share,) in enumerate(by_count((first_turns,), workers)):
+                ranks |= {request.id: (number + offset) % workers for request in share}
+        for request in requests:
+            if request.episode is not None:
+                if request.episode not in self._rank_of_episode:
+                    self._rank_of_episode[request.episode] = ranks[request.id]
+                ranks[request.id] = self._rank_of_episode[request.episode]
+        return ranks

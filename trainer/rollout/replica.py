@@ -26,6 +26,7 @@ class Replica:
     def __init__(self, start_workers: Callable[[], WorkerGroup]) -> None:
         self._start_workers = start_workers
         self.load = 0  # requests in flight
+        self.receiving = False  # requests wait while it takes new weights
         self._busy = 0.0
         self._busy_since = 0.0
         self.start()
@@ -65,12 +66,15 @@ class Replica:
     def receive(self, version: int) -> EngineStatus:
         """Waits for the trainer's weight broadcast, and loads it into the engine."""
         workers = self.workers
+        self.receiving = True
         try:
             workers.call(ReceivedWeights.expect_sender, self.sync_group)
             status = workers.call(Generator.start_generating, version)
         except Exception as error:
             self.lose(workers, WorkersLost(str(error)))  # which also frees a trainer that waits for it
             raise
+        finally:
+            self.receiving = False
         self.serves = not self.loss
         return status
 

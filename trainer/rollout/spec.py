@@ -33,6 +33,7 @@ def training_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
         top_k=rollout.top_k,
         repetition_penalty=rollout.repetition_penalty,
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
+        stop=tuple(rollout.stop),
     )
     return RolloutSpec(sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy)
 
@@ -44,6 +45,7 @@ def validation_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec
         max_tokens=settings.validation_tokens,
         temperature=0,
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
+        stop=tuple(rollout.stop),
     )
     if not held_out.greedy:
         sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)

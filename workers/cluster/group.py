@@ -3,10 +3,8 @@
 import asyncio
 import math
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import timedelta
-from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +18,7 @@ from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
 from workers.cluster.pool import ResourcePool
 from workers.cluster.ray_defaults import ray_variables
-from workers.cluster.watchdog import Watchdog
+from workers.cluster.watchdog import StreamWatchdog, Watchdog
 
 # Far above any real load, so that a control call never queues behind requests.
 CALLS_AT_ONCE = 100_000
@@ -44,7 +42,6 @@ class WorkerGroup:
         """Calls `build_worker(context, *arguments)` on every device. The group releases the pool."""
         self._pool = pool
         self.devices = pool.devices
-        self._streams = count()
         variables = allocator_variables(pool.devices.kind) | ray_variables()
         host: Any = ray.remote(runtime_env={"env_vars": variables})(Host)
         self._hosts = [
@@ -53,6 +50,7 @@ class WorkerGroup:
         ]
         self._unanswered: list[Any] = []  # the ranks' calls that were still running when another rank's failed
         self._watchdog = Watchdog(self._hosts, timeout_seconds)
+        self._stream_watchdog = StreamWatchdog(self._hosts, timeout_seconds)
         try:
             (self.rendezvous,) = self._gather("start", [self._hosts[0].listen.remote()], None)
             shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), build_worker, *arguments)
@@ -76,36 +74,41 @@ class WorkerGroup:
     async def stream(
         self,
         method: Callable[..., AsyncIterator[Any]],
-        *arguments: Any,
+        items: list[Any],
+        ranks: Sequence[int] | None = None,
         least_seconds: float = 0,
         is_due: Callable[[], bool] = lambda: True,
     ) -> AsyncIterator[Any]:
-        """Yields what an async generator yields on any worker, as it comes.
+        """Yields what an async generator yields on any worker, as it comes. It may overlap any other call.
 
-        The watchdog allows at least `least_seconds` between items, and checks only while `is_due()` is true.
+        `ranks` has the worker for each of `items`, in place of the method's own split. One with no items is not called.
+        The watchdog allows at least `least_seconds` of silence, and counts it only while `is_due()` is true.
         """
-        # Ranks take turns with the larger shares, or many small calls would all go to the same ones.
         name = method.__name__
-        streams = self._send("stream", method, arguments, turn=next(self._streams))
-        waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in enumerate(streams)}
-        self._watchdog.begin()
+        streams = {
+            rank: self._hosts[rank].stream.remote(method.__qualname__, share)
+            for rank, share in enumerate(self._shares(method, items, ranks))
+            if share
+        }
+        waiting = {asyncio.ensure_future(anext(stream, None)): rank for rank, stream in streams.items()}
         try:
-            while waiting:
-                arrived, _ = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-                if not arrived and is_due():
-                    self._watchdog.check(name, least_seconds)
-                for arrival in arrived:
-                    rank = waiting.pop(arrival)
-                    try:
-                        reference = arrival.result()
-                        if reference is None:
-                            continue
-                        item = await reference
-                    except RayError as error:
-                        raise first_cause(name, {rank: error}) from error
-                    self._watchdog.progress(name)
-                    waiting[asyncio.ensure_future(anext(streams[rank], None))] = rank
-                    yield item
+            with self._stream_watchdog.watching(name, least_seconds):
+                while waiting:
+                    arrived, _ = await asyncio.wait(waiting, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                    if not arrived:
+                        self._stream_watchdog.check(is_due())
+                    for arrival in arrived:
+                        rank = waiting.pop(arrival)
+                        try:
+                            reference = arrival.result()
+                            if reference is None:
+                                continue
+                            item = await reference
+                        except RayError as error:
+                            raise first_cause(name, {rank: error}) from error
+                        self._stream_watchdog.progress()
+                        waiting[asyncio.ensure_future(anext(streams[rank], None))] = rank
+                        yield item
         finally:
             for arrival in waiting:
                 arrival.cancel()
@@ -133,13 +136,21 @@ class WorkerGroup:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, entry: str, method: Callable[..., Any], arguments: tuple[Any, ...], turn: int = 0) -> list[Any]:
-        shares = deque(_dispatch_of(method).arguments_of_ranks(arguments, self.devices.parallel))
-        shares.rotate(turn)
+    def _send(self, entry: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+        shares = _dispatch_of(method).arguments_of_ranks(arguments, self.devices.parallel)
         return [
             getattr(host, entry).remote(method.__qualname__, *share)
             for host, share in zip(self._hosts, shares, strict=True)
         ]
+
+    def _shares(self, method: Callable[..., Any], items: list[Any], ranks: Sequence[int] | None) -> list[list[Any]]:
+        """Each rank's items of a stream."""
+        if ranks is None:
+            return [share for (share,) in _dispatch_of(method).arguments_of_ranks((items,), self.devices.parallel)]
+        shares: list[list[Any]] = [[] for _ in self._hosts]
+        for item, rank in zip(items, ranks, strict=True):
+            shares[rank].append(item)
+        return shares
 
     def _gather(
         self, name: str, references: list[Any], watchdog: Watchdog | None, least_seconds: float = 0

@@ -3,7 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -83,6 +85,49 @@ class Watchdog:
                 return None
 
         return [status(reference) for reference in asked]
+
+
+class StreamWatchdog:
+    """Watches all of a group's open streams as one call, which lasts for as long as any of them is open.
+
+    So an item of any stream counts as progress, since requests may queue behind each other, and a new stream does
+    not. Time with no open stream is not silence. The group's other calls have a `Watchdog` of their own.
+    """
+
+    def __init__(self, hosts: Sequence[Any], timeout_seconds: float) -> None:
+        self._watchdog = Watchdog(hosts, timeout_seconds)
+        self._name = ""  # of the stream that began the call
+        self._open = Counter[float]()  # the streams, by the silence that each allows at least
+        self._loss: WorkersLost | None = None
+
+    @contextmanager
+    def watching(self, name: str, least_seconds: float) -> Iterator[None]:
+        if not self._open:
+            self._name = name
+            self._watchdog.begin()
+        self._open[least_seconds] += 1
+        try:
+            yield
+        finally:
+            self._open[least_seconds] -= 1
+            if not self._open[least_seconds]:
+                del self._open[least_seconds]
+
+    def progress(self) -> None:
+        self._watchdog.progress(self._name)
+
+    def check(self, is_due: bool) -> None:
+        """As `Watchdog.check`. While no item `is_due`, the silence does not count."""
+        if self._loss:  # every stream fails, and only the first waits for the workers' statuses
+            raise WorkersLost(str(self._loss))
+        if not is_due:
+            self._watchdog.begin()
+            return
+        try:
+            self._watchdog.check(self._name, max(self._open))
+        except WorkersLost as loss:
+            self._loss = loss
+            raise
 
 
 def _describe(statuses: Sequence[Status | None], stacks: bool) -> str:

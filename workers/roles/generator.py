@@ -76,8 +76,10 @@ class Generator:
             self._engine_is_current &= self.engine.footprint.keeps_weights
 
     @dispatch()
-    async def abort(self, request_ids: list[int]) -> None:
+    async def abort(self, request_ids: list[int]) -> AsyncIterator[None]:
+        """Yields once, when the requests have ended. As a stream, it can overlap the driver's other calls."""
         await asyncio.gather(*map(self.engine.abort, request_ids))
+        yield
 
     @dispatch(split=by_count)
     async def generate(self, requests: list[Request]) -> AsyncIterator[list[Completion]]:

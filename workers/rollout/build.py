@@ -22,7 +22,9 @@ def build_engine(device: PlannedDevice) -> tuple[RolloutEngine, Architecture]:
     model = open_merged(settings.model)
     if settings.rollout.name == "native":
         keeps_weights = device.plan.layout.keeps_engine_weights or device.plan.layout.keeps_cache
-        return build_native_engine(model, settings.rollout, longest, memory, thread, float32_layer, keeps_weights)
+        return build_native_engine(
+            model, settings.rollout, longest, memory, thread, float32_layer, keeps_weights, tokenizer_of=settings.model
+        )
     notes = keep_memory_shareable(context.device)
     tp_group = TensorParallelGroup.form(context, settings.rollout.engine_devices(context.devices.per_node))
     architecture = inspect_architecture(model, longest, float32_layer)  # on the CPU, since no GPU has a full copy

@@ -39,7 +39,11 @@ class RolloutEngine(Protocol):
         """Called once, on the device's thread, when the trainer's models are in place. It ends asleep."""
 
     async def generate(self, request: Request) -> Completion:
-        """A request made while the engine is asleep or paused waits."""
+        """A request made while the engine is asleep or paused waits.
+
+        It ends at a stop token, or at the token with which its `StopMatcher` matches, and keeps that token. The first
+        request with stop strings loads the tokenizer, which is the one time that the event loop is held up.
+        """
 
     async def abort(self, request_id: int) -> None:
         """The request's `generate` returns the tokens so far. An unknown id is ignored."""

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 
 from rlcore.types import Request, SamplingParams
 from tests.support import plain
-from tests.support.engines import DEVICE, EXTERNAL, LONGEST, SIZES, on, running
+from tests.support.engines import DEVICE, EXTERNAL, LONGEST, SIZES, byte_tokenizer, on, running, up_to_a_stop_string
 from tests.support.models import EOS, make_model, save_model
 from workers.weight_sync.buckets import WeightSyncError, in_buckets
 
@@ -39,6 +39,7 @@ def weights_of(model, leave_out=None):
 )
 def started(request, cluster, tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("policy"), policy(9))
+    byte_tokenizer().save_pretrained(folder)
     GenerationConfig(do_sample=True, top_k=1, repetition_penalty=1.5, max_new_tokens=2).save_pretrained(folder)
     with running(*request.param, folder) as engine:
         engine.name = request.param[0]
@@ -146,6 +147,96 @@ def test_a_response_ends_at_the_requests_stop_tokens_and_no_other(engine):
         assert completion.token_ids == tokens[: [*tokens, stop].index(stop) + 1]
         assert completion.finish_reason == ("stop" if stop in tokens else "length")
     assert_scored_by(policy(0), requests, completions)
+
+
+def with_stop(request, *strings):
+    return replace(request, sampling=replace(request.sampling, stop=strings))
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [["s.b", "t.c", "u.d", ".fx", ".gy"], ["\u00e9a", "b\u00e9", "\u20ac"], ["<|call|>"], ["</tool"], ["never"]],
+    ids=["across tokens", "multi-byte", "special token", "inside an added token", "absent"],
+)
+def test_a_response_ends_with_the_token_that_completes_a_stop_string(engine, stop):
+    tokenizer = byte_tokenizer()
+    in_prompt = tokenizer.convert_tokens_to_ids(["<|call|>", "</tool_call>", "as."])
+    requests = [Request(i, prompt(6, i) + in_prompt, SamplingParams(60, temperature=2), i) for i in range(16)]
+    whole = [completion.token_ids for completion in answers(engine, requests)]
+    wanted = [up_to_a_stop_string(tokenizer, tokens, stop) for tokens in whole]
+    assert any(wanted) == (stop != ["never"])
+    completions = answers(engine, [with_stop(request, *stop) for request in requests])
+    for tokens, want, completion in zip(whole, wanted, completions, strict=True):
+        assert (completion.token_ids, completion.finish_reason) == ((want, "stop") if want else (tokens, "length"))
+        assert completion.weight_versions == [0] * len(completion.token_ids)
+    assert_scored_by(policy(0), requests, completions)
+
+
+def stopping_at(engine, request, length):
+    """`request` with a stop string that spells all of its first `length` tokens, and the tokens that it should get."""
+    tokenizer = byte_tokenizer()
+    (whole,) = answers(engine, [replace(request, sampling=replace(request.sampling, max_tokens=length))])
+    text = tokenizer.decode([token for token in whole.token_ids if token < len(tokenizer)])
+    return with_stop(request, text), up_to_a_stop_string(tokenizer, whole.token_ids, [text])
+
+
+def test_a_stop_string_ends_the_generation_and_wins_over_the_length(engine):
+    request, want = stopping_at(engine, Request(0, prompt(9), SamplingParams(500), 3), 5)
+    shorter = replace(request, id=1, sampling=SamplingParams(200))
+
+    async def scenario():
+        tasks = [asyncio.ensure_future(engine.generate(each)) for each in (shorter, request)]
+        first, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await engine.abort(1)
+        return first == {tasks[1]}, *await asyncio.gather(*tasks)
+
+    ended_first, aborted, completion = asyncio.run(scenario())
+    assert ended_first and aborted.finish_reason == "abort" and completion.token_ids == want
+    (exact,) = answers(engine, [replace(request, sampling=replace(request.sampling, max_tokens=len(want)))])
+    assert (exact.token_ids, exact.finish_reason) == (want, "stop")
+
+
+@pytest.mark.parametrize("interruption", ["pause", "sleep", "sync"])
+def test_a_stop_string_is_matched_across_an_interruption(engine, interruption):
+    request, want = stopping_at(engine, Request(0, prompt(9), SamplingParams(400), 3), 150)
+
+    async def scenario():
+        (task,) = await under_way(engine, [request])
+        if interruption != "sync":
+            await getattr(engine, interruption)()
+        assert not task.done()
+        await engine.load_weights(weights_of(policy(0)), 1)
+        await engine.wake()
+        await engine.resume()
+        return await task
+
+    completion = asyncio.run(scenario())
+    assert (completion.token_ids, completion.finish_reason) == (want, "stop")
+    assert len(completion.weight_versions) == len(want) and set(completion.weight_versions) == {0, 1}
+    assert_scored_by(policy(0), [request], [completion])
+
+
+@pytest.mark.parametrize("stop_string", [False, True])
+def test_an_episodes_next_turn_finds_its_prefix_in_the_cache_until_a_sync(engine, stop_string):
+    if engine.name == "native":
+        pytest.skip("it does not report its cached tokens")
+    request = Request(0, prompt(100), SamplingParams(70), 3, episode=0)
+    if stop_string:  # so the first turn ends by an abort
+        request, _ = stopping_at(engine, replace(request, sampling=SamplingParams(300)), 70)
+        asyncio.run(engine.load_weights(weights_of(policy(0)), 0))
+    turns = [request]
+    completions = answers(engine, turns)
+    for turn in (1, 2, 3):
+        if turn == 3:
+            asyncio.run(engine.load_weights(weights_of(policy(0)), 0))
+        context = turns[-1].prompt_ids + completions[-1].token_ids + prompt(10, turn)
+        turns.append(Request(turn, context, SamplingParams(40), turn, episode=0))
+        completions += answers(engine, turns[-1:])
+    assert completions[0].cached_tokens == completions[3].cached_tokens == 0
+    for turn in (1, 2):
+        seen = len(turns[turn].prompt_ids) - 10
+        assert seen - 32 <= completions[turn].cached_tokens <= seen  # vLLM keeps whole blocks
+    assert_scored_by(policy(0), turns, completions)
 
 
 def test_the_longest_sequence_is_whole_and_a_longer_one_is_refused(engine):

@@ -1,13 +1,15 @@
 """What the rest of this package needs of vLLM or SGLang."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rlcore.errors import UserError, suggest
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import SamplingParams
+
+OnTokens = Callable[[Sequence[int]], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -16,8 +18,7 @@ class EngineLaunch:
 
     settings: RolloutSettings
     model_folder: str  # has a config and no weights, since those always come from the trainer
-    trust_remote_code: bool
-    float32_output_layer: bool
+    model: ModelSettings
     dtype: str
     longest_sequence: int
     devices: int
@@ -48,6 +49,7 @@ class PartialOutput:
     token_ids: list[int]
     logprobs: list[float]
     weight_versions: list[int]
+    cached_tokens: int  # of the prompt, which were not prefilled
 
 
 class Backend(Protocol):
@@ -58,9 +60,18 @@ class Backend(Protocol):
     """
 
     async def generate(
-        self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
+        self,
+        name: str,
+        prompt_ids: list[int],
+        sampling: SamplingParams,
+        seed: int,
+        salt: str,
+        on_tokens: OnTokens | None,
     ) -> PartialOutput:
-        """Generates until the request ends or is aborted. Only requests with the same `salt` share cached prefixes."""
+        """Generates until the request ends or is aborted. Only requests with the same `salt` share cached prefixes.
+
+        With `on_tokens` the engine streams, and `on_tokens` is given all of this call's tokens so far as they grow.
+        """
 
     async def abort(self, names: list[str]) -> None: ...
 

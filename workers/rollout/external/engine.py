@@ -166,8 +166,7 @@ class ExternalEngine:
         return EngineLaunch(
             settings=rollout,
             model_folder=folder,
-            trust_remote_code=self._settings.model.trust_remote_code,
-            float32_output_layer=self._settings.model.fp32_output_layer,
+            model=self._settings.model,
             dtype=str(self.dtype).removeprefix("torch."),
             longest_sequence=self._longest_sequence,
             devices=self._tp_group.size,

@@ -1,11 +1,14 @@
 """Keeps requests alive across pauses, sleep and new weights, whatever the engine does with its own."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 from rlcore.types import Completion, FinishReason, Request
 from workers.rollout.external.backend import Backend
+from workers.rollout.stop_strings import StopMatcher, StopMatchers
 
 _ABORT_AGAIN_SECONDS = 0.1  # an abort may overtake its request on the way into the engine
 
@@ -22,10 +25,14 @@ class ResumableRequests:
 
     The engines seed each token by its position, so a pause changes no sample. `freeze` stops generation without
     aborting anything.
+
+    The engines have no tokenizer. So a request with stop strings streams its tokens, and is aborted once they match.
+    The few that the engine has sampled by then are dropped.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, stop_matchers: StopMatchers) -> None:
         self._backend = backend
+        self._stop_matchers = stop_matchers
         self._requests: dict[int, _RequestState] = {}
         self._attempt_numbers = count()
         self.running = False
@@ -34,12 +41,14 @@ class ResumableRequests:
         self.syncs = 0  # the prefix cache's salt, so that no request reuses a prefix that older weights computed
 
     async def generate(self, request: Request) -> Completion:
+        matcher = self._stop_matchers.for_request(request.sampling)
         state = self._requests[request.id] = _RequestState()
         tokens: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
+        cached_tokens = 0
         try:
-            while not (reason := _finish_reason(request, tokens, state.aborted)):
+            while not (reason := _finish_reason(request, tokens, matcher, state.aborted)):
                 if not self.running:
                     state.may_run.clear()
                     await state.may_run.wait()
@@ -49,17 +58,24 @@ class ResumableRequests:
                 pauses = self._pauses
                 # The name ends in a dot, because SGLang aborts every name that begins with the given one.
                 state.attempt = f"{next(self._attempt_numbers)}."
-                attempt = await self._backend.generate(state.attempt, prompt, sampling, request.seed, str(self.syncs))
+                on_tokens = partial(self._abort_at_match, state.attempt, matcher, len(tokens)) if matcher else None
+                attempt = await self._backend.generate(
+                    state.attempt, prompt, sampling, request.seed, str(self.syncs), on_tokens
+                )
                 state.attempt = None
                 if not (attempt.token_ids or state.aborted or pauses != self._pauses):
                     raise RuntimeError(f"The engine gave request {request.id} no token.")
+                if not tokens:
+                    cached_tokens = attempt.cached_tokens
                 tokens += attempt.token_ids
                 logprobs += attempt.logprobs
                 versions += attempt.weight_versions
+                if matcher and matcher.read(tokens[matcher.length :]):
+                    del tokens[matcher.length :], logprobs[matcher.length :], versions[matcher.length :]
         finally:
             state.attempt = None
             del self._requests[request.id]
-        return Completion(request.id, tokens, logprobs, versions, reason)
+        return Completion(request.id, tokens, logprobs, versions, reason, cached_tokens)
 
     async def abort(self, request_id: int) -> None:
         if state := self._requests.get(request_id):
@@ -86,6 +102,11 @@ class ResumableRequests:
         for state in self._requests.values():
             state.may_run.set()
 
+    async def _abort_at_match(self, attempt: str, matcher: StopMatcher, earlier: int, token_ids: Sequence[int]) -> None:
+        """`token_ids` are the attempt's so far. They follow the `earlier` tokens of the request's other attempts."""
+        if not matcher.matched and matcher.read(token_ids[matcher.length - earlier :]):
+            await self._backend.abort([attempt])
+
     async def _thaw(self) -> None:
         if self._frozen:
             self._frozen = False
@@ -99,8 +120,10 @@ class ResumableRequests:
                     await asyncio.sleep(_ABORT_AGAIN_SECONDS / 20)
 
 
-def _finish_reason(request: Request, tokens: list[int], aborted: bool) -> FinishReason | None:
-    if tokens and tokens[-1] in request.sampling.stop_ids:
+def _finish_reason(
+    request: Request, tokens: list[int], matcher: StopMatcher | None, aborted: bool
+) -> FinishReason | None:
+    if (tokens and tokens[-1] in request.sampling.stop_ids) or (matcher and matcher.matched):
         return "stop"
     if len(tokens) >= request.sampling.max_tokens:
         return "length"

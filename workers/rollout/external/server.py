@@ -13,6 +13,7 @@ from rlcore.types import Completion, Request
 from workers.rollout.external.backend import Backend, EngineLaunch
 from workers.rollout.external.ipc_buckets import IpcBucket
 from workers.rollout.external.resumable_requests import ResumableRequests
+from workers.rollout.stop_strings import StopMatchers
 
 
 class EngineServer:
@@ -57,7 +58,7 @@ class EngineServer:
 
     async def _start(self, launches: list[EngineLaunch]) -> None:
         self._backend = _start_backend(launches[0])
-        self._requests = ResumableRequests(self._backend)
+        self._requests = ResumableRequests(self._backend, StopMatchers(launches[0].model))
         await self._backend.sleep()
 
     async def _pause(self, _: object) -> None:

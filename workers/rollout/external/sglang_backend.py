@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from rlcore.types import SamplingParams
 from workers.memory.device import GIB
-from workers.rollout.external.backend import EngineLaunch, PartialOutput
+from workers.rollout.external.backend import EngineLaunch, OnTokens, PartialOutput
 from workers.rollout.external.ipc_buckets import nameless_file
 from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
 
@@ -31,12 +31,13 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
     arguments = {
         "model_path": launch.model_folder,
         "load_format": "dummy",
-        "trust_remote_code": launch.trust_remote_code,
+        "trust_remote_code": launch.model.trust_remote_code,
         "skip_tokenizer_init": True,
+        "incremental_streaming_output": False,  # each streamed result has all the tokens so far
         "grammar_backend": "none",
         "sampling_defaults": "openai",
         "dtype": launch.dtype,
-        "enable_fp32_lm_head": launch.float32_output_layer,
+        "enable_fp32_lm_head": launch.model.fp32_output_layer,
         "context_length": launch.longest_sequence + _CONTEXT_MARGIN,
         "max_running_requests": settings.max_num_seqs,
         "max_prefill_tokens": settings.max_num_batched_tokens,
@@ -91,7 +92,13 @@ class SglangBackend:
         self._manager.auto_create_handle_loop()
 
     async def generate(
-        self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
+        self,
+        name: str,
+        prompt_ids: list[int],
+        sampling: SamplingParams,
+        seed: int,
+        salt: str,
+        on_tokens: OnTokens | None,
     ) -> PartialOutput:
         parameters = {
             "max_new_tokens": sampling.max_tokens,
@@ -104,14 +111,29 @@ class SglangBackend:
             "sampling_seed": seed,
         }
         request = io.GenerateReqInput(
-            input_ids=prompt_ids, sampling_params=parameters, return_logprob=True, rid=name, cache_salt=salt
+            input_ids=prompt_ids,
+            sampling_params=parameters,
+            return_logprob=True,
+            rid=name,
+            cache_salt=salt,
+            stream=on_tokens is not None,
         )
-        results = [result async for result in self._manager.generate_request(request, None)]
-        metadata = results[-1]["meta_info"]
+        async for result in self._manager.generate_request(request, None):
+            metadata = result["meta_info"]
+            ending = metadata["finish_reason"]
+            if on_tokens and not ending:
+                await on_tokens(result["output_ids"])
+        if ending.get("status_code"):  # SGLang raises its errors only for a request that does not stream
+            raise RuntimeError(ending["message"])
         scored = metadata.get("output_token_logprobs", [])
         spans = metadata.get("weight_versions", [])
         versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
-        return PartialOutput([token for _, token, _ in scored], [logprob for logprob, _, _ in scored], versions)
+        return PartialOutput(
+            token_ids=[token for _, token, _ in scored],
+            logprobs=[logprob for logprob, _, _ in scored],
+            weight_versions=versions,
+            cached_tokens=metadata.get("cached_tokens", 0),
+        )
 
     async def abort(self, names: list[str]) -> None:
         for name in names:

@@ -11,7 +11,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rlcore.types import SamplingParams
-from workers.rollout.external.backend import EngineLaunch, PartialOutput
+from workers.rollout.external.backend import EngineLaunch, OnTokens, PartialOutput
 from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
 
 
@@ -20,13 +20,13 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
     arguments = {
         "model": launch.model_folder,
         "load_format": "dummy",
-        "trust_remote_code": launch.trust_remote_code,
+        "trust_remote_code": launch.model.trust_remote_code,
         "skip_tokenizer_init": True,
         "language_model_only": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # the others leave the temperature out
         "dtype": launch.dtype,
-        "hf_overrides": {"head_dtype": "float32"} if launch.float32_output_layer else {},
+        "hf_overrides": {"head_dtype": "float32"} if launch.model.fp32_output_layer else {},
         "max_model_len": launch.longest_sequence,
         "max_num_seqs": settings.max_num_seqs,
         "max_num_batched_tokens": max(settings.max_num_batched_tokens, settings.max_num_seqs),
@@ -59,7 +59,13 @@ class VllmBackend:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(launch)))
 
     async def generate(
-        self, name: str, prompt_ids: list[int], sampling: SamplingParams, seed: int, salt: str
+        self,
+        name: str,
+        prompt_ids: list[int],
+        sampling: SamplingParams,
+        seed: int,
+        salt: str,
+        on_tokens: OnTokens | None,
     ) -> PartialOutput:
         parameters = VllmSamplingParams(
             max_tokens=sampling.max_tokens,
@@ -72,17 +78,18 @@ class VllmBackend:
             seed=seed,
             logprobs=0,
             detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.CUMULATIVE if on_tokens else RequestOutputKind.FINAL_ONLY,
         )
         prompt = {"prompt_token_ids": prompt_ids, "cache_salt": salt}
-        results = [result async for result in self._llm.generate(prompt, parameters, name)]
-        output = results[-1].outputs[0]
+        async for result in self._llm.generate(prompt, parameters, name):
+            output = result.outputs[0]
+            if on_tokens and not result.finished:
+                await on_tokens(output.token_ids)
         tokens = list(output.token_ids)
         logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)]
         spans = output.weight_versions or []
-        return PartialOutput(
-            tokens, logprobs, [int(span.version) for span in spans for _ in range(span.start, span.end)]
-        )
+        versions = [int(span.version) for span in spans for _ in range(span.start, span.end)]
+        return PartialOutput(tokens, logprobs, versions, cached_tokens=result.num_cached_tokens or 0)
 
     async def abort(self, names: list[str]) -> None:
         await self._llm.abort(names)

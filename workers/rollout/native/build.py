@@ -5,7 +5,7 @@ from concurrent.futures import Executor
 import torch
 from transformers import PreTrainedModel
 
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.loading import compile_layers, compute_type, convert
@@ -16,6 +16,7 @@ from workers.rollout.native.paged_attention import paged_attention
 from workers.rollout.native.runners import PagedRunner, Runner, SequentialRunner
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sizing import CacheSizer
+from workers.rollout.stop_strings import StopMatchers
 
 PAGE_SIZE = {"cuda": 64, "cpu": 16}
 
@@ -29,10 +30,12 @@ def build_native_engine(
     device_thread: Executor,
     float32_output_layer: bool = False,
     keeps_weights: bool = True,
+    tokenizer_of: ModelSettings | None = None,
 ) -> tuple[NativeEngine, Architecture]:
     """Builds an engine that owns `model`. It is the only unsharded copy on the device, so it is inspected here.
 
     Without `keeps_weights`, the engine has no weights until `load_weights`, and frees them again at every `sleep`.
+    Stop strings are matched with the tokenizer that `tokenizer_of` names, by default the one in the model's folder.
     """
     device = memory.device
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
@@ -44,7 +47,8 @@ def build_native_engine(
     if not keeps_weights:
         core.release_weights()
         memory.release()
-    return NativeEngine(core, sizer, device_thread, keeps_weights), architecture
+    stop_matchers = StopMatchers(tokenizer_of or ModelSettings(path=model.name_or_path))
+    return NativeEngine(core, sizer, device_thread, keeps_weights, stop_matchers), architecture
 
 
 def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_sequence: int, eager: bool) -> Runner:

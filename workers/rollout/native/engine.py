@@ -7,22 +7,32 @@ from concurrent.futures import Executor
 from rlcore.types import Completion, Request
 from workers.rollout.interface import Footprint, check_request
 from workers.rollout.native.core import EngineCore
+from workers.rollout.native.sequence import Sequence
 from workers.rollout.native.sizing import CacheSizer
+from workers.rollout.stop_strings import StopMatchers
 from workers.weight_sync.buckets import Bucket
 
 
 class NativeEngine:
     """A `RolloutEngine`. A control call takes its turn on the device's thread, between two steps."""
 
-    def __init__(self, core: EngineCore, sizer: CacheSizer, device_thread: Executor, keeps_weights: bool) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        sizer: CacheSizer,
+        device_thread: Executor,
+        keeps_weights: bool,
+        stop_matchers: StopMatchers,
+    ) -> None:
         self.core = core
         self._sizer = sizer
+        self._stop_matchers = stop_matchers
         self._device_thread = device_thread
         self.dtype = core.model.dtype
         self.notes = core.runner.notes
         self.footprint = Footprint(core.weights.nbytes, core.runner.token_bytes, keeps_weights)
         self._cache_bytes = 0
-        self._arrivals: list[Request] = []
+        self._arrivals: list[Sequence] = []
         self._results: dict[int, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
         self._awake = False
@@ -37,8 +47,8 @@ class NativeEngine:
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._sizer.longest_sequence, self._results)
+        self._arrivals.append(Sequence(request, self._stop_matchers.for_request(request.sampling)))
         result = self._results[request.id] = asyncio.get_running_loop().create_future()
-        self._arrivals.append(request)
         self._keep_stepping()
         return await result
 
@@ -97,8 +107,8 @@ class NativeEngine:
         self._arrivals = []
 
         def run() -> list[Completion]:
-            for request in arrivals:
-                self.core.add(request)
+            for sequence in arrivals:
+                self.core.scheduler.add(sequence)
             return work() or []
 
         for completion in await asyncio.wrap_future(self._device_thread.submit(run)):

@@ -5,14 +5,16 @@ import random
 import numpy as np
 
 from rlcore.types import Completion, FinishReason, Request
+from workers.rollout.stop_strings import StopMatcher
 
 
 class Sequence:
     """A request and its tokens so far. The cache holds all but the last token, which the next step feeds in."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, stop_matcher: StopMatcher | None = None) -> None:
         self.request = request
         self.sampling = request.sampling
+        self._stop_matcher = stop_matcher
         self.length = len(request.prompt_ids)
         self.pages: list[int] = []
         self._tokens = np.empty(self.length + self.sampling.max_tokens, np.int64)
@@ -37,7 +39,7 @@ class Sequence:
         self._logprobs.append(logprob)
         self._versions.append(weight_version)
         self.uniform = self._random.random()
-        if token in self.sampling.stop_ids:
+        if token in self.sampling.stop_ids or (self._stop_matcher and self._stop_matcher.read([token])):
             return "stop"
         return "length" if self.length == len(self._tokens) else None
 
