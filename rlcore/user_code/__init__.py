@@ -1,6 +1,6 @@
-"""Loads the user's reward files and plugins, and decides what the imports in them mean."""
+"""Loads the user's reward files, plugins and tools, and decides what the imports in them mean."""
 
-from rlcore.user_code.loading import describe, load_module
+from rlcore.user_code.loading import describe, import_module_near, load_module
 from rlcore.user_code.sources import source_files
 
-__all__ = ["describe", "load_module", "source_files"]
+__all__ = ["describe", "import_module_near", "load_module", "source_files"]

@@ -89,7 +89,7 @@ def _import_first_match(
         inner = name
     else:
         top_level, _, inner = name.partition(".")
-        packages = _meanings(top_level, importer)
+        packages = _meanings(top_level, inner, importer)
     found = []
     for package in packages:
         full_name = f"{package}.{inner}" if inner else package
@@ -119,10 +119,10 @@ def _lacking(module: ModuleType, names: Sequence[str]) -> list[str]:
     return [name for name in absent if f"{module.__name__}.{name}" not in sys.modules]
 
 
-def _meanings(top_level: str, importer: Mapping[str, Any]) -> list[str]:
+def _meanings(top_level: str, inner: str, importer: Mapping[str, Any]) -> list[str]:
     """The modules that a top-level name may stand for in the user's module, the likeliest first."""
     if top_level == "verl":
-        return ["verl"] if verl.is_installed() else verl.packages()
+        return ["verl"] if verl.is_installed() else verl.packages(inner)
     home = folders.home_folder(importer)
     neighbour = folders.find_in_folder(home, top_level) if home else None
     if home is None or neighbour is None:

@@ -3,6 +3,8 @@
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 
@@ -18,20 +20,42 @@ def load_module(location: str, kind: str, key: str) -> ModuleType:
     path = file_of_location(location)
     if package is None and (path is None or not path.is_file()):
         raise UserError(f"There is no {kind} at {path}. Correct {key}.")
-    importlib.invalidate_caches()  # the files may be newer than this process
-    try:
+    with _loading(kind, location if package is not None else path, path):
         if package is not None:
             module = _import_package(package)
         else:
             assert path is not None
             module = _run_file(path)
         check_verl_imports(location, module, kind)
+    return module
+
+
+def import_module_near(name: str, folders_to_try: Sequence[Path], kind: str) -> tuple[ModuleType, str]:
+    """Imports a dotted name from the first folder that has it, or else from the import path.
+
+    Also returns the module's location, for `source_files`.
+    """
+    for folder in folders_to_try:
+        place = folder.joinpath(*name.split("."))
+        files = [file for file in (place / "__init__.py", place.with_suffix(".py")) if file.is_file()]
+        if files and name.partition(".")[0] != "verl":
+            with _loading(kind, files[0], files[0]):
+                hooks.register(str(folder))
+                module = hooks.import_for_user(name, importer={"__file__": str(folder / "importer.py")})
+                check_verl_imports(str(files[0]), module, kind)
+            return module, str(files[0])
+    return load_module(f"pkg://{name}", kind, key=name), f"pkg://{name}"
+
+
+@contextmanager
+def _loading(kind: str, shown: object, file: Path | None) -> Iterator[None]:
+    importlib.invalidate_caches()  # the files may be newer than this process
+    try:
+        yield
     except UserError:
         raise
     except BaseException as error:  # the user's file can raise anything, or call sys.exit
-        shown = location if package is not None else path
-        raise UserError(f"The {kind} {shown} does not load: {describe(error, str(path))}") from error
-    return module
+        raise UserError(f"The {kind} {shown} does not load: {describe(error, str(file))}") from error
 
 
 def describe(error: BaseException, file: str | None = None) -> str:

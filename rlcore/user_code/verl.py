@@ -14,6 +14,21 @@ from rlcore.user_code import folders
 STAND_IN = "rlcore.rewards.verl_api"
 CHECKOUT = "verl_checkout"  # the name under which the files of a checkout are imported
 _STAND_IN_FOLDER = Path(__file__).parents[1] / "rewards" / "verl_api"
+# These connect a tool or an agent loop to the trainer, and a checkout's own would connect it to verl's.
+_TRAINER_INTERFACES = (
+    "experimental.agent_loop",
+    "experimental.agent_loop.agent_loop",
+    "experimental.agent_loop.tool_agent_loop",
+    "experimental.agent_loop.tool_parser",
+    "tools.base_tool",
+    "tools.function_tool",
+    "tools.schemas",
+    "tools.tool_registry",
+    "tools.utils.tool_registry",
+    "utils.profiler",
+    "utils.rollout_trace",
+    "workers.rollout.replica",
+)
 
 
 class MissingVerlImport(ModuleNotFoundError):
@@ -24,9 +39,10 @@ class MissingVerlImport(ModuleNotFoundError):
         files = (_STAND_IN_FOLDER / "utils" / "reward_score").iterdir()
         provided = sorted(file.stem for file in files if not file.name.startswith("_"))
         self.remedy = (
-            "verl is not installed, and rlcore stands in only for these parts of verl.utils.reward_score: "
+            "verl is not installed, and rlcore stands in only for the base classes of tools and agent loops, "
+            "and for these parts of verl.utils.reward_score: "
             f"default_compute_score, {', '.join(provided)}.\n"
-            "Remove the import if the reward does not need it. Otherwise copy that code into a file beside yours and "
+            "Remove the import if your code does not need it. Otherwise copy that code into a file beside yours and "
             "import it from there, put the checkout that has it on PYTHONPATH, or install verl. "
             "rlcore.plugins registers estimators and losses."
         )
@@ -54,9 +70,15 @@ def _can_be_imported(origin: str) -> bool:
     return True
 
 
-def packages() -> list[str]:
-    """The packages to import from in place of a verl that is not installed, the preferred one first."""
-    return [CHECKOUT, STAND_IN] if find_checkout() else [STAND_IN]
+def packages(module: str = "") -> list[str]:
+    """The packages to import `verl.MODULE` from where verl is not installed, the preferred one first."""
+    return [CHECKOUT, STAND_IN] if module not in _TRAINER_INTERFACES and find_checkout() else [STAND_IN]
+
+
+def imported_copies(module: str) -> list[ModuleType]:
+    """Those of the installed `verl.MODULE` and its stand-in that have been imported."""
+    names = [f"verl.{module}", f"{STAND_IN}.{module}"]
+    return [sys.modules[name] for name in names if name in sys.modules]
 
 
 def find_checkout(near: Sequence[Path] = ()) -> Path | None:
