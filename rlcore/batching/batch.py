@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import Self
 
@@ -23,12 +24,15 @@ def offsets_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
 
 
-def starts_new_prompt(prompts: Sequence[Sequence[int]], groups: Sequence[int]) -> list[bool]:
-    """For each row, whether it computes its own prompt instead of sharing that of the row before.
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """The length of the longest common prefix of `first` [n] and `second` [m]."""
+    shortest = min(len(first), len(second))
+    differences = np.flatnonzero(first[:shortest] != second[:shortest])
+    return int(differences[0]) if len(differences) else shortest
 
-    Two groups never share one, even if their prompts are equal. Each row that shares a prompt takes a copy of its
-    keys, and the memory plan allows for one group's worth of copies.
-    """
+
+def starts_new_prompt(prompts: Sequence[Sequence[int]], groups: Sequence[int]) -> list[bool]:
+    """For each row, whether its prompt or its group differs from that of the row before."""
     keys = list(zip(groups, prompts, strict=True))
     return [row == 0 or keys[row] != keys[row - 1] for row in range(len(keys))]
 
@@ -38,13 +42,12 @@ class Batch:
     """Rows of prompt and response, laid end to end.
 
     Three things relate rows, and each is kept apart. An episode is a run of neighbouring rows that has one reward.
-    A group is the episodes whose rewards are compared. Within it, neighbouring rows with one prompt share it.
+    A group is the episodes whose rewards are compared. A prefix that its rows share is computed once.
     """
 
     token_ids: Tensor  # [tokens], each row's prompt and then its response
     offsets: Tensor  # [rows + 1], into token_ids
     prompt_lengths: Tensor  # [rows]
-    prompt_numbers: Tensor  # [rows]; rows with the same number have the same prompt
     starts_episode: Tensor  # [rows], true for the first row of each episode
     groups: Tensor  # [rows]
     loss_mask: Tensor  # [response tokens], true where a token is trained on
@@ -60,7 +63,6 @@ class Batch:
             token_ids=torch.from_numpy(np.fromiter(chain.from_iterable(chain(*rows)), np.int64)),
             offsets=offsets_of(torch.tensor([len(p) + len(r) for p, r in rows], dtype=torch.long)),
             prompt_lengths=torch.tensor([len(prompt) for prompt in prompts], dtype=torch.long),
-            prompt_numbers=torch.tensor(starts_new_prompt(prompts, groups), dtype=torch.long).cumsum(0),
             starts_episode=torch.ones(len(rows), dtype=torch.bool),
             groups=torch.tensor(groups, dtype=torch.long),
             loss_mask=torch.ones(sum(map(len, responses)), dtype=torch.bool),
@@ -93,6 +95,21 @@ class Batch:
     def response_lengths(self) -> Tensor:
         """[rows]"""
         return self.offsets.diff() - self.prompt_lengths
+
+    @cached_property
+    def repeated_lengths(self) -> Tensor:
+        """How many tokens at the start of each row's prompt the row before has too: [rows].
+
+        It is 0 for a group's first row, even if two groups have one prompt. Each row takes a copy of the keys that it
+        shares, and the memory plan allows for one group's worth of copies.
+        """
+        rows = np.split(self.token_ids.numpy(), self.offsets[1:-1].tolist())
+        groups = self.groups.tolist()
+        lengths = [
+            common_length(rows[row][:length], rows[row - 1]) if row and groups[row] == groups[row - 1] else 0
+            for row, length in enumerate(self.prompt_lengths.tolist())
+        ]
+        return torch.tensor(lengths, dtype=torch.long)
 
     @property
     def episode_count(self) -> int:
@@ -146,7 +163,6 @@ class Batch:
             token_ids=self.token_ids[spans(self.offsets[index], lengths)],
             offsets=offsets_of(lengths),
             prompt_lengths=self.prompt_lengths[index],
-            prompt_numbers=self.prompt_numbers[index],
             starts_episode=self.starts_episode[index],
             groups=self.groups[index],
             loss_mask=self.loss_mask[response_tokens],

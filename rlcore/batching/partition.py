@@ -1,7 +1,8 @@
 """Splits a batch into ranges of adjacent rows by token count, for ranks and for micro-batches.
 
-An episode is never split, since a loss may look at all of its tokens. A prompt that adjacent rows share counts once in
-a range. Rows keep their order, so groups stay together and the results of the parts can simply be concatenated.
+An episode is never split, since a loss may look at all of its tokens. The part of a prompt that repeats the row
+before it counts once in a range, so a range never packs into more tokens than it counts. Rows keep their order, so
+groups stay together and the results of the parts can simply be concatenated.
 """
 
 from bisect import bisect_left
@@ -15,8 +16,7 @@ Split = Callable[[Batch, int], list[range]]  # from a batch and a token budget t
 
 def split_by_budget(batch: Batch, budget: int) -> list[range]:
     """Returns the fewest ranges of at most `budget` tokens. An episode over the budget gets a range of its own."""
-    follows_same_prompt = batch.prompt_numbers == batch.prompt_numbers.roll(1)
-    shared_tokens = batch.prompt_lengths * follows_same_prompt
+    shared_tokens = batch.repeated_lengths
     bounds = batch.episode_offsets
     first_rows = bounds[:-1]
     tokens_after_previous = offsets_of(batch.offsets.diff() - shared_tokens)[bounds].diff()

@@ -1,11 +1,12 @@
 import random
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import pytest
 import torch
 
 from rlcore.batching.batch import Batch
-from rlcore.batching.packing import SHORTEST_SHARED_PREFIX, pack, pack_prompts
+from rlcore.batching.packing import SHORTEST_SHARED_PREFIX, pack
 from rlcore.batching.partition import split_by_budget, split_evenly, split_padded
 
 
@@ -58,12 +59,7 @@ def test_what_all_prompts_open_with_is_in_the_row_once(seed):
     prompts, responses = [distinct[g] for g in groups], [rng.choices(range(9), k=rng.randint(1, 3)) for _ in groups]
     packed = pack(Batch.from_rows(prompts, responses, groups))
     assert_each_label_sees_its_own_history(packed, prompts, responses)
-
-    row, places = pack_prompts([torch.tensor(prompt) for prompt in distinct])
-    seen = seen_by_each_place(row)
-    assert [seen[place] for place in places] == [p[: i + 1] for p in distinct for i in range(len(p))]
     assert [t for t in packed.token_ids.tolist() if t >= 100] == opening
-    assert [t for t in row.token_ids.tolist() if t >= 100] == opening
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -112,7 +108,49 @@ def test_padded_runs_stay_within_the_budget_with_their_padding():
         assert all(len(run) * lengths[run[-1]] <= budget for run in runs if len(run) > 1)
 
 
-def test_a_prompt_is_shared_only_by_neighbouring_rows_of_one_group_that_have_it():
+def test_a_short_prompt_is_shared_only_within_a_group():
     prompts = [[1, 2], [1, 2], [3, 4], [3, 4], [3, 4]]
     batch = Batch.from_rows(prompts, [[10 + row] for row in range(5)], groups=[0, 0, 0, 1, 1])
     assert pack(batch).token_ids.tolist() == [1, 2, 3, 4, 3, 4]
+
+
+def episodes_that_drop_their_thinking(rng, groups, episodes, turns, prompt_length=30, words=10**6):
+    """Each turn thinks for 5 tokens and answers in 3. The next prompt has the answer alone, and 4 tokens of a tool."""
+    prompts, responses = [], []
+    for _ in range(groups):
+        first_prompt = rng.choices(range(words), k=prompt_length)
+        for _ in range(episodes):
+            history = first_prompt
+            for _ in range(turns):
+                prompts.append(history)
+                responses.append(rng.choices(range(words), k=8))
+                history = history + responses[-1][5:] + rng.choices(range(words), k=4)
+    rows = torch.arange(len(prompts))
+    batch = Batch.from_rows(prompts, responses, (rows // (episodes * turns)).tolist())
+    return replace(batch, starts_episode=rows % turns == 0), prompts, responses
+
+
+def test_the_history_that_an_episodes_rows_repeat_is_packed_and_counted_once():
+    batch, prompts, responses = episodes_that_drop_their_thinking(random.Random(0), groups=2, episodes=4, turns=8)
+    packed = pack(batch)
+    assert_each_label_sees_its_own_history(packed, prompts, responses)
+    assert len(batch.token_ids) == 4000
+    assert len(packed.token_ids) == 2 * (30 + 4 * (8 * 7 + 7 * 7))
+    group_tokens = 30 + 4 * (8 * 8 + 7 * 7)  # a budget counts each response's last token too
+    assert split_by_budget(batch, group_tokens) == [range(32), range(32, 64)]
+    assert split_by_budget(batch, group_tokens - 1)[0] == range(24)
+
+
+@pytest.mark.parametrize("words", [2, 100])
+@pytest.mark.parametrize("seed", range(15))
+def test_micro_batches_of_long_episodes_keep_to_the_tokens_and_key_copies_of_the_memory_plan(seed, words):
+    rng = random.Random(seed)
+    group_size, turns, budget = rng.randint(1, 4), rng.randint(1, 8), rng.randint(200, 600)
+    batch, prompts, responses = episodes_that_drop_their_thinking(rng, 3, group_size, turns, rng.randint(1, 80), words)
+    for run in split_by_budget(batch, budget):
+        packed = pack(batch.select(run))
+        assert_each_label_sees_its_own_history(packed, prompts[run.start : run.stop], responses[run.start : run.stop])
+        assert len(packed.token_ids) <= budget and run.start % turns == 0
+        parts = list(packed.segments.parts())
+        assert max(sum(part.key_lengths) for part in parts) <= (group_size + 1) * budget
+        assert [length for part in parts for length in part.query_lengths] == packed.segments.query_lengths

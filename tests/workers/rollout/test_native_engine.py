@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rlcore.batching.packing import SHORTEST_SHARED_PREFIX
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.types import Request, SamplingParams
 from tests.support import plain
@@ -15,7 +14,6 @@ from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, ope
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
-from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.build import build_native_engine
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.limits import Limits
@@ -86,33 +84,33 @@ def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, archit
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
 def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(model_path, architecture, device):
     path = model_path(architecture)
-    requests = requests_of(SamplingParams(4), (1, 2, 20), shared_prefix=range(3, 6 + SHORTEST_SHARED_PREFIX))
+    requests = requests_of(SamplingParams(4), (1, 2, 20), shared_prefix=range(3, 22))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))
 
 
 def record_prefill_passes(monkeypatch):
-    """Returns a list that gets the numbers of queries and of keys of each layer of each prefill pass."""
+    """Returns a list that gets the numbers of queries and of keys of each prefill pass."""
     sizes = []
-    attend = PackedAttention.__call__
+    prefill = PagedRunner.prefill
 
-    def recording(attention, call):
-        sizes.append((len(call.query), len(call.key)))
-        return attend(attention, call)
+    def recording(runner, prefills, keys_at_once):
+        sizes.append((sum(len(each.token_ids) for each in prefills), sum(len(each.slots) for each in prefills)))
+        prefill(runner, prefills, keys_at_once)
 
-    monkeypatch.setattr(PackedAttention, "__call__", recording)
+    monkeypatch.setattr(PagedRunner, "prefill", recording)
     return sizes
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
 def test_chunked_prefills_keep_to_the_budget_and_change_no_sample(model_path, architecture, device, monkeypatch):
-    """The first two prompts share a pass and a prefix. The others end in chunks of 40, 1 and 19 tokens."""
+    """All prompts share 16 tokens, and the first two a pass. The others end in chunks of 40, 1 and 3 tokens."""
     path = model_path(architecture)
     engine = build(path, device, max_num_batched_tokens=40)
     sizes = record_prefill_passes(monkeypatch)
-    requests = requests_of(SamplingParams(2), (2, 3, 25, 26, 84), shared_prefix=range(3, 3 + SHORTEST_SHARED_PREFIX))
+    requests = requests_of(SamplingParams(2), (2, 3, 41, 42, 84), shared_prefix=range(3, 19))
     assert_plain(open_plain(path), requests, asyncio.run(answers(engine, requests)))
-    assert sizes[::2] == [(19, 19), (40, 40), (40, 40), (1, 41), (40, 40), (40, 80), (19, 99)]
+    assert sizes == [(19, 35), (40, 56), (40, 56), (1, 57), (40, 56), (40, 96), (3, 99)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -249,7 +247,7 @@ def test_a_grown_cache_comes_back_no_larger_than_its_new_limit(model_path):
 
 
 def test_no_new_request_reads_a_prefill_of_the_old_weights(model_path):
-    """The second request waits, with its prompt prefilled already, while the weights change."""
+    """The second request waits, with its prompt in the prefix cache, while the weights change."""
     requests, new_model = requests_of(SamplingParams(30), [80], samples=2), make_model(seed=1)
 
     async def scenario(engine):

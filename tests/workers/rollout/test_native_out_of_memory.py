@@ -135,7 +135,7 @@ def test_failures_at_random_moments_change_no_sample(model_path, monkeypatch, ca
         return len(shrinks(caplog)) < 3 and engine.core.scheduler.running > 1 and rng.random() < 0.1
 
     first_layer = engine.core.model.model.layers[0]
-    places = [(first_layer, "forward"), (LayerCache, "store"), (LayerCache, "copy_pages"), (Sampler, "__call__")]
+    places = [(first_layer, "forward"), (LayerCache, "store"), (LayerCache, "copy_slots"), (Sampler, "__call__")]
     failures = [inject(monkeypatch, owner, name, fails) for owner, name in places]
     assert_answers_are_plain(engine, path)
     assert len(shrinks(caplog)) == sum(map(len, failures)) > 0

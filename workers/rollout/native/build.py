@@ -38,7 +38,8 @@ def build_native_engine(
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
     runner = _build_runner(model, architecture, longest_sequence, settings.enforce_eager)
-    scheduler = Scheduler(Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens))
+    limits = Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens)
+    scheduler = Scheduler(limits, caches_prefixes=architecture.packs)
     sizer = CacheSizer(memory, runner.token_bytes, PAGE_SIZE[device.type], longest_sequence, settings.max_num_seqs)
     core = EngineCore(model, architecture.logits, runner, scheduler, sizer)
     if not keeps_weights:
@@ -49,7 +50,7 @@ def build_native_engine(
 
 def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_sequence: int, eager: bool) -> Runner:
     if not architecture.packs:
-        # With no prefill to share, the pages only count tokens.
+        # With no prefix cache, the pages only count tokens.
         return SequentialRunner(model, architecture.cache_width * model.dtype.itemsize)
     page_size = PAGE_SIZE[model.device.type]
     if model.device.type == "cpu":

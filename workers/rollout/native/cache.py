@@ -41,8 +41,7 @@ class LayerCache:
         """Copies out the keys and the values at `slots` [tokens], each [tokens, kv heads, dim]."""
         return self.keys.index_select(0, slots), self.values.index_select(0, slots)
 
-    def copy_pages(self, sources: Tensor, targets: Tensor) -> None:
-        """Copies each page in `sources` [copies] to the page in `targets` [copies]."""
+    def copy_slots(self, sources: Tensor, targets: Tensor) -> None:
+        """Copies the token in each slot of `sources` [tokens] to the slot in `targets` [tokens]."""
         for tensor in (self.keys, self.values):
-            pages = tensor.unflatten(0, (-1, self.page_size))
-            pages.index_copy_(0, targets, pages.index_select(0, sources))
+            tensor.index_copy_(0, targets, tensor.index_select(0, sources))

@@ -39,6 +39,7 @@ class EngineCore:
         self.limits = scheduler.limits
         self.weights = EngineWeights(model)
         self.out_of_memory_errors = 0
+        self.prefilled_tokens = 0  # so far. A prompt's last token is not among them, since decoding feeds it in
         self._transform = transform
         self._sizer = sizer
         self._device = model.device
@@ -78,13 +79,14 @@ class EngineCore:
         self._shrink_until_it_fits(self._ensure_cache)
 
     def free_cache(self) -> None:
-        """Frees the KV cache. Every running sequence goes back to the queue, and will be prefilled again."""
+        """Frees the KV cache and its prefixes. Every running sequence goes back to the queue, to be prefilled again."""
         self.scheduler.replace_pool(PagePool(0, self._sizer.page_size))
         self.runner.allocate(0)
         self._has_cache = False
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
-        self.scheduler.drop_shared_prefill()
+        """Running sequences go on with the keys that they have, but no other sequence gets any of the old ones."""
+        self.scheduler.drop_prefixes()
         self.weights.load(buckets)
         self._weight_version = version
 
@@ -99,7 +101,7 @@ class EngineCore:
         self._stage = ("cache allocation", 0)
         pages = min(self._planned_pages, self.limits.cache_pages or self._planned_pages)
         self.runner.allocate(pages)
-        self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size))
+        self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size, self._sizer.soft_limit))
         self._has_cache = True
 
     def _run_step(self) -> list[_SampledToken]:
@@ -120,10 +122,11 @@ class EngineCore:
         for prefills in step.prefill_passes:
             heartbeat.beat()  # A long prompt may take many passes.
             self._stage = ("prefill", sum(len(prefill.token_ids) for prefill in prefills))
-            self.runner.prefill(prefills)
+            self.runner.prefill(prefills, keys_at_once=self.limits.prefill_tokens)
+        self.prefilled_tokens += step.prefill_tokens
 
         self._stage = ("decoding", len(sequences))
-        hidden = self.runner.decode(sequences, step.copies)
+        hidden = self.runner.decode(sequences, step.copied_slots())
 
         self._stage = ("sampling", rows)
         sampled = [sample(self._logits(part)) for sample, part in zip(samplers, hidden.split(rows), strict=True)]

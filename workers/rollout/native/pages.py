@@ -1,37 +1,163 @@
-"""Allocates the pages of the KV cache, and counts the references to each."""
+"""Allocates the pages of the KV cache, and remembers which tokens they hold so that later requests can reuse them."""
 
+from bisect import bisect_left, insort
+from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
 
 # Rows that only pad a CUDA graph's batch write here. It is never handed out.
 SCRATCH_PAGE = 0
 
+_TOKEN_BYTES = np.dtype(np.int64).itemsize
+
+
+@dataclass(frozen=True)
+class CachedPrefix:
+    """Where the first `length` tokens of a sequence already are in the cache."""
+
+    length: int
+    full_pages: list[int]  # to be shared
+    partial_page: int | None  # begins with the remaining tokens. They must be copied, since other tokens may follow
+
+
+@dataclass(slots=True)
+class _Node:
+    """A page in the prefix tree. The pages that may follow it are keyed by the bytes of their token ids."""
+
+    page: int
+    children: dict[bytes, "_Node"] = field(default_factory=dict)
+    sorted_keys: list[bytes] = field(default_factory=list)
+
+    def closest_child(self, key: bytes) -> tuple[int, "_Node | None"]:
+        """The child that has the longest common prefix with `key`, after that prefix's length in tokens."""
+        index = bisect_left(self.sorted_keys, key)
+        best: tuple[int, _Node | None] = (0, None)
+        for neighbour in self.sorted_keys[max(index - 1, 0) : index + 1]:
+            length = _common_tokens(key, neighbour)
+            if length > best[0]:
+                best = (length, self.children[neighbour])
+        return best
+
 
 class PagePool:
-    def __init__(self, pages: int, page_size: int) -> None:
+    """A page is in use, idle or empty. An idle page is in the prefix tree, but no sequence refers to it.
+
+    Idle pages count as free, and the least recently used is evicted first. A page in the tree may still be appended
+    to by the sequence that took it, so only full pages are shared.
+    """
+
+    def __init__(self, pages: int, page_size: int, soft_limit: int | None = None) -> None:
+        """Beyond `soft_limit` pages and twice the most ever in use, it evicts rather than touch a new page."""
         self.page_size = page_size
-        self.high_water_mark = 0  # one more than the highest page that has been allocated
+        self.high_water_mark = SCRATCH_PAGE + 1  # no page from here on has been used, so a CPU need not allocate it
+        self._pages = pages
+        self._soft_limit = pages if soft_limit is None else min(soft_limit, pages)
         self._reference_counts = [0] * pages
-        self._free = list(range(pages - 1, SCRATCH_PAGE, -1))  # lowest first, so a CPU's cache stays small
+        self._empty: list[int] = []  # below the high-water mark
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._root = _Node(SCRATCH_PAGE)
+        self._places: dict[int, tuple[_Node, bytes]] = {}  # the parent and the key of each page in the tree
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return max(self._pages - self.high_water_mark, 0) + len(self._empty) + len(self._idle)
+
+    def is_idle(self, page: int) -> bool:
+        return page in self._idle
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
     def take(self, count: int) -> list[int]:
-        pages = [self._free.pop() for _ in range(count)]
-        self.high_water_mark = max(self.high_water_mark, max(pages, default=0) + 1)
-        return self.share(pages)
+        """Hands out `count` pages to write to. At least as many must be free."""
+        in_use = self._pages - self.free + count
+        self._soft_limit = min(max(self._soft_limit, 2 * in_use), self._pages)
+        return self.share([self._take_one() for _ in range(count)])
 
     def share(self, pages: list[int]) -> list[int]:
         for page in pages:
             self._reference_counts[page] += 1
+            self._idle.pop(page, None)
         return list(pages)
 
-    def release(self, pages: Iterable[int]) -> None:
-        for page in pages:
+    def release(self, pages: list[int]) -> None:
+        """Drops a reference to each page. The last ones are evicted first, since they are useless without the rest."""
+        for page in reversed(pages):
             self._reference_counts[page] -= 1
-            if not self._reference_counts[page]:
-                self._free.append(page)
+            if self._reference_counts[page]:
+                continue
+            if page in self._places:
+                self._idle[page] = None
+            else:
+                self._empty.append(page)
+
+    def find(self, token_ids: np.ndarray) -> CachedPrefix:
+        """The longest prefix of `token_ids` [tokens] that the cache holds."""
+        node = self._root
+        full_pages: list[int] = []
+        for key in self._keys(token_ids):
+            child = node.children.get(key)
+            if child is None or len(key) < self.page_size * _TOKEN_BYTES:
+                length, child = node.closest_child(key)
+                return CachedPrefix(len(full_pages) * self.page_size + length, full_pages, child and child.page)
+            full_pages.append(child.page)
+            node = child
+        return CachedPrefix(len(token_ids), full_pages, None)
+
+    def remember(self, token_ids: np.ndarray, pages: list[int]) -> list[int]:
+        """Records that `pages`, which are in use, hold `token_ids` [tokens].
+
+        Where another page has the same tokens already, the tree keeps that one. Returns the pages that it has.
+        """
+        node = self._root
+        kept = []
+        for key, page in zip(self._keys(token_ids), pages, strict=False):
+            child = node.children.get(key)
+            if child is None:
+                self._forget(page)  # It may be in the tree with fewer tokens.
+                child = node.children[key] = _Node(page)
+                insort(node.sorted_keys, key)
+                self._places[page] = (node, key)
+            kept.append(child.page)
+            node = child
+        return kept
+
+    def forget_all(self) -> None:
+        """Empties the prefix tree. Pages that are in use stay with their sequences."""
+        self._empty += self._idle
+        self._idle.clear()
+        self._places.clear()
+        self._root = _Node(SCRATCH_PAGE)
+
+    def _take_one(self) -> int:
+        if self._empty:
+            return self._empty.pop()
+        if self.high_water_mark < self._soft_limit:
+            self.high_water_mark += 1
+            return self.high_water_mark - 1
+        page, _ = self._idle.popitem(last=False)
+        self._forget(page)
+        return page
+
+    def _forget(self, page: int) -> None:
+        """Takes a page out of the tree. Any pages below it can no longer be found, and are evicted in their turn."""
+        if page in self._places:
+            parent, key = self._places.pop(page)
+            del parent.children[key]
+            del parent.sorted_keys[bisect_left(parent.sorted_keys, key)]
+
+    def _keys(self, token_ids: np.ndarray) -> Iterable[bytes]:
+        """The bytes of each page's share of `token_ids` [tokens]."""
+        data = token_ids.astype(np.int64, copy=False).tobytes()
+        size = self.page_size * _TOKEN_BYTES
+        return (data[start : start + size] for start in range(0, len(data), size))
+
+
+def _common_tokens(first: bytes, second: bytes) -> int:
+    """How many tokens two keys begin with alike."""
+    size = min(len(first), len(second))
+    differing_bits = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
+    bytes_from_first_difference = -(-differing_bits.bit_length() // 8)
+    return (size - bytes_from_first_difference) // _TOKEN_BYTES

@@ -32,11 +32,14 @@ class Runner(Protocol):
     def reserve(self, pages: int) -> None:
         """Makes sure that the cache's first `pages` pages exist."""
 
-    def prefill(self, prefills: list[Prefill]) -> None:
-        """Runs one prefill pass, which writes to the cache."""
+    def prefill(self, prefills: list[Prefill], keys_at_once: int) -> None:
+        """Runs one prefill pass, which writes to the cache, and reads about `keys_at_once` of its keys at a time."""
 
-    def decode(self, sequences: list[Sequence], copies: list[tuple[int, int]]) -> Tensor:
-        """Copies pages (from, to), then feeds in each sequence's last token. Returns [sequences, hidden]."""
+    def decode(self, sequences: list[Sequence], copies: np.ndarray) -> Tensor:
+        """Feeds in each sequence's last token, and returns [sequences, hidden].
+
+        First it copies tokens within the cache. `copies` [2, tokens] has the slots that they come from and go to.
+        """
 
 
 class PagedRunner:
@@ -85,8 +88,8 @@ class PagedRunner:
             for cache in self._caches:
                 cache.grow(self.allocated_pages)
 
-    def prefill(self, prefills: list[Prefill]) -> None:
-        row = PrefillPass(prefills, self._page_size, self._device)
+    def prefill(self, prefills: list[Prefill], keys_at_once: int) -> None:
+        row = PrefillPass(prefills, keys_at_once, self._device)
         caches = iter(self._caches)
 
         def attend(call: AttentionCall) -> Tensor:
@@ -94,11 +97,11 @@ class PagedRunner:
 
         run_body(self._model, row.token_ids, position_ids=row.positions[None], use_cache=False, attend=attend)
 
-    def decode(self, sequences: list[Sequence], copies: list[tuple[int, int]]) -> Tensor:
-        if copies:
-            sources, targets = torch.tensor(copies, device=self._device).unbind(1)
+    def decode(self, sequences: list[Sequence], copies: np.ndarray) -> Tensor:
+        if copies.size:
+            sources, targets = torch.from_numpy(copies).to(self._device).unbind()
             for cache in self._caches:
-                cache.copy_pages(sources, targets)
+                cache.copy_slots(sources, targets)
         table = np.zeros((len(sequences), max(len(s.pages) for s in sequences)), np.int64)
         for row, sequence in zip(table, sequences, strict=True):
             row[: len(sequence.pages)] = sequence.pages
@@ -127,7 +130,7 @@ class PagedRunner:
 
 
 class SequentialRunner:
-    """For a model that cannot be paged: one pass for each sequence, with the model's own cache.
+    """For a model that cannot be paged: one pass for each sequence, with the model's own cache, and no prefix cache.
 
     Prefills are not chunked. Some of these models, such as Mamba, give wrong results without an error when they get
     several tokens on top of a cache, and LongRoPE picks its frequencies by the last position of a pass.
@@ -153,10 +156,10 @@ class SequentialRunner:
     def reserve(self, pages: int) -> None:
         self.allocated_pages = pages
 
-    def prefill(self, prefills: list[Prefill]) -> None:
+    def prefill(self, prefills: list[Prefill], keys_at_once: int) -> None:
         """Does nothing, because `decode` feeds in all the tokens that a sequence's own cache lacks."""
 
-    def decode(self, sequences: list[Sequence], copies: list[tuple[int, int]]) -> Tensor:
+    def decode(self, sequences: list[Sequence], copies: np.ndarray) -> Tensor:
         self._caches = {s: self._caches.get(s, (0, {})) for s in sequences}
         return torch.stack([self._advance(sequence) for sequence in sequences])
 
