@@ -204,6 +204,24 @@ def test_a_sequence_level_ratio_spans_the_rows_of_its_episode(learn, model_path)
     torch.testing.assert_close(got, plain_gradient(model, aggregate("token-mean", losses)), atol=2e-5, rtol=2e-4)
 
 
+def test_episodes_that_rewrite_their_history(learn, model_path):
+    """Each row's prompt repeats the row before but for its first two sampled tokens, as when thinking is dropped."""
+    model = open_plain(model_path())
+    episodes = build_episodes(model)
+    for episode in episodes:
+        for number, row in enumerate(episode.rows[1:], 1):
+            before = episode.rows[number - 1]
+            prompt = before.prompt_ids + before.response_ids[2:] + [9]
+            logprobs = plain.logprobs(model, prompt, row.response_ids) * torch.tensor(row.loss_mask)
+            episode.rows[number] = replace(row, prompt_ids=prompt, logprobs=logprobs.tolist())
+    losses = [
+        -torch.tensor(advantages) * trained_logprobs(model, episode)
+        for episode, advantages in zip(episodes, plain_advantages("rloo", episodes, None), strict=True)
+    ]
+    got = learn(episodes, "algorithm.adv_estimator=rloo")
+    torch.testing.assert_close(got, plain_gradient(model, aggregate("token-mean", losses)), atol=2e-5, rtol=2e-4)
+
+
 def test_masking_truncated_episodes_keeps_the_other_masks(learn, model_path):
     model = open_plain(model_path())
     episodes = build_episodes(model)

@@ -19,7 +19,7 @@ class Prefill:
 
     @property
     def start(self) -> int:
-        """The position of the first token. Those before it are cached, or are written by this pass or an earlier one."""
+        """The position of the first token. Those before it are cached, or this pass or an earlier one writes them."""
         return len(self.slots) - len(self.token_ids)
 
 
