@@ -30,14 +30,14 @@ class _Node:
     children: dict[bytes, "_Node"] = field(default_factory=dict)
     sorted_keys: list[bytes] = field(default_factory=list)
 
-    def closest_child(self, key: bytes) -> tuple[int, "_Node | None"]:
-        """The child that has the longest common prefix with `key`, after that prefix's length in tokens."""
+    def closest_page(self, key: bytes) -> tuple[int, int | None]:
+        """The most tokens that a child begins with as `key` does, and that child's page if there are any."""
         index = bisect_left(self.sorted_keys, key)
-        best: tuple[int, _Node | None] = (0, None)
+        best: tuple[int, int | None] = (0, None)
         for neighbour in self.sorted_keys[max(index - 1, 0) : index + 1]:
             length = _common_tokens(key, neighbour)
             if length > best[0]:
-                best = (length, self.children[neighbour])
+                best = (length, self.children[neighbour].page)
         return best
 
 
@@ -100,8 +100,8 @@ class PagePool:
         for key in self._keys(token_ids):
             child = node.children.get(key)
             if child is None or len(key) < self.page_size * _TOKEN_BYTES:
-                length, child = node.closest_child(key)
-                return CachedPrefix(len(full_pages) * self.page_size + length, full_pages, child and child.page)
+                length, page = node.closest_page(key)
+                return CachedPrefix(len(full_pages) * self.page_size + length, full_pages, page)
             full_pages.append(child.page)
             node = child
         return CachedPrefix(len(token_ids), full_pages, None)
