@@ -32,6 +32,11 @@ def training_rows(turns: Sequence[Turn]) -> list[TrainingRow]:
     return rows
 
 
+def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))
+
+
 def _length(row: TrainingRow) -> int:
     return len(row.prompt_ids) + len(row.response_ids)
 

@@ -15,6 +15,8 @@ from rlcore.errors import UserError
 FinishReason = Literal["stop", "length", "abort"]
 Metrics = dict[str, float]
 History = list[tuple[int, Metrics]]  # by step
+SINGLE_TURN = "single_turn_agent"
+TOOL_AGENT = "tool_agent"
 
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 1000  # characters
@@ -32,6 +34,7 @@ class Task:
     messages: list[dict[str, Any]] = field(default_factory=list)  # for a reward model, which has its own template
     index: int = 0  # the row's number among all rows of the data files, from 0, before any are dropped
     columns: dict[str, Any] = field(default_factory=dict)  # the row's own columns, with its prompt under "prompt"
+    agent: str = SINGLE_TURN  # the name of the rollout function that makes its episodes
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,7 @@ class Response:
     cut_off: bool = False
     columns: dict[str, Any] = field(default_factory=dict)  # as in `Task`
     starts_in_thinking: bool = False  # the prompt ends inside a `<think>` block, which the response continues
+    last_turn: "Response | None" = None  # of an episode of several turns: what the policy wrote last, and nothing else
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,23 @@ class TrainingRow:
 
 
 @dataclass(frozen=True)
+class AgentRecord:
+    """What happened in an episode of a tool loop or an agent, beside its tokens."""
+
+    messages: list[dict[str, Any]] = field(default_factory=list)  # the conversation, as of the policy's last turn
+    calls: int = 0  # the tool calls that the policy wrote, valid or not
+    invalid_calls: int = 0  # those that could not be parsed, named no tool or had wrong arguments
+    tool_errors: int = 0  # those whose tool raised an error
+    tool_timeouts: int = 0
+    tool_seconds: float = 0.0  # the episode's time outside the engines
+    generation_seconds: float = 0.0
+    reward_info: dict[str, Any] = field(default_factory=dict)  # the reward function gets it in `extra_info`
+    environment_reward: float | None = None  # it is added to the reward function's score
+    retried: bool = False  # the first attempt crashed or was late
+    failed: bool = False  # and so did the second
+
+
+@dataclass(frozen=True)
 class Episode:
     """One attempt at a task: one or more training rows, and one reward for them all.
 
@@ -140,14 +161,20 @@ class Episode:
     task: Task
     rows: list[TrainingRow]
     finish_reason: FinishReason  # of the last turn
-    num_turns: int = 1  # how often the policy was sampled
+    num_turns: int = 2  # as verl counts them: the prompt, each turn of the policy and each reply to one
     text: str = ""  # the response, as the reward read it
-    grade: Grade = UNGRADED
+    grade: Grade = UNGRADED  # a rollout function may give one itself
+    agent: AgentRecord | None = None  # None for a single turn
     greedy: bool = False  # it is its group's baseline, and is not trained on
 
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether its rollout function failed, so that it was never given to the reward."""
+        return bool(self.agent and self.agent.failed)
 
     @cached_property
     def sampled_ids(self) -> list[int]:

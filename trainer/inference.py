@@ -8,6 +8,7 @@ from typing import Self
 from rlcore.data.responses import ResponseReader
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import RewardSettings
+from trainer.agents.agents import Agents
 from trainer.background import background_loop
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.collector import Collector, Grading
@@ -25,6 +26,7 @@ class Inference:
     """Makes the `Collector` that turns tasks into episodes, on a trainer's engines or on engines of its own."""
 
     reader: ResponseReader
+    agents: Agents
     seed: int
     max_model_len: int | None
     rewards: RewardPool | None  # without it, episodes are not graded
@@ -34,7 +36,8 @@ class Inference:
     @classmethod
     def of(cls, settings: Settings, inputs: Inputs, rewards: RewardPool | None) -> Self:
         return cls(
-            reader=ResponseReader(inputs.chat_tokenizer),
+            reader=ResponseReader(inputs.chat_tokenizer, inputs.stop_ids | inputs.agents.stop_ids),
+            agents=inputs.agents,
             seed=settings.sampling_seed,
             max_model_len=settings.actor_rollout_ref.rollout.max_model_len,
             rewards=rewards,
@@ -50,7 +53,7 @@ class Inference:
             reader = self.reward_reader
             reward_model = RewardModel(engines, reader, self.reward_settings, timed) if reader else None
             grading = Grading(self.rewards, reward_model, self.reward_settings.failure_score)
-        with background_loop() as events:
+        with background_loop() as events, self.agents.serving(events):
             yield Collector(
                 engines=engines,
                 events=events,

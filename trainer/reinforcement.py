@@ -53,7 +53,7 @@ class ReinforcementLearning:
                 engines=groups.engines,
                 collector=collector,
                 tasks=TaskSource(inputs.training, settings.data.train_batch_size, settings.data_seed, start),
-                spec=training_spec(settings, inputs.stop_ids),
+                spec=training_spec(settings, inputs.stop_ids, inputs.agents.roll_out),
                 group_filter=GroupFilter.of(settings),
                 shaping=RewardShaping.of(settings),
                 settings=BufferSettings.of(settings),
@@ -72,7 +72,7 @@ class ReinforcementLearning:
             validator = Validator(
                 collector=collector,
                 prompts=inputs.validation,
-                spec=validation_spec(settings, inputs.stop_ids),
+                spec=validation_spec(settings, inputs.stop_ids, inputs.agents.roll_out),
                 record=self.recorder.record_validation,
                 timed=timed,
             )

@@ -12,6 +12,7 @@ from rlcore.coded_warning import CodedWarning
 from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
+from rlcore.tools.runner import UserCodeRunner
 from rlcore.types import Metrics
 from trainer.checkpoints.input_digests import identify_inputs, model_fingerprints
 from trainer.checkpoints.resume import check_finished, check_launch
@@ -92,9 +93,9 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
     trainer = settings.trainer
     check_run_path(trainer)
     open_plugins(settings)
-    inputs = open_inputs(settings)
-    steps = total_steps(settings, len(inputs.training))
     with ExitStack() as stack:
+        inputs = open_inputs(settings, stack.enter_context(UserCodeRunner()))
+        steps = total_steps(settings, len(inputs.training))
         rewards = RewardPool(
             settings.custom_reward_function,
             settings.reward,
@@ -172,7 +173,7 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
             timed = Stopwatch()
             with inference.alone(starter, weights_to_validate(settings, checkpoint), timed) as (collector, step):
                 tracking.start(step, [])
-                spec = validation_spec(settings, inputs.stop_ids)
+                spec = validation_spec(settings, inputs.stop_ids, inputs.agents.roll_out)
                 validator = Validator(collector, inputs.validation, spec, recorder.record_validation, timed)
                 metrics = validator.validate(step, required=True).metrics | timed.take()
             recorder.record_metrics(step, metrics)

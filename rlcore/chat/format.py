@@ -118,6 +118,12 @@ class ChatFormat:
             problems=parsed.problems,
         )
 
+    def parse_ids(self, token_ids: list[int], tools: Tools) -> Parsed:
+        """Reads a turn without its prompt. Calls are looked for even if `tools` has no schema."""
+        text = self.tokens.decode(token_ids)
+        ending = max((end for end in self.probes.turn_ends if text.endswith(end)), key=len, default="")
+        return self.parse(self.probes.sample_call[0], text.removesuffix(ending), ending, tools or SAMPLE_TOOLS)
+
     def _parse_escaped(self, prompt: str, text: str, ending: str, tools: Tools) -> Parsed:
         """A `response_template` reads all of a turn or none. A built-in parser that fits takes what it cannot read."""
         problems = []

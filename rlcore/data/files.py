@@ -29,7 +29,7 @@ def _expand(name: str) -> list[str]:
     if name in BUILT_IN:
         return [name]
     if name.startswith("builtin:"):
-        raise DataError(f"There is no {name}. The built-in data is {' and '.join(BUILT_IN)}.")
+        raise DataError(f"There is no {name}. The built-in data is {', '.join(BUILT_IN)}.")
     if "://" in name:
         raise DataError(f"{name} is not on this machine. Copy it here, and give its path.")
     path = absolute(name)

@@ -15,7 +15,7 @@ class LengthBound:
     def __init__(self, chat_tokenizer: ChatTokenizer, limit: int) -> None:
         self._chat_tokenizer = chat_tokenizer
         self._limit = limit
-        self._template_tokens: dict[tuple[str, ...], int] = {}
+        self._template_tokens: dict[tuple[tuple[str, ...], str], int] = {}
         self._word_tokens = _WordTokens(chat_tokenizer)
 
     def __call__(self, row: Row) -> int:
@@ -26,11 +26,12 @@ class LengthBound:
             return self._limit + 1
         else:
             roles = tuple([message["role"] for message in row.prompt])
-        if roles not in self._template_tokens:
+        kind = (roles, str(row.tools))
+        if kind not in self._template_tokens:
             blank = row._replace(prompt=[{"role": role, "content": "x"} for role in roles] or "x")
             seam_tokens = _TOKENS_AT_A_SEAM * (len(roles) or 1)
-            self._template_tokens[roles] = len(self._chat_tokenizer.encode([blank])[0]) + seam_tokens
-        template = self._template_tokens[roles]
+            self._template_tokens[kind] = len(self._chat_tokenizer.encode([blank])[0]) + seam_tokens
+        template = self._template_tokens[kind]
         text = " ".join(row.texts)
         if not text.isascii() and len(unicodedata.normalize("NFKC", text)) > len(text):
             return self._limit + 1  # a tokenizer may spell such a character out, in more tokens than it has bytes

@@ -8,10 +8,9 @@ from rlcore.data.messages import MEDIA_NAMES, Messages, normalise_prompt
 from rlcore.settings.schema.data import DataSettings
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-_SINGLE_TURN_AGENTS = ("single_turn_agent", "single_turn")
-_AGENT_FIELDS = ("tools_kwargs", "interaction_kwargs", "tool_selection")  # verl keeps these in extra_info
+# These choose or configure a row's agent, and a run checks them against the agents and tools that it has.
+AGENT_COLUMNS = ("agent_name", "tools", "tools_kwargs", "interaction_kwargs", "tool_selection")
 _NO_MEDIA = "a prompt can be text alone, with no images, videos or audio"
-_NO_AGENTS = "a sample is one turn, with no tools or agents"
 _SENTENCE_ENDS = (".", "!", "?", ":", "\u3002", "\uff01")
 _RENAME = "If the model does not need it, remove or rename it."
 
@@ -22,20 +21,13 @@ class PromptColumns:
     def __init__(self, settings: DataSettings) -> None:
         media = (*MEDIA_NAMES, settings.image_key, settings.video_key, settings.audio_key)
         self._reasons = dict.fromkeys(filter(None, media), _NO_MEDIA)
-        self._reasons |= dict.fromkeys(("agent_name", *_AGENT_FIELDS), _NO_AGENTS)
-        self._reasons["tools"] = f"{_NO_AGENTS}. To show tools to the model, describe them in a system message"
         self._reasons["chat_template_kwargs"] = "only data.apply_chat_template_kwargs reaches the chat template"
-        self.names = (*self._reasons, *SYSTEM_COLUMNS)
-        self._name_set = frozenset(self.names)
+        self.names = (*self._reasons, *SYSTEM_COLUMNS, *AGENT_COLUMNS)
+        self._name_set = frozenset([*self._reasons, *SYSTEM_COLUMNS])
 
     def read_prompt(self, place: Place, record: dict[str, Any], prompt_column: str) -> str | Messages:
         """Returns the normalised prompt, after the row's system message if a column has one."""
         prompt = normalise_prompt(place, record[prompt_column])
-        extra_info = record.get("extra_info")
-        if isinstance(extra_info, dict):
-            for name in _AGENT_FIELDS:
-                if name in extra_info and not is_empty(extra_info[name]):
-                    raise DataError(f"{place} has extra_info.{name}, but {_NO_AGENTS}.\n{_RENAME}")
         for name, value in record.items():
             if _is_stored_media(value):
                 raise DataError(f"{place} has a media file in the column {brief(name)}, but {_NO_MEDIA}.\n{_RENAME}")
@@ -46,7 +38,7 @@ class PromptColumns:
                 continue
             if name in SYSTEM_COLUMNS:
                 prompt = _with_system_message(place, prompt, name, value)
-            elif name != "agent_name" or value not in _SINGLE_TURN_AGENTS:
+            else:
                 raise DataError(
                     f"{place} has {brief(value)} in the column {brief(name)}, but {self._reasons[name]}.\n{_RENAME}"
                 )

@@ -15,7 +15,7 @@ from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.seeds import derive_seed
 from rlcore.settings.schema.data import DataSettings
-from rlcore.types import Task
+from rlcore.types import SINGLE_TURN, Task
 
 ROWS_AT_ONCE = 256
 ALWAYS_TOKENISED = 8192
@@ -32,8 +32,9 @@ class PromptSet:
         check: Callable[[Row], object] = lambda _: None,
         max_samples: int = -1,
         seed: int | None = None,
+        choose_agent: Callable[[Row], Row] = lambda row: row,
     ) -> None:
-        """Reads and validates the files, calling `check` on every row.
+        """Reads and validates the files, calling `choose_agent` and then `check` on every row.
 
         `seed` picks the `max_samples` rows before overlong ones are dropped. With None, the first rows are taken.
         """
@@ -41,6 +42,7 @@ class PromptSet:
         self._chat_tokenizer = chat_tokenizer
         self._settings = settings
         self.data_sources: Counter[str] = Counter()
+        self.agents: Counter[str] = Counter()
         self.column_names = {"prompt"}  # those that `Task.columns` has for at least one row
         self.plain_strings = 0
         self.own_system_prompts = 0
@@ -51,6 +53,7 @@ class PromptSet:
         digests = Digests(settings)
 
         def check_and_record(row: Row) -> Row:
+            row = choose_agent(row)
             check(row)
             check_template(row)
             self._count(row)
@@ -93,10 +96,12 @@ class PromptSet:
             messages=messages,
             index=int(self._kept[index]),
             columns=row.columns,
+            agent=row.agent,
         )
 
     def _count(self, row: Row) -> None:
         self.data_sources[row.data_source] += 1
+        self.agents[row.agent] += 1
         self.column_names.update(row.columns)
         if row.ground_truth is None:
             self.rows_without_ground_truth += 1
@@ -122,15 +127,23 @@ class PromptSet:
     def _measure(self, indices: np.ndarray) -> Iterator[tuple[int, int]]:
         """Yields the index and token count of each of `indices` [rows]. Raises if an overlong row is not allowed."""
         settings = self._settings
-        refuses = settings.truncation == "error" and not settings.filter_overlong_prompts
         for start in range(0, len(indices), ROWS_AT_ONCE):
             rows = {index: self._rows[index] for index in indices[start : start + ROWS_AT_ONCE].tolist()}
             for (index, row), ids in zip(rows.items(), self._tokenise([*rows.values()]), strict=True):
-                if refuses and len(ids) > settings.max_prompt_length:
+                # A conversation is rendered again at each turn, so its tokens cannot be cut.
+                may_cut = row.agent == SINGLE_TURN
+                is_allowed = settings.filter_overlong_prompts or (may_cut and settings.truncation != "error")
+                if len(ids) > settings.max_prompt_length and not is_allowed:
+                    remedy = "Raise the limit, or drop such rows with data.filter_overlong_prompts=true."
+                    if may_cut:
+                        remedy = (
+                            "Raise the limit, drop such rows with data.filter_overlong_prompts=true, "
+                            "or cut them with data.truncation=left, right or middle."
+                        )
+                    with_tools = " with its tools" if row.tools else ""
                     raise DataError(
-                        f"{row.place}: the prompt has {len(ids)} tokens, and data.max_prompt_length is "
-                        f"{settings.max_prompt_length}.\nRaise the limit, drop such rows with "
-                        "data.filter_overlong_prompts=true, or cut them with data.truncation=left, right or middle."
+                        f"{row.place}: the prompt has {len(ids)} tokens{with_tools}, and data.max_prompt_length is "
+                        f"{settings.max_prompt_length}.\n{remedy}"
                     )
                 yield index, len(ids)
 

@@ -1,9 +1,11 @@
 """From an engine's token ids to the response that a reward is given."""
 
 import re
+from dataclasses import replace
 
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.tags import ANY_TAG, THINKING
+from rlcore.turns import common_prefix_length
 from rlcore.types import Episode, Response
 
 # Tokenizers spell these in many ways: `<think>`, `[TOOL_CALLS]`, `<|tool_call|>`.
@@ -31,19 +33,39 @@ class ResponseReader:
     def read(self, episode: Episode) -> Response:
         """The response to grade. A stop string stays. A stop token goes, unless it is a tag such as `</answer>`."""
         task = episode.task
-        stopped = episode.finish_reason == "stop"
-        token_ids = [token_id for row in episode.rows for token_id in row.response_ids]
-        if stopped and not self._dropped_stop_ids.isdisjoint(token_ids[-1:]):
-            token_ids = token_ids[:-1]
-        return Response(
-            text=self._decode([token_id for token_id in token_ids if token_id in self._shown_ids]),
+        first_prompt = episode.rows[0].prompt_ids
+        last_row = episode.rows[-1]
+        # With several rows, the last one has the whole conversation as the policy last saw it.
+        shared = common_prefix_length(task.prompt_ids, last_row.prompt_ids) if len(episode.rows) > 1 else None
+        earlier_turns = [] if shared is None else last_row.prompt_ids[shared:]
+        response_ids = last_row.response_ids if episode.sampled_ids else []
+        response = Response(
+            text=self._text(earlier_turns + response_ids, episode),
             data_source=task.data_source,
             ground_truth=task.ground_truth,
             extra_info=task.extra_info,
-            cut_off=not stopped,
+            cut_off=episode.finish_reason != "stop",
             columns=task.columns,
-            starts_in_thinking=self._ends_in_thinking(episode.rows[0].prompt_ids),
+            starts_in_thinking=shared is None and self._ends_in_thinking(first_prompt),
         )
+        if episode.agent is None:
+            return response
+        start, end = _last_turn(last_row.loss_mask)
+        last_turn = replace(
+            response,
+            text=self._text(response_ids[start:end], episode),
+            extra_info={},
+            columns={},
+            starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids + response_ids[:start]),
+        )
+        own_info = task.extra_info if isinstance(task.extra_info, dict) else {}
+        extra_info = {"messages": episode.agent.messages} | own_info | {"num_turns": episode.num_turns}
+        return replace(response, extra_info=extra_info | episode.agent.reward_info, last_turn=last_turn)
+
+    def _text(self, token_ids: list[int], episode: Episode) -> str:
+        if episode.finish_reason == "stop" and not self._dropped_stop_ids.isdisjoint(token_ids[-1:]):
+            token_ids = token_ids[:-1]
+        return self._decode([token_id for token_id in token_ids if token_id in self._shown_ids])
 
     def _decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
@@ -63,3 +85,14 @@ class ResponseReader:
         if not after.strip():
             return True
         return bool(_ASSISTANT_HEADER.search(before)) and not any(token in after for token in self._hidden_tokens)
+
+
+def _last_turn(loss_mask: list[bool]) -> tuple[int, int]:
+    """Returns the start and the end of the last run of sampled tokens."""
+    end = len(loss_mask)
+    while end and not loss_mask[end - 1]:
+        end -= 1
+    start = end
+    while start and loss_mask[start - 1]:
+        start -= 1
+    return start, end

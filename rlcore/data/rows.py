@@ -10,6 +10,7 @@ from rlcore.data.formats.readers import read_records
 from rlcore.data.messages import Messages
 from rlcore.data.prompt_columns import PromptColumns
 from rlcore.settings.schema.data import DataSettings
+from rlcore.types import SINGLE_TURN
 
 _EXAMPLE = "such as {'ground_truth': '42'}"
 
@@ -21,6 +22,8 @@ class Row(NamedTuple):
     ground_truth: Any  # None if the row has none
     extra_info: Any
     columns: dict[str, Any]  # all that the file has for the row, with the normalised prompt under "prompt"
+    agent: str = SINGLE_TURN  # the name of its rollout function
+    tools: list[dict[str, Any]] | None = None  # the schemas that the chat template shows with the prompt
 
     @property
     def texts(self) -> list[str]:

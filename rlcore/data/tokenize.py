@@ -61,7 +61,7 @@ class ChatTokenizer:
         if messages is None:
             return f"{self.system_message['content']}\n\n{row.prompt}" if self.system_message else str(row.prompt)
         try:
-            return self.render_messages(messages)
+            return self.render_messages(messages, row.tools)
         except Exception as error:  # a template is a program, and can raise anything
             raise DataError(f"{row.place}: the prompt is refused by the chat template: {first_line(error)}") from error
 

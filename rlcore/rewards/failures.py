@@ -16,6 +16,8 @@ _ACCURACY_PARTS = ("acc", "accuracy")
 def require_a_grade(episodes: Sequence[Episode]) -> None:
     """Raises `NoGrades` if the reward failed on every sample. A greedy baseline is not a sample."""
     samples = [episode for episode in episodes if not episode.greedy]
+    if samples and all(sample.has_failed for sample in samples):
+        raise NoGrades(f"All {len(samples)} episodes failed. On the first, {samples[0].grade.error}")
     if samples and all(sample.grade.error for sample in samples):
         raise NoGrades(
             f"The reward function failed on all {len(samples)} samples. On the first, {samples[0].grade.error}"

@@ -96,6 +96,12 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
     lora = "lora_alpha target_modules exclude_modules"
     control = algorithm.kl_ctrl.type
     weights = "rollout_is_threshold rollout_is_batch_normalize"
+    multi_turn = roles.rollout.multi_turn
+    agent = roles.rollout.agent
+    limits = (
+        "max_assistant_turns max_user_turns max_parallel_calls max_tool_response_length tool_response_truncate_side "
+        "tool_timeout_seconds"
+    )
     for is_off, section, names, reason in [
         (control != "adaptive", "algorithm.kl_ctrl.", "target_kl horizon", f"kl_ctrl.type is {control}"),
         (control != "linear", "algorithm.kl_ctrl.", "final_kl_coef", f"kl_ctrl.type is {control}"),
@@ -125,6 +131,14 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
             (name != roles.rollout.name, f"{ROLLOUT}.engine_kwargs.", name, f"the engine is {roles.rollout.name}")
             for name in TESTED_VERSIONS
         ),
+        (
+            not multi_turn.has_tools and not agent.agent_loop_config_path,
+            f"{ROLLOUT}.multi_turn.",
+            limits,
+            "there are no tools",
+        ),
+        (not multi_turn.environment_path, f"{ROLLOUT}.multi_turn.", "environment_name", "environment_path is not set"),
+        (not agent.path, f"{ROLLOUT}.agent.", "name", f"{ROLLOUT}.agent.path is not set"),
         (True, f"{REF}.fsdp_config.", "optimizer_offload", "the reference has no optimizer"),
         (roles.model.uses_lora, f"{REF}.", "fsdp_config", "the reference is the actor with its adapters off"),
         (

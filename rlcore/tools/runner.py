@@ -19,6 +19,7 @@ from functools import partial
 from types import CodeType, FunctionType
 from typing import Any, Self
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.tools import blocking
 from rlcore.tools.threads import Call, FunctionThread, LoopThread, Step, as_running_loop
 
@@ -189,11 +190,12 @@ class UserCodeRunner:
         self._blocks[_key(function)] = False
         if _key(function) not in self._warned:
             self._warned.add(_key(function))
-            logger.warning(
+            text = (
                 f"{blocking.plain_function(function)[0].__qualname__} blocks its event loop, and so holds up other "
                 "episodes. It cannot have a loop of its own, since its calls share a semaphore or an asynchronous "
                 "client. Move the blocking call into `await asyncio.to_thread(...)`."
             )
+            logger.warning(CodedWarning("blocking_async_code", text))
 
     def _watch(self) -> None:
         """Moves functions that block off the shared loop, and interrupts abandoned calls."""
@@ -228,7 +230,8 @@ class UserCodeRunner:
             self._replace_shared_loop(stall.step)
 
     def _replace_shared_loop(self, step: Step) -> None:
-        logger.warning("Blocking code hangs in an `async` function. Calls that had started on its loop will time out.")
+        text = "blocking code hangs in an `async` function. Calls that had started on its loop will time out."
+        logger.warning(CodedWarning("blocking_async_code", text))
         self._shared.interrupt(step)
         self._shared.close_when_idle()
         self._shared = LoopThread(self._in_new_thread)

@@ -10,6 +10,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+from rlcore.coded_warning import CodedWarning
 from rlcore.rewards.verl_api.experimental.agent_loop.tool_agent_loop import AgentData
 from rlcore.secrets.redaction import printable, redact
 from rlcore.settings.schema.agents import MultiTurnSettings
@@ -37,7 +38,8 @@ class ErrorLog:
         if (tool, type(error)) not in self._seen:
             self._seen.add((tool, type(error)))
             trace = truncate("".join(traceback.format_exception(error)), 4 * _LONGEST_SECRET, "middle")
-            logger.warning(printable(f"The tool {tool} failed. Further errors of this type are not logged.\n{trace}"))
+            text = f"the tool {tool} failed. Further errors of this type are only counted.\n{trace.rstrip()}"
+            logger.warning(CodedWarning("tool_failed", printable(text)))
 
 
 class ToolSession:

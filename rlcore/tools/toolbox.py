@@ -74,6 +74,11 @@ class Toolbox:
         return bool(self.tools or self._environments)
 
     @property
+    def names(self) -> list[str]:
+        """Of every tool, those of the environments too."""
+        return sorted(self._all_names)
+
+    @property
     def gives_reward(self) -> bool:
         """Whether every episode has an environment with `get_reward`."""
         return bool(self._environments) and all(found.gives_reward for found in self._environments.values())

@@ -4,41 +4,17 @@ import importlib.util
 from functools import cache
 from pathlib import Path
 
+import yaml
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from rlcore.chat.format import ChatFormat
 from rlcore.data.tokenize import ChatTokenizer
+from rlcore.settings.overrides import RECIPES
 from rlcore.settings.schema.data import DataSettings
 
-# ChatML with Hermes-style calls, in few tokens, for a small model whose own template has no tools.
-COMPACT_TEMPLATE = r"""{%- set system = messages[0].content if messages[0].role == 'system' else '' %}
-{%- if system or tools %}
-    {{- '<|im_start|>system\n' + system }}
-    {%- if tools %}
-        {{- '\nTools:' if system else 'Tools:' }}
-        {%- for tool in tools %}
-            {%- set function = tool.function %}
-            {{- '\n' + function.name + '(' + (function.parameters or {}).get('properties', {}) | join(', ') + ')' }}
-            {{- ': ' + function.description if function.description else '' }}
-        {%- endfor %}
-    {%- endif %}
-    {{- '<|im_end|>\n' }}
-{%- endif %}
-{%- for message in messages %}
-    {%- if not (loop.first and message.role == 'system') %}
-        {{- '<|im_start|>' + message.role + '\n' + (message.content or '') }}
-        {%- for call in message.tool_calls or [] %}
-            {{- '\n' if message.content or not loop.first else '' }}
-            {{- '<tool_call>' + {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}
-            {{- '</tool_call>' }}
-        {%- endfor %}
-        {{- '<|im_end|>\n' }}
-    {%- endif %}
-{%- endfor %}
-{%- if add_generation_prompt %}
-    {{- '<|im_start|>assistant\n' }}
-{%- endif %}"""
+_RECIPE = yaml.safe_load((RECIPES / "quickstart_tools.yaml").read_text())
+COMPACT_TEMPLATE = _RECIPE["actor_rollout_ref"]["model"]["custom_chat_template"]
 
 _CHATML = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 _QWEN_TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]

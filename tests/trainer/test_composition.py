@@ -14,6 +14,7 @@ import trainer.run
 from rlcore.batching.batch import Batch
 from rlcore.errors import RunFailed
 from tests.support import plain
+from tests.support.inputs import inputs_of
 from tests.support.models import open_plain
 from tests.support.settings import FLOAT32, launch_of, sums, write_rows
 from tests.support.workers import borrowing, read_lines
@@ -25,7 +26,6 @@ from trainer.observability.console import Console, Log
 from trainer.observability.stopwatch import Stopwatch
 from trainer.restarts import Restarts
 from trainer.rollout.spec import validation_spec
-from trainer.setup.preflight import open_inputs
 from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.updater import Updater
@@ -63,12 +63,12 @@ def test_a_run_returns_its_result_and_leaves_the_process_as_it_was(group_of, ove
 
 def test_inference_needs_no_trainer_no_reward_and_no_run_folder(group_of, overrides, model_path, tmp_path):
     settings = launch_of(*overrides).settings
-    inputs = open_inputs(settings)
+    inputs = inputs_of(settings)
     group = group_of(1)
     starter = WorkerGroupStarter(inputs.roles, group.devices, 60, None, Restarts(0), Log())
     tasks = {row: inputs.validation[row] for row in range(3)}
     with borrowing(group), Inference.of(settings, inputs, None).alone(starter, None, Stopwatch()) as (collector, _):
-        episodes = collector.collect(tasks, validation_spec(settings, frozenset()))
+        episodes = collector.collect(tasks, validation_spec(settings, frozenset(), inputs.agents.roll_out))
     model = open_plain(model_path())
     for task, episode in zip(tasks.values(), episodes, strict=True):
         tokens = list(task.prompt_ids)

@@ -260,6 +260,7 @@ def test_the_run_folder(run, model_path):
             "group",
             "episode",
             "num_turns",
+            "messages",
             "response_mask",
             "index",
             "prompt_ids",
@@ -290,7 +291,7 @@ def test_a_rollout_function_of_several_turns_trains_on_exactly_what_was_sampled(
     folder = run("algorithm.norm_adv_by_std_in_grpo=false", workers=2)
     rows, model = samples(folder), open_plain(model_path())
     assert [row["episode"] for row in rows] == [number // 2 for number in range(24)]
-    assert all(row["num_turns"] == 3 and row["response_mask"].count(0) == 2 for row in rows[::2])
+    assert all(row["num_turns"] == 6 and row["response_mask"].count(0) == 2 for row in rows[::2])
     terms = []
     for row in rows:
         mask = torch.tensor(row["response_mask"], dtype=torch.bool)

@@ -12,7 +12,7 @@ from rlcore.checkpoint import Identity
 from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
-from trainer.checkpoints.resume import ADAPTER, PLUGINS, REWARD_FILE
+from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model
 from workers.roles.hosted import Roles
@@ -52,6 +52,11 @@ def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collectio
         digests[REWARD_FILE] = _hash_code([path])
     if settings.trainer.plugins:
         digests["the plugins with rewards" if REWARDS else PLUGINS] = _hash_code(settings.trainer.plugins)
+    if files := inputs.agents.source_files:
+        digests[AGENT_FILES] = _hash_files(files)
+    for column in inputs.agents.columns_read(inputs.training.column_names | inputs.validation.column_names):
+        values = [prompts.column_digests.get(column) for prompts in (inputs.training, inputs.validation)]
+        digests[f"the agents' column {column!r}"] = _hash_values(values)
     if inputs.graders:
         digests["the rewards that the data sources pick"] = _hash_values(_rows_by_grader(inputs))
     for column in reward_columns:
@@ -82,7 +87,10 @@ def _hash_values(values: Any) -> str:
 
 def _hash_code(locations: Iterable[str]) -> str:
     """Hashes the files and the user's modules that they import. File names and line endings are ignored."""
-    files = [file for location in locations for file in source_files(location)]
+    return _hash_files([file for location in locations for file in source_files(location)])
+
+
+def _hash_files(files: Iterable[Path]) -> str:
     contents = (file.read_bytes().replace(b"\r\n", b"\n") for file in files)
     return _hash_values(sorted(hashlib.sha256(content).hexdigest() for content in contents))
 

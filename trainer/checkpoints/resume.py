@@ -15,6 +15,7 @@ from trainer.wording import listing
 ADAPTER = "the starting adapter"
 REWARD_FILE = "the reward file"
 PLUGINS = "the plugins"
+AGENT_FILES = "the files of the tools and agents"
 
 _NEW_RUN_HINT = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
 _IGNORED_KEYS = {
@@ -41,7 +42,10 @@ _KEYS_THAT_AFFECT_REWARDS = (
     "data.max_prompt_length",
     "data.max_response_length",
     "data.system_prompt",
+    f"{ROLLOUT}.agent.",
     f"{ROLLOUT}.max_model_len",
+    f"{ROLLOUT}.multi_turn.",
+    f"{ROLLOUT}.stop",
     f"{ROLLOUT}.val_kwargs.",
 )
 _VALIDATION_DATA = "the validation data"

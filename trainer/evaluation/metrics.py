@@ -11,12 +11,14 @@ from rlcore.sample_statistics import best_of, majority, standard_error, worst_of
 from rlcore.types import Episode, Grade, Metrics
 from trainer.evaluation.best_model import HeldOutScore
 from trainer.health.curves import MOST_FAILURES
+from trainer.observability.agent_metrics import agent_metrics
 from trainer.observability.metrics import grader_errors, part_means, truncated_share
 
 
 def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
     """Returns the `val-core/` and `val-aux/` metrics. Each prompt must have the same number of consecutive episodes."""
-    return {
+    of_agents = agent_metrics(episodes)
+    return {f"val-aux/{name}": value for name, value in of_agents.items() if not name.startswith("timing_s/")} | {
         f"val-{'core' if is_core else 'aux'}/{source}/{name}": value
         for source, source_episodes in _by_source(episodes).items()
         for name, value, is_core in _source_metrics(source_episodes)

@@ -12,6 +12,7 @@ from trainer.health.collapse import repetition, reward_has_risen, reward_range, 
 from trainer.health.curves import CHANGED, HELD_OUT, LENGTH, SCORE, TIED, TRUNCATED, Curve, Curves, comparable
 from trainer.health.failed_grades import failed_grades
 from trainer.health.finding import Finding
+from trainer.health.tool_use import invalid_calls, tools_unused
 
 _DEAD_STEPS = 20
 _TIED_STEPS = 10
@@ -158,6 +159,8 @@ DETECTORS: tuple[Callable[[Curves, Settings], Iterator[Finding]], ...] = (
     repetition,
     truncation,
     validation_drop,
+    tools_unused,
+    invalid_calls,
 )
 
 

@@ -23,6 +23,8 @@ _IS_EXAMPLE = {
     "repetition": lambda episode: loops(episode.sampled_ids),
     "truncation": lambda episode: episode.truncated,
     "failed_grades": lambda episode: episode.grade.error is not None,
+    "tools_unused": lambda episode: episode.agent and not episode.agent.calls,
+    "invalid_calls": lambda episode: episode.agent and episode.agent.invalid_calls > 1,
     **dict.fromkeys(["dead_reward", "no_signal", "entropy"], lambda _: True),
 }
 

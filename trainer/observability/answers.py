@@ -1,18 +1,26 @@
 """answers.json: a few prompts' answers, early and late in a run."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rlcore.errors import UserError
 from rlcore.paths import replace_text
 from rlcore.types import Episode
-from trainer.wording import excerpt
+from trainer.wording import count, excerpt
 
 ANSWERS = "answers.json"
 _MOST_PROMPTS = 6
-_MOST_CHARACTERS = 3000
+_MOST_CHARACTERS = 3000  # of an answer, or of one message
+_MOST_MESSAGES = 200
+
+
+class ShownMessage(BaseModel):
+    role: str
+    text: str
 
 
 class Answer(BaseModel):
@@ -21,6 +29,7 @@ class Answer(BaseModel):
     score: float
     cut_off: bool
     grade_failed: bool = False
+    conversation: list[ShownMessage] = []  # of an agent's episode
 
 
 class TrackedPrompt(BaseModel):
@@ -62,9 +71,28 @@ class Answers:
                     score=episode.grade.score,
                     cut_off=episode.truncated,
                     grade_failed=bool(episode.grade.error),
+                    conversation=_conversation(episode.agent.messages) if episode.agent else [],
                 )
                 earliest = [first for first in entry.answers[:1] if first.step < step]
                 entry.answers = [*earliest, answer]
 
     def write(self) -> None:
         replace_text(self._folder / ANSWERS, _FILE.dump_json(list(self._tracked.values())).decode())
+
+
+def _conversation(messages: Sequence[dict[str, Any]]) -> list[ShownMessage]:
+    """Of a very long conversation, the start and the end are kept."""
+    shown = [ShownMessage(role=message["role"], text=excerpt(_text(message), _MOST_CHARACTERS)) for message in messages]
+    if len(shown) <= _MOST_MESSAGES:
+        return shown
+    half = _MOST_MESSAGES // 2
+    gap = ShownMessage(role="...", text=f"{count(len(shown) - 2 * half, 'more message')}, in the samples file")
+    return [*shown[:half], gap, *shown[-half:]]
+
+
+def _text(message: dict[str, Any]) -> str:
+    parts = [message.get("reasoning_content"), message.get("content")]
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        parts.append(f"Calls {function['name']} with {json.dumps(function['arguments'], ensure_ascii=False)}")
+    return "\n".join(filter(None, parts)).encode(errors="replace").decode()

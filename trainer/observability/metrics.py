@@ -12,6 +12,7 @@ from rlcore.repetition import loops
 from rlcore.rewards.failures import failure_share
 from rlcore.types import Episode, Metrics
 from trainer.health.curves import FAILURE_SHARE, REPEATING, TIED
+from trainer.observability.agent_metrics import agent_metrics
 from trainer.rollout.step_episodes import StepEpisodes
 
 
@@ -31,6 +32,7 @@ def sample_metrics(samples: StepEpisodes) -> Metrics:
     for name, values in series.items():
         metrics |= spread(name, torch.tensor(values, dtype=torch.float64))
     metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(episodes).items()}
+    metrics |= agent_metrics(episodes)
     return metrics | {
         "response_length/clip_ratio": truncated_share(episodes),
         "reward/errors": grader_errors([*episodes, *samples.greedy]),

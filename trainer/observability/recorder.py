@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 _STEP_LINE = {
     "response_length/mean": "length {:.1f}",
     "response_length/clip_ratio": "truncated {:.0%}",
+    "tool_call_counts/mean": "tool calls {:.2f}",
+    "tools/failure_frequency": "failed calls {:.0%}",
     "filter_groups/dropped_share": "groups dropped {:.0%}",
     "actor/entropy": "entropy {:.3f}",
     "actor/kl_loss": "KL {:.4f}",
@@ -214,6 +216,7 @@ class Recorder:
                     "episode": number,
                     "index": episode.task.index,
                     "num_turns": episode.num_turns,
+                    "messages": _messages(episode),
                     "prompt_ids": row.prompt_ids,
                     "response_ids": row.response_ids,
                     "response_mask": list(map(int, row.loss_mask)),
@@ -230,6 +233,13 @@ class Recorder:
                 # A reward's field gets a prefix if its name is already taken.
                 renamed = {f"reward_{name}" if name in record else name: value for name, value in reward_fields.items()}
                 yield renamed | record
+
+
+def _messages(episode: Episode) -> list[dict[str, Any]]:
+    """The episode's conversation. A verl agent loop works on tokens, so all its turns stand as one message."""
+    if episode.agent and episode.agent.messages:
+        return episode.agent.messages
+    return [*episode.task.messages, {"role": "assistant", "content": episode.text}]
 
 
 def _first_samples(episodes: Sequence[Episode]) -> list[Episode]:

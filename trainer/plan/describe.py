@@ -16,6 +16,7 @@ from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.verl_keys import ACTOR, REF
+from trainer.plan.agents import AgentFacts, describe_agents
 from trainer.plan.algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan.engine import check_engine_span, describe_context, describe_engine, engine_warnings
 from trainer.plan.pipeline import describe_pipeline, engine_workers, pipeline_warnings
@@ -37,6 +38,7 @@ class Facts:
     files: Sequence[str] = ()  # the training files, with folders and globs expanded
     graders: Mapping[str, str] = field(default_factory=dict)  # by data source
     warnings: Sequence[CodedWarning] = ()
+    agents: AgentFacts | None = None
     parameters: float | None = None  # a rough count of the model's parameters
 
 
@@ -94,6 +96,7 @@ def describe_plan(launch: Launch, facts: Facts | None = None) -> str:
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
         "Data": _describe_data(settings, facts),
+        **describe_agents(settings.actor_rollout_ref.rollout, facts.agents if facts else None),
         "Reward": _describe_reward(settings, facts.graders if facts else {}),
         **({} if settings.trainer.val_only else training),
         "Validation": _describe_validation(settings, facts),
@@ -204,6 +207,11 @@ def _describe_reward(settings: Settings, graders: Mapping[str, str]) -> str:
                 text += f", or else {reward.default}"
         if reward.outcomes != OutcomeSettings():
             text += "; scored by reward.outcomes"
+    rollout = settings.actor_rollout_ref.rollout
+    if rollout.multi_turn.environment_path:
+        text += "; plus any reward of the environment"
+    if rollout.agent.path:
+        text = f"the agent's own score, or without one: {text}"
     weighted = " + ".join(f"{weight:g} x {part}" for part, weight in reward.weights.items())
     judge = f"the model {reward.reward_model.model_path}"
     if reward.reward_model.enable and not reward.function_weights:

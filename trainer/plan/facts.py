@@ -6,6 +6,7 @@ from rlcore.coded_warning import CodedWarning
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from trainer.checkpoints.run_layout import run_path
+from trainer.plan.agents import AgentFacts, agent_warnings
 from trainer.plan.describe import Facts, describe_devices
 from trainer.plan.engine import version_warnings
 from trainer.plan.risks import rough_size
@@ -17,6 +18,12 @@ from workers.cluster.devices import Devices
 def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
     training = inputs.training
     validation = inputs.validation
+    agents = inputs.agents
+    agent_facts = AgentFacts(
+        rows=training.agents + validation.agents,
+        tools=agents.toolbox.names,
+        call_format=agents.chat_format.name if agents.toolbox else None,
+    )
     return Facts(
         training_prompts=len(training),
         validation_prompts=len(validation),
@@ -28,7 +35,9 @@ def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
         files=training.files,
         graders=inputs.graders,
         parameters=rough_size(inputs.config),
+        agents=agent_facts,
         warnings=[
+            *agent_warnings(settings.actor_rollout_ref.rollout, agent_facts),
             *_prompt_warnings(settings, inputs),
             *_reward_warnings(settings, inputs),
             *version_warnings(settings.actor_rollout_ref.rollout),

@@ -17,6 +17,7 @@ from trainer.health.curves import (
     REPEATING,
     SCORE,
     TIED,
+    TOOL_USE,
     TRUNCATED,
     mean_rewards,
 )
@@ -72,6 +73,14 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
         | {f"val-core/{source}/reward/mean@{n}": f"Held out: {source}" for source, n in sources if len(sources) > 1},
         "Parts of the reward": {f"reward/{name}/mean": name for run in runs for name in run.curves.parts},
         "Lengths": {LENGTH: "Tokens per answer", TRUNCATED: "Truncated", REPEATING: "Ending in a loop"},
+        "Turns and tools": {
+            "num_turns/mean": "Turns per episode",
+            TOOL_USE: "Episodes with a valid call",
+            "tool_call_counts/mean": "Calls per episode",
+            "tools/failure_frequency": "Calls that failed",
+            "timing_s/agent_loop/tool_calls/mean": "Seconds in tools, per episode",
+            "agent/failed_episodes": "Failed episodes",
+        },
         "Updates": {
             "actor/entropy": "Entropy",
             "actor/kl_loss": "KL from the start",

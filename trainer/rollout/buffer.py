@@ -230,7 +230,8 @@ class RolloutBuffer:
         self._changed.set()
 
     def _queue(self, position: int, group: Group) -> None:
-        oldest_version = min(row.weight_versions[0] for episode in group for row in episode.rows)
+        versions = [row.weight_versions[0] for episode in group if episode.sampled_ids for row in episode.rows]
+        oldest_version = min(versions, default=self._engines.version)
         if self._filter.rejects(group):
             self._schedule.reject(position, group, oldest_version)
         else:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 
 from rlcore.turns import Turn, training_rows
-from rlcore.types import Completion, Episode, SamplingParams, Task
+from rlcore.types import Completion, Episode, SamplingParams, Task, TrainingRow
 from trainer.rollout.batcher import RequestBatcher
 
 
@@ -16,32 +16,51 @@ class EpisodeClient:
         batcher: RequestBatcher,
         task: Task,
         group: int,
+        number: int,
         sampling: SamplingParams,
         seed_of_turn: Callable[[int], int],
     ) -> None:
+        """`number` is unique in the run, and keeps the episode's turns on one engine."""
+        self.sampling = sampling
         self._batcher = batcher
         self._task = task
         self._group = group
-        self._sampling = sampling
+        self._number = number
         self._seed_of_turn = seed_of_turn
+        self.restart()
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self._turns)
+
+    def restart(self) -> None:
+        """Forgets the turns so far. The next attempt has the same seeds, so a passing failure changes no sample."""
         self._turn_numbers = count()
         self._turns: list[Turn] = []
 
-    async def generate(self, prompt_ids: list[int]) -> Completion:
-        """Samples one turn after `prompt_ids`, which are all the tokens that the policy is to see."""
+    async def generate(self, prompt_ids: list[int], sampling: SamplingParams | None = None) -> Completion:
+        """Samples one turn after `prompt_ids`, which are all the tokens that the policy is to see.
+
+        `sampling` may differ from the episode's own only in where the turn ends.
+        """
+        turns = self._turns  # of this attempt
         seed = self._seed_of_turn(next(self._turn_numbers))
-        completion = await self._batcher.submit(self._group, prompt_ids, self._sampling, seed)
-        self._turns.append(Turn(prompt_ids, completion))
+        completion = await self._batcher.submit(self._group, prompt_ids, sampling or self.sampling, seed, self._number)
+        turns.append(Turn(prompt_ids, completion))
         return completion
 
     def episode(self) -> Episode:
-        """The turns so far, of which there must be one, as an episode that has yet to be graded."""
+        """The turns so far, as an episode that has yet to be graded. With no turn, it has one token that is masked."""
+        if not self._turns:
+            prompt_ids = self._task.prompt_ids
+            row = TrainingRow(prompt_ids, prompt_ids[-1:], loss_mask=[False], logprobs=[0.0], weight_versions=[0])
+            return Episode(group=self._group, task=self._task, rows=[row], finish_reason="abort", num_turns=1)
         return Episode(
             group=self._group,
             task=self._task,
             rows=training_rows(self._turns),
             finish_reason=self._turns[-1].completion.finish_reason,
-            num_turns=len(self._turns),
+            num_turns=2 * len(self._turns),
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from rlcore.coded_warning import CodedWarning
@@ -57,6 +58,7 @@ class Collector:
         self._reader = reader
         self._grading = grading
         self._seed = seed
+        self._episode_numbers = count()
         self._batcher = RequestBatcher(engines, max_model_len)
 
     def run(self, work: Coroutine[Any, Any, Result]) -> Result:
@@ -114,7 +116,9 @@ class Collector:
         if self._grading.reward_model:
             episodes = self._grading.reward_model.add_scores(episodes)
         settled = settle_failures(episodes, self._grading.failure_score)
-        if failures := [episode.grade for episode in settled if episode.grade.error]:
+        # An episode that failed has had a warning of its own.
+        failures = [episode.grade for episode in settled if episode.grade.error and not episode.has_failed]
+        if failures:
             logger.warning(
                 CodedWarning(
                     "reward_failed",
@@ -143,7 +147,12 @@ class Collector:
             place = (position, number, turn) if turn else (position, number)
             return derive_seed(self._seed, spec.purpose, *place)
 
-        episode = await spec.rollout(task, EpisodeClient(self._batcher, task, position, sampling, seed_of_turn))
+        number_in_run = next(self._episode_numbers)
+        client = EpisodeClient(self._batcher, task, position, number_in_run, sampling, seed_of_turn)
+        try:
+            episode = await spec.rollout(task, client)
+        finally:
+            self._batcher.end_episode(number_in_run)
         return replace(episode, greedy=number == spec.samples)
 
     async def _grade(self, running: Sequence[asyncio.Task[Episode]]) -> list[Episode]:
@@ -159,22 +168,32 @@ class Collector:
                 episode = await ended.get()
                 response = self._reader.read(episode.result())
                 texts[numbers[episode]] = response.text
-                yield numbers[episode], response
+                if episode.result().grade is UNGRADED:
+                    yield numbers[episode], response
 
         if self._grading:
             grades = await self._grading.pool.grade(responses())
         else:
             grades = {number: UNGRADED async for number, _ in responses()}
-        return [
-            replace(episode.result(), text=texts[number], grade=_without_secrets(grades[number]))
-            for episode, number in numbers.items()
-        ]
+        graded = []
+        for number, done in enumerate(task.result() for task in running):
+            grade = _with_environment_reward(grades[number], done) if number in grades else done.grade
+            graded.append(replace(done, text=texts[number], grade=_without_secrets(grade)))
+        return graded
 
 
 def _cancel(episodes: Sequence[asyncio.Task[Episode]], _: object) -> None:
     """Ends the episodes of a group that has failed or was cancelled, so that they start no further turn."""
     for episode in episodes:
         episode.cancel()
+
+
+def _with_environment_reward(grade: Grade, episode: Episode) -> Grade:
+    """As in TRL, an environment's reward is added to that of the reward function."""
+    reward = episode.agent.environment_reward if episode.agent else None
+    if reward is None or grade.error:
+        return grade
+    return replace(grade, score=grade.score + reward, parts=grade.parts | {"environment": reward})
 
 
 def _without_secrets(grade: Grade) -> Grade:

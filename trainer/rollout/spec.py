@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from rlcore.algorithms.advantages import ESTIMATORS
 from rlcore.settings.schema import Settings
 from rlcore.types import SamplingParams
-from trainer.rollout.client import RolloutFunction, single_turn
+from trainer.rollout.client import RolloutFunction
 
 
 @dataclass(frozen=True)
 class RolloutSpec:
+    rollout: RolloutFunction
     sampling: SamplingParams
     samples: int  # episodes for each task
     purpose: str = "sample"  # each purpose has seeds of its own
     greedy: bool = False  # each task gets one more episode, which is greedy
-    rollout: RolloutFunction = single_turn
 
     def sampling_of_episodes(self) -> list[SamplingParams]:
         """The sampling parameters of each episode of a group. Any greedy one is last."""
@@ -24,7 +24,7 @@ class RolloutSpec:
         return [*sampled, replace(self.sampling, temperature=0, top_p=1.0, top_k=-1)]
 
 
-def training_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
+def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function: RolloutFunction) -> RolloutSpec:
     rollout = settings.actor_rollout_ref.rollout
     sampling = SamplingParams(
         max_tokens=settings.data.max_response_length,
@@ -35,10 +35,12 @@ def training_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
         stop=tuple(rollout.stop),
     )
-    return RolloutSpec(sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy)
+    return RolloutSpec(
+        rollout_function, sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy
+    )
 
 
-def validation_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec:
+def validation_spec(settings: Settings, stop_ids: frozenset[int], rollout_function: RolloutFunction) -> RolloutSpec:
     rollout = settings.actor_rollout_ref.rollout
     held_out = rollout.val_kwargs
     sampling = SamplingParams(
@@ -49,4 +51,4 @@ def validation_spec(settings: Settings, stop_ids: frozenset[int]) -> RolloutSpec
     )
     if not held_out.greedy:
         sampling = replace(sampling, temperature=held_out.temperature, top_p=held_out.top_p, top_k=held_out.top_k)
-    return RolloutSpec(sampling, held_out.n, purpose="validation")
+    return RolloutSpec(rollout_function, sampling, held_out.n, purpose="validation")

@@ -27,6 +27,9 @@ from rlcore.settings.limits import check_validation_size
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.roles import CriticSettings, ModelSettings, WeightsSettings
+from rlcore.tools.runner import UserCodeRunner
+from trainer.agents.agents import Agents
+from trainer.agents.choice import AgentChooser
 from trainer.plan.engine import check_room_to_respond
 from trainer.rollout.reward_model import RewardReader
 from workers.roles.hosted import Roles
@@ -44,9 +47,11 @@ class Inputs:
     validation: PromptSet
     graders: dict[str, str]  # each data source's built-in reward; empty if the user's function scores every row
     reward_reader: RewardReader | None
+    agents: Agents
 
 
-def open_inputs(settings: Settings) -> Inputs:
+def open_inputs(settings: Settings, runner: UserCodeRunner) -> Inputs:
+    """`runner` will run the user's tools and agents."""
     data = settings.data
     trains = not settings.trainer.val_only
     if trains and not data.train_files:
@@ -64,8 +69,15 @@ def open_inputs(settings: Settings) -> Inputs:
         _check_vocabulary(roles.critic, chat_tokenizer.tokenizer)
     reader = RewardReader(roles.reward_model) if roles.reward_model else None
 
+    vocabulary_size = config.get_text_config(decoder=True).vocab_size
+    agents = Agents(settings, chat_tokenizer, runner, vocabulary_size)
     load = partial(
-        PromptSet, chat_tokenizer=chat_tokenizer, settings=data, check=_reward_check(settings), seed=settings.data_seed
+        PromptSet,
+        chat_tokenizer=chat_tokenizer,
+        settings=data,
+        check=_reward_check(settings, agents),
+        seed=settings.data_seed,
+        choose_agent=AgentChooser(agents, settings, [*validation_files, *training_files]),
     )
     validation = load(validation_files, max_samples=data.val_max_samples)  # first, since it is the smaller
     if data.val_files and not len(validation):
@@ -98,6 +110,7 @@ def open_inputs(settings: Settings) -> Inputs:
         validation=validation,
         graders=graders,
         reward_reader=reader,
+        agents=agents,
     )
 
 
@@ -173,7 +186,7 @@ def _size(prompts: PromptSet) -> str:
     return f"{len(prompts)} rows{limited}{dropped}"
 
 
-def _reward_check(settings: Settings) -> Callable[[Row], None]:
+def _reward_check(settings: Settings, agents: Agents) -> Callable[[Row], None]:
     """Returns a function that refuses a row that no built-in reward could score."""
     if settings.custom_reward_function.path:
         return lambda _: None
@@ -182,6 +195,8 @@ def _reward_check(settings: Settings) -> Callable[[Row], None]:
 
     def check(row: Row) -> None:
         name = name_of(row.data_source)
+        if agents.may_score(row.agent) and not agents.has_reward_function(row.data_source, row.ground_truth):
+            return
         if not name and settings.reward.needs_accuracy:
             raise DataError(
                 f"{row.place}: the data source {row.data_source[:200]!r} has no reward of its own.\n"

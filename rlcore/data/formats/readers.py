@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlcore.data import arithmetic
+from rlcore.data import arithmetic, products
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats import latex
 from rlcore.data.formats.columns import Columns, require_distinct, standard_names
@@ -18,7 +18,11 @@ from rlcore.data.formats.csv_files import read_csv
 from rlcore.data.formats.nesting import MAX_DEPTH, too_deep, type_is_too_deep, value_is_too_deep
 from rlcore.errors import first_line
 
-BUILT_IN = {f"builtin:arithmetic/{split}": split for split in ("train", "test")}
+_GENERATORS: dict[str, Callable[[], dict[str, Any]]] = {
+    "arithmetic": arithmetic.make_splits,
+    "products": products.make_splits,
+}
+BUILT_IN = {f"builtin:{name}/{split}": (name, split) for name in _GENERATORS for split in ("train", "test")}
 MAX_JSON_BYTES = 256 * 2**20  # one JSON document is read whole
 
 Numbered = Iterator[tuple[int | None, Any]]  # each record, after its line if it has one
@@ -48,7 +52,8 @@ def read_records(file: str, columns: Columns) -> Iterator[tuple[Place, dict[str,
 
 
 def _built_in(name: str, _: Columns) -> Numbered:
-    return ((None, record) for record in arithmetic.make_splits()[BUILT_IN[name]])
+    generator, split = BUILT_IN[name]
+    return ((None, record) for record in _GENERATORS[generator]()[split])
 
 
 def _parquet(file: str, _: Columns) -> Numbered:

@@ -12,7 +12,8 @@ from rlcore.types import Grade, Response
 
 
 def built_in_grade(name: str, response: Response, settings: RewardSettings) -> Grade:
-    """Grades `response` with the built-in reward `name`."""
+    """Grades `response` with the built-in reward `name`. Of several turns, only the policy's last one counts."""
+    response = response.last_turn or response
     with grading(response):
         verdict = GRADERS[name].judge(response.text, response.ground_truth)
     parts = {"acc": verdict.outcome == "correct", "wrong_format": verdict.outcome in ("no_answer", "unparsable")}
@@ -26,6 +27,7 @@ def layout_parts(response: Response, names: Collection[str]) -> dict[str, float]
 
     A `<think>` that the prompt wrote counts as the start of the response.
     """
+    response = response.last_turn or response
     text = THINK + response.text if response.starts_in_thinking else response.text
     return {name: score(text) for name, score in LAYOUT_PARTS.items() if name in names}
 

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal
 
+from pydantic import AfterValidator
+
+from rlcore.chat.names import check_format_name
 from rlcore.settings.kinds import Count, Positive, Section, one_or_more
+
+
+def _known_format(name: str | None) -> str | None:
+    check_format_name(name)
+    return name
 
 
 class MultiTurnSettings(Section):
@@ -10,13 +18,13 @@ class MultiTurnSettings(Section):
     """A YAML file that lists [tool classes](agents.md#verls-tools-and-loops), in verl's form."""
     function_tool_path: str | None = None
     """A Python file whose functions are [tools](agents.md#tools)."""
-    builtin_tools: Annotated[list[Literal["python"]], one_or_more] = []
-    """Built-in tools to offer. `python` runs code in the [sandbox](sandbox.md)."""
+    builtin_tools: Annotated[list[Literal["python", "calculator"]], one_or_more] = []
+    """Built-in tools to offer. `python` runs code in the [sandbox](sandbox.md), and `calculator` does arithmetic."""
     environment_path: str | None = None
     """A Python file with an [environment class](agents.md#environments), whose methods are tools."""
     environment_name: str | None = None
     """The name of that class, or of a dict of classes. Unset: the file's one class that has a `reset` method."""
-    format: str | None = None
+    format: Annotated[str | None, AfterValidator(_known_format)] = None
     """How the model writes a [tool call](agents.md#tool-call-formats). Unset: as its chat template does."""
     max_assistant_turns: Count | None = None
     """The most turns of the model in an episode with tools. The last turn's calls do not run. Unset: no limit."""
@@ -30,6 +38,10 @@ class MultiTurnSettings(Section):
     """The part of a longer result that is removed."""
     tool_timeout_seconds: Positive = 60
     """The deadline of one tool call. After it, the model gets an error message."""
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tool_config_path or self.function_tool_path or self.builtin_tools or self.environment_path)
 
 
 class AgentSettings(Section):

@@ -7,6 +7,7 @@ from transformers.utils import get_json_schema
 from rlcore.data.errors import DataError
 from rlcore.errors import UserError
 from rlcore.secrets.redaction import remember_secrets
+from rlcore.tools.calculator import calculator
 from rlcore.tools.results import truncate
 from tests.rlcore.tools.conftest import play, task_of
 from tests.support.user_files import REPOSITORY
@@ -205,10 +206,10 @@ def test_a_file_that_cannot_be_used_is_refused_with_the_cause(load, source, mess
         load({"mine.py": source}, [sleep], function_tool_path="mine.py")
 
 
-def test_the_example_calculator_computes_and_runs_no_code(load):
-    toolbox = load({}, function_tool_path=REPOSITORY / "examples/agents/calculator_tool.py")
+def test_the_example_tool_and_the_calculator_compute_and_run_no_code(load):
+    toolbox = load({}, [calculator], function_tool_path=REPOSITORY / "examples/agents/calculator_tool.py")
     expressions = ["987654321 * 123456789", "-(0.1 + 0.2) / 3", "2 ** 10 % 7", "abs(1)", "9 ** 9 ** 9", "1 / 0"]
-    calls = [("multiply", {"a": 4821, "b": "977"})] + [("calculate", {"expression": text}) for text in expressions]
+    calls = [("multiply", {"a": 4821, "b": "977"})] + [("calculator", {"expression": text}) for text in expressions]
     results, _, _ = play(toolbox, *calls)
     assert [result.text for result in results[:4]] == [str(4821 * 977), str(987654321 * 123456789), "-0.1", "2"]
     assert [result.error for result in results[4:]] == ["exception"] * 3

@@ -7,12 +7,12 @@ from transformers import T5Config
 
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
+from tests.support.inputs import inputs_of
 from tests.support.models import make_model, make_tokenizer
 from tests.support.settings import launch_of, settings_of, sums, write_rows
 from trainer.observability.console import Console
 from trainer.plan.describe import Facts, check_sharding, describe_plan, plan_warnings
 from trainer.plan.facts import gather_facts
-from trainer.setup.preflight import open_inputs
 from workers.cluster.devices import Devices
 
 
@@ -24,7 +24,7 @@ def check(tmp_path, model_path):
     def check(*overrides):
         """Returns the plan."""
         launch = launch_of(*base, "rollout.n=4", *overrides)
-        return describe_plan(launch, gather_facts(launch.settings, open_inputs(launch.settings), Devices("cpu", 1, 1)))
+        return describe_plan(launch, gather_facts(launch.settings, inputs_of(launch.settings), Devices("cpu", 1, 1)))
 
     return check
 
@@ -100,9 +100,9 @@ def test_a_reward_model_alone_needs_no_ground_truth(tmp_path, model_path):
         *("data.train_batch_size=2", "data.max_prompt_length=16", "data.max_response_length=8"),
         *("reward.reward_model.enable=true", f"reward.reward_model.model_path={tmp_path}/judge"),
     ]
-    assert open_inputs(settings_of(*overrides)).training.rows_without_ground_truth == 2
+    assert inputs_of(settings_of(*overrides)).training.rows_without_ground_truth == 2
     with pytest.raises(UserError, match="needs a ground truth"):
-        open_inputs(settings_of(*overrides, "reward.weights={reward_model: 1, accuracy: 1}"))
+        inputs_of(settings_of(*overrides, "reward.weights={reward_model: 1, accuracy: 1}"))
 
 
 def test_terminal_escapes_in_a_files_name_are_shown_as_text(check, tmp_path):
@@ -208,4 +208,4 @@ def test_the_token_that_closes_a_turn_stops_a_response_to_a_chat_prompt(tmp_path
     )
     tokenizer = make_tokenizer()
     closing = {tokenizer.pad_token_id} if chat else set()
-    assert open_inputs(settings).stop_ids == {tokenizer.eos_token_id} | closing
+    assert inputs_of(settings).stop_ids == {tokenizer.eos_token_id} | closing

@@ -6,11 +6,11 @@ import pytest
 
 from rlcore.data.records import make_row
 from rlcore.settings.engines import TESTED_VERSIONS
+from tests.support.inputs import inputs_of
 from tests.support.settings import launch_of, write_rows
 from trainer.plan.describe import describe_plan, plan_warnings
 from trainer.plan.engine import version_warnings
 from trainer.plan.facts import gather_facts
-from trainer.setup.preflight import open_inputs
 from workers.cluster.devices import Devices
 
 PARTIAL = "pipeline.partial_rollouts=true"
@@ -41,7 +41,7 @@ def real_run_warnings(tmp_path, model_path):
             "rollout.n=4",
             *overrides,
         )
-        facts = gather_facts(launch.settings, open_inputs(launch.settings), Devices("cpu", 1, 1))
+        facts = gather_facts(launch.settings, inputs_of(launch.settings), Devices("cpu", 1, 1))
         return plan_warnings(launch, facts)
 
     return real_run_warnings

@@ -16,6 +16,7 @@ from tests.support.engines import byte_tokenizer, up_to_a_stop_string
 from tests.support.episodes import single_turn
 from tests.support.models import make_tokenizer
 from tests.support.settings import settings_of
+from trainer.rollout.client import single_turn
 from trainer.rollout.spec import training_spec, validation_spec
 from workers.rollout.stop_strings import StopMatchers
 
@@ -89,7 +90,7 @@ def test_bad_stop_strings_are_refused_before_they_reach_an_engine(stop):
 def test_the_setting_reaches_training_and_validation():
     settings = settings_of("rollout.stop=[ab,c]")
     for spec in (training_spec, validation_spec):
-        assert spec(settings, frozenset()).sampling.stop == ("ab", "c")
+        assert spec(settings, frozenset(), single_turn).sampling.stop == ("ab", "c")
 
 
 def test_a_reward_reads_the_token_that_completes_a_stop_string_and_not_a_stop_token():

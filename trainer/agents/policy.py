@@ -1,0 +1,128 @@
+"""The policy as one attempt at an episode of several turns sees it: with a token budget, a clock and a chat."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from rlcore.chat.conversation import Conversation
+from rlcore.chat.format import ChatFormat
+from rlcore.chat.messages import normalise_messages
+from rlcore.errors import UserError
+from rlcore.types import Completion
+from trainer.agents.token_budget import TokenBudget
+from trainer.endpoint.interface import ChatTurn, Message, TokenLimitReached
+from trainer.rollout.client import EpisodeClient
+
+
+class Policy:
+    """Use it on the collector's event loop alone."""
+
+    def __init__(
+        self,
+        client: EpisodeClient,
+        chat_format: ChatFormat,
+        budget: TokenBudget,
+        prompt: list[Message],
+        vocabulary_size: int,
+    ) -> None:
+        """`prompt` has the task's messages."""
+        self._client = client
+        self.sampling = client.sampling
+        self.messages: list[Message] = []  # the conversation as of the last chat turn
+        self.calls = 0  # the tool calls that the policy has written
+        self.malformed_calls = 0  # further ones, which could not be parsed
+        self.is_out_of_tokens = False
+        self.last_turn_used_all_room = False
+        self.fatal_error: Exception | None = None  # it ends the run, whatever the user's code makes of it
+        self._chat_format = chat_format
+        self._conversation = Conversation(chat_format, prompt)
+        self._budget = budget
+        self._vocabulary_size = vocabulary_size
+        self._turns_in_flight = 0
+        self._waited = 0.0
+        self._waiting_since = 0.0
+
+    @property
+    def seconds_waited(self) -> float:
+        """The time so far in which at least one turn was with an engine."""
+        return self._waited + (time.monotonic() - self._waiting_since if self._turns_in_flight else 0)
+
+    async def generate(
+        self, prompt_ids: list[int], max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> Completion:
+        """Samples one turn after `prompt_ids`.
+
+        Raises `TokenLimitReached` if there is no room for a token, and `ValueError` for a bad argument.
+        """
+        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+            raise ValueError(f"max_tokens must be a whole number of 1 or more, and is {max_tokens!r:.60}.")
+        if not prompt_ids or min(prompt_ids) < 0 or max(prompt_ids) >= self._vocabulary_size:
+            raise ValueError(f"A prompt must have one token or more, with ids below {self._vocabulary_size:,}.")
+        room = self._budget.room(prompt_ids)
+        if room < 1:
+            self.is_out_of_tokens = True
+            raise TokenLimitReached(
+                f"A context of {len(prompt_ids):,} tokens leaves the episode no room for another turn. "
+                "data.max_prompt_length and data.max_response_length set its limits."
+            )
+        try:
+            sampling = replace(
+                self.sampling,
+                max_tokens=min(max_tokens or room, room),
+                stop_ids=self.sampling.stop_ids | self._chat_format.stop_ids,
+                stop=tuple(dict.fromkeys([*self.sampling.stop, *stop])),
+            )
+        except UserError as error:
+            raise ValueError(str(error)) from None
+        with self._waiting():
+            try:
+                completion = await self._client.generate(prompt_ids, sampling)
+            except Exception as error:
+                self.fatal_error = error
+                raise
+        self._budget.spend(prompt_ids, completion.token_ids)
+        self.last_turn_used_all_room = completion.finish_reason == "length" and sampling.max_tokens == room
+        return completion
+
+    async def chat(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> ChatTurn:
+        """Samples the assistant's next message. Earlier turns keep the tokens that were sampled for them."""
+        try:
+            prompt_ids = self._conversation.prompt_ids(messages, tools)
+        except UserError as error:  # the chat template cannot do tools, so no episode will work
+            self.fatal_error = error
+            raise
+        completion = await self.generate(prompt_ids, max_tokens, stop)
+        reply = self._conversation.add_reply(
+            messages, tools, prompt_ids, completion.token_ids, completion.finish_reason, stop
+        )
+        self.messages = deepcopy(normalise_messages([*messages, reply.message]))
+        self.calls += len(reply.message.get("tool_calls") or ())
+        self.malformed_calls += len(reply.malformed)
+        return ChatTurn(
+            message=reply.message,
+            malformed_calls=reply.malformed,
+            finish_reason=completion.finish_reason,
+            prompt_tokens=len(prompt_ids),
+            completion_tokens=len(completion.token_ids),
+        )
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        if not self._turns_in_flight:
+            self._waiting_since = time.monotonic()
+        self._turns_in_flight += 1
+        try:
+            yield
+        finally:
+            self._turns_in_flight -= 1
+            if not self._turns_in_flight:
+                self._waited += time.monotonic() - self._waiting_since
