@@ -95,7 +95,7 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
     inputs = open_inputs(settings)
     steps = total_steps(settings, len(inputs.training))
     with ExitStack() as stack:
-        rewards = RewardPool(
+        pool = RewardPool(
             settings.custom_reward_function,
             settings.reward,
             graders=inputs.graders.values(),
@@ -103,7 +103,7 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
             plugins=trainer.plugins,
             columns=inputs.training.column_names | inputs.validation.column_names,
         )
-        stack.enter_context(rewards)
+        rewards = stack.enter_context(pool)
         rewards.check()
         identity = identify_inputs(settings, inputs, rewards.used_columns)
         stack.enter_context(cluster)

@@ -1,7 +1,8 @@
 """Real reward pools on a reward given as source text."""
 
 import asyncio
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Response
@@ -9,6 +10,29 @@ from workers.reward.pool import RewardPool
 
 # Put before a reward's source, it makes every wait and limit of the retries a hundred times shorter.
 QUICK_RETRIES = "import rlcore.rewards.retries\nrlcore.rewards.retries.PATIENCE_SECONDS = 0.2\n"
+
+
+NOISE = "import zlib\ndef compute_score(solution_str, **_):\n    return zlib.crc32(solution_str.encode()) % 5 / 4\n"
+
+
+class SharedPools:
+    """Takes the place of `RewardPool` in a run. Runs whose reward is `NOISE` share its processes, as it has no state."""
+
+    def __init__(self):
+        self._pools = {}
+        self._stack = ExitStack()
+
+    def __call__(self, custom, settings, *, plugins, **others):
+        is_noise = custom.path and Path(custom.path).is_file() and Path(custom.path).read_text() == NOISE
+        if plugins or not is_noise:
+            return RewardPool(custom, settings, plugins=plugins, **others)
+        key = (custom.model_dump_json(exclude={"path"}), settings.model_dump_json())
+        if key not in self._pools:
+            self._pools[key] = self._stack.enter_context(RewardPool(custom, settings, **others))
+        return nullcontext(self._pools[key])
+
+    def close(self):
+        self._stack.close()
 
 
 @contextmanager

@@ -1,14 +1,22 @@
+from contextlib import closing
+from unittest import mock
+
 import pytest
 
 from tests.support.launcher import Launcher
+from tests.support.reward_pools import NOISE, SharedPools
 from tests.support.settings import sums, write_rows
 from tests.support.workers import train
 
-NOISE = "import zlib\ndef compute_score(solution_str, **_):\n    return zlib.crc32(solution_str.encode()) % 5 / 4\n"
+
+@pytest.fixture(scope="session")
+def reward_pools():
+    with closing(SharedPools()) as pools:
+        yield pools
 
 
 @pytest.fixture
-def run(tmp_path, group_of, model_path):
+def run(tmp_path, group_of, model_path, reward_pools):
     """Trains, and returns the run folder. `run.calls` has the worker methods that were called.
 
     `engines` are the groups of a pipelined run, beside the `workers` that train.
@@ -26,7 +34,8 @@ def run(tmp_path, group_of, model_path):
             "rollout.n=4",
             "trainer.total_training_steps=1",
         ]
-        run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides, engines=engines)
+        with mock.patch("trainer.run.RewardPool", reward_pools):
+            run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides, engines=engines)
         return tmp_path / name
 
     return run
