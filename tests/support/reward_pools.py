@@ -16,7 +16,7 @@ NOISE = "import zlib\ndef compute_score(solution_str, **_):\n    return zlib.crc
 
 
 class SharedPools:
-    """Takes the place of `RewardPool` in a run. Runs whose reward is `NOISE` share its processes, as it has no state."""
+    """Takes the place of `RewardPool` in a run. Runs share the processes of `NOISE`, which has no state."""
 
     def __init__(self):
         self._pools = {}

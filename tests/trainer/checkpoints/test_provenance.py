@@ -10,8 +10,8 @@ from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from tests.support.checkpoints import FIXTURE, figures, saved
 from tests.support.models import make_model, save_model
+from tests.support.reward_pools import NOISE
 from tests.support.settings import sums, write_rows
-from tests.trainer.conftest import NOISE
 from trainer.checkpoints.input_digests import _of_weight_files
 from trainer.checkpoints.resume import changes_reward_meaning
 
