@@ -48,7 +48,7 @@ class Conversation:
         self._call_ids: set[str] = set()
 
     def prompt_ids(self, messages: Any, tools: Any = None) -> list[int]:
-        """The context for the next turn. Raises `BadMessages`, or a `UserError` if the template cannot do tools."""
+        """The context for the next turn. Raises `BadMessages`, or a `UserError` if the template does not fit."""
         messages = normalise_messages(messages)
         prompt = self._render(messages, normalise_tools(tools))
         encode = self._format.tokens.encode
@@ -94,8 +94,7 @@ class Conversation:
         return Reply(_openai_message(parsed, turn.call_ids), malformed)
 
     def _render(self, messages: Messages, tools: Tools) -> str:
-        if tools:
-            self._format.check_template()
+        self._format.check_template(with_tools=bool(tools))
         if self._trusted is None:
             self._trusted = _contents(messages)
         restored = list(map(self._with_reasoning, messages, _histories(messages)))

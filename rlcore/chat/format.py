@@ -12,7 +12,7 @@ from rlcore.chat.parsing.harmony import NEXT_MESSAGE, parse_harmony
 from rlcore.chat.parsing.llama3 import parse_llama3
 from rlcore.chat.parsing.response_template import parse_with_tokenizer
 from rlcore.chat.parsing.tagged import parse_hermes, parse_qwen3_coder
-from rlcore.chat.probes import SAMPLE_CALL, SAMPLE_TOOLS, TemplateProbes
+from rlcore.chat.probes import SAMPLE_ANSWER, SAMPLE_CALL, SAMPLE_TOOLS, TemplateProbes
 from rlcore.chat.rendering import Renderer
 from rlcore.chat.tokens import Tokens, any_of
 from rlcore.data.tokenize import ChatTokenizer
@@ -24,7 +24,8 @@ _PARSERS: dict[str, Parser] = {
     "llama3": parse_llama3,
     "gpt-oss": parse_harmony,
 }
-_REMEDY = "Use a model that is trained for tools, or set actor_rollout_ref.model.custom_chat_template to a template"
+_TEMPLATE_KEY = "actor_rollout_ref.model.custom_chat_template"
+_REMEDY = f"Use a model that is trained for tools, or set {_TEMPLATE_KEY} to a template"
 
 
 class ChatFormat:
@@ -66,7 +67,7 @@ class ChatFormat:
             tools = normalise_tools(schemas)
             if not tools:
                 return
-            self.check_template()
+            self.check_template(with_tools=True)
             text = self.renderer.render([{"role": "user", "content": "?"}], tools)
         except BadMessages as error:
             raise UserError(f"The tools cannot be shown to the model. {error}") from error
@@ -74,10 +75,22 @@ class ChatFormat:
             if (name := tool["function"]["name"]) not in text:
                 raise UserError(f"The chat template leaves out the tool {name!r}.\n{_REMEDY} that shows every tool.")
 
-    def check_template(self) -> None:
-        """The part of `check_tools` that holds for any tools."""
+    def check_template(self, with_tools: bool) -> None:
+        """Raises a `UserError` if the template cannot hold a conversation, or one with tools."""
         if not self.chat_tokenizer.template:
-            raise UserError(f"The model's tokenizer has no chat template, and tools need one.\n{_REMEDY} for tools.")
+            raise UserError(
+                "The model's tokenizer has no chat template, and a conversation needs one.\n"
+                f"Use the model's instruct version, or set {_TEMPLATE_KEY}."
+            )
+        if with_tools:
+            self._check_template_for_tools()
+        if not self._reads_answer:
+            raise UserError(
+                "The chat template drops or refuses an answer, or puts text around it that cannot be told apart from "
+                f"the answer.\nSet {_TEMPLATE_KEY} to another template."
+            )
+
+    def _check_template_for_tools(self) -> None:
         if not self.probes.shows_tools:
             raise UserError(
                 f"The chat template ignores `tools`, so the model would never see them.\n{_REMEDY} that shows `tools`."
@@ -101,7 +114,7 @@ class ChatFormat:
                 f"{setting}The chat template writes tool calls in none of the formats {', '.join(BUILT_IN_FORMATS)}, "
                 "and the tokenizer has no `response_template` that reads them.\n"
                 "Add a `response_template` to the model's tokenizer_config.json, or set "
-                "actor_rollout_ref.model.custom_chat_template to a template with one of those formats."
+                f"{_TEMPLATE_KEY} to a template with one of those formats."
             )
 
     def parse(self, prompt: str, text: str, ending: str, tools: Tools) -> Parsed:
@@ -153,13 +166,17 @@ class ChatFormat:
         reasoning = reasoning.strip("\n") if closed else reasoning.lstrip("\n")
         return replace(parser(answer.lstrip("\n"), tools), reasoning=reasoning)
 
-    def _sample_turn(self) -> tuple[str, str, str]:
-        prompt, rest = self.probes.sample_call
+    @cached_property
+    def _reads_answer(self) -> bool:
+        return self.parse(*self._turn(*self.probes.sample_answer), tools=[]).content.strip() == SAMPLE_ANSWER
+
+    def _turn(self, prompt: str, rest: str) -> tuple[str, str, str]:
+        """Returns the prompt, the first turn of `rest`, and that turn's end token."""
         end = self.turn_end.search(rest)
         return (prompt, rest[: end.start()], end[0]) if end else (prompt, rest, "")
 
     def _reads_sample(self, name: str) -> bool:
-        prompt, text, _ = self._sample_turn()
+        prompt, text, _ = self._turn(*self.probes.sample_call)
         return self._parse_built_in(name, prompt, text, SAMPLE_TOOLS).calls == [SAMPLE_CALL]
 
     def _tokenizer_reads_sample(self) -> bool:
@@ -167,7 +184,7 @@ class ChatFormat:
         tokenizer = self.chat_tokenizer.tokenizer
         if not getattr(tokenizer, "response_template", None):
             return False
-        prompt, text, ending = self._sample_turn()
+        prompt, text, ending = self._turn(*self.probes.sample_call)
         try:
             return parse_with_tokenizer(tokenizer, prompt, text + ending, SAMPLE_TOOLS).calls == [SAMPLE_CALL]
         except BadCall:

@@ -10,12 +10,12 @@ from rlcore.chat.tokens import Tokens
 from rlcore.data.messages import Messages
 from rlcore.data.tokenize import ChatTokenizer
 
-_ANSWER = "The-sample-answer"
+SAMPLE_ANSWER = "The-sample-answer"
 _REASONING = "The-sample-reasoning"
 _VALUE = "The-sample-value"
 _LATER = "The-later-message"
 _QUESTION = {"role": "user", "content": "The-sample-question"}
-_ANSWERED = [_QUESTION, {"role": "assistant", "content": _ANSWER}]
+_ANSWERED = [_QUESTION, {"role": "assistant", "content": SAMPLE_ANSWER}]
 _RESULT = {"role": "tool", "content": _LATER, "tool_call_id": "call00000", "name": "sample_tool"}
 _PARAMETERS = {
     "type": "object",
@@ -93,14 +93,13 @@ class TemplateProbes:
     @cached_property
     def sample_call(self) -> tuple[str, str]:
         """The sample conversation up to its call, and the rest of it."""
-        text = self._after_result
-        prompt = self._render([_QUESTION], SAMPLE_TOOLS)
-        pairs = enumerate(zip(prompt, text, strict=False))
-        start = next((index for index, (first, second) in pairs if first != second), len(prompt))
-        for match in self._tokens.marker.finditer(text):
-            if match.start() < start < match.end():  # `<think>` and `<tool_call>` begin alike
-                start = match.start()
-        return text[:start], text[start:]
+        return self._split_at_turn(self._after_result, SAMPLE_TOOLS)
+
+    @cached_property
+    def sample_answer(self) -> tuple[str, str]:
+        """The same for an answer, with reasoning if the template takes any."""
+        reasoning = {self.reasoning_field: _REASONING} if self.reasoning_field else {}
+        return self._split_at_turn(self._render([_QUESTION, _ANSWERED[1] | reasoning], prompt=False), None)
 
     @cached_property
     def answer_end(self) -> str:
@@ -154,6 +153,15 @@ class TemplateProbes:
     def _call_message(self) -> dict[str, Any]:
         return self._calling(json.dumps(SAMPLE_CALL.arguments) if self.needs_json_arguments else SAMPLE_CALL.arguments)
 
+    def _split_at_turn(self, text: str, tools: Tools | None) -> tuple[str, str]:
+        prompt = self._render([_QUESTION], tools)
+        pairs = enumerate(zip(prompt, text, strict=False))
+        start = next((index for index, (first, second) in pairs if first != second), len(prompt))
+        for match in self._tokens.marker.finditer(text):
+            if match.start() < start < match.end():  # `<think>` and `<tool_call>` begin alike
+                start = match.start()
+        return text[:start], text[start:]
+
     def _calling(self, arguments: Any) -> dict[str, Any]:
         call = {"id": "call00000", "type": "function", "function": {"name": SAMPLE_CALL.name, "arguments": arguments}}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -164,7 +172,7 @@ class TemplateProbes:
         return answer + self._render([_QUESTION, self._call_message | {field: _REASONING}, _RESULT], SAMPLE_TOOLS)
 
     def _marker_after_answer(self, text: str) -> str:
-        match = self._tokens.marker.match(text.partition(_ANSWER)[2].lstrip())
+        match = self._tokens.marker.match(text.partition(SAMPLE_ANSWER)[2].lstrip())
         return match[0] if match else ""
 
     def _render(self, messages: Messages, tools: Tools | None = None, prompt: bool = True) -> str:

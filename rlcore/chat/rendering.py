@@ -32,11 +32,6 @@ class Renderer:
 
         A content in `trusted` keeps its control tokens. A template that prints the date gets `now`.
         """
-        if not self._chat_tokenizer.template:
-            raise BadMessages(
-                "The model's tokenizer has no chat template. Use the model's instruct version, "
-                "or set actor_rollout_ref.model.custom_chat_template."
-            )
         fitted = [self._fitted(message, trusted) for message in self._with_known_roles(messages)]
         fitted = self._chat_tokenizer.with_system_prompt(fitted)
         if tools and self._probes.needs_descriptions:

@@ -15,9 +15,17 @@ from rlcore.chat.messages import BadMessages
 from rlcore.data.errors import Place
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import ChatTokenizer
+from rlcore.errors import UserError
 from rlcore.settings.schema.data import DataSettings
 from tests.rlcore.chat.scripted import Scripted, result, user
-from tests.support.chat_templates import COMPACT_TEMPLATE, TOOLS, chat_format, family_tokenizer, format_for
+from tests.support.chat_templates import (
+    COMPACT_TEMPLATE,
+    TOOLS,
+    chat_format,
+    family_tokenizer,
+    format_for,
+    template_source,
+)
 
 TEMPLATES = ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "gptoss", "compact"]
 REASONING_FIELD = {"qwen3": "reasoning_content", "qwen3_5_think": "reasoning_content", "gptoss": "thinking"}
@@ -302,8 +310,11 @@ def test_messages_that_the_model_would_not_get_whole_are_refused(name, messages,
         Conversation(chat_format(name)).prompt_ids(messages)
 
 
-def test_a_tokenizer_with_no_template_is_refused_at_the_first_request():
+@pytest.mark.parametrize(
+    ("name", "cause"), [(None, "no chat template"), ("smolvlm", "drops or refuses"), ("muse_spark", "text around it")]
+)
+def test_a_template_whose_answers_would_be_lost_or_garbled_is_refused(name, cause):
     tokenizer = family_tokenizer("compact")
-    tokenizer.chat_template = None
-    with pytest.raises(BadMessages, match="no chat template"):
+    tokenizer.chat_template = name and template_source(name)
+    with pytest.raises(UserError, match=cause):
         Conversation(format_for(tokenizer)).prompt_ids(ASK)
