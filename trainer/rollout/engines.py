@@ -126,7 +126,7 @@ class ColocatedEngines:
 
     def _choose_ranks(self, requests: list[Request]) -> dict[int, int]:
         """Returns the rank of each request, by its id. First turns are split evenly, with neighbours together."""
-        ranks = {}
+        ranks: dict[int, int] = {}
         first_turns = [request for request in requests if request.episode not in self._rank_of_episode]
         if first_turns:
             workers = self._workers.devices.workers
