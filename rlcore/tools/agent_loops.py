@@ -73,10 +73,15 @@ class VerlAgentLoop:
         self._class = loop_class
         self._options = entry.options
         self._surroundings = surroundings
+        self._tokenizer = deepcopy(surroundings.arguments["tokenizer"])  # a call with padding changes its state
+        own_classes = [base for base in loop_class.__mro__ if base.__name__ != "AgentLoopBase"]
         if any(base.__name__ == "ToolAgentLoop" and "verl" in base.__module__ for base in loop_class.__mro__):
             raise UserError(f"The agent loop {loop_class.__name__} is not supported. {_NO_TOOL_AGENT_LOOP}")
         try:
             self._takes_messages = list(inspect.signature(loop_class.run).parameters)[1:2] == ["messages"]  # verl 0.5
+            if self._takes_messages or any("init_class" in vars(base) for base in own_classes):
+                # It is for verl 0.5 or 0.6, and so for transformers 4, where this method gave a list of ids.
+                self._tokenizer.apply_chat_template = partial(self._tokenizer.apply_chat_template, return_dict=False)
             self._construct(server=None)  # which also has `init_class` done before episodes overlap
         except (Exception, SystemExit) as error:
             cause = describe(error, inspect.getfile(loop_class))
@@ -115,7 +120,7 @@ class VerlAgentLoop:
     def _construct(self, server: RecordingServer | None) -> Any:
         with self._surroundings.runner.as_shared_loop():
             options = {name: _as_hydra_passes(value) for name, value in self._options.items()}
-            offered = self._surroundings.arguments | {"server_manager": server} | options
+            offered = self._surroundings.arguments | {"server_manager": server, "tokenizer": self._tokenizer} | options
             return self._class(**accepted(self._class, offered))
 
 
@@ -142,7 +147,7 @@ def load_agent_loops(
     arguments = {
         "trainer_config": DictConfigWrap(config),
         "data_config": DictConfigWrap(config.data),
-        "tokenizer": deepcopy(tokenizer),  # a call with padding or truncation changes a tokenizer's state
+        "tokenizer": tokenizer,
         "processor": None,
         "dataset_cls": None,
         "hf_model_type": None,

@@ -17,12 +17,13 @@ from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from types import CodeType, FunctionType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from rlcore.tools import blocking
 from rlcore.tools.threads import Call, FunctionThread, LoopThread, Step, as_running_loop
 
 logger = logging.getLogger(__name__)
+Item = TypeVar("Item")
 
 _TICK_SECONDS = 0.025
 # A step blocks if its thread sleeps through this many of the watchdog's ticks, or computes through the second number.
@@ -32,6 +33,7 @@ _BUSY_TICKS = 200
 # An abandoned call that holds its thread for this long is interrupted, and then again at this interval.
 _GRACE_SECONDS = 0.5
 _WATCHED_SECONDS = 30
+_MOST_IDLE_THREADS = 256  # kept for later calls. Busy threads have no limit, so hung ones keep no call waiting
 _WRONG_LOOP_MESSAGES = ("different event loop", "different loop", "Event loop is closed", "inside a task")
 
 
@@ -39,8 +41,9 @@ class UserCodeRunner:
     """Calls tools, environments and agents for a run. It is a context manager, and serves callers on any loop."""
 
     def __enter__(self) -> Self:
-        self._shared = LoopThread(self._in_new_thread)
+        self._shared = LoopThread(self._in_free_thread)
         self._waiting: deque[Call] = deque()  # for the shared loop. Until they start, they can still go elsewhere
+        self._idle_threads: deque[FunctionThread] = deque()
         self._blocks: dict[tuple[CodeType, ...], bool] = {}
         self._warned: set[tuple[CodeType, ...]] = set()
         self._abandoned: dict[Call, float] = {}  # with the time at which the caller gave up
@@ -55,6 +58,8 @@ class UserCodeRunner:
             call.finish(error=RuntimeError("The run has ended."))
         self._closed.set()
         self._shared.close()
+        while thread := _pop(self._idle_threads):
+            thread.close()
 
     async def call(
         self, function: Callable[..., Any], /, *args: Any, timeout: float | None = None, **kwargs: Any
@@ -65,7 +70,7 @@ class UserCodeRunner:
         and code that still holds its thread half a second later is interrupted.
         """
         async with asyncio.timeout(timeout):
-            return await self._call(partial(function, *args, **kwargs), self._in_new_thread)
+            return await self._call(partial(function, *args, **kwargs), self._in_free_thread)
 
     @contextmanager
     def one_thread(self) -> Iterator[Callable[[Callable[[], Any]], Coroutine[Any, Any, Any]]]:
@@ -119,12 +124,16 @@ class UserCodeRunner:
             except StopIteration as end:
                 return end.value
 
-    async def _in_new_thread(self, function: Callable[[], Any]) -> Any:
-        thread = FunctionThread()
+    async def _in_free_thread(self, function: Callable[[], Any]) -> Any:
+        thread = _pop(self._idle_threads) or FunctionThread()
+        call = Call(function)
         try:
-            return await self._wait(Call(function), thread.submit)
+            return await self._wait(call, thread.submit)
         finally:
-            thread.close()
+            if call.is_abandoned or self._closed.is_set() or len(self._idle_threads) >= _MOST_IDLE_THREADS:
+                thread.close()
+            else:
+                self._idle_threads.append(thread)
 
     async def _wait(self, call: Call, start: Callable[[Call], None]) -> Any:
         if self._closed.is_set():
@@ -145,7 +154,7 @@ class UserCodeRunner:
 
     def _place(self, call: Call) -> None:
         if call.origin is not None and self._needs_own_loop(call.origin):
-            thread = LoopThread(self._in_new_thread)
+            thread = LoopThread(self._in_free_thread)
             call.outcome.add_done_callback(lambda _: thread.close())
             thread.soon(thread.start_call, call)
             return
@@ -231,7 +240,7 @@ class UserCodeRunner:
         logger.warning("Blocking code hangs in an `async` function. Calls that had started on its loop will time out.")
         self._shared.interrupt(step)
         self._shared.close_when_idle()
-        self._shared = LoopThread(self._in_new_thread)
+        self._shared = LoopThread(self._in_free_thread)
         self._place_waiting_calls_again()
 
     def _interrupt_abandoned_calls(self) -> None:
@@ -278,8 +287,8 @@ def _key(function: Callable[..., Any]) -> tuple[CodeType, ...]:
     return plain.__code__, getattr(inspect.unwrap(plain), "__code__", plain.__code__)
 
 
-def _pop(calls: deque[Call]) -> Call | None:
+def _pop(items: deque[Item]) -> Item | None:
     try:
-        return calls.popleft()
+        return items.popleft()
     except IndexError:
         return None

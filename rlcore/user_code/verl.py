@@ -20,6 +20,7 @@ _TRAINER_INTERFACES = (
     "experimental.agent_loop.agent_loop",
     "experimental.agent_loop.tool_agent_loop",
     "experimental.agent_loop.tool_parser",
+    "experimental.agent_loop.utils",
     "tools.base_tool",
     "tools.function_tool",
     "tools.schemas",

@@ -61,8 +61,7 @@ LOOPS = """
                 cls.limit = config.actor_rollout_ref.rollout.response_length
 
         async def run(self, messages, sampling_params):
-            text = await self.loop.run_in_executor(None, lambda: messages[0]["content"])
-            prompt = self.tokenizer.encode(text)
+            prompt = await self.loop.run_in_executor(None, self.tokenizer.apply_chat_template, messages)
             ids = await self.server_manager.generate(request_id="id", prompt_ids=prompt, sampling_params={})
             ids = ids[: self.limit]
             return AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=[1] * len(ids), metrics={})

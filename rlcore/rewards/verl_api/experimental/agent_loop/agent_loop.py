@@ -134,6 +134,17 @@ class AgentLoopBase(ABC):
 
     process_vision_info = process_multi_modal_info
 
+    # Loops that began as copies of verl's own call these three on text as well.
+    def _get_mm_processor_kwargs(self, audio_data: Any = None) -> dict[str, Any]:
+        return {}
+
+    def _assert_mm_supported(self, has_multi_modal: bool) -> None:
+        if has_multi_modal:
+            raise ValueError("The loop has images, videos or sounds, and the model reads only text.")
+
+    def build_sglang_video_payload(self, videos: Any, mm_inputs: Any) -> None:
+        self._assert_mm_supported(bool(videos))
+
     async def apply_chat_template(
         self, messages: Messages, tools: Any = None, remove_system_prompt: bool = False, **media: Any
     ) -> list[int]:
