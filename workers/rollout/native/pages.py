@@ -49,11 +49,12 @@ class PagePool:
     """
 
     def __init__(self, pages: int, page_size: int, soft_limit: int | None = None) -> None:
-        """Beyond `soft_limit` pages and twice the most ever in use, it evicts rather than touch a new page."""
+        """Beyond `soft_limit` pages and twice the most in use, it evicts a page rather than fill one more."""
         self.page_size = page_size
         self.high_water_mark = SCRATCH_PAGE + 1  # no page from here on has been used, so a CPU need not allocate it
         self._pages = pages
-        self._soft_limit = pages if soft_limit is None else min(soft_limit, pages)
+        self._least_soft_limit = pages if soft_limit is None else min(soft_limit, pages)
+        self._soft_limit = self._least_soft_limit
         self._reference_counts = [0] * pages
         self._empty: list[int] = []  # below the high-water mark
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -129,17 +130,19 @@ class PagePool:
         self._empty += self._idle
         self._idle.clear()
         self._places.clear()
+        self._soft_limit = self._least_soft_limit
         self._root = _Node(SCRATCH_PAGE)
 
     def _take_one(self) -> int:
+        filled = self.high_water_mark - len(self._empty)
+        if filled >= self._soft_limit:
+            page, _ = self._idle.popitem(last=False)
+            self._forget(page)
+            return page
         if self._empty:
             return self._empty.pop()
-        if self.high_water_mark < self._soft_limit:
-            self.high_water_mark += 1
-            return self.high_water_mark - 1
-        page, _ = self._idle.popitem(last=False)
-        self._forget(page)
-        return page
+        self.high_water_mark += 1
+        return self.high_water_mark - 1
 
     def _forget(self, page: int) -> None:
         """Takes a page out of the tree. Any pages below it can no longer be found, and are evicted in their turn."""
