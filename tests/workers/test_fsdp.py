@@ -19,6 +19,7 @@ from tests.support.models import make_model, open_plain, save_model, scripted_mo
 from tests.support.settings import FLOAT32, settings_of
 from tests.support.tensors import LargestTensor
 from tests.support.workers import ReusableWorker, engine_weights, generate, gradients, weights
+from workers.cluster.parallel import ParallelDims
 from workers.fsdp import sharding
 from workers.model.loading import open_model
 from workers.model.units import Units
@@ -307,7 +308,8 @@ def test_no_rank_holds_the_whole_float32_model_while_loading(group_of, tmp_path)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sharding, "fully_shard", measure_then_shard)
-            sharding.shard(model, Units.of(model), 2, True, torch.device("cpu"), torch.float32)
+            mesh = ParallelDims(2).fsdp_mesh("cpu", shards=2)
+            sharding.shard(model, Units.of(model), mesh, True, torch.device("cpu"), torch.float32)
         return max(held) / total
 
     assert all(0.5 < share < 0.6 for share in group_of(2).call(ReusableWorker.run, largest_share_in_float32))
