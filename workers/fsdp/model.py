@@ -5,6 +5,7 @@ The roles differ only in the head and the loss, which are passed in as functions
 
 import gc
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -17,13 +18,13 @@ from torch.utils.checkpoint import checkpoint
 from rlcore.algorithms.objective import Objective
 from rlcore.batching.batch import Batch
 from rlcore.batching.partition import split_evenly
-from rlcore.errors import UserError
+from rlcore.errors import UserError, first_line
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
 from workers.cluster.parallel import ParallelDims
-from workers.fsdp.catch_up import counting_collectives
+from workers.fsdp.catch_up import CollectiveLog
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.fsdp.sharding import shard
 from workers.memory.offload import Offloader
@@ -62,6 +63,8 @@ class ShardedModel:
         self.origin = origin
         self.layers = decoder_layers(self.model)
         self._recomputed_layers = 0
+        self._collectives = CollectiveLog()
+        self._has_run = False  # FSDP creates its state in the first forward pass
         # Tokens in the last backward call's largest micro-batch, ignoring the first, which has no gradient in memory.
         self.largest_later_pass = 0
 
@@ -74,6 +77,8 @@ class ShardedModel:
         """Shards the model. With `offloads`, call `offloader.onload` before each pass."""
         mesh = parallel.fsdp_mesh(self.device.type, self.settings.shard_count(parallel.world_size))
         shard(self._root, Units.of(self.model), mesh, reshards, self.device, self.compute_type)
+        if self.survives_out_of_memory:
+            self._collectives.attach(self._root, has_replicas=mesh.ndim > 1)
         if offloads:
             for parameter in self.model.parameters():
                 self.offloader.add([parameter], changing=parameter.requires_grad)
@@ -104,18 +109,25 @@ class ShardedModel:
         """
         totals: dict[str, Tensor] = {}
         parts = self._micro_batches(batch, token_budget)
+        if backward:
+            # FSDP prefetches by the order of all forward passes since the last backward pass. A rank that has to
+            # catch up loses that history, so every rank must start without it.
+            self._reset_fsdp()
         later_passes = []
         for number, rows in enumerate(parts, 1):
             passes_left = len(parts) - number
             self._prepare_pass(passes_left)
+            self._collectives.start_pass()
             try:
-                with counting_collectives() as collectives:
-                    metrics = self._pass(batch.select(rows), objective, backward)
+                metrics = self._pass(batch.select(rows), objective, backward)
+                totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
             except Exception as error:
-                if not (backward and is_out_of_memory(error) and self.survives_out_of_memory):
+                if not (backward and self._can_recover_from(error)):
                     raise
-                break  # the traceback keeps the pass's tensors alive until this block is left
-            totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
+                # The traceback keeps the pass's tensors alive until this block is left. A collective on one of FSDP's
+                # streams may still be using them. The wait ends, since every rank issues the same collectives.
+                torch.get_device_module(self.device).synchronize(self.device)
+                break
             if number > 1:
                 later_passes.append(self._root.last_pass_tokens)
         else:
@@ -123,7 +135,7 @@ class ShardedModel:
                 self.largest_later_pass = max(later_passes, default=0)
             self._reshard()
             return {name: float(value) for name, value in totals.items()}
-        self._catch_up(collectives.made, passes_left)
+        self._catch_up(passes_left)
         raise PassOutOfMemory
 
     def gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -161,9 +173,7 @@ class ShardedModel:
             return
         if not self.survives_out_of_memory:
             raise UserError("this version of torch cannot restore a model's shards after a failed pass.")
-        assert isinstance(self._root, FSDPModule)
-        self._root.reset_iter_state()
-        self._reshard()
+        self._reset_fsdp()
 
     def _prepare_pass(self, passes_left: int) -> None:
         """Makes replicas all-reduce their gradients only in the last pass, as their connection is usually slowest."""
@@ -179,23 +189,52 @@ class ShardedModel:
             loss.backward()
         return metrics
 
-    def _catch_up(self, collectives_made: int, passes_left: int) -> None:
-        """Runs dummy passes in place of the failed and remaining ones, so that the other ranks' collectives finish."""
+    def _can_recover_from(self, error: Exception) -> bool:
+        return is_out_of_memory(error) and self.survives_out_of_memory and not self._collectives.inside_collective
+
+    def _catch_up(self, passes_left: int) -> None:
+        """Runs two-token passes in place of the failed and remaining ones, so that the other ranks' collectives finish.
+
+        The first also uses up any unsharded gradient that the failed pass left behind, which FSDP's reset may keep.
+        """
         gc.collect()
-        assert isinstance(self._root, FSDPModule)
-        self._root.reset_iter_state()
-        self._root.zero_grad()
-        for left in range(passes_left, -1, -1):
-            self._prepare_pass(left)
-            with counting_collectives(skip=collectives_made if left == passes_left else 0):
-                self._forward(Batch.from_rows([], [], []))[0].sum().backward()
+        self._root.zero_grad()  # the gradients of the units that are still gathered
+        self._reset_fsdp()
+        try:
+            for left in range(passes_left, -1, -1):
+                self._root.zero_grad()
+                self._prepare_pass(left)
+                with self._collectives.skipping_issued() if left == passes_left else nullcontext():
+                    self._forward(Batch.from_rows([], [], []))[0].sum().backward()
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            # The other ranks are still waiting. The driver ends a call at its first error, without waiting for them.
+            raise UserError(
+                f"Worker {dist.get_rank()} ran out of memory in the update, and again in a pass of only two tokens, so "
+                f"smaller micro-batches cannot help: {first_line(error)[:300]}\n"
+                "Stop other programs that use its device, turn on param_offload and optimizer_offload, "
+                "or use more devices."
+            ) from error
+        self._reset_fsdp()  # drops the partial sums of the all-reduces that were skipped
 
     def _forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
         heartbeat.beat()
+        self._has_run = True
         if len(micro_batch):
             return tuple(self._root(micro_batch, self.device))
         # A rank that has run out of rows still takes part in the collectives. Its gradient is zero.
         return tuple(output[:0] for output in self._root(Batch.from_rows([[0, 0]], [[0]], [0]), self.device))
+
+    def _reset_fsdp(self) -> None:
+        """Makes FSDP forget earlier passes and free the gathered weights. The gradient stays."""
+        if not (self.survives_out_of_memory and self._has_run):
+            return
+        assert isinstance(self._root, FSDPModule)
+        gradients = [(parameter, parameter.grad) for parameter in self._root.parameters()]
+        self._root.reset_iter_state()
+        for parameter, gradient in gradients:
+            parameter.grad = gradient  # torch 2.15's reset drops it
 
     def _reshard(self) -> None:
         """Frees the gathered weights, which FSDP does not do after a forward pass that has no backward pass."""

@@ -37,7 +37,10 @@ def shard(
         return unit
 
     for layer in units.layers:
-        shard_unit(layer, reshards)
+        unit = shard_unit(layer, reshards)
+        # An expert that gets no token on one rank must not shorten that rank's reduce-scatter. torch 2.11 lacks this.
+        if hasattr(unit, "set_reduce_scatter_unused_params"):
+            unit.set_reduce_scatter_unused_params(True)
     if units.embedding is not None:
         # A plain lookup's gradient does not depend on its weights. That of a subclass may, as with a norm inside it.
         needs_weights = type(units.embedding) is not nn.Embedding
