@@ -17,7 +17,7 @@ from rlcore.settings.schema import Settings
 from rlcore.types import Grade, Response
 
 USUAL_FORMS = [
-    *dict.fromkeys(grader.form for grader in GRADERS.values()),
+    *dict.fromkeys(grader.form for grader in GRADERS.values() if not grader.runs_code),
     "<think>\nI work it out.\n</think>\n<answer>{}</answer>",
     "<think>\nI work it out.\n</think>\n<answer>\\boxed{{{}}}</answer>",
     "<think>\nI work it out.\n</think>\n\\boxed{{{}}}",
@@ -55,6 +55,9 @@ class OwnAnswers:
 
     def try_row(self, row: Row) -> Finding:
         """Grades the row's own ground truth as a response. The row's data source must have a reward."""
+        grader = self._built_in(row)
+        if grader and grader.runs_code:
+            return "untried", "the ground truth holds tests, and is not itself an answer"
         try:
             numbers, _ = countdown.puzzle(row.ground_truth)
         except BadGroundTruth:

@@ -10,7 +10,7 @@ from rlcore.settings.verl_keys import ACTOR
 GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline")
 ESTIMATORS = (*GROUP_ESTIMATORS, "remax", "reinforce_plus_plus", "gae")
 POLICY_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "gpg", "geo_mean", "clip_cov", "kl_cov")
-REWARDS = ("math", "math_dapo", "gsm8k", "last_number", "countdown", "exact")
+REWARDS = ("math", "math_dapo", "gsm8k", "last_number", "countdown", "exact", "code")
 # The policy losses that do not follow `loss_agg_mode`.
 FIXED_AGGREGATION: dict[str, AggregationMode] = dict.fromkeys(["sapo", "geo_mean"], "seq-mean-token-mean")
 

@@ -200,7 +200,7 @@ def _reward_check(settings: Settings, agents: Agents) -> Callable[[Row], None]:
         if not name and settings.reward.needs_accuracy:
             raise DataError(
                 f"{row.place}: the data source {row.data_source[:200]!r} has no reward of its own.\n"
-                "Set reward.default to math, gsm8k, countdown or exact, or set custom_reward_function.path."
+                "Set reward.default to math, gsm8k, countdown, code or exact, or set custom_reward_function.path."
             )
         if name not in GRADERS:
             return

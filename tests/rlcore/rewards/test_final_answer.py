@@ -12,6 +12,7 @@ from rlcore.settings.schema.reward import RewardSettings
 from rlcore.types import Response
 from tests.support.shared import shared_data
 
+ANSWER_GRADERS = [name for name, grader in GRADERS.items() if not grader.runs_code]
 PUZZLE = {"numbers": [2, 3], "target": 5}
 MARKERS = {"gsm8k": "\n#### {}\n", "exact": "\\boxed{{{}}}", "countdown": "\\boxed{{{}}}"}
 
@@ -29,7 +30,7 @@ def accuracy_of_layout(name, layout, **fields):
     return accuracy(name, layout, truth, **fields)
 
 
-@pytest.mark.parametrize("name", GRADERS)
+@pytest.mark.parametrize("name", ANSWER_GRADERS)
 @pytest.mark.parametrize(
     ("layout", "score"),
     [
@@ -77,7 +78,7 @@ def test_only_the_final_answer_counts(name, layout, score):
     assert accuracy_of_layout(name, layout) == score
 
 
-@pytest.mark.parametrize("name", GRADERS)
+@pytest.mark.parametrize("name", ANSWER_GRADERS)
 def test_thinking_that_opens_in_the_prompt_has_to_end(name):
     layouts = {"RIGHT": 0, "WRONG</think>RIGHT": 1, "WRONG<answer>GOOD</answer>": 1, "RIGHT<answer>BAD</answer>": 0}
     assert {layout: accuracy_of_layout(name, layout, starts_in_thinking=True) for layout in layouts} == layouts

@@ -155,7 +155,7 @@ def test_exact(solution, outcome):
     assert GRADERS["exact"].judge(solution, ["NYC", "New York"]).outcome == outcome
 
 
-@pytest.mark.parametrize("name", GRADERS)
+@pytest.mark.parametrize("name", [name for name, grader in GRADERS.items() if not grader.runs_code])
 def test_each_reward_accepts_an_answer_in_the_form_that_it_states(name):
     truth, answer = (PUZZLE, "8/(3-8/3)") if name == "countdown" else ("42", "42")
     assert GRADERS[name].judge(GRADERS[name].form.format(answer), truth).outcome == "correct"
