@@ -15,10 +15,10 @@ from data_prep.math import boxed_answer
 from data_prep.problems import Unusable, text_in
 from data_prep.terminal import say
 from rlcore.data.errors import Place, brief
-from rlcore.data.formats.columns import Columns, missing_column
+from rlcore.data.formats.columns import Columns, is_empty, missing_column
 from rlcore.data.formats.readers import read_records
 from rlcore.data.messages import Messages
-from rlcore.data.prompt_columns import PromptColumns
+from rlcore.data.prompt_columns import AGENT_COLUMNS, PromptColumns
 from rlcore.errors import UserError
 from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.data import DataSettings
@@ -83,6 +83,9 @@ def _messages(place: Place, record: Record, key: str) -> Messages:
     """Reads the question as the trainer reads a prompt, so that both use and refuse the same columns."""
     if not (isinstance(record[key], list) and record[key]):
         record = record | {key: text_in(record, key).strip()}
+    for name in AGENT_COLUMNS:
+        if name != key and not is_empty(record.get(name)):
+            raise Unusable(f"the column {name!r} is for agents, and a converted table is for single answers")
     prompt = _PROMPT_COLUMNS.read_prompt(place, record, key)
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]

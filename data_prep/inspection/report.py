@@ -51,7 +51,7 @@ def sources(survey: Survey, answers: OwnAnswers) -> Iterator[str]:
     if unscored := [source for source in survey.sources if not answers.reward_of(source)]:
         warning = CodedWarning("missing_reward", f"a run refuses data sources with no reward: {brief(unscored)}.")
         yield f"Warning: {warning}"
-        yield "  Set reward.default=math, gsm8k, countdown or exact, or custom_reward_function.path."
+        yield "  Set reward.default=math, gsm8k, countdown, code or exact, or custom_reward_function.path."
 
 
 def lengths(survey: Survey, settings: DataSettings) -> Iterator[str]:

@@ -24,7 +24,8 @@ REWARD_MODEL = "reward.reward_model={enable: true, model_path: judge}"
         ("trainr.seed=null", "Did you mean trainer.seed?"),
         ("model.lora.rank=8", "rank=8 is not supported: LoRA takes lora_rank"),
         ("actor.strategy=megatron", "training is by FSDP2. Leave it out, or set it to fsdp"),
-        ("rollout.multi_turn.enable=true", "one turn"),
+        ("rollout.multi_turn.interaction_config_path=a.yaml", "removed interactions"),
+        ("rollout.multi_turn.format=hermez", "Did you mean hermes"),
         ("algorithm.adv_estimator=gdpo", "adv_estimator=gdpo is not supported"),
         ("actor.policy_loss.loss_mode=gsp0", "Did you mean gspo?"),
         ("reward.default=maths", "Did you mean math?"),
@@ -341,7 +342,7 @@ def test_a_placeholder_is_refused_only_once_its_section_is_on(placeholder, switc
 
 
 @pytest.mark.parametrize(
-    "override", ["actor.megatron.tensor_model_parallel_size=2", "rollout.multi_turn.tool_config_path=/path/to/x"]
+    "override", ["actor.megatron.tensor_model_parallel_size=2", "rollout.multi_turn.max_assistant_turns=5"]
 )
 def test_the_keys_of_a_feature_that_is_never_on_have_no_effect(override):
     assert list(launch_of(override).no_effect) == [f"actor_rollout_ref.{override.partition('=')[0]}"]

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -5,9 +6,11 @@ import pytest
 from rlcore.data.errors import DataError
 from rlcore.errors import UserError, WorkersLost
 from tests.support.chat_templates import template_source
+from tests.support.settings import settings_of
 from tests.support.tool_models import BROKEN_CALL, GOOD_CALL, UNKNOWN_CALL
 from tests.trainer.agents.conftest import ROW
 from trainer.observability.agent_metrics import agent_metrics
+from trainer.plan.agents import AgentFacts, agent_warnings
 
 EXAMPLES = Path(__file__).parents[3] / "examples/agents"
 MULTIPLY = f"rollout.multi_turn.function_tool_path={EXAMPLES / 'calculator_tool.py'}"
@@ -145,12 +148,35 @@ def test_an_engines_failure_ends_the_step_and_is_not_retried(play):
         ({"extra_info": {"tools_kwargs": {"multiply": {}, "x": 1}}}, [], "tools_kwargs, but would get one turn"),
         ({"extra_info": {"tool_selection": ["divide"]}}, [MULTIPLY], "row 0.*divide"),
         ({"tools": [{"type": "function"}]}, [MULTIPLY], "column 'tools'"),
+        ({"tools": '[{"name": "add"}]'}, [], "column 'tools'"),
         ({}, [MULTIPLY, "data.max_prompt_length=40", "data.truncation=left"], "tokens with its tools"),
     ],
 )
 def test_a_row_that_cannot_get_what_it_asks_for_is_refused(play, change, overrides, words):
     with pytest.raises(DataError, match=words):
         play([], *overrides, rows=[ROW | change])
+
+
+def test_empty_agent_columns_change_nothing(play):
+    row = ROW | {"tools": "[]", "agent_name": None, "extra_info": {"tools_kwargs": {"add": None}}}
+    assert play(["42"], rows=[row])[0].agent is None
+
+
+def test_the_plan_warns_of_tools_or_an_agent_that_no_row_uses(play):
+    rows = [ROW | {"agent_name": "single_turn_agent"}]
+    play(["42"], MULTIPLY, rows=rows, files={"rollout.agent.path": "async def run(task, client): ..."})
+    rollout = settings_of(MULTIPLY, "rollout.agent.path=mine.py").actor_rollout_ref.rollout
+    warnings = agent_warnings(rollout, AgentFacts(play.inputs.validation.agents, [], None))
+    assert [warning.code for warning in warnings] == ["tools_not_offered", "agent_not_used"]
+    assert not list(agent_warnings(rollout, AgentFacts({"tool_agent": 1, "own_agent": 1}, [], None)))
+
+
+def test_the_python_tool_runs_code_in_the_sandbox(play):
+    if not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+    call = '<tool_call>{"name": "python", "arguments": {"code": "print(6 * 7)"}}</tool_call>'
+    (episode,) = play([call, "42"], "rollout.multi_turn.builtin_tools=python")
+    assert replies(episode) == ["42"]
 
 
 def test_a_template_that_ignores_tools_is_refused_with_the_remedy(play, tmp_path, tool_model):

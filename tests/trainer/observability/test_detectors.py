@@ -125,3 +125,20 @@ def test_loops_of_any_period_are_seen_and_varied_text_is_not():
     assert not loops(text[:300] + text[:100])
     for period in (1, 3, 20, 45, 400):
         assert loops(text[:500] + text[600 : 600 + period] * max(100 // period, 4) + [999]), period
+
+
+@pytest.mark.parametrize(
+    ("use", "looping", "expected"),
+    [
+        ([0.05, 0.0, 0.1, 0.3, 0.6, 0.9] + [1.0] * 10, 0.05, []),
+        ([0.8] * 6 + [0.1] * 3, 0.0, [(9, "tools_unused", "stopped")]),
+        ([0.0] * 12, 0.0, [(10, "tools_unused", "never")]),
+        ([0.5] * 5, 0.3, [(3, "invalid_calls", "")]),
+    ],
+)
+def test_a_model_that_stops_calling_tools_or_loops_on_invalid_calls(use, looping, expected):
+    history = [
+        (step, {"tools/use_share": share, "tools/invalid_loop_share": looping}) for step, share in enumerate(use, 1)
+    ]
+    findings = replay(history, settings_of("rollout.multi_turn.builtin_tools=calculator")).findings
+    assert [(finding.step, finding.kind, finding.subject) for finding in findings] == expected
