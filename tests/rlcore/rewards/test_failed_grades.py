@@ -68,7 +68,7 @@ def test_a_source_with_no_grade_left_is_reported_and_not_trained_on():
         single_turn(FAILED, 1, "broken"),
         single_turn(FAILED, 1, "broken"),
     ]
-    samples = StepEpisodes.of(settle_failures(drawn), settings_of(), {}, None)
+    samples = StepEpisodes.of(settle_failures(drawn), RewardShaping.of(settings_of()), {}, None)
     assert [t.task.data_source for t in samples.trained] == ["x", "x"]
     metrics = sample_metrics(samples)
     assert (metrics["critic/score/mean"], metrics["reward/error_share"]) == (0.25, 0.75)
