@@ -48,6 +48,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
+    for_training: bool = False  # the native engine then reuses no prefix that a validation has cached
 
     def __post_init__(self) -> None:
         """Refuses bad stop strings here, since in an engine they would fail the other requests of their batch too."""

@@ -138,15 +138,20 @@ class WithoutOptimizerSteps:
         return 1.0
 
 
+@pytest.fixture
+def architecture():
+    return "llama"
+
+
 @pytest.fixture(params=[1, 2], ids=["one worker", "two workers"])
-def learn(request, group_of, model_path, tmp_path):
+def learn(request, group_of, model_path, tmp_path, architecture):
     """`learn(episodes, *overrides)` returns the actor's gradient. `learn.critic` is a plain copy of the critic."""
     torch.manual_seed(0)
-    critic = AutoModelForTokenClassification.from_pretrained(model_path(), num_labels=1).eval()
+    critic = AutoModelForTokenClassification.from_pretrained(model_path(architecture), num_labels=1).eval()
     critic.save_pretrained(tmp_path / "critic")
     common = [
         *FLOAT32,
-        f"model.path={model_path()}",
+        f"model.path={model_path(architecture)}",
         f"critic={{model: {{path: {tmp_path}/critic}}, fsdp: {{dtype: float32}}}}",
         f"data={{train_batch_size: 3, max_prompt_length: 8, max_response_length: {LIMIT}}}",
         f"algorithm={{gamma: {GAMMA}, lam: {LAMBDA}}}",
@@ -206,9 +211,10 @@ def test_a_sequence_level_ratio_spans_the_rows_of_its_episode(learn, model_path)
     torch.testing.assert_close(got, plain_gradient(model, aggregate("token-mean", losses)), atol=2e-5, rtol=2e-4)
 
 
-def test_episodes_that_rewrite_their_history(learn, model_path):
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_episodes_that_rewrite_their_history(learn, model_path, architecture):
     """Each row's prompt repeats the row before but for its first two sampled tokens, as when thinking is dropped."""
-    model = open_plain(model_path())
+    model = open_plain(model_path(architecture))
     episodes = build_episodes(model)
     for episode in episodes:
         for number, row in enumerate(episode.rows[1:], 1):

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from rlcore.batching.packing import pack
+from rlcore.errors import UserError
 from rlcore.settings.schema.roles import ModelSettings
 from tests.rlcore.test_packing import episodes_that_drop_their_thinking
 from tests.support import plain
-from tests.support.models import ARCHITECTURES, UNPACKABLE, open_plain
+from tests.support.models import ARCHITECTURES, make_model, open_plain
 from workers.fsdp.scorers import TokenScorer
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule
@@ -18,7 +19,7 @@ from workers.model.packed_attention import PackedAttention
 from workers.model.policy_head import PolicyHead
 
 
-@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_logprobs_and_gradient_are_those_of_plain_transformers(model_path, architecture):
     batch, prompts, responses = episodes_that_drop_their_thinking(random.Random(0), 1, episodes=2, turns=4, words=60)
     assert len(list(pack(batch).segments.parts())) > 1
@@ -31,6 +32,14 @@ def test_logprobs_and_gradient_are_those_of_plain_transformers(model_path, archi
         (logprobs * torch.linspace(-1, 1, len(want))).mean().backward()
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, atol=1e-5, rtol=1e-4)
+
+
+def test_rows_on_both_sides_of_longropes_limit_are_refused():
+    batch, _, _ = episodes_that_drop_their_thinking(random.Random(0), 1, episodes=1, turns=2, words=60)
+    model = make_model()
+    model.config.rope_parameters = {"rope_type": "longrope", "original_max_position_embeddings": 40}
+    with pytest.raises(UserError, match="beyond 40 tokens"):
+        TokenScorer(model, head=None, packs=False)(batch, model.device)
 
 
 def test_copies_of_a_history_beyond_the_plan_are_not_kept_for_the_backward_pass():

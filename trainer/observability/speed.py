@@ -63,7 +63,11 @@ class Speedometer:
                 shares[f"perf/mfu/{role}"] = flops / devices / rates.flops / seconds[phase]
         if self.engine_devices:
             rooflines["gen"] = roofline.generation_roofline(
-                _work([*samples.trained, *samples.greedy]), actor, rates, devices, self.engine_devices
+                _work([*samples.trained, *samples.greedy], sampled_only=True),
+                actor,
+                rates,
+                devices,
+                self.engine_devices,
             )
             rooflines["update_weights"] = roofline.sync_roofline(actor, rates, devices)
             rooflines["step"] = sum(rooflines.values())
@@ -71,15 +75,22 @@ class Speedometer:
         return shares | {f"perf/floor_s/{phase}": value for phase, value in rooflines.items()}
 
 
-def _work(episodes: Sequence[Episode]) -> roofline.Work:
-    """Describes the episodes' tokens for the roofline. Consecutive rows with the same prompt count it once."""
-    rows = [row for episode in episodes for row in episode.rows]
-    prompts = [row.prompt_ids for row in rows]
-    is_new_prompt = starts_new_prompt(prompts, groups=[episode.group for episode in episodes for _ in episode.rows])
+def _work(episodes: Sequence[Episode], sampled_only: bool = False) -> roofline.Work:
+    """Describes the episodes' tokens for the roofline. Consecutive episodes with the same prompt count it once.
+
+    An episode counts as its first prompt and one response. That leaves out the prompts of its other rows, so it is a
+    lower bound. With `sampled_only`, tool results are left out too, since they are not decoded.
+    """
+    prompts = [episode.rows[0].prompt_ids for episode in episodes]
+    is_new_prompt = starts_new_prompt(prompts, groups=[episode.group for episode in episodes])
     prefix = shared_prefix([torch.tensor(prompt) for prompt in compress(prompts, is_new_prompt)])
+    if sampled_only:
+        lengths = [max(len(episode.sampled_ids), 1) for episode in episodes]
+    else:
+        lengths = [sum(len(row.response_ids) for row in episode.rows) for episode in episodes]
     return roofline.Work(
         groups=np.cumsum(is_new_prompt) - 1,
         prompt_lengths=np.array([len(prompt) for prompt in prompts]),
-        lengths=np.array([len(row.response_ids) for row in rows]),
+        lengths=np.array(lengths),
         shared_prefix_tokens=len(prefix),
     )

@@ -32,6 +32,7 @@ def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function
         top_p=rollout.top_p,
         top_k=rollout.top_k,
         repetition_penalty=rollout.repetition_penalty,
+        for_training=True,
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
         stop=tuple(rollout.stop),
     )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from rlcore.batching.batch import Batch
+from rlcore.batching.batch import Batch, spans
 from rlcore.batching.packing import pack
 from rlcore.batching.partition import split_by_budget, split_padded
 from rlcore.errors import UserError
@@ -23,30 +23,36 @@ Head = Callable[[nn.Linear, Tensor, Tensor], tuple[Tensor, ...]]
 
 
 class TokenScorer(nn.Module):
-    """Scores each response token from the tokens before it."""
+    """Scores each response token from the tokens before it.
+
+    A model that cannot be packed gets one episode at a time. Its rows go in one padded batch, because every rank must
+    make the same number of passes.
+    """
 
     def __init__(self, model: PreTrainedModel, head: Head, packs: bool) -> None:
         super().__init__()
         self.model = model
         self.head = head
         self.takes_several = packs
-        self.last_pass_tokens = 0  # with each shared prefix counted once
+        self.last_pass_tokens = 0  # with each shared prefix counted once, or with the padding
         self.split = split_by_budget
         if packs:
             route_attention(model)
 
     def forward(self, batch: Batch, device: torch.device) -> tuple[Tensor, ...]:
         """Returns the head's outputs, each [response tokens]."""
-        if len(batch) > 1 and not self.takes_several:
-            raise UserError("This model runs one sequence at a time, so it cannot train on an episode of several rows.")
-        packed = pack(batch)
-        self.last_pass_tokens = len(packed.token_ids)
         attention_arguments = {}
         if self.takes_several:
+            packed = pack(batch)
+            token_ids, predictors, labels = packed.token_ids, packed.predictors, packed.labels
             positions = packed.positions.to(device)[None]
             attention_arguments = {"position_ids": positions, "attend": PackedAttention(packed.segments, device)}
+        else:
+            _check_padding_is_exact(self.model, batch)
+            token_ids, predictors, labels = _pad(batch)
+        self.last_pass_tokens = token_ids.numel()
         token_ids, predictors, labels, pair_of_token = (
-            tensor.to(device) for tensor in (packed.token_ids, *_unique_pairs(packed.predictors, packed.labels))
+            tensor.to(device) for tensor in (token_ids, *_unique_pairs(predictors, labels))
         )
         hidden, _ = run_body(self.model, token_ids, use_cache=False, **attention_arguments)
         outputs = self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels)
@@ -73,6 +79,35 @@ class SequenceScorer(nn.Module):
         attention_mask = torch.arange(token_ids.shape[1]) < lengths[:, None]
         logits = self.model(input_ids=token_ids.to(device), attention_mask=attention_mask.long().to(device)).logits
         return (logits[:, -1].float(),)
+
+
+def _pad(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Pads the rows, less their last tokens, on the right, where a causal model needs no mask.
+
+    Returns the token ids [rows, longest], the index among them of the token that predicts each label
+    [response tokens], and the labels [response tokens].
+    """
+    rows = batch.token_ids.split(batch.offsets.diff().tolist())
+    token_ids = pad_sequence([row[:-1] for row in rows], batch_first=True)
+    row_starts = torch.arange(len(batch)) * token_ids.shape[1]
+    predictors = spans(row_starts + batch.prompt_lengths - 1, batch.response_lengths)
+    labels = batch.token_ids[spans(batch.offsets[:-1] + batch.prompt_lengths, batch.response_lengths)]
+    return token_ids, predictors, labels
+
+
+def _check_padding_is_exact(model: PreTrainedModel, batch: Batch) -> None:
+    """LongRoPE picks its frequencies by the length of a pass, so padding a short row can change its result."""
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return
+    limit = rope["original_max_position_embeddings"]
+    lengths = batch.offsets.diff() - 1
+    if lengths.min() <= limit < lengths.max():
+        raise UserError(
+            f"This model changes its rotary frequencies beyond {limit} tokens, so it cannot train on an episode that "
+            "has both a shorter and a longer row.\nUse a chat template that keeps the earlier turns as they are, or "
+            f"keep data.max_prompt_length + data.max_response_length within {limit}."
+        )
 
 
 def _unique_pairs(predictors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

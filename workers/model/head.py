@@ -12,7 +12,10 @@ from workers.model.float32_linear import float32_linear
 
 
 def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
-    """Runs `token_ids` [tokens] up to the output layer. Returns its input [tokens, hidden] and the outputs."""
+    """Runs `token_ids` [tokens] or [rows, length] up to the output layer.
+
+    Returns that layer's input [tokens, hidden], with any rows laid end to end, and the model's outputs.
+    """
     captured = []
 
     def capture_and_skip(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
@@ -20,8 +23,8 @@ def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tup
         return inputs[0][:, :0]
 
     with model.get_output_embeddings().register_forward_pre_hook(capture_and_skip):
-        outputs = model(input_ids=token_ids[None], **arguments)
-    return captured[0].squeeze(0), outputs
+        outputs = model(input_ids=torch.atleast_2d(token_ids), **arguments)
+    return captured[0].flatten(0, 1), outputs
 
 
 @dataclass(frozen=True)

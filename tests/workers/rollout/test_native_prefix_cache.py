@@ -132,6 +132,17 @@ def test_a_request_that_ran_across_a_weight_sync_leaves_no_keys_behind(model_pat
     assert_plain(new_model, requests, asyncio.run(answers(engine, requests)))
 
 
+def test_training_reuses_its_own_prefixes_and_none_that_a_validation_left(model_path):
+    engine, prefilled = build(model_path()), []
+    for version in (1, 2):
+        asyncio.run(engine.load_weights(weights_of(make_model()), version))
+        for for_training in (False, False, True, True):
+            before = engine.core.prefilled_tokens
+            asyncio.run(answers(engine, [Request(0, PROMPT, SamplingParams(1, for_training=for_training), 0)]))
+            prefilled.append(engine.core.prefilled_tokens - before)
+    assert prefilled == [len(PROMPT) - 1, 0] * 4
+
+
 def test_an_aborted_request_is_continued_without_a_prefill(model_path):
     engine, request = build(model_path()), Request(0, PROMPT, SamplingParams(90), 0)
 

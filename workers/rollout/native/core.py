@@ -44,11 +44,16 @@ class EngineCore:
         self._sizer = sizer
         self._device = model.device
         self._weight_version = 0
+        self._has_had_training_request = False  # since the last weight sync
         self._planned_pages = 0
         self._has_cache = False
         self._stage: tuple[Stage, int] = ("cache allocation", 0)  # the work in progress, and its tokens or rows
 
     def add(self, request: Request) -> None:
+        if request.sampling.for_training and not self._has_had_training_request:
+            # A resumed run lacks what a validation has cached since the sync, and cached keys differ by rounding.
+            self.scheduler.drop_prefixes()
+            self._has_had_training_request = True
         self.scheduler.add(Sequence(request))
 
     @torch.no_grad()
@@ -87,6 +92,7 @@ class EngineCore:
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
         """Running sequences go on with the keys that they have, but no other sequence gets any of the old ones."""
         self.scheduler.drop_prefixes()
+        self._has_had_training_request = False
         self.weights.load(buckets)
         self._weight_version = version
 
