@@ -33,6 +33,8 @@ def locate(model: Weights, key: str = _MODEL_KEY) -> Weights:
                 f"Set {key} to the model that the adapter was trained on, or leave lora_adapter_path out."
             )
         model = model.model_copy(update={"lora_adapter_path": str(adapter)})
+    if isinstance(model, ModelSettings) and model.tokenizer_path and absolute(model.tokenizer_path).exists():
+        model = model.model_copy(update={"tokenizer_path": str(absolute(model.tokenizer_path))})
     if (folder / "config.json").is_file():
         return model.model_copy(update={"path": str(folder)})
     if folder.exists() or name.startswith(("/", "~", ".")) or name.count("/") > 1:

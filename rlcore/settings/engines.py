@@ -20,7 +20,7 @@ RESERVED_OPTIONS = {
     },
     "sglang": {
         **dict.fromkeys(["model_path", "dtype", "context_length"], _ROLLOUT_KEY),
-        **dict.fromkeys(["custom_weight_loader", "enable_memory_saver"], _ROLLOUT_KEY),
+        **dict.fromkeys(["custom_weight_loader", "enable_memory_saver", "incremental_streaming_output"], _ROLLOUT_KEY),
         **dict.fromkeys(["quantization", "speculative_algorithm", "preferred_sampling_params"], _SAME_POLICY),
         "json_model_override_args": _ONE_CONFIG,
         **dict.fromkeys(["tp_size", "pp_size", "dp_size", "nnodes"], _ONE_KIND),

@@ -3,7 +3,7 @@
 import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlcore.settings.kinds import (
     AggregationMode,
@@ -23,6 +23,7 @@ from rlcore.settings.kinds import (
     spelled,
 )
 from rlcore.settings.schema.agents import AgentSettings, MultiTurnSettings
+from rlcore.types import SamplingParams
 
 
 class WeightsSettings(Section):
@@ -206,6 +207,11 @@ class EngineOptions(Section):
     """Further arguments for SGLang's `ServerArgs`. They override those that the run sets."""
 
 
+def _within_stop_limits(strings: list[str]) -> list[str]:
+    SamplingParams(max_tokens=1, stop=tuple(strings))  # raises a UserError if not
+    return strings
+
+
 class RolloutSettings(Section):
     name: Annotated[Literal["native", "vllm", "sglang"], spelled(hf="native")] = "native"
     """The [rollout engine](engines.md)."""
@@ -221,7 +227,7 @@ class RolloutSettings(Section):
     """Sample from this many of the most likely tokens. Below 1: all."""
     repetition_penalty: Positive = 1.0
     """Penalises the tokens of the prompt and of the response so far. SGLang ignores the prompt's tokens."""
-    stop: Annotated[list[str], one_or_more] = []
+    stop: Annotated[list[str], one_or_more, AfterValidator(_within_stop_limits)] = []
     """Strings that end a turn. The response keeps the token that completes one."""
     ignore_eos: bool = False
     """Always generate `data.max_response_length` tokens."""

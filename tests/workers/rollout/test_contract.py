@@ -218,8 +218,6 @@ def test_a_stop_string_is_matched_across_an_interruption(engine, interruption):
 
 @pytest.mark.parametrize("stop_string", [False, True])
 def test_an_episodes_next_turn_finds_its_prefix_in_the_cache_until_a_sync(engine, stop_string):
-    if engine.name == "native":
-        pytest.skip("it does not report its cached tokens")
     request = Request(0, prompt(100), SamplingParams(70), 3, episode=0)
     if stop_string:  # so the first turn ends by an abort
         request, _ = stopping_at(engine, replace(request, sampling=SamplingParams(300)), 70)

@@ -20,6 +20,7 @@ from workers.rollout.native.limits import Limits
 from workers.rollout.native.paged_attention import paged_attention
 from workers.rollout.native.runners import PagedRunner
 from workers.rollout.native.scheduler import Scheduler
+from workers.rollout.native.sequence import Sequence
 from workers.rollout.native.sizing import CacheSizer
 from workers.weight_sync.buckets import in_buckets
 
@@ -308,7 +309,7 @@ def test_a_cpu_decodes_a_bfloat16_model_with_attention_that_is_rounded_only_at_i
     sizer = CacheSizer(DeviceMemory(model.device, 1), runner.token_bytes, 16, 128, 1)
     core = EngineCore(model, architecture.logits, runner, Scheduler(Limits(1, 128)), sizer)
     core.allocate_cache(8)
-    core.add(Request(0, [5], SamplingParams(40), 0))
+    core.add(Sequence(Request(0, [5], SamplingParams(40), 0)))
     while not core.step():
         pass
     query, key, value = (

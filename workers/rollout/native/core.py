@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel
 
 from rlcore.errors import UserError, first_line
-from rlcore.types import Completion, Request
+from rlcore.types import Completion
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
 from workers.model.head import LogitTransform
@@ -49,12 +49,12 @@ class EngineCore:
         self._has_cache = False
         self._stage: tuple[Stage, int] = ("cache allocation", 0)  # the work in progress, and its tokens or rows
 
-    def add(self, request: Request) -> None:
-        if request.sampling.for_training and not self._has_had_training_request:
+    def add(self, sequence: Sequence) -> None:
+        if sequence.sampling.for_training and not self._has_had_training_request:
             # A resumed run lacks what a validation has cached since the sync, and cached keys differ by rounding.
             self.scheduler.drop_prefixes()
             self._has_had_training_request = True
-        self.scheduler.add(Sequence(request))
+        self.scheduler.add(sequence)
 
     @torch.no_grad()
     def step(self) -> list[Completion]:

@@ -108,7 +108,7 @@ class NativeEngine:
 
         def run() -> list[Completion]:
             for sequence in arrivals:
-                self.core.scheduler.add(sequence)
+                self.core.add(sequence)
             return work() or []
 
         for completion in await asyncio.wrap_future(self._device_thread.submit(run)):

@@ -171,6 +171,8 @@ class Scheduler:
         if missing and step.prefill_tokens and step.prefill_tokens + missing > self.limits.prefill_tokens:
             return False
 
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = cached
         sequence.pages = pool.share(prefix.full_pages)
         if source is not None and pool.is_idle(source):
             held += pool.share([source])

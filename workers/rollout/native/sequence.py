@@ -17,6 +17,7 @@ class Sequence:
         self._stop_matcher = stop_matcher
         self.length = len(request.prompt_ids)
         self.pages: list[int] = []
+        self.cached_tokens: int | None = None  # of the prompt, when the sequence first started
         self._tokens = np.empty(self.length + self.sampling.max_tokens, np.int64)
         self._tokens[: self.length] = request.prompt_ids
         self._logprobs: list[float] = []
@@ -45,4 +46,4 @@ class Sequence:
 
     def completion(self, reason: FinishReason) -> Completion:
         response = self.tokens[len(self.request.prompt_ids) :].tolist()
-        return Completion(self.request.id, response, self._logprobs, self._versions, reason)
+        return Completion(self.request.id, response, self._logprobs, self._versions, reason, self.cached_tokens or 0)
