@@ -58,7 +58,7 @@ trainer:
   project_name: rlcore
   experiment_name: quickstart_tools
   n_gpus_per_node: 1
-  total_training_steps: 8
+  total_training_steps: 12
   test_freq: ${trainer.total_training_steps}
   show_answers: 2
   closing_note: |
