@@ -125,8 +125,14 @@ def test_a_failure_at_any_point(group_of, model_path, workers, architecture, ove
 
 @pytest.mark.slow
 def test_a_failure_at_any_point_of_the_critic(group_of, model_path):
+    def fill_value_layer(worker):
+        """It starts at zero, which would give the layers no gradient."""
+        worker.models.sharded["critic"].model.get_output_embeddings().weight.detach().fill_(0.1)
+
     critic = ["algorithm.adv_estimator=gae", f"critic.model.path={model_path()}", "critic.ppo_max_token_len_per_gpu=1"]
-    sweep(load(group_of(2), model_path(), *critic), points=None, role="critic")
+    group = load(group_of(2), model_path(), *critic)
+    group.call(ReusableWorker.run, fill_value_layer)
+    sweep(group, points=None, role="critic")
 
 
 @pytest.mark.slow
