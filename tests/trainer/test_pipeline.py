@@ -22,7 +22,7 @@ from tests.support.workers import ReusableWorker, engine_weights, read_lines, sa
 from trainer.export import export_checkpoint, open_checkpoint
 from trainer.rollout.balance import Balance, advice
 from trainer.rollout.staleness import StalenessTracker
-from trainer.update.learner import Learner
+from trainer.update.learner import PolicyGradientLearner
 
 LEARNING = ["actor.optim.lr=0.001", "trainer.total_training_steps=3"]
 PARTIAL = "pipeline.partial_rollouts=true"
@@ -204,13 +204,13 @@ def test_a_group_stays_on_one_engine_and_the_engines_share_the_work(run, engines
 
 @pytest.mark.parametrize("resumed_as", ["pipelined", "synchronous"])
 def test_a_resume_draws_again_the_prompts_that_were_under_way(run, engines, monkeypatch, resumed_as):
-    settings, learn = ["trainer.total_training_steps=5", "trainer.save_freq=2"], Learner.learn
+    settings, learn = ["trainer.total_training_steps=5", "trainer.save_freq=2"], PolicyGradientLearner.learn
 
     def failing(self, step, given):
         return learn(self, step, given) if step < 3 else 1 / 0
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Learner, "learn", failing)
+        patch.setattr(PolicyGradientLearner, "learn", failing)
         run(*settings, "data.max_response_length=100", engines=engines)
     folder = run(*settings, engines=engines if resumed_as == "pipelined" else ())
     assert len(json.loads((folder / "global_step_2/checkpoint.json").read_text())["progress"]["pending"]) == 6
@@ -218,13 +218,13 @@ def test_a_resume_draws_again_the_prompts_that_were_under_way(run, engines, monk
 
 
 def test_a_full_queue_drops_the_oldest_and_counts_them(run, engines, monkeypatch):
-    learn = Learner.learn
+    learn = PolicyGradientLearner.learn
 
     def slow(self, step, given):
         time.sleep(0.7)
         return learn(self, step, given)
 
-    monkeypatch.setattr(Learner, "learn", slow)
+    monkeypatch.setattr(PolicyGradientLearner, "learn", slow)
     dropping = ["pipeline.when_full=drop_oldest", "pipeline.max_lag=-1", "pipeline.max_queued=3"]
     folder = run(*dropping, "trainer.total_training_steps=4", "trainer.save_freq=4", engines=engines)
     lines, progress = (

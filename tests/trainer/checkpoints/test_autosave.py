@@ -13,7 +13,7 @@ from tests.support.workers import Borrowed
 from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.saver import Saver
 from trainer.signals import Signals
-from trainer.update.learner import Learner
+from trainer.update.learner import PolicyGradientLearner
 
 THREE_STEPS = ["trainer.total_training_steps=3", "actor.optim.lr=0.003", "actor.ppo_mini_batch_size=2"]
 EVERY_STEP = "trainer.autosave_minutes=1e-9"
@@ -74,15 +74,15 @@ def test_a_loss_that_raises_inside_a_pass_leaves_a_checkpoint_that_resumes_exact
     (tmp_path / "plugin.py").write_text(PLUGIN.replace("FLAG", str(tmp_path / "broken")))
     settings = [*THREE_STEPS, f"trainer.plugins={tmp_path}/plugin.py", "actor.policy_loss.loss_mode=fragile"]
     unbroken = run(*settings, name="unbroken", workers=workers)
-    real_learn = Learner.learn
+    real_learn = PolicyGradientLearner.learn
 
     def learn(learner, step, samples):
         if step == 3:
-            monkeypatch.setattr(Learner, "learn", real_learn)
+            monkeypatch.setattr(PolicyGradientLearner, "learn", real_learn)
             (tmp_path / "broken").touch()
         return real_learn(learner, step, samples)
 
-    monkeypatch.setattr(Learner, "learn", learn)
+    monkeypatch.setattr(PolicyGradientLearner, "learn", learn)
     with pytest.raises((RunFailed, UserError), match="a bug in the loss"):
         run(*settings, workers=workers)
     assert saved(tmp_path / "run") == ["2"]
@@ -102,15 +102,15 @@ def fragile(inputs, settings):
 
 
 def test_a_dead_worker_goes_back_to_the_recovery_checkpoint(run, monkeypatch, capsys):
-    real_learn = Learner.learn
+    real_learn = PolicyGradientLearner.learn
 
     def learn(learner, step, samples):
         if step == 3:
-            monkeypatch.setattr(Learner, "learn", real_learn)
+            monkeypatch.setattr(PolicyGradientLearner, "learn", real_learn)
             raise WorkersLost("a worker died.")
         return real_learn(learner, step, samples)
 
-    monkeypatch.setattr(Learner, "learn", learn)
+    monkeypatch.setattr(PolicyGradientLearner, "learn", learn)
     folder = run(*THREE_STEPS, EVERY_STEP)
     assert "Restart 1 of 2, from step 2" in capsys.readouterr().out
     assert saved(folder) == ["3"] and not Checkpoint.open(folder / "global_step_3").manifest.recovery

@@ -25,7 +25,7 @@ from tests.support.workers import Borrowed, ReusableWorker, samples
 from trainer import export
 from trainer.evaluation.validator import Validator
 from trainer.rollout.buffer import RolloutBuffer
-from trainer.update.learner import Learner
+from trainer.update.learner import PolicyGradientLearner
 from workers.fsdp import checkpointing
 from workers.roles.trainer import Trainer
 
@@ -189,7 +189,7 @@ def test_damage_that_a_worker_finds_costs_no_restart_and_changes_nothing_until_a
 def test_a_restart_passes_over_a_damaged_checkpoint_and_later_trusts_its_replacement(
     run, group_of, tmp_path, monkeypatch, capsys
 ):
-    real_learn = Learner.learn
+    real_learn = PolicyGradientLearner.learn
     losses = []
 
     def learn(learner, step, samples):
@@ -200,7 +200,7 @@ def test_a_restart_passes_over_a_damaged_checkpoint_and_later_trusts_its_replace
             raise WorkersLost("a worker died.")
         return real_learn(learner, step, samples)
 
-    monkeypatch.setattr(Learner, "learn", learn)
+    monkeypatch.setattr(PolicyGradientLearner, "learn", learn)
     with saving_in_pieces(group_of(1)):  # so that step 2 is on the disk when step 3 begins
         folder = run(*steps(3), "trainer.max_restarts=2")
     assert re.findall(r"Resuming from step (\d)", capsys.readouterr().out) == ["1", "2"]
@@ -353,7 +353,11 @@ def test_disable_moves_the_run_aside_and_a_path_picks_any_checkpoint(run, capsys
 
 @pytest.mark.parametrize(
     ("owner", "method", "call", "logged"),
-    [(Learner, "learn", 2, [0, 1]), (Validator, "validate", 2, [0, 1]), (RolloutBuffer, "take", 3, [0, 1, 2])],
+    [
+        (PolicyGradientLearner, "learn", 2, [0, 1]),
+        (Validator, "validate", 2, [0, 1]),
+        (RolloutBuffer, "take", 3, [0, 1, 2]),
+    ],
 )
 def test_a_signal_saves_at_the_nearest_safe_point(run, tmp_path, monkeypatch, owner, method, call, logged):
     settings = [*steps(3, -1), f"data.val_files={write_rows(tmp_path, sums(3), 'test')}", "trainer.test_freq=2"]
@@ -379,7 +383,7 @@ def test_a_second_sigint_exits_at_once(run, tmp_path, monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         return {}
 
-    monkeypatch.setattr(Learner, "learn", twice)
+    monkeypatch.setattr(PolicyGradientLearner, "learn", twice)
     with pytest.raises(SystemExit, match="130"):
         run(*steps(3, -1))
     assert not saved(tmp_path / "run") and len(figures(tmp_path / "run")) == 1
