@@ -30,7 +30,7 @@ trainer:
   test_freq: ${trainer.total_training_steps}
   show_answers: 4
   closing_note: |
-    Part of the gain is learning to be brief, since an answer that is truncated at ${data.max_response_length} tokens is often wrong.
+    Some of the gain comes from shorter answers. Answers are truncated at ${data.max_response_length} tokens, and a truncated one is often wrong.
 
     For a real run, on a GPU (after `source .venv/bin/activate`):
 

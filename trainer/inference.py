@@ -47,7 +47,7 @@ class Inference:
 
     @contextmanager
     def on_engines(self, engines: Engines, timed: Stopwatch) -> Iterator[Collector]:
-        """Yields a collector on engines that the caller has started, and gives weights to."""
+        """Yields a collector on `engines`. The caller starts them and publishes their weights."""
         grading = None
         if self.rewards:
             reader = self.reward_reader

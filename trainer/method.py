@@ -30,7 +30,7 @@ class BatchSource(Protocol[Produced]):
         """Says that the actor now has the weights after `step`. It is also called before the first `take`."""
 
     def place(self) -> dict[str, Any]:
-        """The place in the data as of the last `take`, as fields of `Progress`."""
+        """The position in the data as of the last `take`, as fields of `Progress`."""
 
 
 class Learner(Protocol[Consumed]):
@@ -66,7 +66,7 @@ class StepParts(Generic[Samples]):
 
 
 class TrainingMethod(Protocol[Samples]):
-    """Both methods are called again after each restart."""
+    """Starts the workers and builds the loop's parts. Both happen again after each restart."""
 
     def start_workers(self, validation_steps: Container[int]) -> AbstractContextManager[WorkerGroups]: ...
 

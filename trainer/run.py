@@ -56,7 +56,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class RunResult:
-    """Where a run's results are. A path is None if the run wrote no such thing."""
+    """A run's metrics and the paths of its results. A path is None if the run did not write it."""
 
     folder: Path
     metrics: list[Metrics]  # one dict a step, as in metrics.jsonl
@@ -246,7 +246,9 @@ def _closing_message(settings: Settings, folder: Path, best: BestModel | None) -
         lines.append(f"Its adapter alone is in {folder / 'final/lora_adapter'}")
     if score := best.score:
         reward = f"{score.value:.3f}{beside_reward(score.failure_share)}"
-        lines.append(f"The best on held-out data, with {reward} at step {score.step}, is in {folder / 'best'}")
+        lines.append(
+            f"The best model, with a held-out reward of {reward} at step {score.step}, is in {folder / 'best'}"
+        )
     if best.uncounted and settings.keeps_best:
         validations = count(best.uncounted, "validation")
         lines.append(f"{validations} did not count towards best/, because over {MOST_FAILURES:.0%} of grades failed.")

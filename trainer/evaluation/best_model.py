@@ -22,7 +22,7 @@ class HeldOutScore(BaseModel):
 
     step: int
     value: float  # higher is better
-    failure_share: float = 0.0  # of the grades, in the data source that has the most
+    failure_share: float = 0.0  # the highest share of failed grades in any data source
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _stored_score(best: Path) -> HeldOutScore | None:
 
 
 def _score_of_format_1(metrics: Metrics) -> HeldOutScore | None:
-    """A run folder of format 1 has only the metrics of its best validation."""
+    """Works out the score from validation.json, for a best/ that an earlier release wrote without score.json."""
     rewards = mean_rewards(metrics)
     if not rewards:
         return None

@@ -37,7 +37,10 @@ class Validator:
         self._timed = timed
 
     def validate(self, step: int, required: bool = False) -> Validation:
-        """If every grade fails, it raises at step 0 or if `required`, and otherwise warns."""
+        """Returns the held-out metrics and score.
+
+        If every grade fails, it raises at step 0 or if `required`, and otherwise warns.
+        """
         prompts = {row: self._prompts[row] for row in range(len(self._prompts))}
         try:
             with self._timed("testing"):
@@ -45,9 +48,8 @@ class Validator:
         except NoGrades as error:
             if required or step == 0:
                 raise
-            logger.warning(
-                CodedWarning("validation_skipped", f"step {step} has no validation. {error}")
-            )  # stopping would waste the training so far
+            # Stopping here would waste the training so far.
+            logger.warning(CodedWarning("validation_skipped", f"step {step} has no validation. {error}"))
             sources = {task.data_source for task in prompts.values()}
             return Validation({f"val-aux/{source}/reward/error_share": 1.0 for source in sources}, score=None)
         for source, cause in ungraded_sources(episodes).items():

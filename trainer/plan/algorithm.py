@@ -76,7 +76,7 @@ def _describe_step(settings: Settings) -> str:
     text = (
         f"{count(data.train_batch_size, 'prompt')} x {count(samples, 'sample')} = "
         f"{count(data.train_batch_size * samples, 'sequence')}, "
-        f"of up to {data.max_prompt_length} + {data.max_response_length} tokens"
+        f"each with up to {data.max_prompt_length} prompt tokens and {data.max_response_length} response tokens"
     )
     if settings.algorithm.adv_estimator == "remax":
         text += ", and a greedy answer to each prompt as its baseline"
@@ -151,7 +151,7 @@ def _describe_loss(settings: Settings) -> Iterator[str]:
     if algorithm.use_kl_in_reward:
         yield f"{algorithm.kl_penalty} in the reward {algorithm.kl_ctrl.kl_coef:g} ({algorithm.kl_ctrl.type})"
     if not settings.uses_reference:
-        yield "no KL term or reference"
+        yield "no KL term, no reference model"
 
 
 def _describe_critic(settings: Settings) -> str:

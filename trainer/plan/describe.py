@@ -225,9 +225,8 @@ def _describe_length(settings: Settings, facts: Facts | None) -> str:
     steps = settings.trainer.total_training_steps
     if facts:
         steps = total_steps(settings, facts.training_prompts)
-        text = (
-            f"{count(steps, 'step')} in total, {facts.training_prompts // settings.data.train_batch_size:,} per epoch"
-        )
+        steps_per_epoch = facts.training_prompts // settings.data.train_batch_size
+        text = f"{count(steps, 'step')} in total (an epoch is {count(steps_per_epoch, 'step')})"
     else:
         text = f"{count(steps, 'step')} in total" if steps else count(settings.trainer.total_epochs, "epoch")
     if settings.algorithm.filter_groups.enable and not settings.trainer.total_training_steps:
@@ -249,15 +248,18 @@ def _describe_validation(settings: Settings, facts: Facts | None) -> str:
     val_kwargs = settings.actor_rollout_ref.rollout.val_kwargs
     prompts = count(facts.validation_prompts, "prompt") if facts else listing(settings.data.val_files)
     sampling = "greedy" if val_kwargs.greedy else f"at temperature {val_kwargs.temperature:g}"
-    text = f"{prompts} x {count(val_kwargs.n, 'answer')}, {sampling}, of up to {settings.validation_tokens} tokens"
+    answers = count(val_kwargs.n, "answer")
+    text = f"{prompts}, with {answers} per prompt ({sampling}, up to {settings.validation_tokens} tokens)"
     if trainer.val_only:
         return text
     if trainer.val_before_train:
         times.append("before training")
     if 0 < trainer.test_freq < (trainer.total_training_steps or float("inf")):
         times.append(f"every {count(trainer.test_freq, 'step')}")
-    times.append("at the last step" if trainer.test_freq > 0 else "never later unless trainer.test_freq is set")
-    return f"{text}: {', '.join(times)}"
+    if trainer.test_freq > 0:
+        times.append("at the last step")
+    text += f"; runs {listing(times)}" if times else "; never runs"
+    return text if trainer.test_freq > 0 else f"{text}. To validate during training, set trainer.test_freq"
 
 
 def _describe_saving(settings: Settings) -> str:
@@ -267,11 +269,12 @@ def _describe_saving(settings: Settings) -> str:
         kept = f", keeping the last {trainer.checkpoints_kept}" if trainer.checkpoints_kept else ""
         kinds.append(f"a checkpoint every {count(trainer.save_freq, 'step')} and at the end{kept}")
     if trainer.autosave_minutes:
-        kinds.append(f"a recovery checkpoint every {trainer.autosave_minutes:g} min, on an error and on a signal")
+        minutes = trainer.autosave_minutes
+        kinds.append(f"a recovery checkpoint every {minutes:g} min, and if an error or a signal stops the run")
     else:
         kinds.append("a checkpoint on SIGTERM or Ctrl-C, and no recovery checkpoints")
     resumes = {
-        "auto": "resumes from the folder's last checkpoint, if it has one",
+        "auto": "resumes from the last checkpoint, if any",
         "disable": "starts from scratch",
         "resume_path": f"resumes from {trainer.resume_from_path}",
     }

@@ -107,7 +107,7 @@ class WorkerGroupStarter:
         return WorkerGroup(pool, worker, *arguments, timeout_seconds=timeout)
 
     def _announce(self) -> None:
-        logger.info("\nStarting the workers and loading the model. A model from the hub is downloaded once.")
+        logger.info("\nStarting the workers and loading the model. A model from the hub is downloaded on first use.")
 
     def _show_plan(self, rows: list[tuple[str, str]]) -> None:
-        logger.info("\n".join(["Plan, on the devices", *plan_rows(rows), ""]))
+        logger.info("\n".join(["Plan, continued on the workers", *plan_rows(rows), ""]))

@@ -20,7 +20,7 @@ class EngineStatus:
 
 
 def join_statuses(statuses: list[EngineStatus]) -> EngineStatus:
-    """Takes the worst of each figure."""
+    """Takes the largest value of each metric, and of the error count."""
     return EngineStatus(
         metrics=largest([status.metrics for status in statuses]),
         out_of_memory_errors=max(status.out_of_memory_errors for status in statuses),

@@ -160,7 +160,7 @@ class Trainer:
         dtypes = f"training in {actor_dtype} and sampling in {engine_dtype}"
         if self._device.roles.policy.actor.fsdp_config.dtype != actor_dtype:
             dtypes += ", since this device has no native bfloat16"
-        choices = [("Types", dtypes)]
+        choices = [("Precision", dtypes)]
         for role, trained in self.trained.items():
             parameters = list(self._models.sharded[role].model.parameters())
             trainable = sum(p.numel() for p in parameters if p.requires_grad)
@@ -168,11 +168,11 @@ class Trainer:
             share = f"{trainable:,} of its {total:,}" if trainable < total else f"its {total:,}"
             choices.append((role.title(), f"trains {share} parameters, in {trained.budget.size}"))
         kernels = describe_kernels(self._torch_device, self.actor.compute_type, self._models.architecture.suits_flash)
-        speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s, as just measured"
+        speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s"
         return [
             *choices,
             ("Attention", kernels if self._models.architecture.packs else "the model's own"),
-            ("A device", speed),
+            ("Speed", f"measured at {speed} per device"),
         ]
 
     def _grow_budget(self, role: TrainedRole) -> None:

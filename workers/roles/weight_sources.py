@@ -110,7 +110,7 @@ class StoredWeights:
         source = str(self._trained.path if self._trained else self._model.path)
         if self._passed_over:
             source += f", since {self._passed_over} was trained from another model"
-        return [("Weights", f"from {source}"), ("Types", f"sampling in {str(dtype).removeprefix('torch.')}")]
+        return [("Weights", f"from {source}"), ("Precision", f"sampling in {str(dtype).removeprefix('torch.')}")]
 
     def _open(self) -> PreTrainedModel:
         if self._trained is None:
