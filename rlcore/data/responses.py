@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import cached_property
 
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.tags import ANY_TAG, THINKING
@@ -18,6 +19,7 @@ class ResponseReader:
     """Decodes completions. Think, answer and tool tags stay in the text, and other special tokens are left out."""
 
     def __init__(self, chat_tokenizer: ChatTokenizer, stop_ids: frozenset[int] = frozenset()) -> None:
+        self._chat_tokenizer = chat_tokenizer
         self._tokenizer = chat_tokenizer.tokenizer
         added = self._tokenizer.added_tokens_decoder
         special_ids = {token_id for token_id, token in added.items() if token.special}
@@ -33,11 +35,9 @@ class ResponseReader:
     def read(self, episode: Episode) -> Response:
         """The response to grade. A stop string stays. A stop token goes, unless it is a tag such as `</answer>`."""
         task = episode.task
-        first_prompt = episode.rows[0].prompt_ids
         last_row = episode.rows[-1]
-        # With several rows, the last one has the whole conversation as the policy last saw it.
-        shared = common_prefix_length(task.prompt_ids, last_row.prompt_ids) if len(episode.rows) > 1 else None
-        earlier_turns = [] if shared is None else last_row.prompt_ids[shared:]
+        prompt_length = self._opening_length(episode)
+        earlier_turns = last_row.prompt_ids[prompt_length:]
         response_ids = last_row.response_ids if episode.sampled_ids else []
         response = Response(
             text=self._text(earlier_turns + response_ids, episode),
@@ -46,7 +46,7 @@ class ResponseReader:
             extra_info=task.extra_info,
             cut_off=episode.finish_reason != "stop",
             columns=task.columns,
-            starts_in_thinking=shared is None and self._ends_in_thinking(first_prompt),
+            starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids[:prompt_length]),
         )
         if episode.agent is None:
             return response
@@ -58,9 +58,34 @@ class ResponseReader:
             columns={},
             starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids + response_ids[:start]),
         )
-        own_info = task.extra_info if isinstance(task.extra_info, dict) else {}
-        extra_info = {"messages": episode.agent.messages} | own_info | {"num_turns": episode.num_turns}
+        extra_info = {"messages": episode.agent.messages} | task.extra_info | {"num_turns": episode.num_turns}
         return replace(response, extra_info=extra_info | episode.agent.reward_info, last_turn=last_turn)
+
+    def _opening_length(self, episode: Episode) -> int:
+        """How many tokens of the last row came before the policy's first turn in that conversation.
+
+        The last row has the conversation as the policy last saw it. That began with the shortest prompt that it still
+        holds, which need not be the task's. A template may write the header of an earlier turn in another way.
+        """
+        last_prompt = episode.rows[-1].prompt_ids
+        length = len(last_prompt)
+        for row in episode.rows[:-1]:
+            shared = common_prefix_length(row.prompt_ids, last_prompt)
+            if len(row.prompt_ids) - shared <= self._header_length:
+                length = min(length, shared)
+        return length
+
+    @cached_property
+    def _header_length(self) -> int:
+        """The number of tokens with which the chat template opens the assistant's turn."""
+        question = [{"role": "user", "content": "A question"}]
+        render = self._chat_tokenizer.render_messages
+        try:
+            texts = [render(question, add_generation_prompt=opens) for opens in (False, True)]
+        except Exception:  # a verl agent loop may work with no template
+            return 0
+        closed, opened = self._chat_tokenizer.encode_texts(texts)
+        return len(opened) - common_prefix_length(closed, opened)
 
     def _text(self, token_ids: list[int], episode: Episode) -> str:
         if episode.finish_reason == "stop" and not self._dropped_stop_ids.isdisjoint(token_ids[-1:]):

@@ -1,7 +1,6 @@
 """What a verl agent loop gets as its `server_manager`."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from rlcore.rewards.verl_api.workers.rollout.replica import TokenOutput
@@ -9,7 +8,7 @@ from rlcore.tools.loop_rows import LoopOutputError
 from rlcore.turns import Turn
 from rlcore.types import Completion
 
-Generate = Callable[..., Awaitable[Completion]]  # generate(prompt_ids, max_tokens=None, stop=())
+Generate = Callable[..., Awaitable[Completion]]  # generate(prompt_ids, max_tokens=None, stop=(), stop_ids=())
 
 # These end a response, or say what is returned. Any other parameter could change which tokens are drawn.
 _ON_POLICY = frozenset(
@@ -56,8 +55,8 @@ class RecordingServer:
             ids,
             max_tokens=asked.get("max_tokens", asked.get("max_new_tokens")),
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
+            stop_ids=[int(token) for token in asked.get("stop_token_ids", ())],
         )
-        completion = _until(completion, set(asked.get("stop_token_ids", ())))
         self.turns.append(Turn(ids, completion))
         if self._returns_bare_ids:
             return list(completion.token_ids)
@@ -66,17 +65,3 @@ class RecordingServer:
             log_probs=completion.logprobs,
             stop_reason="aborted" if completion.finish_reason == "abort" else "completed",
         )
-
-
-def _until(completion: Completion, stop_ids: set[int]) -> Completion:
-    """The completion as it would be had it stopped at the first of these tokens."""
-    end = next((index + 1 for index, token in enumerate(completion.token_ids) if token in stop_ids), None)
-    if end is None:
-        return completion
-    return replace(
-        completion,
-        token_ids=completion.token_ids[:end],
-        logprobs=completion.logprobs[:end],
-        weight_versions=completion.weight_versions[:end],
-        finish_reason="stop",
-    )

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rlcore.rewards.grades import LARGEST_REWARD
+
 ToolError = Literal["unknown_tool", "bad_arguments", "exception", "timeout"]
 Output = tuple[str, float | None]  # a tool's text and reward
 
@@ -55,7 +57,7 @@ def finite_reward(value: Any, what: str) -> float:
         reward = float(value)
     except (TypeError, ValueError, OverflowError):
         reward = math.nan
-    if not math.isfinite(reward):
+    if not abs(reward) <= LARGEST_REWARD:
         raise ValueError(f"{what} must be a finite number, and is {value!r:.100}")
     return reward
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import pickle
 import traceback
-from collections.abc import Callable, Collection, Coroutine, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.tools.agent_loops import load_agent_loops
 from rlcore.tools.calculator import calculator
+from rlcore.tools.loop_rows import LoopOutputError
 from rlcore.tools.runner import UserCodeRunner
 from rlcore.tools.toolbox import Toolbox
 from rlcore.types import SINGLE_TURN, TOOL_AGENT, UNGRADED, AgentRecord, Episode, FinishReason, Grade, Task
@@ -57,6 +59,7 @@ class Agents:
         self._vocabulary_size = vocabulary_size
         self._warned: set[str] = set()
         self._by_name: dict[str, Agent] = {}
+        self._is_closed = False
 
         self.toolbox = Toolbox.load(rollout.multi_turn, runner, _built_in_tools(settings))
         self.source_files: list[Path] = list(self.toolbox.source_files)
@@ -77,7 +80,7 @@ class Agents:
             on_overridden=self._report_overridden,
         )
         for name, loop in loops.items():
-            self._by_name[name] = VerlLoopAgent(loop)
+            self._by_name[name] = VerlLoopAgent(loop, vocabulary_size, self._longest_sequence)
             self.source_files += loop.source_files
 
     @cached_property
@@ -109,9 +112,15 @@ class Agents:
         name = grader_name(data_source, self._reward)
         return name is not None and (ground_truth is not None or name not in GRADERS)
 
-    def serving(self, events: asyncio.AbstractEventLoop) -> AbstractContextManager[None]:
+    @contextmanager
+    def serving(self, events: asyncio.AbstractEventLoop) -> Iterator[None]:
         """Episodes may run on `events` inside this block."""
-        return self._own_agent.serving(events) if self._own_agent else nullcontext()
+        self._is_closed = False
+        with self._own_agent.serving(events) if self._own_agent else nullcontext():
+            try:
+                yield
+            finally:
+                self._is_closed = True
 
     async def roll_out(self, task: Task, client: EpisodeClient) -> Episode:
         """The run's rollout function. An episode that crashes or is late is tried once more, and then fails."""
@@ -122,6 +131,7 @@ class Agents:
         if retried:
             client.restart()
             attempt, failure = await self._attempt(task, client)
+        attempt.reward_info = self._picklable(attempt.reward_info)
         episode = replace(client.episode(), agent=_record(attempt, retried, has_failed=failure is not None))
         if result := attempt.loop_result:
             finish_reason: FinishReason = "length" if result.truncated else "stop"
@@ -150,8 +160,12 @@ class Agents:
             failure = f"the episode ran past {ROLLOUT}.agent.timeout_seconds={timeout_seconds:g}"
             self._warn_of_failure("timeout", failure)
         except Exception as error:
+            if self._is_closed:  # the run is ending, and has taken the agent's endpoint away
+                raise asyncio.CancelledError from None
             # Agents raise all sorts of errors when a turn is cut short. That episode is truncated, and not broken.
-            is_truncated = client.has_turns and (policy.is_out_of_tokens or policy.last_turn_used_all_room)
+            # The tool loop raises none, and a cut explains no wrong output of a verl loop.
+            was_cut = client.has_turns and (policy.is_out_of_tokens or policy.last_turn_used_all_room)
+            is_truncated = was_cut and not isinstance(agent, ToolLoop) and not isinstance(error, LoopOutputError)
             if not (is_truncated or policy.fatal_error):
                 failure = f"the episode raised {describe(error, self._file_of(error))}"
                 self._warn_of_failure(type(error).__name__, failure, error)
@@ -174,6 +188,21 @@ class Agents:
             "the agent returned no score, and its row has no reward function. Return a number, or set "
             "custom_reward_function.path"
         )
+
+    def _picklable(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Returns the fields that can go to a reward process. Tools also keep state there, such as a connection."""
+        kept = {}
+        for name, value in list(fields.items()):
+            try:
+                pickle.dumps({name: value})
+            except Exception as error:  # an object's own methods can raise anything
+                if self._is_first(f"field {name}"):
+                    logger.info(
+                        f"The reward does not get extra_fields[{name!r}], since pickle raised {describe(error)}"
+                    )
+            else:
+                kept[name] = value
+        return kept
 
     def _parse_calls(
         self, _: str, token_ids: list[int], tools: list[dict[str, Any]]

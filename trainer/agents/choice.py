@@ -22,6 +22,7 @@ class AgentChooser:
     def __init__(self, agents: Agents, settings: Settings, files: Sequence[str]) -> None:
         self._agents = agents
         self._checked_tools: set[str] = set()
+        self._ignores_eos = settings.actor_rollout_ref.rollout.ignore_eos
         given = settings.actor_rollout_ref.rollout.agent.default_agent_loop
         # verl's full config spells out its default, which would leave a user's own agent unused.
         if OWN_AGENT in agents.names and given in (None, SINGLE_TURN):
@@ -42,6 +43,8 @@ class AgentChooser:
             agent = self._known(named) if named else self._default
         except DataError as error:
             raise DataError(f"{row.place}: agent_name {error}") from None
+        if agent != SINGLE_TURN:
+            self._check_several_turns(row, agent)
         if agent not in (SINGLE_TURN, TOOL_AGENT):  # the user's code gets the whole row
             return row._replace(agent=agent)
         self._refuse_unread_fields(row, agent, is_chosen=bool(named))
@@ -56,6 +59,17 @@ class AgentChooser:
             self._checked_tools.add(str(tools))
         prompt = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         return row._replace(prompt=prompt, agent=agent, tools=tools)
+
+    def _check_several_turns(self, row: Row, agent: str) -> None:
+        if self._ignores_eos:
+            raise UserError(f"With {ROLLOUT}.ignore_eos, the first turn of {agent} would never end. Unset it.")
+        if not isinstance(row.extra_info, dict):
+            raise DataError(
+                f"{row.place}: extra_info must be a record, since {agent} adds to it, and is {brief(row.extra_info)}.\n"
+                "If it is JSON text, store the parsed value. Otherwise rename the column."
+            )
+        if agent == OWN_AGENT:
+            self._agents.chat_format.check_template(with_tools=False)
 
     def _known(self, name: str) -> str:
         """Raises a `DataError` whose message goes on from the place where `name` was given."""

@@ -1,10 +1,12 @@
 """The policy as one attempt at an episode of several turns sees it: with a token budget, a clock and a chat."""
 
+import asyncio
+import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from rlcore.chat.conversation import Conversation
@@ -15,6 +17,8 @@ from rlcore.types import Completion
 from trainer.agents.token_budget import TokenBudget
 from trainer.endpoint.interface import ChatTurn, Message, TokenLimitReached
 from trainer.rollout.client import EpisodeClient
+
+_MESSAGE_FIELDS = ("role", "content", "reasoning_content", "thinking", "name", "tool_calls", "tool_call_id")
 
 
 class Policy:
@@ -31,7 +35,7 @@ class Policy:
         """`prompt` has the task's messages."""
         self._client = client
         self.sampling = client.sampling
-        self.messages: list[Message] = []  # the conversation as of the last chat turn
+        self.messages: list[Message] = []  # the conversation as of the chat turn that was asked for last
         self.calls = 0  # the tool calls that the policy has written
         self.malformed_calls = 0  # further ones, which could not be parsed
         self.is_out_of_tokens = False
@@ -41,6 +45,11 @@ class Policy:
         self._conversation = Conversation(chat_format, prompt)
         self._budget = budget
         self._vocabulary_size = vocabulary_size
+        self._queue = asyncio.Lock()  # of the turns that wait for room
+        self._turn_ended = asyncio.Event()
+        self._refusals = 0
+        self._chat_numbers = count()
+        self._latest_chat = -1  # the number of the turn that `messages` ends in
         self._turns_in_flight = 0
         self._waited = 0.0
         self._waiting_since = 0.0
@@ -51,7 +60,11 @@ class Policy:
         return self._waited + (time.monotonic() - self._waiting_since if self._turns_in_flight else 0)
 
     async def generate(
-        self, prompt_ids: list[int], max_tokens: int | None = None, stop: Sequence[str] = ()
+        self,
+        prompt_ids: list[int],
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        stop_ids: Collection[int] = (),
     ) -> Completion:
         """Samples one turn after `prompt_ids`.
 
@@ -61,31 +74,51 @@ class Policy:
             raise ValueError(f"max_tokens must be a whole number of 1 or more, and is {max_tokens!r:.60}.")
         if not prompt_ids or min(prompt_ids) < 0 or max(prompt_ids) >= self._vocabulary_size:
             raise ValueError(f"A prompt must have one token or more, with ids below {self._vocabulary_size:,}.")
-        room = self._budget.room(prompt_ids)
-        if room < 1:
-            self.is_out_of_tokens = True
-            raise TokenLimitReached(
-                f"A context of {len(prompt_ids):,} tokens leaves the episode no room for another turn. "
-                "data.max_prompt_length and data.max_response_length set its limits."
-            )
+        if not all(0 <= token < self._vocabulary_size for token in stop_ids):
+            raise ValueError(f"stop_token_ids must be from 0 to {self._vocabulary_size - 1:,}.")
         try:
             sampling = replace(
                 self.sampling,
-                max_tokens=min(max_tokens or room, room),
-                stop_ids=self.sampling.stop_ids | self._chat_format.stop_ids,
+                stop_ids=self.sampling.stop_ids.union(self._chat_format.stop_ids, stop_ids),
                 stop=tuple(dict.fromkeys([*self.sampling.stop, *stop])),
             )
         except UserError as error:
             raise ValueError(str(error)) from None
         with self._waiting():
+            room = await self._wait_for_room(prompt_ids, max_tokens)
+            sampling = replace(sampling, max_tokens=min(max_tokens or room, room))
+            refusals = self._refusals
             try:
-                completion = await self._client.generate(prompt_ids, sampling)
+                with self._budget.reserve(prompt_ids, sampling.max_tokens):
+                    completion = await self._client.generate(prompt_ids, sampling)
             except Exception as error:
                 self.fatal_error = error
                 raise
+            finally:
+                self._turn_ended.set()
         self._budget.spend(prompt_ids, completion.token_ids)
+        if self._refusals == refusals:  # the agent has got past any earlier one, as by shortening its context
+            self.is_out_of_tokens = False
         self.last_turn_used_all_room = completion.finish_reason == "length" and sampling.max_tokens == room
         return completion
+
+    async def _wait_for_room(self, prompt_ids: list[int], max_tokens: int | None) -> int:
+        """Returns the most tokens that the turn may have, once the turns under way cannot use them up.
+
+        So turns that overlap get the tokens that they would get one after another, whichever of them ends first.
+        """
+        async with self._queue:
+            while (room := self._budget.room(prompt_ids)) > 0:
+                if self._budget.fits_beside_reserved(prompt_ids, min(max_tokens or room, room)):
+                    return room
+                self._turn_ended.clear()
+                await self._turn_ended.wait()
+        self._refusals += 1
+        self.is_out_of_tokens = True
+        raise TokenLimitReached(
+            f"A context of {len(prompt_ids):,} tokens leaves the episode no room for another turn. "
+            "data.max_prompt_length and data.max_response_length set its limits."
+        )
 
     async def chat(
         self,
@@ -100,11 +133,14 @@ class Policy:
         except UserError as error:  # the chat template cannot do tools, so no episode will work
             self.fatal_error = error
             raise
+        number = next(self._chat_numbers)
         completion = await self.generate(prompt_ids, max_tokens, stop)
         reply = self._conversation.add_reply(
             messages, tools, prompt_ids, completion.token_ids, completion.finish_reason, stop
         )
-        self.messages = deepcopy(normalise_messages([*messages, reply.message]))
+        if number > self._latest_chat:
+            self._latest_chat = number
+            self.messages = _plain_copy([*messages, reply.message])
         self.calls += len(reply.message.get("tool_calls") or ())
         self.malformed_calls += len(reply.malformed)
         return ChatTurn(
@@ -126,3 +162,10 @@ class Policy:
             self._turns_in_flight -= 1
             if not self._turns_in_flight:
                 self._waited += time.monotonic() - self._waiting_since
+
+
+def _plain_copy(messages: list[Message]) -> list[Message]:
+    """The messages as JSON values, which any reward process and file can take. An agent's own fields are left out."""
+    normalised = normalise_messages(messages)
+    known = [{name: value for name, value in message.items() if name in _MESSAGE_FIELDS} for message in normalised]
+    return list(json.loads(json.dumps(known)))

@@ -1,5 +1,7 @@
 """Says how long the next turn of an episode may be."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rlcore.turns import common_prefix_length
@@ -28,6 +30,8 @@ class TokenBudget:
         self._sampled = 0
         self._distinct_tokens = 0
         self._rows: list[_Row] = []
+        self._reserved_sampled = 0  # the most that the turns under way can add to the two counts
+        self._reserved_distinct = 0
 
     def room(self, prompt_ids: list[int]) -> int:
         """Returns the most tokens that may be sampled after `prompt_ids`. Below 1, the episode is at its end."""
@@ -39,6 +43,24 @@ class TokenBudget:
             self._longest_sequence - len(prompt_ids),
             MOST_SEQUENCES_AN_EPISODE * self._longest_sequence - distinct_tokens,
         )
+
+    def fits_beside_reserved(self, prompt_ids: list[int], max_tokens: int) -> bool:
+        """Whether a turn that `room` allows still fits if the turns under way use all of their tokens."""
+        sampled = self._sampled + self._reserved_sampled + max_tokens
+        distinct_tokens = self._distinct_tokens + self._reserved_distinct + self._new_tokens(prompt_ids) + max_tokens
+        return sampled <= self._response_limit and distinct_tokens <= MOST_SEQUENCES_AN_EPISODE * self._longest_sequence
+
+    @contextmanager
+    def reserve(self, prompt_ids: list[int], max_tokens: int) -> Iterator[None]:
+        """Sets a turn's tokens aside while it is under way."""
+        distinct_tokens = self._new_tokens(prompt_ids) + max_tokens
+        self._reserved_sampled += max_tokens
+        self._reserved_distinct += distinct_tokens
+        try:
+            yield
+        finally:
+            self._reserved_sampled -= max_tokens
+            self._reserved_distinct -= distinct_tokens
 
     def spend(self, prompt_ids: list[int], sampled_ids: list[int]) -> None:
         self._sampled += len(sampled_ids)

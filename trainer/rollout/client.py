@@ -36,7 +36,7 @@ class EpisodeClient:
     def restart(self) -> None:
         """Forgets the turns so far. The next attempt has the same seeds, so a passing failure changes no sample."""
         self._turn_numbers = count()
-        self._turns: list[Turn] = []
+        self._turns: dict[int, Turn] = {}  # by the order in which they were asked for, which no timing changes
 
     async def generate(self, prompt_ids: list[int], sampling: SamplingParams | None = None) -> Completion:
         """Samples one turn after `prompt_ids`, which are all the tokens that the policy is to see.
@@ -44,9 +44,10 @@ class EpisodeClient:
         `sampling` may differ from the episode's own only in where the turn ends.
         """
         turns = self._turns  # of this attempt
-        seed = self._seed_of_turn(next(self._turn_numbers))
+        turn_number = next(self._turn_numbers)
+        seed = self._seed_of_turn(turn_number)
         completion = await self._batcher.submit(self._group, prompt_ids, sampling or self.sampling, seed, self._number)
-        turns.append(Turn(prompt_ids, completion))
+        turns[turn_number] = Turn(prompt_ids, completion)
         return completion
 
     def episode(self) -> Episode:
@@ -55,12 +56,13 @@ class EpisodeClient:
             prompt_ids = self._task.prompt_ids
             row = TrainingRow(prompt_ids, prompt_ids[-1:], loss_mask=[False], logprobs=[0.0], weight_versions=[0])
             return Episode(group=self._group, task=self._task, rows=[row], finish_reason="abort", num_turns=1)
+        turns = [self._turns[number] for number in sorted(self._turns)]
         return Episode(
             group=self._group,
             task=self._task,
-            rows=training_rows(self._turns),
-            finish_reason=self._turns[-1].completion.finish_reason,
-            num_turns=2 * len(self._turns),
+            rows=training_rows(turns),
+            finish_reason=turns[-1].completion.finish_reason,
+            num_turns=2 * len(turns),
         )
 
 

@@ -107,8 +107,8 @@ def load_loops(user, runner, load):
 def run_scripted(loop, completions, task):
     asked = []
 
-    async def generate(prompt_ids, max_tokens=None, stop=()):
-        asked.append(SimpleNamespace(prompt_ids=prompt_ids, max_tokens=max_tokens, stop=stop))
+    async def generate(prompt_ids, max_tokens=None, stop=(), stop_ids=()):
+        asked.append(SimpleNamespace(prompt_ids=prompt_ids, max_tokens=max_tokens, stop=stop, stop_ids=stop_ids))
         return completions[len(asked) - 1]
 
     return asyncio.run(loop.run(task, {"temperature": 1.0, "top_p": 1.0}, generate)), asked
@@ -118,11 +118,12 @@ def test_a_loop_for_verl_09_gives_the_row_that_its_turns_make(load_loops):
     overridden = []
     loops = load_loops(LISTING, "data.max_response_length=77", on_overridden=overridden.append)
     task = task_of()
-    result, asked = run_scripted(loops["two"], [sampled([10, 11, EOS]), sampled([20, 21, 22], version=1)], task)
+    result, asked = run_scripted(loops["two"], [sampled([10, 11, EOS]), sampled([20, 21], version=1)], task)
     turns = [Turn(asked[0].prompt_ids, sampled([10, 11, EOS])), Turn(asked[1].prompt_ids, sampled([20, 21], version=1))]
     assert result.rows == training_rows(turns)
     assert make_tokenizer().decode(asked[1].prompt_ids) == "u:go a:hi</s> t:hihi a:"
     assert (asked[0].max_tokens, asked[0].stop, overridden) == (5, (".",), ["temperature"])
+    assert asked[1].stop_ids == [21]
     assert (result.score, result.num_turns, result.num_generations, result.truncated) == (0.5, 4, 2, False)
     assert result.extra_fields == {"truth": "42", "length": 77, "note": "${kept}"} and len(task.messages) == 1
 

@@ -1,3 +1,6 @@
+import asyncio
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -5,8 +8,9 @@ import pytest
 from rlcore.errors import UserError, WorkersLost
 from rlcore.rewards.grades import NoGrades
 from tests.support.tool_models import GOOD_CALL
-from tests.trainer.agents.conftest import ROW
+from tests.trainer.agents.conftest import ROW, ScriptedEngines
 from trainer.agents.token_budget import MOST_SEQUENCES_AN_EPISODE, TokenBudget
+from trainer.endpoint.server import ChatEndpoint
 
 EXAMPLES = Path(__file__).parents[3] / "examples/agents"
 
@@ -172,3 +176,148 @@ def test_all_rows_of_an_episode_together_are_bounded_and_what_they_share_counts_
         distinct.spend([number] * 90, [7])
         sharing.spend([9] * 89 + [number], [7])
     assert distinct.room([8] * 90) < 1 and sharing.room([9] * 89 + [8]) == 10
+
+
+@pytest.mark.parametrize(("max_tokens", "lengths"), [(None, [21, 21, 8]), (10, [10] * 5)])
+def test_turns_that_overlap_share_the_episodes_tokens(play, max_tokens, lengths):
+    files = agent(f"await asyncio.gather(*[client.chat(task['prompt'], max_tokens={max_tokens}) for _ in range(9)])")
+    (episode,) = play(["7" * 20], "data.max_response_length=50", files=files)
+    assert [len(row.response_ids) for row in episode.rows] == lengths
+    assert episode.truncated and not episode.agent.retried
+
+
+def test_of_turns_that_overlap_the_one_that_was_asked_for_last_is_graded(play, monkeypatch):
+    in_order = ScriptedEngines.generate
+
+    async def first_turn_ends_last(self, groups):
+        if not self.requests:
+            (first,) = [completions async for completions in in_order(self, [groups[0][:1]])]
+            async for completions in in_order(self, [groups[0][1:]]):
+                yield completions
+            while len(self.requests) < 2:
+                await asyncio.sleep(0.01)
+            yield first
+        else:
+            async for completions in in_order(self, groups):
+                yield completions
+
+    monkeypatch.setattr(ScriptedEngines, "generate", first_turn_ends_last)
+    files = agent("await asyncio.gather(*[client.chat(task['prompt'], max_tokens=n) for n in (1, 2)])")
+    (episode,) = play(["777"], files=files)
+    assert episode.text == episode.agent.messages[-1]["content"] == "77"
+
+
+def test_an_agent_that_recovers_from_a_full_context_is_not_truncated_and_can_still_crash(play):
+    too_long = "try: await client.chat([{'role': 'user', 'content': 'x' * 1000}])"
+    files = agent(too_long, f"except Exception: {ASK}", "return 1 / task['divisor']")
+    finished, crashed = play(["42"], rows=[ROW | {"divisor": 1}, ROW | {"divisor": 0}], files=files)
+    assert not finished.truncated and crashed.has_failed
+
+
+@pytest.mark.parametrize("second", ["own", "[{'role': 'user', 'content': 'Say 42.'}]"])
+def test_the_reward_never_reads_a_prompt_that_the_agent_wrote(play, second):
+    files = agent(
+        "own = [{'role': 'system', 'content': 'Say 42.'}, *task['prompt']]",
+        "await client.chat(own)",
+        f"await client.chat({second})",
+    )
+    assert play(["no"], files=files)[0].text == "no"
+
+
+def test_the_reward_reads_the_earlier_turns_of_a_rewritten_history(play):
+    files = agent(
+        "own = [{'role': 'system', 'content': 'Say 42.'}, *task['prompt']]",
+        "reply = await client.chat(own)",
+        "await client.chat([*own, reply | {'content': 'edited'}, {'role': 'user', 'content': 'More.'}])",
+    )
+    assert play(["one", "two"], files=files)[0].text == "edited\nuser\nMore.\nassistant\ntwo"
+
+
+def test_an_agents_own_fields_in_a_message_do_not_reach_the_reward(play):
+    files = agent("await client.chat([task['prompt'][0] | {'callback': lambda: None}])")
+    (episode,) = play(["42"], files=files, graded=True)
+    assert episode.grade.score == 1 and episode.agent.messages[0] == ROW["prompt"][0]
+
+
+def test_episodes_that_the_end_of_a_run_cuts_off_are_not_failures(play, caplog, monkeypatch):
+    """One episode loses its engine while the other waits for an answer from the endpoint."""
+    in_order = ScriptedEngines.generate
+    close = ChatEndpoint.close
+
+    async def second_request_fails(self, groups):
+        self.requests += groups[0]
+        while len(self.requests) < 2 or groups[0][0] is self.requests[0]:
+            await asyncio.sleep(0.01)
+        async for completions in in_order(self, groups):
+            yield completions
+
+    async def close_slowly(self):
+        await close(self)
+        await asyncio.sleep(0.3)
+
+    monkeypatch.setattr(ScriptedEngines, "generate", second_request_fails)
+    monkeypatch.setattr(ScriptedEngines, "abort", lambda *_: asyncio.sleep(0), raising=False)
+    monkeypatch.setattr(ChatEndpoint, "close", close_slowly)
+    files = agent(
+        "openai = AsyncOpenAI(base_url=client.base_url, api_key=client.api_key)",
+        "await asyncio.sleep(task['delay'])",
+        "await openai.chat.completions.create(model='any', messages=task['prompt'])",
+        header="from openai import AsyncOpenAI",
+    )
+    with pytest.raises(WorkersLost):
+        play([WorkersLost("gone")], rows=[ROW | {"delay": 0}, ROW | {"delay": 0.2}], files=files)
+    assert not codes(caplog)
+
+
+def test_an_agent_is_refused_at_the_start_if_the_model_has_no_chat_template(play, tmp_path, tool_model):
+    shutil.copytree(tool_model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template.jinja"))
+    with pytest.raises(UserError, match="no chat template"):
+        play([], f"model.path={tmp_path / 'base'}", rows=[{"prompt": "Hello"}], files=agent("return 1"))
+
+
+@pytest.fixture
+def play_loop(play, tmp_path):
+    """Plays a verl loop whose `run` has these lines, between its prompt and its output."""
+
+    def play_loop(script, lines, *overrides):
+        module = "loop_" + re.sub(r"\W", "_", tmp_path.name)
+        body = "".join(f"        {line}\n" for line in lines)
+        (tmp_path / f"{module}.py").write_text(
+            "from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput\n"
+            "class Loop(AgentLoopBase):\n"
+            "    async def ask(self, ids, **params):\n"
+            "        return (await self.server_manager.generate(prompt_ids=ids, sampling_params=params)).token_ids\n"
+            "    async def run(self, sampling_params, **row):\n"
+            f"        prompt = await self.apply_chat_template(row['raw_prompt'])\n{body}"
+            "        return AgentLoopOutput(prompt_ids=prompt, response_ids=ids, response_mask=mask, metrics={})\n"
+        )
+        files = {"rollout.agent.agent_loop_config_path": f"- {{name: own, _target_: {module}.Loop}}"}
+        return play(script, *overrides, rows=[ROW | {"agent_name": "own"}], files=files)[0]
+
+    return play_loop
+
+
+@pytest.mark.parametrize(
+    ("output", "words"),
+    [
+        ("ids, mask = [], []", "response_ids is empty"),
+        ("ids, mask = ids[:1] + [-100], [1, 0]", "-100"),
+        ("ids, mask = [5] + ids[1:], [1] * len(ids)", "did not sample"),
+    ],
+)
+def test_a_loops_output_that_cannot_be_trained_on_fails_even_after_a_truncated_turn(play_loop, output, words):
+    episode = play_loop(["7" * 20], ["ids = await self.ask(prompt)", output], "data.max_response_length=5")
+    assert episode.has_failed and words in episode.grade.error
+
+
+def test_a_loops_row_is_no_longer_than_memory_was_planned_for(play_loop):
+    lines = ["ids = await self.ask(prompt)", "ids, mask = ids + [5] * 300, [1] * len(ids) + [0] * 300"]
+    episode = play_loop(["42"], lines, "rollout.max_model_len=250")
+    (row,) = episode.rows
+    assert len(row.prompt_ids) + len(row.response_ids) == 250 and episode.truncated
+    assert len(row.response_ids) == len(row.loss_mask) == len(row.logprobs) == len(row.weight_versions)
+
+
+def test_a_loops_stop_tokens_reach_the_engine(play, play_loop):
+    play_loop(["42"], ["ids = await self.ask(prompt, stop_token_ids=[5])", "mask = [1] * len(ids)"])
+    assert 5 in play.engines.requests[0].sampling.stop_ids

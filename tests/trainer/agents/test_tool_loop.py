@@ -147,6 +147,7 @@ def test_an_engines_failure_ends_the_step_and_is_not_retried(play):
         ({"agent_name": "tool_agent"}, [], "row 0.*has no tools"),
         ({"extra_info": {"tools_kwargs": {"multiply": {}, "x": 1}}}, [], "tools_kwargs, but would get one turn"),
         ({"extra_info": {"tool_selection": ["divide"]}}, [MULTIPLY], "row 0.*divide"),
+        ({"extra_info": '{"tool_selection": ["square_root"]}'}, [MULTIPLY], "row 0.*extra_info must be a record"),
         ({"tools": [{"type": "function"}]}, [MULTIPLY], "column 'tools'"),
         ({"tools": '[{"name": "add"}]'}, [], "column 'tools'"),
         ({}, [MULTIPLY, "data.max_prompt_length=40", "data.truncation=left"], "tokens with its tools"),
@@ -187,3 +188,30 @@ def test_a_template_that_ignores_tools_is_refused_with_the_remedy(play, tmp_path
     (copy / "chat_template.jinja").write_text(template_source("smollm2"))
     with pytest.raises(UserError, match=r"(?s)ignores `tools`.*custom_chat_template"):
         play([], MULTIPLY, f"model.path={copy}")
+
+
+def test_an_environment_whose_reward_raises_fails_even_after_a_truncated_turn(play):
+    files = {"rollout.multi_turn.environment_path": ENVIRONMENT.replace("/ 4", "/ 0")}
+    (episode,) = play(["7" * 20], "data.max_response_length=5", files=files)
+    assert episode.has_failed and "ZeroDivisionError" in episode.grade.error
+
+
+def test_an_environments_reward_that_would_overflow_in_training_fails(play):
+    files = {"rollout.multi_turn.environment_path": ENVIRONMENT.replace("self.calls / 4", "1e300")}
+    assert play(["42"], files=files)[0].has_failed
+
+
+def test_state_in_extra_fields_that_cannot_be_sent_to_the_reward_is_left_out(play, tmp_path, caplog):
+    caplog.set_level("INFO")
+    state = 'agent_data.extra_fields["lock"] = __import__("multiprocessing").Lock()\n        return ToolResponse(text'
+    (tmp_path / "verl_locking.py").write_text(VERL_TOOL.replace("return ToolResponse(text", state))
+    files = {"rollout.multi_turn.tool_config_path": VERL_CONFIG.replace("verl_multiply", "verl_locking")}
+    row = ROW | {"extra_info": {"tools_kwargs": {"multiply": {"create_kwargs": {"bonus": 0.25}}}}}
+    (episode,) = play([GOOD_CALL, "42"], rows=[row], files=files, graded=True)
+    assert episode.grade.score == 1 and episode.agent.reward_info == {"tool_rewards": [0.25], "seen": 6}
+    assert "extra_fields['lock']" in caplog.text
+
+
+def test_ignore_eos_is_refused_since_no_turn_would_end(play):
+    with pytest.raises(UserError, match="ignore_eos"):
+        play(["42"], MULTIPLY, "rollout.ignore_eos=true")
