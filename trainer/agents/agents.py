@@ -131,6 +131,8 @@ class Agents:
         if retried:
             client.restart()
             attempt, failure = await self._attempt(task, client)
+        if not (failure or client.has_turns):
+            self._warn_of_no_turn()
         attempt.reward_info = self._picklable(attempt.reward_info)
         episode = replace(client.episode(), agent=_record(attempt, retried, has_failed=failure is not None))
         if result := attempt.loop_result:
@@ -197,9 +199,7 @@ class Agents:
                 pickle.dumps({name: value})
             except Exception as error:  # an object's own methods can raise anything
                 if self._is_first(f"field {name}"):
-                    logger.info(
-                        f"The reward does not get extra_fields[{name!r}], since pickle raised {describe(error)}"
-                    )
+                    logger.info(f"The reward does not get extra_fields[{name!r}]: pickle raised {describe(error)}")
             else:
                 kept[name] = value
         return kept
@@ -226,6 +226,14 @@ class Agents:
                 "of this kind are only counted, in agent/retried_episodes and agent/failed_episodes."
             )
             logger.warning(CodedWarning("episode_failed", text))
+
+    def _warn_of_no_turn(self) -> None:
+        if self._is_first("no turn"):
+            text = (
+                "an episode ended without a turn of the model, so it has nothing to train on. Check that the agent "
+                "awaits client.chat, or gives client.base_url and client.api_key to its OpenAI client."
+            )
+            logger.warning(CodedWarning("agent_not_used", text))
 
     def _report_overridden(self, parameter: str) -> None:
         if self._is_first(f"parameter {parameter}"):

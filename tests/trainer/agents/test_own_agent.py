@@ -321,3 +321,8 @@ def test_a_loops_row_is_no_longer_than_memory_was_planned_for(play_loop):
 def test_a_loops_stop_tokens_reach_the_engine(play, play_loop):
     play_loop(["42"], ["ids = await self.ask(prompt, stop_token_ids=[5])", "mask = [1] * len(ids)"])
     assert 5 in play.engines.requests[0].sampling.stop_ids
+
+
+def test_an_agent_that_never_asks_the_model_is_reported_once(play, caplog):
+    play([], rows=[ROW] * 2, files=agent("return 1"))
+    assert codes(caplog) == ["agent_not_used"]
