@@ -137,7 +137,7 @@ def test_an_error_has_no_secret_and_is_logged_once_with_its_traceback(load, capl
     toolbox = load({"mine.py": PLAIN}, function_tool_path="mine.py", max_tool_response_length=40)
     results, _, _ = play(toolbox, *[("fail", {"message": f"{'x' * 50} {secret} abcdefgh"})] * 3)
     assert "...(truncated)..." in results[0].text and secret[-6:] not in results[0].text + caplog.text
-    assert caplog.text.count("The tool fail failed") == 1 and "raise KeyError(message)" in caplog.text
+    assert caplog.text.count("the tool fail failed") == 1 and "raise KeyError(message)" in caplog.text
 
 
 @pytest.mark.parametrize(
