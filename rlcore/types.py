@@ -146,6 +146,7 @@ class AgentRecord:
     generation_seconds: float = 0.0
     reward_info: dict[str, Any] = field(default_factory=dict)  # the reward function gets it in `extra_info`
     environment_reward: float | None = None  # it is added to the reward function's score
+    gave_score: bool = False  # the agent scored the episode, in place of the reward function
     retried: bool = False  # the first attempt crashed or was late
     failed: bool = False  # and so did the second
 

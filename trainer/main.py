@@ -14,6 +14,7 @@ from trainer.observability.console import Console
 from trainer.plan.describe import check_sharding, describe_plan
 from trainer.plan.engine import require_engine
 from trainer.signals import Signals
+from workers.cluster.ray_defaults import driver_variables
 
 
 def _train(launch: Launch) -> None:
@@ -24,8 +25,7 @@ def _train(launch: Launch) -> None:
         console.say(describe_plan(launch))
         return
     require_engine(launch.settings.actor_rollout_ref.rollout)
-    # Otherwise a thread that is still running after Ray has shut down would start a new Ray. Ray reads it on import.
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+    os.environ.update(driver_variables())
     with console.capturing():
         import torch  # imported late, since torch, transformers and Ray take seconds to import
 

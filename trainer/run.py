@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -28,6 +29,7 @@ from trainer.health.monitor import Monitor, RollBack
 from trainer.inference import Inference
 from trainer.observability.console import Console
 from trainer.observability.messages import showing_messages
+from trainer.observability.metrics_file import MetricsFile
 from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch
 from trainer.observability.tracking import Tracking
@@ -59,10 +61,14 @@ class RunResult:
     """A run's metrics and the paths of its results. A path is None if the run did not write it."""
 
     folder: Path
-    metrics: list[Metrics]  # one dict a step, as in metrics.jsonl
     final: Path | None
     best: Path | None
     report: Path | None
+
+    @cached_property
+    def metrics(self) -> list[Metrics]:
+        """One dict a step, from metrics.jsonl."""
+        return [{"step": step, **metrics} for step, metrics in MetricsFile(self.folder / "metrics.jsonl").read()]
 
     @classmethod
     def of(cls, folder: RunFolder) -> Self:
@@ -71,7 +77,6 @@ class RunResult:
 
         return cls(
             folder=folder.path,
-            metrics=[{"step": step, **metrics} for step, metrics in folder.metrics.read()],
             final=if_written("final"),
             best=if_written("best"),
             report=if_written(REPORT),

@@ -23,14 +23,14 @@ class DeadlineSchedule(Generic[Item]):
         batch_size: int,
         steps_done: int,
         total_steps: int,
-        most_drawn: int | None = None,
+        most_sampled: int | None = None,
     ) -> None:
-        """A step replaces the groups that the filter rejects until it has started `most_drawn` groups."""
+        """A step replaces the groups that the filter rejects until it has started `most_sampled` groups."""
         self._lag = math.inf if settings.lag_bound is None else settings.lag_bound
         self._drops = settings.when_full == "drop_oldest"
         self._batch_size = batch_size
         self._max_generating, self._max_queued = settings.limits(batch_size)
-        self._max_rejections = (most_drawn or math.inf) - batch_size
+        self._max_rejections = (most_sampled or math.inf) - batch_size
         self._steps_done = steps_done
         self._total_steps = total_steps
         self.version = steps_done  # no engine has older weights

@@ -14,12 +14,12 @@ class InOrderSchedule(Generic[Item]):
     """
 
     def __init__(
-        self, batch_size: int, at_once: int, most_drawn: int | None, most_generating: int | None, total_steps: int
+        self, batch_size: int, at_once: int, most_sampled: int | None, most_generating: int | None, total_steps: int
     ) -> None:
-        """Up to `at_once` groups are generating or useful at a time, and a step starts `most_drawn` at most."""
+        """Up to `at_once` groups are generating or useful at a time, and a step starts `most_sampled` at most."""
         self._batch_size = batch_size
         self._at_once = at_once
-        self._most_drawn = most_drawn or math.inf
+        self._most_sampled = most_sampled or math.inf
         self._most_generating = most_generating or math.inf
         self._total_steps = total_steps
         self.rejected = deque[Item]()
@@ -44,7 +44,7 @@ class InOrderSchedule(Generic[Item]):
         limits = (
             self._at_once - self._useful - self._generating,
             self._most_generating - self._generating,
-            self._most_drawn - self._started,
+            self._most_sampled - self._started,
         )
         return int(max(min(limits), 0))
 
@@ -61,8 +61,8 @@ class InOrderSchedule(Generic[Item]):
         self._note_end(group, item, is_useful=False)
 
     def take(self) -> tuple[list[Item], list[int]] | None:
-        has_drawn_all = self._started >= self._most_drawn and not self._uncounted
-        if len(self._accepted) < self._batch_size and not has_drawn_all:
+        has_started_all = self._started >= self._most_sampled and not self._uncounted
+        if len(self._accepted) < self._batch_size and not has_started_all:
             return None
         result = self._accepted, list(self._uncounted)
         self._is_open = False

@@ -65,7 +65,10 @@ def describe(error: BaseException, file: str | None = None) -> str:
     place = f" (line {lines[-1]} of {file})" if lines else ""
     if isinstance(error, verl.MissingVerlImport):
         return f"ImportError: {error.statement} is not available{place}\n{error.remedy}"
-    cause = "it needs more than reward.memory_limit_mb" if isinstance(error, MemoryError) else str(error)[:500]
+    try:
+        cause = "it needs more than reward.memory_limit_mb" if isinstance(error, MemoryError) else str(error)[:500]
+    except Exception:  # the user's class has a `__str__` that raises
+        cause = "its message cannot be shown"
     return f"{type(error).__name__}: {cause}{place}"
 
 

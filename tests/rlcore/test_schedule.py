@@ -69,15 +69,15 @@ def test_the_lag_is_kept_memory_is_bounded_and_every_group_is_trained_or_counted
     assert sum(overtaken) > 50
 
 
-@pytest.mark.parametrize("most_drawn", [None, 12])
-def test_in_order_a_step_takes_the_first_useful_groups_whichever_ends_first(most_drawn):
+@pytest.mark.parametrize("most_sampled", [None, 12])
+def test_in_order_a_step_takes_the_first_useful_groups_whichever_ends_first(most_sampled):
     for seed in range(300):
         rng = random.Random(seed)
         batch_size = rng.randint(1, 4)
         at_once = batch_size + rng.choice([0, 1, 8])
         share = rng.choice([0.15, 0.5, 1])
         useful = [group for group in range(1000) if rng.random() < share]
-        schedule = InOrderSchedule(batch_size, at_once, most_drawn, rng.choice([None, 2]), total_steps=2)
+        schedule = InOrderSchedule(batch_size, at_once, most_sampled, rng.choice([None, 2]), total_steps=2)
         assert schedule.room() == 0
         schedule.publish(0)
         generating, started = [], 0
@@ -90,8 +90,8 @@ def test_in_order_a_step_takes_the_first_useful_groups_whichever_ends_first(most
             group = generating.pop(rng.randrange(len(generating)))
             (schedule.finish if group in useful else schedule.reject)(group, group, 0)
 
-        want = [group for group in useful if group < (most_drawn or 1000)][:batch_size]
-        drawn = want[-1] + 1 if len(want) == batch_size else most_drawn
+        want = [group for group in useful if group < (most_sampled or 1000)][:batch_size]
+        drawn = want[-1] + 1 if len(want) == batch_size else most_sampled
         assert taken == (want, list(range(drawn, started)))
         assert list(schedule.rejected) == [group for group in range(drawn) if group not in useful]
         assert schedule.room() == 0 and not schedule.pending

@@ -141,3 +141,12 @@ def test_a_run_joins_the_cluster_at_ray_address_and_leaves_it_running(launcher, 
         assert wait_until(lambda: not any(p.cmdline()[0].startswith("ray::Host") for p in launcher.survivors()))
         host, port = address.split(":")
         socket.create_connection((host, int(port)), 5).close()
+
+
+def test_a_users_code_inherits_the_variables_that_keep_a_ray_private(launcher, tmp_path):
+    """The reward loads before the run starts its Ray, and it might start one of its own."""
+    names = ["RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "RAY_ENABLE_AUTO_CONNECT"]
+    for name in names:
+        launcher.environment.pop(name, None)
+    (tmp_path / "home/reward.py").write_text(f"import os\nraise ValueError([os.environ.get(name) for name in {names}])")
+    assert "['0', '0', '0']" in launcher.run(status=2)

@@ -72,3 +72,19 @@ def test_it_is_summed_with_a_function_in_validation_too(run, judge, tmp_path):
 def test_a_language_model_is_no_reward_model(run, model_path):
     with pytest.raises(UserError, match="must be a sequence classifier"):
         run("reward_model.enable=true", f"reward_model.model.path={model_path()}")
+
+
+def test_it_is_added_to_an_agents_score_and_does_not_rescue_a_failed_episode(run, judge, tmp_path):
+    settings, score = judge()
+    (tmp_path / "agent.py").write_text(
+        "async def run(task, client):\n"
+        "    await client.chat(task['prompt'])\n"
+        "    return 10 / int(task['ground_truth'])\n"
+    )
+    folder = run(*settings, f"rollout.agent.path={tmp_path}/agent.py", "data.shuffle=false", rows=sums(3, chat=True))
+    for sample in samples(folder):
+        if int(sample["gts"]):
+            answer = sample | {"output": sample["messages"][-1]["content"]}
+            assert sample["score"] == pytest.approx(10 / int(sample["gts"]) + score(answer), abs=1e-5)
+        else:
+            assert "ZeroDivisionError" in sample["grader_error"] and sample["score"] == 0

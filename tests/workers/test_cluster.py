@@ -21,9 +21,8 @@ from workers.cluster import heartbeat
 from workers.cluster.allocator import allocator_variables
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices, choose_devices, open_device
-from workers.cluster.dispatch import Dispatch, add_up, by_count, by_tokens, concatenate, dispatch
+from workers.cluster.dispatch import add_up, by_count, by_tokens, concatenate, dispatch
 from workers.cluster.group import WorkerGroup
-from workers.cluster.parallel import ParallelDims
 from workers.cluster.pool import ResourcePool
 from workers.cluster.watchdog import Watchdog
 from workers.rollout.external.environment import engine_environment
@@ -152,7 +151,7 @@ def test_an_error_in_a_stream_reaches_the_driver(toys):
 
 def test_a_local_ray_listens_on_loopback_alone_and_starts_no_api_server(toys):
     toys.call(Toy.sum_of_ranks)
-    processes = psutil.Process().children(recursive=True)
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
     listening = {c.laddr.ip for p in processes for c in p.net_connections("tcp") if c.status == psutil.CONN_LISTEN}
     assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert not any("dashboard.py" in " ".join(process.cmdline()) for process in processes)
@@ -227,17 +226,3 @@ def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(tmp_path, mon
         choose_devices(TrainerSettings(device="cuda"))
     with pytest.raises(UserError, match="cannot use its GPU"):
         open_device("cuda")
-
-
-def test_ranks_that_share_a_batch_get_the_same_rows_and_count_once():
-    parallel = ParallelDims(4, ranks_per_batch=2)
-    batch = Batch.from_rows([[1], [2], [3], [4]], [[5], [6], [7], [8]], [0, 1, 2, 3])
-    by_rows = Dispatch(by_tokens, concatenate)
-    shares = by_rows.arguments_of_ranks((batch, "actor"), parallel)
-    assert [rows.token_ids.tolist() for rows, _ in shares] == [[1, 5, 2, 6]] * 2 + [[3, 7, 4, 8]] * 2
-    assert [name for _, name in shares] == ["actor"] * 4
-    assert torch.equal(by_rows.result([rows.token_ids for rows, _ in shares], parallel), batch.token_ids)
-
-    by_items = Dispatch(by_count, list)  # what is not a batch still goes to every rank
-    shares = by_items.arguments_of_ranks((["a", "b", "c", "d"],), parallel)
-    assert by_items.result([items for (items,) in shares], parallel) == [["a"], ["b"], ["c"], ["d"]]

@@ -60,7 +60,7 @@ def test_packed_rows_score_as_each_does_alone(model_path, architecture, query_bl
 
 
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
-def test_rows_that_share_an_opening_score_as_each_does_alone(model_path, architecture):
+def test_rows_that_share_a_prefix_score_as_each_does_alone(model_path, architecture):
     model = open_model(ModelSettings(path=model_path(architecture)))
     found = inspect_architecture(model, 64)
     route_attention(model)

@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 OWN_AGENT = "own_agent"
 _PYTHON_SECONDS = 10  # that a program of the python tool may run
+# Further episodes start as these end. With no bound, their deadlines would pass while they queue for the driver's CPU.
+_MOST_EPISODES_AT_ONCE = 4096
 _MOST_WARNINGS = 100  # a client can make up names of parameters without end
 
 Agent = Callable[[Attempt], Coroutine[Any, Any, None]]
@@ -116,6 +118,7 @@ class Agents:
     def serving(self, events: asyncio.AbstractEventLoop) -> Iterator[None]:
         """Episodes may run on `events` inside this block."""
         self._is_closed = False
+        self._admission = asyncio.Semaphore(_MOST_EPISODES_AT_ONCE)
         with self._own_agent.serving(events) if self._own_agent else nullcontext():
             try:
                 yield
@@ -126,11 +129,12 @@ class Agents:
         """The run's rollout function. An episode that crashes or is late is tried once more, and then fails."""
         if task.agent not in self._by_name:
             return await single_turn(task, client)
-        attempt, failure = await self._attempt(task, client)
-        retried = failure is not None
-        if retried:
-            client.restart()
+        async with self._admission:
             attempt, failure = await self._attempt(task, client)
+            retried = failure is not None
+            if retried:
+                client.restart()
+                attempt, failure = await self._attempt(task, client)
         if not (failure or client.has_turns):
             self._warn_of_no_turn()
         attempt.reward_info = self._picklable(attempt.reward_info)
@@ -260,6 +264,7 @@ def _record(attempt: Attempt, retried: bool, has_failed: bool) -> AgentRecord:
         generation_seconds=policy.seconds_waited,
         reward_info=attempt.reward_info,
         environment_reward=attempt.environment_reward,
+        gave_score=attempt.grade is not None,
         retried=retried,
         failed=has_failed,
     )

@@ -133,7 +133,7 @@ class Recorder:
         """Writes all `findings` to findings.jsonl, and sends the `new` ones among them to the trackers."""
         write_findings(self._folder.path, findings)
         for finding in new:
-            self._tracking.tell(finding.step, finding.kind, finding.describe())
+            self._tracking.log_finding(finding.step, finding.kind, finding.describe())
 
     def write_report(self, ending: str = "") -> bool:
         """Writes report.html and returns whether that worked. A failure is only a warning, so it cannot end the run."""

@@ -26,7 +26,7 @@ class Tracker(Protocol):
     def log(self, step: int, metrics: Metrics, samples: Sequence[Sample]) -> None:
         """Records one step. Steps arrive in order, and each sample has the keys in `SAMPLE_COLUMNS`."""
 
-    def tell(self, step: int, kind: str, text: str) -> None:
+    def log_finding(self, step: int, kind: str, text: str) -> None:
         """Records a health finding."""
 
     def close(self, failed: bool) -> None: ...
@@ -72,7 +72,7 @@ class Wandb:
         table = {SAMPLE_TABLE: self._wandb.Table(list(SAMPLE_COLUMNS), list(self._rows))} if samples else {}
         self._run.log({**metrics, **table}, step=step, commit=True)
 
-    def tell(self, step: int, kind: str, text: str) -> None:
+    def log_finding(self, step: int, kind: str, text: str) -> None:
         self._run.summary[f"findings/{kind}"] = text
         self._run.alert(f"{kind} at step {step}", text.partition("\n")[0], "WARN")  # Slack would render a sample
 
@@ -104,7 +104,7 @@ class TensorBoard:
             self._writer.add_text(SAMPLE_TABLE, f"<table><tr>{'</tr><tr>'.join(cells)}</tr></table>", step)
         self._writer.flush()
 
-    def tell(self, step: int, kind: str, text: str) -> None:
+    def log_finding(self, step: int, kind: str, text: str) -> None:
         self._writer.add_text(f"findings/{kind}", f"<pre>{html.escape(text)}</pre>", step)
         self._writer.flush()
 

@@ -55,10 +55,10 @@ class Tracking:
         for feed in self._feeds:
             feed.send(lambda tracker: tracker.log(step, metrics, samples))
 
-    def tell(self, step: int, kind: str, text: str) -> None:
+    def log_finding(self, step: int, kind: str, text: str) -> None:
         """Sends a health finding to every tracker."""
         for feed in self._feeds:
-            feed.send(lambda tracker: tracker.tell(step, kind, redact(text)))
+            feed.send(lambda tracker: tracker.log_finding(step, kind, redact(text)))
 
     def abandon(self) -> None:
         """Drops the trackers, so that the exit does not wait for their uploads."""

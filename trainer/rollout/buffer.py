@@ -22,7 +22,7 @@ from trainer.rollout.balance import Balance
 from trainer.rollout.collector import Collector
 from trainer.rollout.engines import Engines
 from trainer.rollout.group_filter import GroupFilter
-from trainer.rollout.probe import PROBE_TASKS, ProbeSchedule, draw_probe
+from trainer.rollout.probe import PROBE_TASKS, ProbeSchedule, sample_probe
 from trainer.rollout.spec import RolloutSpec
 from trainer.rollout.staleness import StalenessTracker
 from trainer.rollout.step_episodes import StepEpisodes
@@ -88,7 +88,7 @@ class RolloutBuffer:
         self._probes = ProbeSchedule(settings.lags, settings.exact_logprobs)
         self._probe: asyncio.Future[Batch] | None = None
         self._generating: dict[int, asyncio.Future[Group]] = {}  # by the task's position
-        self._drawn: list[int] = []  # the positions that have started since the last step, for a redraw
+        self._started: list[int] = []  # the positions that have started since the last step, for a redraw
         self._attempt = 0  # of the coming step; above 0 after a redraw
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
@@ -152,13 +152,13 @@ class RolloutBuffer:
     async def _use_weights(self, version: int) -> None:
         self._schedule.publish(version)
         if version < self._total_steps and self._probes.claim(version):
-            probe = draw_probe(self._collector, self._tasks.peek(PROBE_TASKS), self._spec.sampling)
+            probe = sample_probe(self._collector, self._tasks.peek(PROBE_TASKS), self._spec.sampling)
             self._probe = asyncio.create_task(probe)
             await asyncio.sleep(0)  # so that it reaches the engines before the new groups
         self._start_groups()
 
     async def _take(self) -> tuple[list[Group], Metrics, Batch | None]:
-        self._drawn.clear()
+        self._started.clear()
         queue_depth = self._schedule.queued
         if not self._settings.streams:  # validation and saving have had the devices until now
             await self._use_weights(self._steps_done)
@@ -172,8 +172,8 @@ class RolloutBuffer:
 
     async def _redraw(self) -> tuple[list[Group], Metrics]:
         """Makes the step's groups again, from the same tasks and with other seeds."""
-        self._tasks.give_back(self._drawn)
-        self._drawn.clear()
+        self._tasks.give_back(self._started)
+        self._started.clear()
         self._schedule.publish(self._steps_done)
         self._start_groups()
         return await self._wait_for_step()
@@ -210,7 +210,7 @@ class RolloutBuffer:
             for position, group in self._collector.start(self._tasks.take(count), spec).items():
                 self._schedule.start(position)
                 self._generating[position] = group
-                self._drawn.append(position)
+                self._started.append(position)
                 group.add_done_callback(partial(self._on_graded, position))
 
     def _on_graded(self, position: int, result: asyncio.Future[Group]) -> None:
@@ -251,11 +251,11 @@ def _choose_schedule(
 ) -> Schedule[Group]:
     batch_size = settings.batch_size
     if settings.lags:
-        return DeadlineSchedule(settings.pipeline, batch_size, steps_done, total_steps, group_filter.most_drawn)
+        return DeadlineSchedule(settings.pipeline, batch_size, steps_done, total_steps, group_filter.most_sampled)
     return InOrderSchedule(
         batch_size=batch_size,
         at_once=group_filter.at_once,
-        most_drawn=group_filter.most_drawn,
+        most_sampled=group_filter.most_sampled,
         most_generating=settings.pipeline.max_generating if settings.streams else None,
         total_steps=total_steps,
     )

@@ -98,7 +98,7 @@ class DisaggregatedEngines:
     def end_episode(self, episode: int) -> None:
         self._replica_of_episode.pop(episode, None)
 
-    def judge(self, conversations: Batch) -> Tensor:
+    def reward_model_scores(self, conversations: Batch) -> Tensor:
         return self._trainers.call(Models.score, conversations, "reward_model")
 
     def busy_seconds(self) -> float:

@@ -49,7 +49,7 @@ class Engines(Protocol):
     def end_episode(self, episode: int) -> None:
         """Forgets which engine served `episode`."""
 
-    def judge(self, conversations: Batch) -> Tensor:
+    def reward_model_scores(self, conversations: Batch) -> Tensor:
         """Returns the reward model's score for each conversation: [rows]."""
 
 
@@ -120,7 +120,7 @@ class ColocatedEngines:
     def end_episode(self, episode: int) -> None:
         self._rank_of_episode.pop(episode, None)
 
-    def judge(self, conversations: Batch) -> Tensor:
+    def reward_model_scores(self, conversations: Batch) -> Tensor:
         self.sleep()
         return self._workers.call(Models.score, conversations, "reward_model")
 

@@ -43,9 +43,9 @@ class GroupFilter:
         self._shaping = shaping
         self._failure_score = failure_score
         self.at_once = round_size if options.enable else batch_size
-        self.most_drawn: int | None = None  # for one step
+        self.most_sampled: int | None = None  # for one step
         if options.enable and options.max_num_gen_batches > 0:
-            self.most_drawn = options.max_num_gen_batches * self.at_once
+            self.most_sampled = options.max_num_gen_batches * self.at_once
         self._rejected: list[Episode] = []
         self._rejected_groups = 0
         self._streak: list[Group] = []  # the groups that were rejected since the last useful one
@@ -76,7 +76,7 @@ class GroupFilter:
         enough = max(self._batch_size, _MOST_UNGRADED_GROUPS)
         if len(self._streak) % enough == 0:
             require_a_grade(list(chain(*self._streak[-enough:])))
-        if not self.most_drawn and len(self._streak) >= max(_MOST_TIED_ROUNDS * self.at_once, _MOST_TIED_GROUPS):
+        if not self.most_sampled and len(self._streak) >= max(_MOST_TIED_ROUNDS * self.at_once, _MOST_TIED_GROUPS):
             episodes = list(chain(*self._streak))
             scores = [episode.grade.score for episode in episodes if not episode.grade.error]
             raise UserError(
@@ -97,7 +97,7 @@ class GroupFilter:
             return {}
         settled = settle_failures(episodes, self._failure_score)
         sampled = [episode for episode in settled if not episode.greedy]
-        if len(kept) < self._batch_size and self.most_drawn and self.most_drawn > self.at_once:
+        if len(kept) < self._batch_size and self.most_sampled and self.most_sampled > self.at_once:
             logger.warning(
                 CodedWarning(
                     "short_step",

@@ -35,7 +35,7 @@ class ProbeSchedule:
         return True
 
 
-async def draw_probe(collector: Collector, tasks: Mapping[int, Task], sampling: SamplingParams) -> Batch:
+async def sample_probe(collector: Collector, tasks: Mapping[int, Task], sampling: SamplingParams) -> Batch:
     """Samples at the temperature of `sampling`, with no truncation or penalty."""
     plain = SamplingParams(min(sampling.max_tokens, _PROBE_TOKENS), sampling.temperature, stop_ids=sampling.stop_ids)
     completions = await collector.sample(tasks, plain, "probe")

@@ -64,21 +64,34 @@ class RewardModel:
         """Returns the episodes with the reward model's weighted score included in their grades."""
         with self._timed("reward_model"):
             rows = self._reader.encode(
-                [[*episode.task.messages, {"role": "assistant", "content": episode.text}] for episode in episodes]
+                [[*episode.task.messages, {"role": "assistant", "content": _answer(episode)}] for episode in episodes]
             )
             order = sorted(range(len(rows)), key=lambda row: len(rows[row]))  # so that little is padded
             batch = Batch.from_rows([rows[row] for row in order], [[]] * len(order), order)
-            scores = dict(zip(order, self._engines.judge(batch).tolist(), strict=True))
+            scores = dict(zip(order, self._engines.reward_model_scores(batch).tolist(), strict=True))
         return [
-            replace(episode, grade=self._with_score(episode.grade, scores[row], self._reader.is_full(rows[row])))
+            replace(episode, grade=self._with_score(episode, scores[row], self._reader.is_full(rows[row])))
             for row, episode in enumerate(episodes)
         ]
 
-    def _with_score(self, grade: Grade, score: float, truncated: bool) -> Grade:
+    def _with_score(self, episode: Episode, score: float, truncated: bool) -> Grade:
+        grade = episode.grade
+        if episode.has_failed:
+            return grade
         if not math.isfinite(score):
             return failed(f"the reward model gave {score}")
         parts = grade.parts | {"reward_model": score, "reward_model_truncated": float(truncated)}
-        if self._is_only_reward:  # the reward function's result is only logged, so its failure is ignored
+        agent = episode.agent
+        if self._is_only_reward and not (agent and agent.gave_score):
+            # The reward function's result is only logged, so its failure is ignored.
+            from_environment = (agent and agent.environment_reward) or 0.0
             wrong = {"acc": 0.0} if grade.error else {}
-            return replace(grade, score=self._weight * score, parts=parts | wrong, error=None)
+            return replace(grade, score=self._weight * score + from_environment, parts=parts | wrong, error=None)
         return replace(grade, score=grade.score + self._weight * score, parts=parts)
+
+
+def _answer(episode: Episode) -> str:
+    """Of a conversation, the model's last message. Its tools' results are not the model's to be credited with."""
+    if episode.agent and episode.agent.messages:
+        return str(episode.agent.messages[-1]["content"])
+    return episode.text

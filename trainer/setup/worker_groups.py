@@ -17,10 +17,10 @@ from trainer.rollout.disaggregated import DisaggregatedEngines
 from trainer.rollout.engines import ColocatedEngines, Engines
 from trainer.rollout.replica import Replica
 from trainer.setup.preflight import local_models
-from workers.cluster.connection import cluster_address
 from workers.cluster.devices import Devices
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
+from workers.cluster.ray_defaults import cluster_address
 from workers.cluster.visibility import check_nodes
 from workers.roles.hosted import Roles
 from workers.roles.worker import Worker, engine_worker, hybrid_worker, training_worker

@@ -1,7 +1,6 @@
 """Starts a local Ray, or joins the cluster at RAY_ADDRESS."""
 
 import logging
-import os
 import socket
 import subprocess
 import tempfile
@@ -18,16 +17,11 @@ from ray._private.node import Node
 
 from rlcore.errors import UserError, first_line
 from rlcore.patching import environment_variables, replaced_attribute
+from workers.cluster.ray_defaults import PRIVATE_RAY, cluster_address
 
 CONNECT_SECONDS = 10
 # Ray would keep an idle process for each core. Our workers set their own variables, so they cannot use those.
 _NO_SPARE_PROCESSES = {"enable_worker_prestart": False, "prestart_worker_first_driver": False}
-
-
-def cluster_address() -> str | None:
-    """The address of the Ray cluster to join, or None if the run starts its own."""
-    address = os.environ.get("RAY_ADDRESS", "local")
-    return None if address in ("", "local") else address
 
 
 @contextmanager
@@ -46,12 +40,9 @@ def connect() -> Iterator[None]:
 
 @contextmanager
 def _private_ray() -> Iterator[None]:
-    """A Ray that starts in here listens on loopback alone, and sends no usage reports.
-
-    Despite its name, the second variable acts on Linux too. This process has read it already, when it imported Ray.
-    """
+    """Sets `PRIVATE_RAY`, also for a process that imported Ray without it."""
     with (
-        environment_variables(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        environment_variables(**PRIVATE_RAY),
         replaced_attribute(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield

@@ -10,8 +10,8 @@ import torch
 
 from rlcore.errors import UserError, first_line
 from rlcore.settings.schema.trainer import TrainerSettings
-from workers.cluster.connection import cluster_address
 from workers.cluster.parallel import ParallelDims
+from workers.cluster.ray_defaults import cluster_address
 
 _OR_CPU = "To train on the CPU instead, set trainer.device=cpu."
 _INSTALL = "Install a torch build that suits the GPU and its driver (https://pytorch.org/get-started/locally)."

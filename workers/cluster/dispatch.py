@@ -78,10 +78,6 @@ class Dispatch:
         shares = self.split(arguments, parallel.data_parallel_size)
         return [shares[parallel.data_parallel_rank(rank)] for rank in range(parallel.world_size)]
 
-    def result(self, results: list[Any], parallel: ParallelDims) -> Any:
-        """Joins the ranks' results. Of the ranks that had the same rows, the first one counts."""
-        return self.join(results[:: parallel.ranks_per_batch] if self.split is by_tokens else results)
-
 
 def dispatch(split: Split = to_all, join: Join = first) -> Callable[[Method], Method]:
     """Marks a method as callable through a worker group, with how to split its arguments and join its results.

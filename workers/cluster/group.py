@@ -62,14 +62,16 @@ class WorkerGroup:
 
     def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a method marked with `@dispatch` on every worker."""
-        references = self._send("call", method, arguments)
-        results = self._gather(method.__name__, references, self._watchdog)
-        return _dispatch_of(method).result(results, self.devices.parallel)
+        references = self._send(method, arguments)
+        # The watchdog times each model's calls apart, since the first of each may have to compile.
+        name = " ".join([method.__name__, *(argument for argument in arguments if isinstance(argument, str))])
+        results = self._gather(name, references, self._watchdog)
+        return _dispatch_of(method).join(results)
 
     def call_aside(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Like `call`, but from a background thread. The method must use a process group of its own."""
-        results = self._gather(method.__name__, self._send("call", method, arguments), None)
-        return _dispatch_of(method).result(results, self.devices.parallel)
+        results = self._gather(method.__name__, self._send(method, arguments), None)
+        return _dispatch_of(method).join(results)
 
     async def stream(
         self,
@@ -136,12 +138,9 @@ class WorkerGroup:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _send(self, entry: str, method: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
+    def _send(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
         shares = _dispatch_of(method).arguments_of_ranks(arguments, self.devices.parallel)
-        return [
-            getattr(host, entry).remote(method.__qualname__, *share)
-            for host, share in zip(self._hosts, shares, strict=True)
-        ]
+        return [host.call.remote(method.__qualname__, *share) for host, share in zip(self._hosts, shares, strict=True)]
 
     def _shares(self, method: Callable[..., Any], items: list[Any], ranks: Sequence[int] | None) -> list[list[Any]]:
         """Each rank's items of a stream."""

@@ -10,21 +10,19 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 class ParallelDims:
     """The parallel sizes of one worker group, and its meshes. The driver and each worker hold the same record.
 
-    Ask it for a data-parallel rank or size. They equal the process rank and the world size only while each rank has
-    rows of its own.
+    Ask it for a data-parallel rank or size, and do not assume that those are the process rank and the world size.
     """
 
     world_size: int
-    ranks_per_batch: int = 1  # neighbouring ranks that get the same rows, as sequence parallelism needs
 
     @property
     def data_parallel_size(self) -> int:
-        """The number of parts into which a batch is divided."""
-        return self.world_size // self.ranks_per_batch
+        """The number of parts into which a batch is divided. Every rank has a part of its own."""
+        return self.world_size
 
     def data_parallel_rank(self, rank: int) -> int:
         """Which part of a batch the process `rank` gets."""
-        return rank // self.ranks_per_batch
+        return rank
 
     def fsdp_mesh(self, device_type: str, shards: int) -> DeviceMesh:
         """The mesh that divides each parameter among `shards` ranks. Every rank must call this."""

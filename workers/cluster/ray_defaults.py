@@ -1,6 +1,23 @@
-"""Overrides the Ray settings that do not suit a worker or an engine."""
+"""Overrides the Ray settings that do not suit a driver, a worker or an engine. It does not import Ray."""
 
 import os
+
+# A Ray that starts with these listens on loopback alone, and sends no usage reports. Despite its name, the second acts
+# on Linux too.
+PRIVATE_RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def cluster_address() -> str | None:
+    """The address of the Ray cluster to join, or None if the run starts its own."""
+    address = os.environ.get("RAY_ADDRESS", "local")
+    return None if address in ("", "local") else address
+
+
+def driver_variables() -> dict[str, str]:
+    """Environment variables that a command sets before it imports Ray. The user's own code inherits them."""
+    # Otherwise a thread that is still running after Ray has shut down would start a new Ray.
+    variables = {"RAY_ENABLE_AUTO_CONNECT": "0"}
+    return variables if cluster_address() else variables | PRIVATE_RAY
 
 
 def ray_variables() -> dict[str, str]:

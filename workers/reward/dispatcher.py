@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import pickle
 import time
 from collections import OrderedDict
 from itertools import count
@@ -112,7 +111,7 @@ class Dispatcher:
     def _start(self, call: Call, process: ProcessHandle) -> None:
         try:
             process.send(call, self._used_columns)
-        except (RecursionError, TypeError, AttributeError, pickle.PicklingError) as error:
+        except Exception as error:  # pickling runs the objects' own code
             self._fail(call, f"its row could not be sent to a reward process: {error}")
         else:
             self._outage.record_start(call)

@@ -56,7 +56,7 @@ def test_a_group_reads_its_prompts_cache_once_for_each_token():
 
 
 @pytest.mark.parametrize("own_tokens", [(1, 5, 9), (0, 5, 0)])
-def test_the_floor_counts_the_tokens_that_a_row_with_a_shared_opening_holds(own_tokens):
+def test_the_roofline_counts_the_tokens_that_a_row_with_a_shared_prefix_holds(own_tokens):
     prompts = [[*range(100), *[200 + group] * own] for group, own in enumerate(own_tokens) for _ in range(2)]
     groups = [0, 0, 1, 1, 2, 2]
     row = pack(Batch.from_rows(prompts, [[row] * 7 for row in range(6)], groups))
@@ -77,7 +77,7 @@ def test_the_spans_of_each_track_nest(seed):
         assert first["tid"] != later["tid"] or later["ts"] >= end or later["ts"] + later["dur"] <= end
 
 
-def test_a_run_logs_its_floor_and_traces_the_driver_and_every_worker(run):
+def test_a_run_logs_its_roofline_and_traces_the_driver_and_every_worker(run):
     traced = ["trainer.profile_steps=[2]", "trainer.profile_operators=true", "trainer.total_training_steps=2"]
     folder = run(*traced, "actor.use_kl_loss=true", workers=2)
     line = read_lines(folder / "metrics.jsonl")[0]

@@ -103,7 +103,7 @@ def test_the_end_of_the_run_brings_one_last_attempt(tmp_path, monkeypatch, capsy
         trackers.start(1, [])
         assert has_failed.wait(60)
         trackers.log(1, {"x": 1})
-        trackers.tell(1, "repetition", "loops")
+        trackers.log_finding(1, "repetition", "loops")
     assert len(attempts) == 2
     calls = [name for name, _, _ in tracker.mock_calls]
     assert calls == (["start", "log", "tell", "close"] if last_attempt_works else [])

@@ -156,7 +156,7 @@ def test_a_finding_reaches_both_trackers_as_text(tmp_path):
         Tracking(settings_of("trainer.logger=[wandb,tensorboard]"), tmp_path, Log(), "id") as trackers,
     ):
         trackers.start(0, [])
-        trackers.tell(7, "repetition", "loops\n<b>so so</b>")
+        trackers.log_finding(7, "repetition", "loops\n<b>so so</b>")
     (event,) = tensorboard_events(tmp_path / "tensorboard").Tensors("findings/repetition/text_summary")
     assert (event.step, event.tensor_proto.string_val[0]) == (7, b"<pre>loops\n&lt;b&gt;so so&lt;/b&gt;</pre>")
     records = list(wandb_records(next(tmp_path.glob("wandb/offline-run-*/*.wandb"))))

@@ -83,7 +83,7 @@ def test_samples_and_logprobs_are_those_of_plain_transformers(model_path, archit
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
-def test_prompts_that_share_an_opening_get_the_samples_that_each_would_alone(model_path, architecture, device):
+def test_prompts_that_share_a_prefix_get_the_samples_that_each_would_alone(model_path, architecture, device):
     path = model_path(architecture)
     requests = requests_of(SamplingParams(4), (1, 2, 20), shared_prefix=range(3, 22))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path, device), requests)))

@@ -19,7 +19,8 @@ class UpdateSize:
 
     def __str__(self) -> str:
         layers = self.recomputed_layers
-        how = f"with recomputation of {layers} layer{'s' * (layers > 1)}" if layers else "without recomputation"
+        noun = "layer" if layers == 1 else "layers"
+        how = f"with recomputation of {layers} {noun}" if layers else "without recomputation"
         return f"micro-batches of up to {self.token_budget:,} tokens, {how}"
 
 
