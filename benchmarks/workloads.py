@@ -12,7 +12,7 @@ import torch
 from benchmarks import long_tail, noise_reward
 from benchmarks.launch import train
 from benchmarks.random_models import QWEN3_1_7B, QWEN25_1_5B, SMALL, SPECIAL_TOKENS, random_model, word_tokenizer
-from rlcore.data.arithmetic import make_splits
+from rlcore.data.built_in.arithmetic import make_splits
 from rlcore.data.files import write_splits
 from rlcore.data.records import make_row
 from rlcore.seeds import derive_seed

@@ -4,7 +4,7 @@ import argparse
 
 from data_prep.command import Splits, new_parser, run
 from data_prep.outputs import Split
-from rlcore.data.arithmetic import make_splits
+from rlcore.data.built_in.arithmetic import make_splits
 
 
 def _splits(options: argparse.Namespace) -> Splits:

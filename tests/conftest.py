@@ -16,7 +16,7 @@ if not torch.cuda.is_available():
 
 from benchmarks.check_gpu.machine import Requirements, visible_gpus
 from tests.support.groups import SharedGroups
-from tests.support.models import make_model, save_model
+from tests.support.modeling.models import make_model, save_model
 from tests.support.workers import ReusableWorker
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices

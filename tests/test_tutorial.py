@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.docs import ROOT, code_blocks
 from tests.support.launcher import Launcher
-from tests.support.models import EOS, PAD, make_model, make_tokenizer, save_model
+from tests.support.modeling.models import EOS, PAD, make_model, make_tokenizer, save_model
 
 PAGE = ROOT / "docs/tutorial.md"
 FILES = ROOT / "examples/tutorial"

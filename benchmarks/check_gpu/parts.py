@@ -73,13 +73,13 @@ PARTS = {
 # The first prefix that matches a test's path decides.
 _PART_BY_PATH = {
     "tests/workers/rollout/test_kernels.py": "kernels",
-    "tests/workers/test_model.py": "kernels",
-    "tests/workers/test_policy_head.py": "kernels",
+    "tests/workers/model/test_model.py": "kernels",
+    "tests/workers/model/test_policy_head.py": "kernels",
     "tests/workers/rollout/test_native_engine.py": "native-engine",
     "tests/workers/rollout/test_contract.py": "native-engine",
     "tests/workers/": "workers",
     "tests/trainer/test_run.py": "steps",
-    "tests/trainer/test_estimators.py": "steps",
+    "tests/trainer/update/test_estimators.py": "steps",
     "tests/trainer/test_offload.py": "offload",
 }
 

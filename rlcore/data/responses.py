@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from functools import cached_property
 
+from rlcore.chat.tags import ANY_TAG, THINKING
 from rlcore.data.tokenize import ChatTokenizer
-from rlcore.tags import ANY_TAG, THINKING
 from rlcore.turns import common_prefix_length
 from rlcore.types import Episode, Response
 

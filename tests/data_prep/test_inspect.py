@@ -6,7 +6,7 @@ import pytest
 from data_prep import inspect
 from tests.data_prep.files import save
 from tests.data_prep.output import printed_warnings
-from tests.support.models import make_tokenizer
+from tests.support.modeling.models import make_tokenizer
 from tests.support.shared import shared_data
 
 

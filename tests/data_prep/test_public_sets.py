@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from data_prep import aime, arithmetic, countdown, dapo_math, gsm8k, math, math500
-from rlcore.data.arithmetic import make_splits
+from rlcore.data.built_in.arithmetic import make_splits
 from rlcore.rewards import default_compute_score
 from tests.data_prep.files import questions, save, truths
 from tests.support.shared import shared_data

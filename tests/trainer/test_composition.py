@@ -13,9 +13,9 @@ import torch
 import trainer.run
 from rlcore.batching.batch import Batch
 from rlcore.errors import RunFailed
-from tests.support import plain
 from tests.support.inputs import inputs_of
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.support.settings import FLOAT32, launch_of, sums, write_rows
 from tests.support.workers import borrowing, read_lines
 from trainer.checkpoints.run_folder import RunFolder

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerFast
 
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
-from tests.support import plain
 from tests.support.engines import DEVICE, EXTERNAL, SIZES, on
-from tests.support.models import make_model, open_plain, save_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import make_model, open_plain, save_model
 from tests.support.processes import wait_until
 from tests.support.settings import FLOAT32
 from tests.support.workers import ReusableWorker, read_lines, samples

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, LlamaConfig
 
 from rlcore.settings.names import ESTIMATORS, POLICY_LOSSES
-from tests.support.models import PAD, make_tokenizer, save_model
+from tests.support.modeling.models import PAD, make_tokenizer, save_model
 from tests.support.workers import read_lines
 
 PPO = ["algorithm.adv_estimator=gae", "critic.model.path=tiny", "critic.optim.lr=0.003", "algorithm.lam=0.95"]

@@ -3,8 +3,8 @@ import torch
 from peft import PeftModel
 
 from rlcore.errors import UserError
-from tests.support import plain
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.support.settings import sums, write_rows
 from tests.support.workers import read_lines, samples
 

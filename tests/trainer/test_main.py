@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.models import open_plain
+from tests.support.modeling.models import open_plain
 from tests.support.processes import wait_until
 from tests.support.workers import read_lines
 

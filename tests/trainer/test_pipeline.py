@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from benchmarks import toy_task
 from rlcore.errors import RunStopped
-from tests.support import plain
 from tests.support.episodes import single_turn
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.support.settings import sums, write_rows
 from tests.support.workers import ReusableWorker, engine_weights, read_lines, samples, weights
 from trainer.export import export_checkpoint, open_checkpoint

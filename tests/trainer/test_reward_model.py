@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, BertConfig
 
 from rlcore.errors import UserError
-from tests.support.models import PAD, make_tokenizer, save_model
+from tests.support.modeling.models import PAD, make_tokenizer, save_model
 from tests.support.settings import sums, write_rows
 from tests.support.workers import read_lines, samples
 

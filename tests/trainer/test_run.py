@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed
 from rlcore.types import SamplingParams
-from tests.support import plain
-from tests.support.models import EOS, PAD, make_tokenizer, open_plain, save_model, scripted_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import EOS, PAD, make_tokenizer, open_plain, save_model, scripted_model
 from tests.support.settings import sums
 from tests.support.workers import read_lines, samples
 from trainer.rollout.spec import training_spec

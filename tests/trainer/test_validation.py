@@ -12,9 +12,9 @@ from rlcore.data.records import make_row
 from rlcore.sample_statistics import best_of, majority, worst_of
 from rlcore.seeds import derive_seed
 from rlcore.types import Grade, SamplingParams
-from tests.support import plain
 from tests.support.episodes import single_turn
-from tests.support.models import EOS, make_tokenizer, open_plain, scripted_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import EOS, make_tokenizer, open_plain, scripted_model
 from tests.support.settings import settings_of, sums, write_rows
 from tests.support.workers import read_lines
 from trainer.evaluation.metrics import validation_metrics

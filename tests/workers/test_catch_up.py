@@ -13,7 +13,7 @@ from rlcore.algorithms.objective import CriticObjective
 from rlcore.errors import UserError
 from rlcore.settings.schema.roles import CriticSettings
 from tests.support.failing_passes import FailingAllocator
-from tests.support.models import save_model
+from tests.support.modeling.models import save_model
 from tests.support.workers import ReusableWorker, gradients
 from tests.workers.test_fsdp import (
     OBJECTIVE,

@@ -14,8 +14,8 @@ from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.settings.schema.roles import ActorSettings
 from rlcore.types import Request, SamplingParams
-from tests.support import plain
-from tests.support.models import make_model, open_plain, save_model, scripted_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import make_model, open_plain, save_model, scripted_model
 from tests.support.settings import FLOAT32, settings_of
 from tests.support.tensors import LargestTensor
 from tests.support.workers import ReusableWorker, engine_weights, generate, gradients, weights

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcore.settings.schema.roles import WeightsSettings
+from tests.support.modeling.shapes import save_config
 from tests.support.settings import settings_of
-from tests.support.shapes import save_config
 from workers.memory.budget import MeasuredPass, TokenBudget
 from workers.memory.device import GIB, safety_margin
 from workers.memory.planning.hardware import Hardware

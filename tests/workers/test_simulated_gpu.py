@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.errors import UserError
-from tests.support.shapes import save_config, save_zeros
+from tests.support.modeling.shapes import save_config, save_zeros
 from tests.support.simulated_gpu import runtime
 from tests.support.simulated_gpu.process import SimulationFailed, simulator, unavailable_because
 from tests.support.simulated_gpu.step import (

@@ -11,7 +11,7 @@ from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.types import Request, SamplingParams
-from tests.support.shapes import save_zeros
+from tests.support.modeling.shapes import save_zeros
 from tests.support.simulated_gpu.process import simulator, unavailable_because
 from tests.support.simulated_gpu.step import Case, prepared, simulated_worker
 

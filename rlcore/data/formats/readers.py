@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlcore.data import arithmetic, products
+from rlcore.data.built_in import arithmetic, products
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats import latex
 from rlcore.data.formats.columns import Columns, require_distinct, standard_names

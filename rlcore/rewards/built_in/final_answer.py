@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from rlcore.chat.tags import ANSWER, END_ANSWER
 from rlcore.rewards.built_in.turns import last_turn
-from rlcore.tags import ANSWER, END_ANSWER
 from rlcore.types import Response
 
 # An answer that the response itself calls wrong, up to the end of its sentence or the next answer. `The incorrect

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rlcore.tags import ANSWER, END_ANSWER, END_THINK, THINK
+from rlcore.chat.tags import ANSWER, END_ANSWER, END_THINK, THINK
 
 _TAGS = (THINK, END_THINK, ANSWER, END_ANSWER)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection
 
+from rlcore.chat.tags import THINK
 from rlcore.rewards.built_in.final_answer import grading
 from rlcore.rewards.built_in.graders import GRADERS
 from rlcore.rewards.built_in.layout import LAYOUT_PARTS
 from rlcore.rewards.built_in.verdict import Outcome
 from rlcore.settings.schema.reward import RewardSettings
-from rlcore.tags import THINK
 from rlcore.types import Grade, Response
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from rlcore.tags import ANSWER, ANY_TAG, CLOSING_TAGS, THINKING, TOOL_CALLS, TOOL_OUTPUTS
+from rlcore.chat.tags import ANSWER, ANY_TAG, CLOSING_TAGS, THINKING, TOOL_CALLS, TOOL_OUTPUTS
 
 # Once special tokens are stripped, the header of a turn is its role on a line of its own.
 _ROLE_LINE = re.compile(r"^(?:<\|im_start\|>)?(assistant|user|tool)$", re.MULTILINE)

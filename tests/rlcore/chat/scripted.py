@@ -3,7 +3,7 @@
 from rlcore.chat.conversation import Conversation
 from rlcore.turns import Turn, training_rows
 from rlcore.types import Completion
-from tests.support.chat_templates import TOOLS
+from tests.support.modeling.chat_templates import TOOLS
 
 
 def user(content):

@@ -18,7 +18,7 @@ from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from rlcore.settings.schema.data import DataSettings
 from tests.rlcore.chat.scripted import Scripted, result, user
-from tests.support.chat_templates import (
+from tests.support.modeling.chat_templates import (
     COMPACT_TEMPLATE,
     TOOLS,
     chat_format,

@@ -11,7 +11,14 @@ from rlcore.chat.names import check_format_name
 from rlcore.chat.parsing.calls import MAX_CALLS
 from rlcore.errors import UserError
 from tests.rlcore.chat.scripted import Scripted, result, user
-from tests.support.chat_templates import COMPACT_TEMPLATE, TOOLS, chat_format, family_tokenizer, format_for, tool_schema
+from tests.support.modeling.chat_templates import (
+    COMPACT_TEMPLATE,
+    TOOLS,
+    chat_format,
+    family_tokenizer,
+    format_for,
+    tool_schema,
+)
 
 ASK = [user("What is 6 times 7?")]
 CALL = '<tool_call>{"name": "multiply", "arguments": {"a": 6}}</tool_call>'

@@ -7,7 +7,7 @@ from tokenizers import ByteLevelBPETokenizer, SentencePieceBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
 from rlcore.data import prompts
-from rlcore.data.arithmetic import make_splits
+from rlcore.data.built_in.arithmetic import make_splits
 from rlcore.data.files import find_files
 from rlcore.data.order import row_at
 from rlcore.data.prompts import PromptSet
@@ -15,7 +15,7 @@ from rlcore.data.records import make_row
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from rlcore.settings.schema.data import DataSettings
-from tests.support.models import BOS, CHAT_TEMPLATE, make_tokenizer
+from tests.support.modeling.models import BOS, CHAT_TEMPLATE, make_tokenizer
 from tests.support.settings import write_rows
 from tests.support.shared import shared_data
 

@@ -11,7 +11,7 @@ from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
 from tests.data_prep.files import save
 from tests.rlcore.data.test_data import open_prompts, texts
-from tests.support.models import CHAT_TEMPLATE, make_tokenizer
+from tests.support.modeling.models import CHAT_TEMPLATE, make_tokenizer
 
 
 def template(content="m.content", roles=("system", "user", "assistant")):

@@ -15,7 +15,7 @@ from rlcore.tools.loop_rows import LoopOutputError, row_of_output
 from rlcore.turns import Turn, training_rows
 from rlcore.types import Completion
 from tests.rlcore.tools.conftest import task_of
-from tests.support.models import EOS, make_tokenizer
+from tests.support.modeling.models import EOS, make_tokenizer
 from tests.support.settings import settings_of
 
 LOOPS = """

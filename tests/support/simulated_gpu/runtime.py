@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.simulated_gpu.device import SimulatedGpu
-from workers.rollout.native import kernels
+from workers.rollout.native.attention import kernels
 
 _H100 = SimpleNamespace(major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120)
 

@@ -6,8 +6,8 @@ import pytest
 from rlcore.data.records import make_row
 from rlcore.tools.runner import UserCodeRunner
 from rlcore.types import Completion
+from tests.support.modeling.tool_models import save_tool_model
 from tests.support.settings import settings_of
-from tests.support.tool_models import save_tool_model
 from trainer.inference import Inference
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.spec import validation_spec

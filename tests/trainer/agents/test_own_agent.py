@@ -7,7 +7,7 @@ import pytest
 
 from rlcore.errors import UserError, WorkersLost
 from rlcore.rewards.grades import NoGrades
-from tests.support.tool_models import GOOD_CALL
+from tests.support.modeling.tool_models import GOOD_CALL
 from tests.trainer.agents.conftest import ROW, ScriptedEngines
 from trainer.agents.token_budget import MOST_SEQUENCES_AN_EPISODE, TokenBudget
 from trainer.endpoint.server import ChatEndpoint

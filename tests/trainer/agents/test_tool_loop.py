@@ -5,9 +5,9 @@ import pytest
 
 from rlcore.data.errors import DataError
 from rlcore.errors import UserError, WorkersLost
-from tests.support.chat_templates import template_source
+from tests.support.modeling.chat_templates import template_source
+from tests.support.modeling.tool_models import BROKEN_CALL, GOOD_CALL, UNKNOWN_CALL
 from tests.support.settings import settings_of
-from tests.support.tool_models import BROKEN_CALL, GOOD_CALL, UNKNOWN_CALL
 from tests.trainer.agents.conftest import ROW
 from trainer.observability.agent_metrics import agent_metrics
 from trainer.plan.agents import AgentFacts, agent_warnings

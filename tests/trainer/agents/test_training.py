@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support import plain
 from tests.support.engines import SIZES, on
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
+from tests.support.modeling.tool_models import save_tool_model
 from tests.support.settings import sums, write_rows
-from tests.support.tool_models import save_tool_model
 from tests.support.workers import ReusableWorker, read_lines, samples
 from tests.trainer.agents.test_tool_loop import EXAMPLES, MULTIPLY
 

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from rlcore.checkpoint import Checkpoint
 from rlcore.errors import RunFailed, UserError, WorkersLost
 from tests.support.checkpoints import FIXTURE, assert_same_run, figures, flip_a_byte, save_in_pieces, saved, weights
-from tests.support.models import make_model, open_plain, save_model
+from tests.support.modeling.models import make_model, open_plain, save_model
 from tests.support.settings import sums, write_rows
 from tests.support.workers import Borrowed, ReusableWorker, samples
 from trainer import export

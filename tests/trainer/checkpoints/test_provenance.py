@@ -9,7 +9,7 @@ from rlcore.checkpoint import Checkpoint
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from tests.support.checkpoints import FIXTURE, figures, saved
-from tests.support.models import make_model, save_model
+from tests.support.modeling.models import make_model, save_model
 from tests.support.reward_pools import NOISE
 from tests.support.settings import sums, write_rows
 from trainer.checkpoints.input_digests import _of_weight_files

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import pack
 from rlcore.roofline import ModelCost, Rates, Work, forward_flops, generation_roofline, update_flops
-from tests.support.models import make_model
+from tests.support.modeling.models import make_model
 from tests.support.workers import read_lines
 from trainer.observability.profiler import _events
 from workers.model.rates import model_cost

@@ -8,7 +8,7 @@ from transformers import T5Config
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
 from tests.support.inputs import inputs_of
-from tests.support.models import make_model, make_tokenizer
+from tests.support.modeling.models import make_model, make_tokenizer
 from tests.support.settings import launch_of, settings_of, sums, write_rows
 from trainer.observability.console import Console
 from trainer.plan.describe import Facts, check_sharding, describe_plan, plan_warnings

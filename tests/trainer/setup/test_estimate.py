@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from rlcore.errors import UserError
+from tests.support.modeling.shapes import save_config
 from tests.support.settings import settings_of, spell_out
-from tests.support.shapes import save_config
 from trainer.estimation.estimate import estimate
 from trainer.estimation.gpus import GPUS, find_gpu
 from trainer.estimation.report import to_json, to_text

@@ -11,8 +11,8 @@ from rlcore.algorithms.advantages import ESTIMATORS
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.errors import UserError
 from rlcore.rewards.registered import REWARDS
-from tests.support import plain
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.support.settings import sums
 from tests.support.workers import read_lines, samples
 

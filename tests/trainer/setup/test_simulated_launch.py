@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.models import make_tokenizer
+from tests.support.modeling.models import make_tokenizer
+from tests.support.modeling.shapes import save_config
 from tests.support.settings import spell_out
-from tests.support.shapes import save_config
 from tests.support.simulated_gpu.process import unavailable_because
 from tests.support.workers import read_lines
 

@@ -12,9 +12,9 @@ import torch
 from transformers import GenerationConfig
 
 from rlcore.types import Request, SamplingParams
-from tests.support import plain
 from tests.support.engines import DEVICE, EXTERNAL, LONGEST, SIZES, byte_tokenizer, on, running, up_to_a_stop_string
-from tests.support.models import EOS, make_model, save_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import EOS, make_model, save_model
 from workers.weight_sync.buckets import WeightSyncError, in_buckets
 
 pytestmark = pytest.mark.contract

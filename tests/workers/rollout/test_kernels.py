@@ -9,12 +9,12 @@ import torch
 
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, ScoreRule
-from workers.rollout.native import paged_attention as reference
+from workers.rollout.native.attention import paged_attention as reference
 from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import pad_inputs, padded_rows
 
 triton = pytest.importorskip("triton")
-from workers.rollout.native import kernels  # noqa: E402
+from workers.rollout.native.attention import kernels  # noqa: E402
 
 CASES = {
     "grouped heads": {},

@@ -9,15 +9,15 @@ import torch
 
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.types import Request, SamplingParams
-from tests.support import plain
-from tests.support.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
+from workers.rollout.native.attention.paged_attention import paged_attention
 from workers.rollout.native.build import build_native_engine
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.limits import Limits
-from workers.rollout.native.paged_attention import paged_attention
 from workers.rollout.native.runners import PagedRunner
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
@@ -218,7 +218,7 @@ def test_a_cpus_cache_grows_with_use_and_changes_no_sample(model_path):
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_decoding_a_few_rows_at_a_time_changes_no_sample(model_path, architecture, monkeypatch):
-    monkeypatch.setattr("workers.rollout.native.paged_attention._SLOTS_AT_ONCE", 3 * 64)
+    monkeypatch.setattr("workers.rollout.native.attention.paged_attention._SLOTS_AT_ONCE", 3 * 64)
     path, requests = model_path(architecture), requests_of(SamplingParams(12))
     assert_plain(open_plain(path), requests, asyncio.run(answers(build(path), requests)))
 

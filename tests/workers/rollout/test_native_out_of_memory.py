@@ -12,8 +12,8 @@ import torch
 
 from rlcore.errors import UserError
 from rlcore.types import SamplingParams
-from tests.support import plain
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.workers.rollout.test_native_engine import DEVICES, answers, build, requests_of
 from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import GraphedDecode

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from rlcore.types import Request, SamplingParams
-from tests.support import plain
-from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain
 from tests.workers.rollout.test_native_engine import DEVICES, answers, assert_plain, build, some_steps, weights_of
 from tests.workers.rollout.test_native_out_of_memory import inject, unwritten_cache_is_nan  # noqa: F401
 from workers.memory.device import GIB, DeviceMemory
@@ -86,7 +86,7 @@ def test_episodes_that_do_not_fit_in_the_cache_together_get_the_same_samples(mod
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run the kernels for real here")
 def test_the_triton_kernel_decodes_from_shared_and_copied_pages(model_path):
     pytest.importorskip("triton")
-    from workers.rollout.native import kernels
+    from workers.rollout.native.attention import kernels
 
     model = make_model("mistral", num_hidden_layers=1).requires_grad_(False)
     architecture = inspect_architecture(model, 128)

@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from rlcore.types import SamplingParams
-from tests.support.models import make_model, open_plain
+from tests.support.modeling.models import make_model, open_plain
 from tests.workers.rollout.test_native_engine import (
     DEVICES,
     answers,

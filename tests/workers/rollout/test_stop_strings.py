@@ -14,7 +14,7 @@ from rlcore.settings.schema.roles import ModelSettings
 from rlcore.types import SamplingParams
 from tests.support.engines import byte_tokenizer, up_to_a_stop_string
 from tests.support.episodes import single_turn
-from tests.support.models import make_tokenizer
+from tests.support.modeling.models import make_tokenizer
 from tests.support.settings import settings_of
 from trainer.rollout.spec import training_spec, validation_spec
 from workers.rollout.stop_strings import StopMatchers

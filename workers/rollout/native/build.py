@@ -9,10 +9,10 @@ from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.loading import compile_layers, compute_type, convert
+from workers.rollout.native.attention.paged_attention import paged_attention
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
 from workers.rollout.native.limits import Limits
-from workers.rollout.native.paged_attention import paged_attention
 from workers.rollout.native.runners import PagedRunner, Runner, SequentialRunner
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sizing import CacheSizer
@@ -60,7 +60,7 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_se
     if model.device.type == "cpu":
         return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention)
 
-    from workers.rollout.native import kernels  # Triton comes only with torch's CUDA builds
+    from workers.rollout.native.attention import kernels  # only CUDA builds of torch have Triton
 
     if not eager:
         compile_layers(model)

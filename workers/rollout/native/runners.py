@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, route_attention
 from workers.model.head import run_body
+from workers.rollout.native.attention.paged_attention import PagedAttention, PagedRows
 from workers.rollout.native.cache import LayerCache
 from workers.rollout.native.graphs import Decode, GraphedDecode
-from workers.rollout.native.paged_attention import PagedAttention, PagedRows
 from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.scheduler import Prefill
 from workers.rollout.native.sequence import Sequence

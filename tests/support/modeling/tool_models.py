@@ -2,8 +2,8 @@
 
 import torch
 
-from tests.support.chat_templates import family_tokenizer
-from tests.support.models import make_model, save_model
+from tests.support.modeling.chat_templates import family_tokenizer
+from tests.support.modeling.models import make_model, save_model
 
 # Each is one token. The first has other spacing than any template writes.
 GOOD_CALL = '<tool_call>{"name":"multiply","arguments":{"a":6,"b":7}}</tool_call>'

@@ -8,8 +8,8 @@ from transformers import AutoModelForSequenceClassification, AutoModelForTokenCl
 
 from rlcore.errors import UserError
 from rlcore.types import SamplingParams
-from tests.support import plain
-from tests.support.models import EOS, make_model, make_tokenizer, open_plain, save_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import EOS, make_model, make_tokenizer, open_plain, save_model
 from tests.support.workers import read_lines, samples, stale_engine
 from workers.cluster.group import WorkerGroup
 

@@ -9,8 +9,8 @@ from rlcore.batching.packing import pack
 from rlcore.errors import UserError
 from rlcore.settings.schema.roles import ModelSettings
 from tests.rlcore.test_packing import episodes_that_drop_their_thinking
-from tests.support import plain
-from tests.support.models import ARCHITECTURES, make_model, open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import ARCHITECTURES, make_model, open_plain
 from workers.fsdp.scorers import TokenScorer
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule

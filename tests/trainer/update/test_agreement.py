@@ -98,7 +98,7 @@ def test_a_missing_engine_is_named_with_its_install_command(monkeypatch, name):
 
 @pytest.mark.parametrize(("name", "version"), TESTED_VERSIONS.items())
 def test_the_extras_constraints_and_docs_have_the_tested_version(name, version):
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     extras = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     assert extras[name] == [f"{name}=={version}"]
     assert f"{name}=={version}" in (root / f"constraints/{name}.txt").read_text().split()

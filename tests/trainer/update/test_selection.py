@@ -7,8 +7,8 @@ import torch
 
 from rlcore.errors import UserError
 from rlcore.rewards.grades import NoGrades
-from tests.support import plain
-from tests.support.models import open_plain, scripted_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain, scripted_model
 from tests.support.settings import sums
 from tests.support.workers import read_lines, samples
 from trainer.rollout.collector import Collector

@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from workers.model.attention import AttentionCall
+from workers.rollout.native.attention.paged_attention import PagedRows
 from workers.rollout.native.cache import LayerCache
-from workers.rollout.native.paged_attention import PagedRows
 
 _PROGRAMS_TO_FILL_A_GPU = 256
 _MOST_SPLITS = 16

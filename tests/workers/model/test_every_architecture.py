@@ -7,8 +7,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from rlcore.errors import UserError
 from rlcore.types import Request, SamplingParams
-from tests.support import plain
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.support.workers import ReusableWorker, generate, gradients
 from tests.workers.test_fsdp import OBJECTIVE, load, mini_batch, plain_gradients
 from workers.roles.generator import Generator

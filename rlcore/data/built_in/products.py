@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from rlcore.data.arithmetic import DATA_SOURCE
+from rlcore.data.built_in.arithmetic import DATA_SOURCE
 from rlcore.data.records import make_row
 
 _SIZES = {"train": 2048, "test": 64}

@@ -13,8 +13,8 @@ from rlcore.batching.batch import Batch
 from rlcore.batching.packing import SHORTEST_SHARED_PREFIX, pack
 from rlcore.errors import UserError
 from rlcore.settings.schema.roles import ModelSettings
-from tests.support import plain
-from tests.support.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
+from tests.support.modeling import plain
+from tests.support.modeling.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
 from workers.fsdp.scorers import TokenScorer
 from workers.model import flash, loading, plain_attention
 from workers.model.architecture import inspect_architecture

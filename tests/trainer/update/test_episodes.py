@@ -15,8 +15,8 @@ from transformers import AutoModelForTokenClassification
 from rlcore.settings import names
 from rlcore.settings.kinds import AggregationMode
 from rlcore.types import Episode, Grade, Task, TrainingRow
-from tests.support import plain
-from tests.support.models import open_plain
+from tests.support.modeling import plain
+from tests.support.modeling.models import open_plain
 from tests.support.settings import FLOAT32, settings_of
 from tests.support.workers import ReusableWorker, gradients
 from trainer.observability.stopwatch import Stopwatch

@@ -1,0 +1,1 @@
+"""Attention over the paged KV cache, in Triton and in plain torch."""
