@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch.distributed as dist
@@ -39,7 +39,7 @@ class Checkpointing:
         self._trained = trained
         self._device_thread = device_thread
         self._staged: dict[str, tuple[Mapping[str, Tensor], Callable[[str], Tensor]]] = {}
-        self._group = dist.new_group(backend="gloo", timeout=_DISK_TIMEOUT)
+        self._group = _disk_group()
 
     def stage(self) -> bool:
         """Returns whether training may go on while the checkpoint is written."""
@@ -87,6 +87,12 @@ class Checkpointing:
     def _copy_on_device_thread(self, state: TrainedState, name: str) -> Tensor:
         """Copies a shard on the device thread, so that it runs between two engine steps and on the same stream."""
         return self._device_thread.submit(state.copy_shard, name).result()
+
+
+@cache  # a gloo group is never freed, and its thread wakes every few milliseconds
+def _disk_group() -> dist.ProcessGroup:
+    """The process group for checkpoints, which are written beside the training collectives."""
+    return dist.new_group(backend="gloo", timeout=_DISK_TIMEOUT)
 
 
 def _files_of_this_rank(shard_files: Iterable[str]) -> list[str]:
