@@ -12,7 +12,7 @@ from trainer.checkpoints.saver import Saver
 from trainer.evaluation.best_model import BestModel
 from trainer.health.monitor import Collapsed, Monitor, RollBack
 from trainer.health.stall import Stalled
-from trainer.method import Samples, StepParts
+from trainer.methods.interface import Samples, StepParts
 from trainer.observability.profiler import Profiler
 from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch

@@ -27,6 +27,7 @@ from trainer.health.failed_grades import beside_reward
 from trainer.health.finding import Finding, read_findings
 from trainer.health.monitor import Monitor, RollBack
 from trainer.inference import Inference
+from trainer.methods.reinforcement import ReinforcementLearning
 from trainer.observability.console import Console
 from trainer.observability.messages import showing_messages
 from trainer.observability.metrics_file import MetricsFile
@@ -37,13 +38,12 @@ from trainer.plan.describe import check_sharding, describe_plan, total_steps
 from trainer.plan.engine import check_heads
 from trainer.plan.facts import gather_facts
 from trainer.plan.pipeline import engine_workers
-from trainer.reinforcement import ReinforcementLearning
 from trainer.report.page import REPORT
-from trainer.restarts import Restarts
 from trainer.rollout.spec import validation_spec
 from trainer.session import Session
 from trainer.setup.plugins import open_plugins
 from trainer.setup.preflight import open_inputs
+from trainer.setup.restarts import Restarts
 from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.agreement import Disagreement

@@ -19,7 +19,7 @@ from trainer.evaluation.best_model import BestModel
 from trainer.evaluation.validator import validation_steps
 from trainer.health.monitor import Monitor
 from trainer.loop import Loop
-from trainer.method import TrainingMethod
+from trainer.methods.interface import TrainingMethod
 from trainer.observability.profiler import Profiler
 from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch

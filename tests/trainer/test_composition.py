@@ -21,11 +21,11 @@ from tests.support.workers import borrowing, read_lines
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.evaluation.best_model import BestModel, HeldOutScore, Validation
 from trainer.inference import Inference
-from trainer.method import StepParts
+from trainer.methods.interface import StepParts
 from trainer.observability.console import Console, Log
 from trainer.observability.stopwatch import Stopwatch
-from trainer.restarts import Restarts
 from trainer.rollout.spec import validation_spec
+from trainer.setup.restarts import Restarts
 from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.updater import Updater

@@ -287,7 +287,7 @@ def test_a_rollout_function_of_several_turns_trains_on_exactly_what_was_sampled(
         spec = training_spec(*arguments)
         return replace(spec, sampling=replace(spec.sampling, max_tokens=4), rollout=three_turns)
 
-    monkeypatch.setattr("trainer.reinforcement.training_spec", short_turns)
+    monkeypatch.setattr("trainer.methods.reinforcement.training_spec", short_turns)
     folder = run("algorithm.norm_adv_by_std_in_grpo=false", workers=2)
     rows, model = samples(folder), open_plain(model_path())
     assert [row["episode"] for row in rows] == [number // 2 for number in range(24)]

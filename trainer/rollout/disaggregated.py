@@ -15,9 +15,9 @@ from rlcore.coded_warning import CodedWarning
 from rlcore.errors import EnginesLost, WorkersLost
 from rlcore.types import Completion, Request
 from trainer.background import in_background
-from trainer.restarts import Restarts
 from trainer.rollout.engines import longest_silence
 from trainer.rollout.replica import Replica
+from trainer.setup.restarts import Restarts
 from workers.cluster.group import WorkerGroup
 from workers.roles.generator import EngineStatus, Generator, join_statuses
 from workers.roles.models import Models

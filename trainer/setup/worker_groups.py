@@ -11,12 +11,12 @@ from rlcore.pipeline.split import choose_split, possible_splits
 from rlcore.settings.schema import Settings
 from trainer.observability.console import Log
 from trainer.plan.describe import plan_rows
-from trainer.restarts import NEW_NODE_SECONDS, Restarts
 from trainer.rollout.balance import Balance
 from trainer.rollout.disaggregated import DisaggregatedEngines
 from trainer.rollout.engines import ColocatedEngines, Engines
 from trainer.rollout.replica import Replica
 from trainer.setup.preflight import local_models
+from trainer.setup.restarts import NEW_NODE_SECONDS, Restarts
 from workers.cluster.devices import Devices
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool

@@ -11,7 +11,7 @@ from rlcore.settings.schema import Settings
 from trainer.evaluation.validator import Validator
 from trainer.health.monitor import Monitor
 from trainer.inference import Inference
-from trainer.method import StepParts
+from trainer.methods.interface import StepParts
 from trainer.observability.episode_observer import EpisodeObserver
 from trainer.observability.recorder import Recorder
 from trainer.observability.speed import Speedometer

@@ -1,0 +1,1 @@
+"""The ways of training, and what each gives the loop."""
