@@ -9,7 +9,7 @@ from itertools import islice
 from data_prep.command import whole_number
 from data_prep.inspection import report
 from data_prep.inspection.fingerprints import fingerprint
-from data_prep.inspection.launch import is_setting, read_settings
+from data_prep.inspection.launch import read_settings
 from data_prep.inspection.own_answers import OwnAnswers
 from data_prep.inspection.survey import Survey
 from data_prep.terminal import ArgumentParser, reporting_errors, say
@@ -18,13 +18,14 @@ from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
+from rlcore.settings.overrides import is_override
 from rlcore.settings.schema import Settings
 
 
 def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
     data = settings.data
     training = find_files(data.train_files)
-    validation = find_files(data.val_files)
+    validation = find_files(data.val_files, held_out=True)
     if not training and not validation:
         raise UserError("Give a data file, or data.train_files=FILE.")
     columns: set[str] = set()
@@ -89,13 +90,13 @@ def main() -> None:
     add("--max_rows", type=whole_number, metavar="N", help="read only the first rows (default: all)")
     options = parser.parse_intermixed_args()
     flags = {
-        "data.train_files": [text for text in options.inputs if not is_setting(text)] or None,
+        "data.train_files": [text for text in options.inputs if not is_override(text)] or None,
         "data.val_files": options.val_files,
         "data.max_prompt_length": options.max_prompt_length,
         "actor_rollout_ref.model.path": options.model,
     }
     with reporting_errors():
-        settings = read_settings(options.config_name, list(filter(is_setting, options.inputs)), flags)
+        settings = read_settings(options.config_name, list(filter(is_override, options.inputs)), flags)
         for line in inspect(settings, options):
             say(line)
 

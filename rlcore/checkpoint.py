@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import stat
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ MANIFEST = "checkpoint.json"
 SHARD_SUFFIX = ".distcp"  # of the files that hold the tensors, one for each role and rank
 MODEL_FILES = "model"  # the actor's config and tokenizer
 ADAPTER_CONFIG = "lora/adapter_config.json"  # under MODEL_FILES; a subfolder, or transformers would load it
+CHECKPOINT_NAME = re.compile(r"global_step_(\d+)")
 _HASHING_THREADS = 8
 _HASHING_BLOCK_BYTES = 2**20
 
@@ -162,6 +164,19 @@ def describe_file(path: Path, on_progress: Callable[[], None] = lambda: None) ->
             digest.update(block)
             on_progress()
         return StoredFile(size=file.tell(), sha256=digest.hexdigest())
+
+
+def checkpoint_steps(folder: Path) -> list[int]:
+    """Returns the steps that have a checkpoint in a run folder, in ascending order."""
+    names = (CHECKPOINT_NAME.fullmatch(path.name) for path in folder.glob("global_step_*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def is_run_folder(path: Path) -> bool:
+    has_a_run = (path / "config.yaml").is_file() and any(
+        (path / name).exists() for name in ("log.txt", "metrics.jsonl")
+    )
+    return not (path / "config.json").is_file() and (has_a_run or bool(checkpoint_steps(path)))
 
 
 def is_ours(path: Path) -> bool:

@@ -1,9 +1,11 @@
 """Loads a model's config and tokenizer, with the settings' overrides applied. No weights are read."""
 
+from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers import AutoConfig, AutoTokenizer
 
+from rlcore.checkpoint import MODEL_FILES, Checkpoint, checkpoint_steps, is_ours, is_run_folder, not_ours
 from rlcore.errors import UserError, first_line, suggest
 from rlcore.paths import absolute
 from rlcore.settings.schema.roles import ModelSettings, WeightsSettings
@@ -15,12 +17,13 @@ Weights = TypeVar("Weights", bound=WeightsSettings)
 def locate(model: Weights, key: str = _MODEL_KEY) -> Weights:
     """Checks a model's paths, and returns its settings with the local ones made absolute for the workers.
 
-    `key` is the setting that error messages name.
+    A run folder stands for its newest model. A checkpoint gives the folder of its config and tokenizer, whose weights
+    `trainer.export.exported` supplies. `key` is the setting that error messages name.
     """
     if not model.path:
         raise UserError(f"Set {key} to a model's folder, or to its name on the Hugging Face hub.")
     name = model.path
-    folder = absolute(model.path)
+    folder = _model_folder(absolute(model.path))
     if model.lora_adapter_path:
         adapter = absolute(model.lora_adapter_path)
         if not (adapter / "adapter_config.json").is_file():
@@ -34,15 +37,38 @@ def locate(model: Weights, key: str = _MODEL_KEY) -> Weights:
             )
         model = model.model_copy(update={"lora_adapter_path": str(adapter)})
     if isinstance(model, ModelSettings) and model.tokenizer_path and absolute(model.tokenizer_path).exists():
-        model = model.model_copy(update={"tokenizer_path": str(absolute(model.tokenizer_path))})
+        model = model.model_copy(update={"tokenizer_path": str(_model_folder(absolute(model.tokenizer_path)))})
     if (folder / "config.json").is_file():
         return model.model_copy(update={"path": str(folder)})
     if folder.exists() or name.startswith(("/", "~", ".")) or name.count("/") > 1:
         raise UserError(
             f"There is no model at {folder}: {'it has no config.json' if folder.exists() else 'no such folder'}.\n"
-            f"Set {key} to a folder written by save_pretrained, or to a name on the Hugging Face hub."
+            f"Set {key} to a folder written by save_pretrained, a run folder, a checkpoint, "
+            "or to a name on the Hugging Face hub."
         )
     return model
+
+
+def checkpoint_of(located: str | None) -> Path | None:
+    """The checkpoint that has the weights of a path from `locate`, or None if that folder has its own."""
+    folder = Path(located or "")
+    return folder.parent if folder.name == MODEL_FILES and is_ours(folder.parent) else None
+
+
+def _model_folder(path: Path) -> Path:
+    if is_run_folder(path):
+        if (path / "final").is_dir():  # a run that goes on from its end moves final/ away
+            return path / "final"
+        steps = checkpoint_steps(path)
+        if not steps:
+            best = f" Its best model so far is {path / 'best'}." if (path / "best").is_dir() else ""
+            raise UserError(f"The run in {path} has no final model and no checkpoint.{best}")
+        path = path / f"global_step_{steps[-1]}"
+    if is_ours(path):
+        return Checkpoint.open_lazily(path).path / MODEL_FILES
+    if (path / "actor").is_dir() and path.name.startswith("global_step_"):
+        raise UserError(not_ours(path))
+    return path
 
 
 def open_config(model: WeightsSettings, key: str = _MODEL_KEY) -> Any:
@@ -53,7 +79,7 @@ def open_config(model: WeightsSettings, key: str = _MODEL_KEY) -> Any:
 
 def open_tokenizer(model: ModelSettings, key: str = _MODEL_KEY) -> Any:
     path = str(model.tokenizer_path or model.path)
-    location = str(absolute(path)) if absolute(path).is_dir() else path
+    location = str(_model_folder(absolute(path))) if absolute(path).is_dir() else path
     tokenizer = _open(AutoTokenizer, location, model.trust_remote_code, key)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:
         raise UserError(f"{path} has no tokenizer. Save one there with tokenizer.save_pretrained.")

@@ -30,3 +30,22 @@ def majority(values: Sequence[float], answers: Sequence[str | None]) -> float:
             votes[answer].append(value)
     most = max(map(len, votes.values()), default=0)
     return fmean([fmean(voters) for voters in votes.values() if len(voters) == most] or values)
+
+
+def paired_t_test(differences: Sequence[float]) -> float:
+    """Returns the two-sided p-value of the hypothesis that the mean of `differences` is 0. It needs two of them."""
+    mean = fmean(differences)
+    error = standard_error(differences)
+    if not error:  # all are equal, so the t statistic is undefined, and their signs are all that can be tested
+        return 0.5 ** (len(differences) - 1) if mean else 1.0
+    # For whole degrees of freedom, Student's distribution is a finite series (Abramowitz and Stegun, 26.7.3).
+    degrees = len(differences) - 1
+    angle = math.atan(abs(mean / error) / math.sqrt(degrees))
+    is_odd = degrees % 2
+    term = math.cos(angle) if is_odd else 1.0
+    series = 0.0
+    for power in range(is_odd, degrees - 1, 2):
+        series += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    within = 2 / math.pi * (angle + math.sin(angle) * series) if is_odd else math.sin(angle) * series
+    return max(1 - within, 0.0)

@@ -87,6 +87,17 @@ class Completion:
 
 
 @dataclass(frozen=True)
+class ResponseDetails:
+    """What a reward in TRL's form may ask about a response, beside its text."""
+
+    token_ids: list[int] | None = None  # None for a saved response that has only its text
+    messages: list[dict[str, Any]] | None = None  # of an agent's episode: those that follow the prompt
+    environment: dict[str, bytes | None] | None = None  # as in `AgentRecord`
+    steps_done: int = 0
+    total_steps: int = 0
+
+
+@dataclass(frozen=True)
 class Response:
     """What a reward is given: a completion as text, and what its row says of the answer."""
 
@@ -98,6 +109,7 @@ class Response:
     columns: dict[str, Any] = field(default_factory=dict)  # as in `Task`
     starts_in_thinking: bool = False  # the prompt ends inside a `<think>` block, which the response continues
     last_turn: "Response | None" = None  # of an episode of several turns: what the policy wrote last, and nothing else
+    details: "ResponseDetails | None" = None  # it is sent only to a reward in TRL's form
 
 
 @dataclass(frozen=True)
@@ -109,6 +121,7 @@ class Grade:
     error: str | None = None
     answer: str | None = None  # as the reward read it, for a majority vote
     texts: dict[str, str] = field(default_factory=dict)  # the strings in a reward's result, such as a judge's reason
+    applies: bool = True  # false if no reward applies to the sample. Its score of 0 is then not trained on
 
     @property
     def accuracy(self) -> float:
@@ -116,6 +129,7 @@ class Grade:
 
 
 UNGRADED = Grade(math.nan, error="it has not been graded")
+NOT_APPLICABLE = Grade(0.0, applies=False)
 
 
 @dataclass(frozen=True)
@@ -146,6 +160,7 @@ class AgentRecord:
     generation_seconds: float = 0.0
     reward_info: dict[str, Any] = field(default_factory=dict)  # the reward function gets it in `extra_info`
     environment_reward: float | None = None  # it is added to the reward function's score
+    environment: dict[str, bytes | None] | None = None  # its attributes at the end, pickled, if a reward reads them
     gave_score: bool = False  # the agent scored the episode, in place of the reward function
     retried: bool = False  # the first attempt crashed or was late
     failed: bool = False  # and so did the second
@@ -182,6 +197,11 @@ class Episode:
     def sampled_ids(self) -> list[int]:
         """The tokens that the policy sampled, over all rows. Their number is the episode's length."""
         return [token for row in self.rows for token in compress(row.response_ids, row.loss_mask)]
+
+    @property
+    def length(self) -> int | None:
+        """The number of sampled tokens. A response that was saved as text has none."""
+        return len(self.sampled_ids)
 
     @property
     def sampled_versions(self) -> list[int]:

@@ -3,12 +3,15 @@
 import argparse
 import sys
 
+from rlcore.errors import UserError
 from rlcore.settings.parse import Launch
 from trainer.command_line import run_command
 from trainer.observability.console import Console
 
 
 def _estimate(launch: Launch, gpu_name: str, as_json: bool) -> bool:
+    if launch.settings.sft.enable:
+        raise UserError("There is no estimate for supervised fine-tuning. A run plans its memory as it starts.")
     # torch and transformers take seconds to import, which a mistyped key should not cost.
     from trainer.estimation.estimate import estimate
     from trainer.estimation.gpus import find_gpu

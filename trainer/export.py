@@ -2,13 +2,14 @@
 
 import argparse
 import json
+import logging
 import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, is_ours
+from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, describe_file, is_ours
 from rlcore.errors import UserError, exit_on_user_error, writing_files
 from rlcore.origin import Origin
 from rlcore.paths import absolute
@@ -16,6 +17,10 @@ from rlcore.secrets.redaction import printable
 from rlcore.settings.schema.roles import WeightsSettings
 from trainer.checkpoints.store import CheckpointStore
 from trainer.observability.messages import showing_messages
+
+logger = logging.getLogger(__name__)
+
+Weights = TypeVar("Weights", bound=WeightsSettings)
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
@@ -44,6 +49,8 @@ def export_checkpoint(
     with writing_files(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
+            if checkpoint.has_adapters:
+                base = exported(base, Path(scratch))
             draft = Path(scratch) / "model"
             _copy_model_files(checkpoint, draft)
             model = open_trained(checkpoint, base, draft / "lora_adapter")
@@ -52,6 +59,20 @@ def export_checkpoint(
             save_model(model, model.state_dict(), draft, torch_dtype)
             Origin(step=checkpoint.step, starting_model=checkpoint.manifest.identity.models["actor"]).write(draft)
             draft.replace(target)
+
+
+def exported(model: Weights, folder: Path) -> Weights:
+    """Takes a result of `locate`. If that is a checkpoint, exports it to a subfolder of `folder`, and names that."""
+    from rlcore.pretrained import checkpoint_of
+
+    path = checkpoint_of(model.path)
+    if path is None:
+        return model
+    target = folder / describe_file(path / MANIFEST).sha256[:16]
+    if not target.exists():
+        logger.info(f"Reading the weights of {path}.")
+        export_checkpoint(Checkpoint.open_lazily(path), target, trust=model.trust_remote_code)
+    return model.model_copy(update={"path": str(target)})
 
 
 def _without_code(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Inference: engines, rollout functions and optional rewards. It needs no trainer and no run folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -21,6 +21,18 @@ from workers.roles.weight_sources import StoredWeights, TrainedWeights
 from workers.roles.worker import inference_worker
 
 
+@contextmanager
+def open_rewards(
+    settings: Settings, graders: Collection[str], columns: Collection[str], log: Callable[[str], object]
+) -> Iterator[RewardPool]:
+    """Starts the reward processes, and waits until they have loaded the reward."""
+    custom = settings.custom_reward_function
+    plugins = settings.trainer.plugins
+    with RewardPool(custom, settings.reward, graders=graders, log=log, plugins=plugins, columns=columns) as pool:
+        pool.check()
+        yield pool
+
+
 @dataclass(frozen=True)
 class Inference:
     """Makes the `Collector` that turns tasks into episodes, on a trainer's engines or on engines of its own."""
@@ -32,9 +44,10 @@ class Inference:
     rewards: RewardPool | None  # without it, episodes are not graded
     reward_settings: RewardSettings
     reward_reader: RewardReader | None  # if there is a reward model
+    total_steps: int = 0  # of the run, if there is one
 
     @classmethod
-    def of(cls, settings: Settings, inputs: Inputs, rewards: RewardPool | None) -> Self:
+    def of(cls, settings: Settings, inputs: Inputs, rewards: RewardPool | None, total_steps: int = 0) -> Self:
         return cls(
             reader=ResponseReader(inputs.chat_tokenizer, inputs.stop_ids | inputs.agents.stop_ids),
             agents=inputs.agents,
@@ -43,6 +56,7 @@ class Inference:
             rewards=rewards,
             reward_settings=settings.reward,
             reward_reader=inputs.reward_reader,
+            total_steps=total_steps,
         )
 
     @contextmanager
@@ -52,8 +66,9 @@ class Inference:
         if self.rewards:
             reader = self.reward_reader
             reward_model = RewardModel(engines, reader, self.reward_settings, timed) if reader else None
-            grading = Grading(self.rewards, reward_model, self.reward_settings.failure_score)
-        with background_loop() as events, self.agents.serving(events):
+            grading = Grading(self.rewards, reward_model, self.reward_settings.failure_score, self.total_steps)
+        copies_environments = bool(self.rewards and self.rewards.needs.environments)
+        with background_loop() as events, self.agents.serving(events, copies_environments):
             yield Collector(
                 engines=engines,
                 events=events,
@@ -70,6 +85,7 @@ class Inference:
         """Starts engines with weights from the disk. Yields their collector, and the training step of the weights."""
         with starter.shared(inference_worker, trained) as groups:
             step = groups.workers.call(StoredWeights.step_of_weights)
+            assert groups.engines
             groups.engines.publish_weights(step)
             with self.on_engines(groups.engines, timed) as collector:
                 yield collector, step

@@ -3,84 +3,46 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, TypeVar
 
 from rlcore.checkpoint import Checkpoint, DamagedCheckpoint
 from rlcore.coded_warning import CodedWarning
 from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
-from rlcore.tools.runner import UserCodeRunner
-from rlcore.types import Metrics
-from trainer.checkpoints.input_digests import identify_inputs, model_fingerprints
+from trainer.checkpoints.input_digests import model_fingerprints
 from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.checkpoints.run_layout import check_run_path
-from trainer.checkpoints.trained_weights import weights_to_validate
+from trainer.checkpoints.run_result import RunResult
 from trainer.evaluation.best_model import BestModel
-from trainer.evaluation.validator import Validator
 from trainer.health.curves import MOST_FAILURES
 from trainer.health.failed_grades import beside_reward
 from trainer.health.finding import Finding, read_findings
 from trainer.health.monitor import Monitor, RollBack
-from trainer.inference import Inference
+from trainer.methods.interface import RunServices, TrainingMethod
 from trainer.methods.reinforcement import ReinforcementLearning
+from trainer.methods.supervised import SupervisedFineTuning
 from trainer.observability.console import Console
 from trainer.observability.messages import showing_messages
-from trainer.observability.metrics_file import MetricsFile
 from trainer.observability.recorder import Recorder
-from trainer.observability.stopwatch import Stopwatch
 from trainer.observability.tracking import Tracking
-from trainer.plan.describe import check_sharding, describe_plan, total_steps
-from trainer.plan.engine import check_heads
-from trainer.plan.facts import gather_facts
-from trainer.plan.pipeline import engine_workers
+from trainer.plan.describe import check_sharding
 from trainer.report.page import REPORT
-from trainer.rollout.spec import validation_spec
 from trainer.session import Session
-from trainer.setup.plugins import open_plugins
-from trainer.setup.preflight import open_inputs
+from trainer.setup.models import exporting_checkpoints
 from trainer.setup.restarts import Restarts
 from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
 from trainer.update.agreement import Disagreement
 from trainer.wording import count
 from workers.cluster.devices import choose_devices
-from workers.reward.pool import RewardPool
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class RunResult:
-    """A run's metrics and the paths of its results. A path is None if the run did not write it."""
-
-    folder: Path
-    final: Path | None
-    best: Path | None
-    report: Path | None
-
-    @cached_property
-    def metrics(self) -> list[Metrics]:
-        """One dict a step, from metrics.jsonl."""
-        return [{"step": step, **metrics} for step, metrics in MetricsFile(self.folder / "metrics.jsonl").read()]
-
-    @classmethod
-    def of(cls, folder: RunFolder) -> Self:
-        def if_written(name: str) -> Path | None:
-            return folder.path / name if (folder.path / name).exists() else None
-
-        return cls(
-            folder=folder.path,
-            final=if_written("final"),
-            best=if_written("best"),
-            report=if_written(REPORT),
-        )
 
 
 def run(launch: Launch, console: Console, cluster: AbstractContextManager[object], signals: Signals) -> RunResult:
@@ -94,40 +56,33 @@ def run(launch: Launch, console: Console, cluster: AbstractContextManager[object
 
 
 def _run(launch: Launch, console: Console, cluster: AbstractContextManager[object], signals: Signals) -> RunResult:
-    settings = launch.settings
-    trainer = settings.trainer
-    check_run_path(trainer)
-    open_plugins(settings)
+    check_run_path(launch.settings.trainer)
     with ExitStack() as stack:
-        inputs = open_inputs(settings, stack.enter_context(UserCodeRunner()))
-        steps = total_steps(settings, len(inputs.training))
-        pool = RewardPool(
-            settings.custom_reward_function,
-            settings.reward,
-            graders=inputs.graders.values(),
-            log=console.log.write,
-            plugins=trainer.plugins,
-            columns=inputs.training.column_names | inputs.validation.column_names,
-        )
-        rewards = stack.enter_context(pool)
-        rewards.check()
-        identity = identify_inputs(settings, inputs, rewards.used_columns)
+        method: TrainingMethod[Any]
+        if launch.settings.sft.enable:
+            method = SupervisedFineTuning(launch.settings)
+        else:
+            method = ReinforcementLearning(launch.settings, console.log.write, stack)
+        settings = method.settings
+        trainer = settings.trainer
+        steps = method.total_steps
+        identity = method.identity
         stack.enter_context(cluster)
         devices = choose_devices(trainer)
         check_sharding(settings, devices.per_node)
-        check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, devices.per_node) or 1, inputs.config)
-        console.say(describe_plan(launch, gather_facts(settings, inputs, devices)))
+        console.say(method.plan(replace(launch, settings=settings), devices))
 
         def check_resumable(checkpoint: Checkpoint) -> None:
             if not trainer.val_only:
                 check_launch(checkpoint, settings, identity, steps)
 
         folder = stack.enter_context(RunFolder(settings, check_resumable))
+        roles = stack.enter_context(exporting_checkpoints(method.roles, folder.path / ".starting_models"))
         if folder.start and folder.has_finished(steps):
-            models = model_fingerprints(inputs.roles)
+            models = model_fingerprints(roles)
             check_finished(folder.start, settings, identity.model_copy(update={"models": models}))
             console.say(f"\nThis run has finished its {steps:,} steps. The trained model is in {folder.path / 'final'}")
-            return RunResult.of(folder)
+            return RunResult.of(folder.path)
         console.log.attach(folder.log_path)
         if folder.earlier_run:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
@@ -137,57 +92,35 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
             console=console,
             folder=folder,
             tracking=tracking,
-            chat_tokenizer=inputs.chat_tokenizer,
+            chat_tokenizer=method.chat_tokenizer,
             settings=trainer,
             total_steps=steps,
             validates=bool(settings.data.val_files) and trainer.test_freq > 0,
             streams=settings.streams,
         )
         starter = WorkerGroupStarter(
-            roles=inputs.roles,
+            roles=roles,
             devices=devices,
             wait_seconds=trainer.ray_wait_register_center_timeout,
             run_folder=folder.path,
             restarts=Restarts(trainer.max_restarts),
             log=console.log,
         )
-        inference = Inference.of(settings, inputs, rewards)
         monitor = Monitor(settings, read_findings(folder.path))
-        session = Session(
-            settings=settings,
-            method=ReinforcementLearning(
-                settings=settings,
-                inputs=inputs,
-                total_steps=steps,
-                starter=starter,
-                inference=inference,
-                recorder=recorder,
-                monitor=monitor,
-            ),
-            tokenizer=inputs.chat_tokenizer.tokenizer,
-            identity=identity,
-            total_steps=steps,
-            folder=folder,
-            tracking=tracking,
-            recorder=recorder,
-            monitor=monitor,
-            signals=signals,
-        )
+        services = RunServices(starter, recorder, monitor)
+        session = Session(method, services, folder, tracking, signals)
 
         def validate_alone(checkpoint: Checkpoint | None) -> None:
-            timed = Stopwatch()
-            with inference.alone(starter, weights_to_validate(settings, checkpoint), timed) as (collector, step):
-                tracking.start(step, [])
-                spec = validation_spec(settings, inputs.stop_ids, inputs.agents.roll_out)
-                validator = Validator(collector, inputs.validation, spec, recorder.record_validation, timed)
-                metrics = validator.validate(step, required=True).metrics | timed.take()
+            assert isinstance(method, ReinforcementLearning)
+            step, metrics = method.validate_alone(services, checkpoint)
+            tracking.start(step, [])
             recorder.record_metrics(step, metrics)
             if new_findings := monitor.watch(step, metrics).new_findings:
                 recorder.record_findings(monitor.findings, new_findings)
 
         with _writing_report_on_exit(session):
             best = _with_restarts(validate_alone if trainer.val_only else session.train, session, starter.restarts)
-        result = RunResult.of(folder)
+        result = RunResult.of(folder.path)
     recorder.show_answers()
     console.say(_closing_message(settings, folder.path, best))
     return result
@@ -250,13 +183,14 @@ def _closing_message(settings: Settings, folder: Path, best: BestModel | None) -
     if settings.actor_rollout_ref.model.uses_lora:
         lines.append(f"Its adapter alone is in {folder / 'final/lora_adapter'}")
     if score := best.score:
-        reward = f"{score.value:.3f}{beside_reward(score.failure_share)}"
+        value = f"{score.measured:.3f}{beside_reward(score.failure_share)}"
         lines.append(
-            f"The best model, with a held-out reward of {reward} at step {score.step}, is in {folder / 'best'}"
+            f"The best model, with a held-out {score.measure} of {value} at step {score.step}, is in {folder / 'best'}"
         )
     if best.uncounted and settings.keeps_best:
         validations = count(best.uncounted, "validation")
-        lines.append(f"{validations} did not count towards best/, because over {MOST_FAILURES:.0%} of grades failed.")
+        cause = "the loss was not finite" if settings.sft.enable else f"over {MOST_FAILURES:.0%} of grades failed"
+        lines.append(f"{validations} did not count towards best/, because {cause}.")
     if settings.trainer.closing_note:
         lines.append(f"\n{settings.trainer.closing_note.rstrip()}")
     return "\n".join(lines)

@@ -1,14 +1,12 @@
 """Starts a set of workers, restores a checkpoint into them, and runs the training loop on them."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
 from rlcore.errors import WorkersLost, writing_files
 from rlcore.origin import Origin
-from rlcore.settings.schema import Settings
 from rlcore.settings.secrets import redacted_settings
 from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.resume import changes_reward_meaning, check_models, describe_resume, progress_of
@@ -17,11 +15,9 @@ from trainer.checkpoints.saver import Saver
 from trainer.checkpoints.schedule import SaveSchedule
 from trainer.evaluation.best_model import BestModel
 from trainer.evaluation.validator import validation_steps
-from trainer.health.monitor import Monitor
 from trainer.loop import Loop
-from trainer.methods.interface import TrainingMethod
+from trainer.methods.interface import RunServices, TrainingMethod
 from trainer.observability.profiler import Profiler
-from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch
 from trainer.observability.tracking import Tracking
 from trainer.signals import Signals
@@ -31,29 +27,36 @@ from workers.roles.trainer import Trainer
 logger = logging.getLogger(__name__)
 
 
-@dataclass
 class Session:
     """The parts of a training run that survive a restart. Each call of `train` starts new workers."""
 
-    settings: Settings
-    method: TrainingMethod[Any]
-    tokenizer: Any  # saved with each model
-    identity: Identity  # without the models' fingerprints
-    total_steps: int
-    folder: RunFolder
-    tracking: Tracking
-    recorder: Recorder
-    monitor: Monitor
-    signals: Signals
+    def __init__(
+        self,
+        method: TrainingMethod[Any],
+        services: RunServices,
+        folder: RunFolder,
+        tracking: Tracking,
+        signals: Signals,
+    ) -> None:
+        self.method = method
+        self.settings = method.settings
+        self.tokenizer = method.chat_tokenizer.tokenizer  # it is saved with each model
+        self.total_steps = method.total_steps
+        self.services = services
+        self.recorder = services.recorder
+        self.monitor = services.monitor
+        self.folder = folder
+        self.tracking = tracking
+        self.signals = signals
 
     def train(self, checkpoint: Checkpoint | None) -> BestModel:
         """Trains from `checkpoint`, or from the start. The run folder is unchanged until the checkpoint has loaded."""
         settings = self.settings
         timed = Stopwatch()
         steps_to_validate = validation_steps(settings, self.total_steps)
-        with self.method.start_workers(steps_to_validate) as groups:
+        with self.method.start_workers(self.services.starter, steps_to_validate) as groups:
             group = groups.workers
-            identity = self.identity.model_copy(update={"models": group.call(Trainer.fingerprints)})
+            identity = self.method.identity.model_copy(update={"models": group.call(Trainer.fingerprints)})
             start = self._restore(group, checkpoint, identity)
             saver = self._saver(group, start, identity, timed)
             self._rewind(start, bool(checkpoint and changes_reward_meaning(checkpoint, settings, identity)))
@@ -68,7 +71,7 @@ class Session:
                     save_model(target)
                     Origin(step=self.total_steps, starting_model=identity.models["actor"]).write(target)
 
-            with self.method.open_parts(groups, start, timed) as parts:
+            with self.method.open_parts(self.services, groups, start, timed) as parts:
                 loop = Loop(
                     parts=parts,
                     best=BestModel(self.folder, save_model, settings.keeps_best),

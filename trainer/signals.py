@@ -26,16 +26,23 @@ class Signals:
     @contextmanager
     def handled(self) -> Iterator[None]:
         """Installs the handlers for the block. If a signal ends the block, exits with that signal's usual status."""
+        try:
+            with self.installed():
+                yield
+        except KeyboardInterrupt:
+            logger.info("Interrupted.")
+            raise SystemExit(128 + (self.received or signal.SIGINT)) from None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Installs the handlers for the block. Only the main thread can."""
         fatal = [number for number in _HANDLED_IF_FATAL if signal.getsignal(number) == signal.SIG_DFL]
         old_handlers = {number: signal.signal(number, self._handle) for number in (*_ALWAYS_HANDLED, *fatal)}
         try:
             yield
-        except KeyboardInterrupt:
-            logger.info("Interrupted.")
-            raise SystemExit(128 + (self.received or signal.SIGINT)) from None
         finally:
             for number, handler in old_handlers.items():
-                signal.signal(number, handler)
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     @contextmanager
     def deferred(self, deferring: bool = True) -> Iterator[None]:

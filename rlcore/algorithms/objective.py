@@ -5,7 +5,7 @@ be divided among ranks and micro-batches in any way without changing it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
@@ -13,8 +13,16 @@ from torch import Tensor
 
 from rlcore.algorithms.aggregation import loss_weights
 from rlcore.algorithms.correction import averaging_shares, importance_ratios
+from rlcore.algorithms.distillation import Divergence
 from rlcore.algorithms.kl import kl_estimate
-from rlcore.algorithms.policy_losses import POLICY_LOSSES, PolicyInputs, PolicyLoss, PolicyOutputs, picked_tokens
+from rlcore.algorithms.policy_losses import (
+    POLICY_LOSSES,
+    PolicyInputs,
+    PolicyLoss,
+    PolicyOutputs,
+    picked_tokens,
+    vanilla,
+)
 from rlcore.batching.batch import Batch
 from rlcore.errors import UserError
 from rlcore.settings import names
@@ -77,11 +85,11 @@ class Objective(Protocol):
 
 @dataclass(frozen=True)
 class ActorObjective:
-    """The actor's loss: the policy loss, minus the entropy bonus, plus the KL loss.
+    """The actor's loss: the policy loss, minus the entropy bonus, plus the KL loss and the distillation loss.
 
     It reads the columns `advantages` and `sampler_logprobs`, and `ref_logprobs` if there is a KL loss. The column
     `old_logprobs` is absent if this is the step's only update, or in bypass mode, where the sampler's log-probs replace
-    it. Importance weights apply only to the policy loss.
+    it. Importance weights apply only to policy-gradient losses.
     """
 
     settings: ActorSettings
@@ -91,6 +99,7 @@ class ActorObjective:
     correction: CorrectionSettings = field(default_factory=CorrectionSettings)
     importance_divisor: float = 1.0
     ratio_moments: bool = False
+    distillation: Divergence | None = None
 
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
         settings = self.settings
@@ -100,12 +109,14 @@ class ActorObjective:
         old_logprobs = columns.get("old_logprobs", columns["sampler_logprobs"])
         picked = picked_tokens(self.policy_loss, columns["advantages"], old_logprobs, mask, settings, seed)
         every_token_has_gradient = bool(
-            settings.entropy_coeff or self.kl_coefficient or not self.policy_loss.needs_advantage
+            settings.entropy_coeff or self.kl_coefficient or self.distillation or not self.policy_loss.needs_advantage
         )
         weights = loss_weights(mini_batch, settings.loss_agg_mode, scale)
         fixed_mode = names.FIXED_AGGREGATION.get(settings.policy_loss.loss_mode)
         if self.correction.rollout_is:
             mini_batch = mini_batch.with_columns(importance_shares=averaging_shares(mini_batch, self.correction))
+        if self.distillation:
+            mini_batch = self.distillation.prepare(mini_batch)
         return mini_batch.with_columns(
             loss_weights=weights,
             policy_weights=loss_weights(mini_batch, fixed_mode, scale) if fixed_mode else weights,
@@ -116,7 +127,7 @@ class ActorObjective:
         )
 
     def __call__(self, outputs: tuple[Tensor, ...], columns: Columns) -> Result:
-        logprobs, entropy = outputs
+        logprobs, entropy = outputs[:2]
         settings = self.settings
         sampler_logprobs = columns["sampler_logprobs"]
         trainer_logprobs = columns.get("old_logprobs", logprobs.detach())
@@ -141,6 +152,7 @@ class ActorObjective:
         metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
 
         token_losses = policy.loss
+        importance = None
         if self.correction.rollout_is:
             importance, importance_metrics = self._importance_weights(inputs, columns)
             token_losses = token_losses * importance
@@ -154,6 +166,11 @@ class ActorObjective:
             kl = kl_estimate(logprobs, columns["ref_logprobs"], settings.kl_loss_type)
             metrics["actor/kl_loss"] = (kl * columns["loss_weights"]).sum()
             loss = loss + self.kl_coefficient * metrics["actor/kl_loss"]
+        if self.distillation:
+            options = self.distillation.settings
+            metrics |= _distillation_metrics(self.distillation, outputs, inputs, importance, columns)
+            coefficient = options.distillation_loss_coef if options.use_task_rewards else 1.0
+            loss = loss + coefficient * metrics["distillation/loss"]
         return loss, metrics
 
     def _importance_weights(self, inputs: PolicyInputs, columns: Columns) -> tuple[Tensor, dict[str, Tensor]]:
@@ -189,6 +206,26 @@ class ActorObjective:
         if inputs.logprobs.requires_grad and not policy.loss.requires_grad:
             raise UserError(f"The policy loss {name} has no gradient. It must depend on inputs.logprobs.")
         return policy
+
+
+def _distillation_metrics(
+    divergence: Divergence,
+    outputs: tuple[Tensor, ...],
+    inputs: PolicyInputs,
+    importance: Tensor | None,
+    columns: Columns,
+) -> dict[str, Tensor]:
+    """Returns a micro-batch's share of `distillation/loss` and of the other metrics. `importance` is [tokens]."""
+    options = divergence.settings
+    token_losses, means = divergence.token_losses(outputs, columns)
+    means["divergence"] = token_losses.detach()
+    if options.use_policy_gradient:
+        clipping = ActorSettings(**options.model_dump(include={"clip_ratio", "clip_ratio_low", "clip_ratio_high"}))
+        policy = vanilla(replace(inputs, advantages=-token_losses.detach()), clipping)
+        token_losses = policy.loss if importance is None else policy.loss * importance
+        means |= policy.metrics
+    metrics = {f"distillation/{name}": (values * columns["mean_weights"]).sum() for name, values in means.items()}
+    return metrics | {"distillation/loss": (token_losses * columns["loss_weights"]).sum()}
 
 
 @dataclass(frozen=True)

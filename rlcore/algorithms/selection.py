@@ -68,7 +68,7 @@ def ties(group: Sequence[Episode], metric: str, shaping: RewardShaping) -> bool:
             )
         return values[metric]
 
-    return len({value(episode) for episode in group if not episode.grade.error}) < 2
+    return len({value(episode) for episode in group if episode.grade.applies and not episode.grade.error}) < 2
 
 
 def resample(scores: Tensor, settings: ResamplingSettings, seed: int) -> list[int]:

@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlcore.types import Episode
+from rlcore.types import Episode, TrainingRow
+
+# A column of token ids, [response tokens, k]. The policy then also gives its log-probs of those at each position.
+EXTRA_LABELS = "extra_labels"
 
 
 def spans(starts: Tensor, lengths: Tensor) -> Tensor:
@@ -51,7 +54,7 @@ class Batch:
     starts_episode: Tensor  # [rows], true for the first row of each episode
     groups: Tensor  # [rows]
     loss_mask: Tensor  # [response tokens], true where a token is trained on
-    columns: dict[str, Tensor] = field(default_factory=dict)  # each [response tokens]
+    columns: dict[str, Tensor] = field(default_factory=dict)  # each [response tokens] or [response tokens, k]
 
     @classmethod
     def from_rows(
@@ -71,13 +74,18 @@ class Batch:
     @classmethod
     def from_episodes(cls, episodes: Sequence[Episode]) -> Self:
         """The batch has the column `sampler_logprobs`."""
-        rows = [row for episode in episodes for row in episode.rows]
+        return cls.from_training_rows([episode.rows for episode in episodes], [episode.group for episode in episodes])
+
+    @classmethod
+    def from_training_rows(cls, episodes: Sequence[Sequence[TrainingRow]], groups: Sequence[int]) -> Self:
+        """Takes the rows and the group of each episode."""
+        rows = list(chain.from_iterable(episodes))
         batch = cls.from_rows(
             prompts=[row.prompt_ids for row in rows],
             responses=[row.response_ids for row in rows],
-            groups=[episode.group for episode in episodes for _ in episode.rows],
+            groups=[group for episode, group in zip(episodes, groups, strict=True) for _ in episode],
         )
-        starts_episode = [number == 0 for episode in episodes for number in range(len(episode.rows))]
+        starts_episode = [number == 0 for episode in episodes for number in range(len(episode))]
         loss_mask = np.fromiter(chain.from_iterable(row.loss_mask for row in rows), np.bool_)
         logprobs = np.fromiter(chain.from_iterable(row.logprobs for row in rows), np.float32)
         return replace(
@@ -95,6 +103,11 @@ class Batch:
     def response_lengths(self) -> Tensor:
         """[rows]"""
         return self.offsets.diff() - self.prompt_lengths
+
+    @property
+    def response_ids(self) -> Tensor:
+        """[response tokens]"""
+        return self.token_ids[spans(self.offsets[:-1] + self.prompt_lengths, self.response_lengths)]
 
     @cached_property
     def repeated_lengths(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -26,11 +26,17 @@ class Renderer:
         self._harmony = harmony
 
     def render(
-        self, messages: Messages, tools: Tools, trusted: Container[str] = (), now: datetime | None = None
+        self,
+        messages: Messages,
+        tools: Tools,
+        trusted: Container[str] = (),
+        now: datetime | None = None,
+        options: Mapping[str, Any] | None = None,
     ) -> str:
         """Returns the escaped prompt for normalised messages and tools.
 
-        A content in `trusted` keeps its control tokens. A template that prints the date gets `now`.
+        A content in `trusted` keeps its control tokens. A template that prints the date gets `now`. `options` are
+        further variables of the template.
         """
         fitted = [self._fitted(message, trusted) for message in self._with_known_roles(messages)]
         fitted = self._chat_tokenizer.with_system_prompt(fitted)
@@ -39,7 +45,7 @@ class Renderer:
         tools = map_strings(tools, lambda text: self._tokens.escape(text, "system"))
         clock = _stopped_clock(self._chat_tokenizer.template_for(tools), now) if now else {}
         try:
-            text = self._chat_tokenizer.render_messages(fitted, tools, **clock)
+            text = self._chat_tokenizer.render_messages(fitted, tools, **{**(options or {}), **clock})
         except Exception as error:  # a template is a program, and can raise anything
             raise BadMessages(f"The chat template refuses the conversation: {first_line(error)}") from error
         return self._tokens.restore_marks(text)

@@ -7,6 +7,16 @@ import numpy as np
 from rlcore.seeds import derive_seed
 
 
+def choose_rows(rows: int, max_samples: int, seed: int | None) -> np.ndarray:
+    """Returns the sorted indices of at most `max_samples` rows: a seeded sample, or with no `seed` the first ones."""
+    indices = np.arange(rows)
+    if not 0 < max_samples < rows:
+        return indices
+    if seed is None:
+        return indices[:max_samples]
+    return np.sort(np.random.default_rng(derive_seed(seed, "max_samples")).choice(indices, max_samples, replace=False))
+
+
 def epoch_size(rows: int, batch_size: int) -> int:
     """Returns the number of rows in an epoch, whose incomplete last batch is dropped."""
     return rows - rows % batch_size

@@ -29,7 +29,7 @@ class PromptColumns:
         """Returns the normalised prompt, after the row's system message if a column has one."""
         prompt = normalise_prompt(place, record[prompt_column])
         for name, value in record.items():
-            if _is_stored_media(value):
+            if is_stored_media(value):
                 raise DataError(f"{place} has a media file in the column {brief(name)}, but {_NO_MEDIA}.\n{_RENAME}")
         if self._name_set.isdisjoint(record):
             return prompt
@@ -45,7 +45,7 @@ class PromptColumns:
         return prompt
 
 
-def _is_stored_media(value: Any) -> bool:
+def is_stored_media(value: Any) -> bool:
     """Whether it is an image or a sound, or a list of them, as the `datasets` library stores one."""
     first = value[0] if type(value) is list and value else value
     return type(first) is dict and first.keys() == {"bytes", "path"} and any(first.values())

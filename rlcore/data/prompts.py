@@ -3,17 +3,18 @@
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from rlcore.data.digests import Digests
-from rlcore.data.errors import DataError
+from rlcore.data.errors import DataError, Place
 from rlcore.data.lengths import LengthBound
+from rlcore.data.order import choose_rows
 from rlcore.data.rows import Row, read_rows
 from rlcore.data.store import RowStore
 from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import ChatTokenizer
-from rlcore.seeds import derive_seed
 from rlcore.settings.schema.data import DataSettings
 from rlcore.types import SINGLE_TURN, Task
 
@@ -61,43 +62,35 @@ class PromptSet:
             digests.add(row)
             return row
 
-        self._rows = RowStore(map(check_and_record, read_rows(files, settings)))
+        # Plain tuples pickle several times as fast as named ones.
+        self._rows = RowStore(row.place + row[1:] for row in map(check_and_record, read_rows(files, settings)))
         self.rows_in_files = len(self._rows)
 
-        chosen = np.arange(len(self._rows))
-        if 0 < max_samples < len(chosen):
-            rng = None if seed is None else np.random.default_rng(derive_seed(seed, "max_samples"))
-            chosen = np.sort(rng.choice(chosen, max_samples, replace=False)) if rng else chosen[:max_samples]
+        chosen = choose_rows(len(self._rows), max_samples, seed)
+        self.chosen = chosen  # the rows' numbers in the files, with the dropped ones
         overlong = self._find_overlong(chosen, np.asarray(bounds))
         self.dropped = len(overlong) if settings.filter_overlong_prompts else 0
         self.truncated = len(overlong) - self.dropped
-        self._kept = chosen[~np.isin(chosen, overlong)] if self.dropped else chosen
-        self.digest = digests.of_prompts(self._kept)
+        self.kept = chosen[~np.isin(chosen, overlong)] if self.dropped else chosen
+        self.digest = digests.of_prompts(self.kept)
         self.column_digests = digests.of_other_columns()
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.kept)
 
     def __getitem__(self, index: int) -> Task:
-        row = self._rows[self._kept[index]]
+        row = self._row(self.kept[index])
         limit = self._settings.max_prompt_length
         (ids,) = self._tokenise([row])
         if len(ids) > limit:
             # With truncation=error, only a row that `LengthBound` underestimated gets here. It must not end the run.
             side = self._settings.truncation
             ids = self._chat_tokenizer.truncate(ids, limit, "left" if side == "error" else side)
-        messages = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-        return Task(
-            prompt_ids=ids,
-            data_source=row.data_source,
-            ground_truth=row.ground_truth,
-            extra_info=row.extra_info,
-            question=row.question,
-            messages=messages,
-            index=int(self._kept[index]),
-            columns=row.columns,
-            agent=row.agent,
-        )
+        return row.as_task(ids, int(self.kept[index]))
+
+    def _row(self, index: int) -> Row:
+        fields: Any = self._rows[index]
+        return Row(Place(*fields[:3]), *fields[3:])
 
     def _count(self, row: Row) -> None:
         self.data_sources[row.data_source] += 1
@@ -128,7 +121,7 @@ class PromptSet:
         """Yields the index and token count of each of `indices` [rows]. Raises if an overlong row is not allowed."""
         settings = self._settings
         for start in range(0, len(indices), ROWS_AT_ONCE):
-            rows = {index: self._rows[index] for index in indices[start : start + ROWS_AT_ONCE].tolist()}
+            rows = {index: self._row(index) for index in indices[start : start + ROWS_AT_ONCE].tolist()}
             for (index, row), ids in zip(rows.items(), self._tokenise([*rows.values()]), strict=True):
                 # A conversation is rendered again at each turn, so its tokens cannot be cut.
                 may_cut = row.agent == SINGLE_TURN

@@ -3,11 +3,12 @@
 import re
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from rlcore.chat.tags import ANY_TAG, THINKING
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.turns import common_prefix_length
-from rlcore.types import Episode, Response
+from rlcore.types import Episode, Response, ResponseDetails
 
 # Tokenizers spell these in many ways: `<think>`, `[TOOL_CALLS]`, `<|tool_call|>`.
 _TAG_FOR_REWARDS = re.compile(r"(?<![a-z])(?:think|thinking|answer|tools?)(?![a-z])", re.IGNORECASE)
@@ -47,6 +48,11 @@ class ResponseReader:
             cut_off=episode.finish_reason != "stop",
             columns=task.columns,
             starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids[:prompt_length]),
+            details=ResponseDetails(
+                token_ids=earlier_turns + response_ids,
+                messages=_after_prompt(episode),
+                environment=episode.agent.environment if episode.agent else None,
+            ),
         )
         if episode.agent is None:
             return response
@@ -56,6 +62,7 @@ class ResponseReader:
             text=self._text(response_ids[start:end], episode),
             extra_info={},
             columns={},
+            details=None,
             starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids + response_ids[:start]),
         )
         extra_info = {"messages": episode.agent.messages} | task.extra_info | {"num_turns": episode.num_turns}
@@ -110,6 +117,16 @@ class ResponseReader:
         if not after.strip():
             return True
         return bool(_ASSISTANT_HEADER.search(before)) and not any(token in after for token in self._hidden_tokens)
+
+
+def _after_prompt(episode: Episode) -> list[dict[str, Any]] | None:
+    """An agent's conversation from the policy's first message on. The prompt may have assistant messages of its own."""
+    messages = episode.agent.messages if episode.agent else []
+    answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
+    if not answers:
+        return None
+    in_prompt = sum(message["role"] == "assistant" for message in episode.task.messages)
+    return messages[answers[min(in_prompt, len(answers) - 1)] :]
 
 
 def _last_turn(loss_mask: list[bool]) -> tuple[int, int]:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats.columns import Columns, missing_column
-from rlcore.data.formats.readers import read_records
+from rlcore.data.formats.readers import default_source, read_records
 from rlcore.data.messages import Messages
 from rlcore.data.prompt_columns import PromptColumns
 from rlcore.settings.schema.data import DataSettings
-from rlcore.types import SINGLE_TURN
+from rlcore.types import SINGLE_TURN, Task
 
 _EXAMPLE = "such as {'ground_truth': '42'}"
 
@@ -36,15 +36,32 @@ class Row(NamedTuple):
             return self.prompt
         return str(next((m for m in reversed(self.prompt) if m["role"] == "user"), self.prompt[-1])["content"])
 
+    def as_task(self, prompt_ids: list[int], index: int) -> Task:
+        return Task(
+            prompt_ids=prompt_ids,
+            data_source=self.data_source,
+            ground_truth=self.ground_truth,
+            extra_info=self.extra_info,
+            question=self.question,
+            messages=[{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt,
+            index=index,
+            columns=self.columns,
+            agent=self.agent,
+        )
+
+
+def wanted_columns(settings: DataSettings) -> Columns:
+    return Columns(prompt=settings.prompt_key, others=(settings.reward_fn_key, *PromptColumns(settings).names))
+
 
 def read_rows(files: Iterable[str], settings: DataSettings) -> Iterator[Row]:
     """Yields the rows of each file in turn. A bad row is named by file and row."""
     prompt_key = settings.prompt_key
     source_key = settings.reward_fn_key
     prompt_columns = PromptColumns(settings)
-    columns = Columns(prompt=prompt_key, others=(source_key, *prompt_columns.names))
+    columns = wanted_columns(settings)
     for file in files:
-        stem = Path(file).stem
+        stem = default_source(file)
         place = None
         for place, record in read_records(file, columns):
             if prompt_key not in record:

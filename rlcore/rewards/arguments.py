@@ -1,6 +1,7 @@
 """Works out from a reward function's signature which values it gets, and builds the arguments of each call."""
 
 import inspect
+import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -18,6 +19,11 @@ _MAX_COLUMNS_SHOWN = 50
 
 class SignatureMismatch(Exception):
     """The function cannot be called as a reward. The message has the cause and the remedy."""
+
+
+def check_list_of_results(returned: Any, count: int, who: str) -> None:
+    if isinstance(returned, dict | str) or not hasattr(returned, "__len__") or len(returned) != count:
+        raise TypeError(f"{who} needs a list of {count} results, and got {reprlib.repr(returned)}")
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class _Source:
 
 class Arguments:
     """The arguments of one reward function under one of verl's reward managers."""
+
+    takes_environments = False
 
     def __init__(
         self,
@@ -67,6 +75,14 @@ class Arguments:
     def used_columns(self) -> set[str]:
         return {source.name for source in (*self._positional, *self._keywords.values()) if source.is_column}
 
+    @property
+    def takes_lists(self) -> bool:
+        return self._manager == "batch"
+
+    @property
+    def takes_ground_truth(self) -> bool:
+        return _Source("ground_truth") in (*self._positional, *self._keywords.values())
+
     def build(self, responses: Sequence[Response]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments of one call. Only the `batch` manager takes several responses."""
 
@@ -77,6 +93,13 @@ class Arguments:
         positional = [value_of(source) for source in self._positional]
         keywords = {name: value_of(source) for name, source in self._keywords.items()}
         return positional, keywords | deepcopy(self._options)
+
+    def results(self, returned: Any, count: int, keywords: Mapping[str, Any]) -> list[Any]:
+        """Each response's result, from what a call with `count` responses has returned."""
+        if not self.takes_lists:
+            return [returned[0] if self._manager == "prime" and isinstance(returned, list | tuple) else returned]
+        check_list_of_results(returned, count, "the batch manager")
+        return list(returned)
 
     def _assign_sources(self) -> None:
         for position, parameter in enumerate(self._signature.parameters.values()):

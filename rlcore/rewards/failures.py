@@ -7,10 +7,22 @@ from dataclasses import replace
 from statistics import fmean
 
 from rlcore.rewards.grades import NoGrades
+from rlcore.secrets.redaction import redact
 from rlcore.types import Episode, Grade
 
 # The parts of a reward that say whether an answer was right. Left out for a failure, their means would be too high.
 _ACCURACY_PARTS = ("acc", "accuracy")
+
+
+def final_grade(episode: Episode, from_function: Grade | None) -> Grade:
+    """The episode's own grade, or else the reward function's, to which an environment's reward is added as in TRL."""
+    grade = from_function or episode.grade
+    reward = episode.agent.environment_reward if episode.agent else None
+    if from_function and reward is not None and not grade.error:
+        grade = replace(grade, score=grade.score + reward, parts=grade.parts | {"environment": reward}, applies=True)
+    # A reward's error or strings may quote its key, and they are saved with the sample.
+    texts = {name: redact(text) for name, text in grade.texts.items()}
+    return replace(grade, error=grade.error and redact(grade.error), texts=texts)
 
 
 def require_a_grade(episodes: Sequence[Episode]) -> None:

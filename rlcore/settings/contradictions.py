@@ -7,7 +7,8 @@ from rlcore.settings.limits import too_many_samples
 from rlcore.settings.names import unknown_names
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.algorithm import CorrectionSettings
-from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
+from rlcore.settings.schema.distillation import MOST_TEACHERS
+from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT, TEACHERS
 
 
 def contradictions(settings: Settings) -> Iterator[str]:
@@ -17,7 +18,11 @@ def contradictions(settings: Settings) -> Iterator[str]:
     yield from _length_conflicts(settings)
     yield from _engine_conflicts(settings)
     yield from _reward_model_conflicts(settings)
-    if not settings.trainer.val_only:
+    if settings.sft.enable and settings.trainer.val_only:
+        yield "Supervised fine-tuning has no trainer.val_only. To grade a model, use python -m trainer.evaluate."
+    if settings.distills:
+        yield from _distillation_conflicts(settings)
+    if settings.trains_on_samples:
         yield from _algorithm_conflicts(settings)
         yield from too_many_samples(settings)
         yield from _correction_conflicts(settings)
@@ -96,6 +101,37 @@ def _algorithm_conflicts(settings: Settings) -> Iterator[str]:
         yield f"data.gen_batch_size={drawn} is below data.train_batch_size={kept}. Raise it, or set it to null."
     if algorithm.cut_off.mask and settings.actor_rollout_ref.rollout.ignore_eos:
         yield f"{ROLLOUT}.ignore_eos truncates every response, so algorithm.cut_off.mask leaves nothing to train on."
+
+
+def _distillation_conflicts(settings: Settings) -> Iterator[str]:
+    teachers = settings.distillation.teachers
+    loss = settings.distillation.distillation_loss
+    keys = [teacher.key for teacher in teachers.values()]
+    for name, teacher in settings.distillation.teacher_models.items():
+        if teacher.key and not teacher.model_path:
+            yield f"{TEACHERS}.{name} has a key but no model. Set its model_path."
+    if not teachers:
+        yield f"distillation.enabled is on, so set {TEACHERS}.teacher_model.model_path to the teacher."
+    elif len(teachers) > MOST_TEACHERS:
+        yield f"{TEACHERS} has {len(teachers)} teachers, which is over the limit of {MOST_TEACHERS}."
+    elif len(teachers) > 1 and (None in keys or len(set(keys)) < len(keys)):
+        yield (
+            f"With several teachers, give each a different {TEACHERS}.NAME.key: the value that its rows have in the "
+            f"column {settings.distillation.teacher_key}."
+        )
+    if loss.loss_mode in ("kl", "k1") and not loss.use_policy_gradient:
+        yield (
+            f"The gradient of distillation.distillation_loss.loss_mode={loss.loss_mode} ignores the teacher. "
+            "Set distillation.distillation_loss.use_policy_gradient=true, or use k2, k3 or forward_kl_topk."
+        )
+    if loss.log_prob_min_clamp is not None and loss.log_prob_min_clamp >= 0:
+        yield "distillation.distillation_loss.log_prob_min_clamp bounds log-probs, so it must be below 0."
+    algorithm = settings.algorithm
+    if not loss.use_task_rewards and (algorithm.filter_groups.enable or algorithm.redraw.attempts > 1):
+        yield (
+            "algorithm.filter_groups and algorithm.redraw choose samples by their rewards, but "
+            "distillation.distillation_loss.use_task_rewards is off. Turn them off too."
+        )
 
 
 def _correction_conflicts(settings: Settings) -> Iterator[str]:

@@ -9,7 +9,7 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.schema.trainer import OtherLogger
 from rlcore.settings.superseded import superseded_settings
-from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT
+from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT, TEACHERS
 
 _ESTIMATORS_USING = {
     "gamma": ("gae", "reinforce_plus_plus"),
@@ -39,7 +39,7 @@ def idle_settings(settings: Settings, stated: Mapping[str, str]) -> dict[str, st
         spelling: reason
         for spelling, key in stated.items()
         for section, reason in off
-        if f"{key}.".startswith(f"{section}.") and not key.endswith(".enable")
+        if f"{key}.".startswith(f"{section}.") and not key.endswith((".enable", ".enabled"))
     }
 
 
@@ -81,6 +81,7 @@ def _also_unread(settings: Settings) -> Iterator[tuple[str, str]]:
 
 def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
     """Yields the keys and sections of features that are turned off, each with the reason."""
+    yield from _unused_by_method(settings)
     algorithm = settings.algorithm
     reward = settings.reward
     roles = settings.actor_rollout_ref
@@ -154,6 +155,44 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
         (not settings.uses_critic, "", "critic trainer.critic_warmup", "only gae has a critic"),
     ]:
         yield from ((section + name, reason) for name in names.split() if is_off)
+
+
+def _unused_by_method(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Yields the keys and sections that this way of training does not read, each with the reason."""
+    distillation = settings.distillation
+    loss = distillation.distillation_loss
+    section = "distillation.distillation_loss"
+    policy_loss = _under(ACTOR, "policy_loss entropy_coeff use_kl_loss kl_loss_coef kl_loss_final_coef kl_loss_type")
+    policy_loss += _under(ACTOR, "clip_ratio clip_ratio_low clip_ratio_high clip_ratio_c")
+    if settings.sft.enable:
+        unread = [ROLLOUT, REF, "actor_rollout_ref.hybrid_engine", "algorithm", "distillation", "pipeline", "health"]
+        unread += ["reward", "custom_reward_function", *policy_loss]
+        unread += _under(ACTOR, "ppo_mini_batch_size ppo_epochs shuffle tis_imp_ratio_cap")
+        unread += _under("data", "max_prompt_length max_response_length reward_fn_key prompt_key")
+        unread += _under("trainer", "plugins rollout_data_dir validation_data_dir log_val_generations show_answers")
+        yield from dict.fromkeys(unread, "supervised fine-tuning has no samples and no rewards").items()
+        return
+    yield "sft", "sft.enable is off"
+    if not distillation.enabled:
+        yield "distillation", "distillation.enabled is off"
+        return
+    if not loss.use_task_rewards:
+        unread = [*policy_loss, f"{section}.distillation_loss_coef", "reward.overlong_buffer"]
+        unread += _under("algorithm", "adv_estimator norm_adv_by_std_in_grpo use_kl_in_reward reward_discount")
+        unread += _under("algorithm", "zero_negative_advantages cut_off.zero_reward")
+        yield from dict.fromkeys(unread, "the distillation loss is the whole loss").items()
+    if not loss.use_policy_gradient:
+        unread = _under(section, "policy_loss_mode clip_ratio clip_ratio_low clip_ratio_high")
+        yield from dict.fromkeys(unread, f"{section}.use_policy_gradient is off").items()
+    if not loss.uses_top_k:
+        yield f"{section}.log_prob_min_clamp", f"the distillation loss is {loss.loss_mode}"
+    if len(distillation.teachers) == 1:
+        unread = ["distillation.teacher_key", *(f"{TEACHERS}.{name}.key" for name in distillation.teachers)]
+        yield from dict.fromkeys(unread, "the one teacher teaches every row").items()
+
+
+def _under(section: str, names: str) -> list[str]:
+    return [f"{section}.{name}" for name in names.split()]
 
 
 def _overruled(settings: Settings) -> Iterator[tuple[str, str]]:

@@ -22,7 +22,7 @@ LARGEST_INTEGER = 2**63 - 1
 _KEYS_BY_LIMIT = {
     128: ["trainer.n_gpus_per_node"],
     1_000: [f"{ACTOR}.ppo_epochs", "critic.ppo_epochs", "algorithm.redraw.attempts"],
-    1_024: ["reward.num_workers"],
+    1_024: ["reward.num_workers", "distillation.distillation_loss.topk"],
     4_096: ["trainer.nnodes", f"{ROLLOUT}.tensor_model_parallel_size"],
     16_384: [f"{ROLLOUT}.n", f"{ROLLOUT}.val_kwargs.n", f"{MODEL}.lora_rank", "critic.model.lora_rank"],
     100_000: ["reward.max_concurrency", f"{ROLLOUT}.max_num_seqs", "pipeline.max_lag", "pipeline.rollout_gpus"],
@@ -34,6 +34,7 @@ _KEYS_BY_LIMIT = {
     MOST_STEPS: [
         *("trainer.total_training_steps", "trainer.total_epochs", "trainer.autosave_minutes"),
         *("data.max_prompt_length", "data.max_response_length", f"{ROLLOUT}.val_kwargs.max_tokens"),
+        "sft.max_length",
     ],
     100_000_000: [
         *("reward.timeout_seconds", "actor_rollout_ref.nccl_timeout", "trainer.ray_wait_register_center_timeout"),

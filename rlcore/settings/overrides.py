@@ -1,6 +1,7 @@
 """Makes Hydra accept every command-line override, so that only the schema decides which keys are valid."""
 
 import math
+import re
 from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate, islice
@@ -19,6 +20,7 @@ from rlcore.settings.parse import defaults, schema_fields, takes_any_key
 from rlcore.settings.secrets import redacted_value, remember_secrets_in
 
 RECIPES = Path(__file__).resolve().parents[2] / "config"
+_OVERRIDE = re.compile(r"\+*\w+(\.[\w-]+)+=|~\w+\.[\w.]+(=|$)")
 
 
 def register_schema() -> None:
@@ -46,6 +48,23 @@ def force_overrides(overrides: list[str]) -> list[str]:
         line = str(override.input_line)
         forced.append(line if override.is_delete() or override.is_hydra_override() else "++" + line.lstrip("+"))
     return forced
+
+
+def override_values(overrides: Iterable[str]) -> dict[str, object]:
+    """Reads each `key=value` with Hydra's grammar, for a command that has no recipe and no sweeps."""
+    values: dict[str, object] = {}
+    for override in map(_parse, overrides):
+        if override.is_delete() or override.is_sweep_override():
+            raise UserError(
+                f"Give {override.key_or_group} one value. Write a list as [a,b], and quote text with commas."
+            )
+        values[override.key_or_group] = override.value()
+    return values
+
+
+def is_override(argument: str) -> bool:
+    """Returns whether an argument is an override and not a path, which can hold `=` too: `day=1/part.parquet`."""
+    return bool(_OVERRIDE.match(argument))
 
 
 def redacted_argument(text: str) -> str:

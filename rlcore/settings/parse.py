@@ -16,6 +16,7 @@ from rlcore.errors import UserError, first_line, suggest
 from rlcore.secrets.detection import REDACTED
 from rlcore.secrets.redaction import redact
 from rlcore.settings.contradictions import contradictions
+from rlcore.settings.dialects import Dialect
 from rlcore.settings.idle import idle_settings, unused_sections
 from rlcore.settings.kinds import Section
 from rlcore.settings.limits import check_tree_size, exceeded_limit
@@ -32,6 +33,9 @@ from rlcore.settings.verl_keys import (
 
 KeyPath = tuple[str, ...]  # a name in a setting such as reward_kwargs may itself hold a dot
 _ESTIMATOR = ("algorithm", "adv_estimator")
+_DISTILLS = ("distillation", "enabled")
+_USES_TASK_REWARDS = ("distillation", "distillation_loss", "use_task_rewards")
+_NO_DIALECT = Dialect()
 _NULL_IS_A_VALUE = "trainer.rollout_data_dir"
 _MOST_ERRORS = 50
 _LONGEST_SHOWN_VALUE = 200
@@ -80,14 +84,14 @@ def defaults() -> dict[str, Any]:
     return tree
 
 
-def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> Launch:
+def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = (), dialect: Dialect = _NO_DIALECT) -> Launch:
     """Validates `given`, a tree of keys whose values may hold `${...}`. One `UserError` lists all the errors.
 
     `overridden` has the command line's keys in order. If a setting is given under two names, the later one wins.
     """
     check_tree_size(given)
     remember_secrets_in(given)
-    keys = _Keys(given, overridden)
+    keys = _Keys(given, overridden, dialect)
     settings = keys.validate()
 
     unused = unused_sections(settings)
@@ -112,7 +116,8 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = ()) -> La
 class _Keys:
     """Classifies a launch's keys as supported, without effect, or invalid."""
 
-    def __init__(self, given: Mapping[Any, Any], overridden: Sequence[str]) -> None:
+    def __init__(self, given: Mapping[Any, Any], overridden: Sequence[str], dialect: Dialect) -> None:
+        self._dialect = dialect
         self.no_effect: dict[str, str] = {}
         self.inert: dict[str, Any] = {}  # the values of the keys with no effect
         self.stated: dict[str, str] = {}  # settings that the launch names or changes, by the spelling that it used
@@ -120,7 +125,7 @@ class _Keys:
         self.bad_values: list[_BadValue] = []
         self.conflicts: list[CodedWarning] = []
         self._order = {key: place for place, key in enumerate(overridden)}
-        self._defaults = dict(_leaves(defaults()))
+        self._defaults = dict(_leaves(defaults())) | dict(_leaves(nest_keys(dialect.defaults)))
         self._spellings: dict[KeyPath, dict[str, Any]] = defaultdict(dict)
 
         leaves = {path: value for path, value in self._defaults.items() if value is not None}
@@ -129,11 +134,15 @@ class _Keys:
             self._tree = OmegaConf.create(_nest(leaves))
         except OmegaConfBaseException as error:  # such as an unclosed ${
             raise UserError(redact(f"{error.full_key}: {first_line(error)}")) from None
+        self._given = {path for path, _ in _leaves(given)}
         for path, value in leaves.items():
             self._classify(path, value)
         self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
         if _ESTIMATOR not in self.acting and ("critic", "model", "path") in self.acting:
             self.acting[_ESTIMATOR] = "gae"
+        distills_alone = self.acting.get(_DISTILLS) and self.acting.get(_USES_TASK_REWARDS) is False
+        if distills_alone and "reward.required" not in self.stated:
+            self.acting["reward", "required"] = False
         remember_secrets_in(_nest(self.acting))  # now that every ${...} has its value
 
     def validate(self) -> Settings:
@@ -158,7 +167,7 @@ class _Keys:
         """Whether `key` turns its own section on, so that a bad value there leaves it unknown what was meant."""
         if key == "critic.model.path":
             return _ESTIMATOR not in self._spellings
-        return key.endswith(".enable")
+        return key.endswith((".enable", ".enabled"))
 
     def _reject(self, place: KeyPath, message: str) -> None:
         """Drops the values at `place`, which may be a dict of them or lie inside one, such as an item of a list."""
@@ -166,13 +175,26 @@ class _Keys:
         for path in paths:
             self.acting.pop(path, None)
         spellings = [spelling for path in paths for spelling in self._spellings[path] if spelling in self.stated]
-        self.bad_values.append(_BadValue(".".join(place), spellings, message))
+        key = ".".join(place)
+        for spelling in spellings:  # the user should find the key that they wrote
+            if _respelled(tuple(spelling.split(".")), self._dialect.spellings) == place:
+                message = message.replace(key, spelling, 1)
+                break
+        self.bad_values.append(_BadValue(key, spellings, message))
 
     def _classify(self, path: KeyPath, value: Any) -> None:
         given_key = ".".join(path)
-        canonical = _canonical_path(path)
+        if switch := self._dialect.switches.get((given_key, str(value))):
+            self._spellings[tuple(switch.split("."))][given_key] = True
+            return
+        is_given = path in self._given  # and not a default, which has the schema's spelling
+        canonical = _canonical_path(_respelled(path, self._dialect.spellings) if is_given else path)
         key = ".".join(canonical)
-        if path[-1] == "_target_" and not _is_dict_entry(canonical):
+        if is_given and (reason := self._reason_for_no_effect(key)):
+            self.no_effect[given_key] = reason
+            if self._defaults.get(canonical) is not None:
+                self._spellings[canonical][key] = self._defaults[canonical]
+        elif path[-1] == "_target_" and not _is_dict_entry(canonical):
             self.no_effect[given_key] = "it names a class of verl's"
         elif refusal := look_up(NOT_SUPPORTED, key):
             value = self._resolve(path, value)
@@ -191,10 +213,26 @@ class _Keys:
                 if given_key in self._order or value != self._defaults.get(canonical) or canonical != path:
                     self.stated[given_key] = key
         elif not _is_section(key):
-            self.key_errors.append(f"{given_key} is not a setting.{_nearest(key)}")
+            self.key_errors.append(f"{given_key} is not a setting.{self._in_dialect(_nearest(key), given_key, key)}")
         elif self._resolve(path, value) not in (None, {}):
             message = f"{given_key} is a section, so it takes keys and not the value {_shown(key, value)}."
             self.bad_values.append(_BadValue(key, [given_key], message))
+
+    def _reason_for_no_effect(self, key: str) -> str | None:
+        """Why the command does not read `key`. A key that does not exist is an error, even in an unread section."""
+        unread = self._dialect.no_effect
+        if key in unread:
+            return unread[key]
+        if key not in schema_fields() and not _is_dict_entry(tuple(key.split("."))):
+            return None
+        return next((reason for section, reason in unread.items() if key.startswith(f"{section}.")), None)
+
+    def _in_dialect(self, suggestion: str, given_key: str, key: str) -> str:
+        """Spells the section in a suggestion as the user did, such as `optim` for `actor_rollout_ref.actor.optim`."""
+        section = given_key.rpartition(".")[0]
+        if section not in self._dialect.spellings:
+            return suggestion
+        return suggestion.replace(key.rpartition(".")[0], section)
 
     def _resolve(self, path: KeyPath, value: Any, quietly: bool = False) -> Any:
         """Returns `value` with each `${...}` resolved. On failure it returns None, and records why unless `quietly`."""
@@ -255,10 +293,37 @@ def _sections() -> set[str]:
 
 def _canonical_path(path: KeyPath) -> KeyPath:
     """Replaces any alias in `path` by the schema's own name."""
+    respelled = _respelled(path, OTHER_SPELLINGS)
+    return path if respelled == path else _canonical_path(respelled)
+
+
+def canonical_key(key: str, dialect: Dialect = _NO_DIALECT) -> str:
+    """The schema's own name for a dotted key."""
+    return ".".join(_canonical_path(_respelled(tuple(key.split(".")), dialect.spellings)))
+
+
+def _respelled(path: KeyPath, spellings: Mapping[str, str]) -> KeyPath:
+    """Replaces the longest start of `path` that `spellings` has, once."""
     for end in range(len(path), 0, -1):
-        if spelling := OTHER_SPELLINGS.get(".".join(path[:end])):
-            return _canonical_path((*spelling.split("."), *path[end:]))
+        if spelling := spellings.get(".".join(path[:end])):
+            return (*spelling.split("."), *path[end:])
     return path
+
+
+def nest_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Builds a tree from values by dotted key. A value may itself be a section, with dotted keys of its own."""
+    leaves: dict[KeyPath, Any] = {}
+    for key, value in values.items():
+        path = tuple(str(key).split("."))
+        if isinstance(value, Mapping) and value and not takes_any_key(str(key)) and not _is_dict_entry(path):
+            leaves |= _leaves(nest_keys({f"{key}.{name}": entry for name, entry in value.items()}))
+        else:
+            leaves |= _leaves({path[-1]: value}, path[:-1])
+    return _nest(leaves)
+
+
+def dotted_values(tree: Mapping[Any, Any]) -> dict[str, Any]:
+    return {".".join(path): value for path, value in _leaves(tree)}
 
 
 def _leaves(tree: Mapping[Any, Any], above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:

@@ -1,6 +1,6 @@
 """The keys of verl 0.2 to 0.9 that are not in the schema: other spellings, and those that do nothing or are refused.
 
-A key that ends in `.*` stands for everything under it.
+A key that ends in `.*` stands for everything under it, and `NAME` for any teacher's name.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from typing import TypeVar
 Entry = TypeVar("Entry")
 
 MODEL, ACTOR, REF, ROLLOUT = (f"actor_rollout_ref.{role}" for role in ("model", "actor", "ref", "rollout"))
+TEACHERS = "distillation.teacher_models"
 _TRAINED = f"{ACTOR} {REF}"
 _MODELS = f"{MODEL} critic.model"
 _FSDP = f"{ACTOR}.fsdp_config {REF}.fsdp_config critic.fsdp"
@@ -20,6 +21,9 @@ _SCORERS = f"{ROLLOUT} {REF}"
 
 def look_up(table: Mapping[str, Entry], key: str) -> Entry | None:
     parts = key.split(".")
+    if key.startswith(f"{TEACHERS}."):
+        parts[2] = "NAME"
+        key = ".".join(parts)
     names = [key, *(".".join([*parts[:end], "*"]) for end in range(len(parts), 0, -1))]
     return next((table[name] for name in names if name in table), None)
 
@@ -97,6 +101,7 @@ _KEYS_BY_REASON = {
         *_keys(_MODELS, f"{_KERNELS} override_config.attn_implementation override_config._attn_implementation"),
         *_keys(f"{_TRAINED} {_FSDP}", _ENTROPY),
         f"{ACTOR}.use_fused_kernels",
+        *_keys("distillation.distillation_loss", "use_chunked_topk chunked_topk_chunk_size"),
     ],
     "actor.use_torch_compile decides for every model": _keys(f"{REF} {_FSDP}", "use_torch_compile"),
     "dropout is always off": _keys(
@@ -171,6 +176,10 @@ _KEYS_BY_REASON = {
         ),
         "reward_model.ulysses_sequence_parallel_size",
     ],
+    "a teacher is sharded over the actor's devices, and needs no engine": [
+        *_keys("distillation", "nnodes n_gpus_per_node"),
+        *_keys(f"{TEACHERS}.NAME", "num_replicas inference.* _target_"),
+    ],
     "rewards always run in their own processes, beside generation": [
         *_keys("reward_model", "launch_reward_fn_async use_reward_loop reward_loop_class_name"),
         *_keys("reward.reward_manager reward_manager", "module.name"),
@@ -192,7 +201,6 @@ _KEYS_BY_REASON = {
         *_keys("algorithm", "rollout_is_level rollout_is_mode rollout_is_threshold rollout_is_threshold_lower"),
         "algorithm.rollout_is_veto_threshold",
         *_keys("data", "custom_cls.name datagen.name sampler.class_name"),
-        "distillation.*",
         "skip.*",
     ],
     "trainer.profile_steps is the one profiler": [
@@ -268,7 +276,6 @@ NOT_SUPPORTED = {
     **_refuse(_keys(_MODELS, "mtp.enable"), "there is no multi-token prediction", False),
     **_refuse(_keys(_TRAINED, "router_replay.mode"), "experts' routing is not replayed", "disabled"),
     **_refuse([f"{ROLLOUT}.enable_rollout_routing_replay"], "experts' routing is not replayed", False),
-    **_refuse(["distillation.enabled"], "there is no distillation", False),
     **_refuse(
         [
             *_keys(ROLLOUT, "skip_rollout skip.enable"),

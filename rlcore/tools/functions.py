@@ -11,6 +11,7 @@ from rlcore.errors import UserError
 from rlcore.tools.results import Output, plain_output, verl_output
 from rlcore.tools.signatures import Schema, function_schema
 from rlcore.user_code import load_module, source_files, verl
+from rlcore.user_code.provided import is_provided, provided
 
 _KEY = "actor_rollout_ref.rollout.multi_turn.function_tool_path"
 
@@ -33,6 +34,8 @@ def plain_tool(function: Callable[..., Any]) -> FunctionTool:
 
 def load_function_tools(location: str) -> list[FunctionTool]:
     """The functions that the file puts under `@function_tool`, or if there are none, its own public functions."""
+    if is_provided(location):
+        return [plain_tool(function) for function in provided(location).values()]
     module, registered = run_function_file(location)
     if registered:
         return [FunctionTool(schema_as_dict(tool.tool_schema), tool.fn, verl_output) for tool in registered]

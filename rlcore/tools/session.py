@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from rlcore.coded_warning import CodedWarning
+from rlcore.rewards.environment_copy import Attributes, copy_attributes
 from rlcore.rewards.verl_api.experimental.agent_loop.tool_agent_loop import AgentData
 from rlcore.secrets.redaction import printable, redact
 from rlcore.settings.schema.agents import MultiTurnSettings
@@ -133,6 +134,13 @@ class ToolSession:
         if get_reward is None:
             return None
         return finite_reward(await self._call_environment(get_reward), "get_reward's result")
+
+    async def copy_environment(self) -> Attributes | None:
+        """The attributes of this episode's environment, if it has one, for a reward function that reads them."""
+        if self._environment is None:
+            return None
+        attributes: Attributes = await self._call_environment(partial(copy_attributes, self._environment))
+        return attributes
 
     async def close(self) -> None:
         await asyncio.gather(*(life_cycle.close() for life_cycle in self._life_cycles.values()))

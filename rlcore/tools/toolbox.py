@@ -49,9 +49,8 @@ class Toolbox:
         settings: MultiTurnSettings,
         runner: UserCodeRunner,
         extra_functions: Sequence[Callable[..., Any]] = (),
-        environment: Any = None,
     ) -> Self:
-        """Runs the user's files. `environment` is a class or a dict of them, in place of `environment_path`."""
+        """Runs the user's files."""
         tools: list[ClassTool | FunctionTool] = []
         files: list[Path] = []
         if settings.tool_config_path:
@@ -64,10 +63,10 @@ class Toolbox:
             tools += load_function_tools(settings.function_tool_path)
             files += user_code.source_files(settings.function_tool_path)
         tools += map(plain_tool, extra_functions)
-        if environment is None and settings.environment_path:
-            environment = find_environment(settings.environment_path, settings.environment_name)
+        environments: Environments = {}
+        if settings.environment_path:
+            environments = describe_environments(find_environment(settings.environment_path, settings.environment_name))
             files += user_code.source_files(settings.environment_path)
-        environments = {} if environment is None else describe_environments(environment)
         return cls(tools, environments, files, settings, runner)
 
     def __bool__(self) -> bool:

@@ -27,7 +27,7 @@ def register(entry: str) -> None:
 
 
 def restore_entry(entry: str) -> folders.UserPathEntry:
-    """Runs in a spawned process, as it unpickles its parent's `sys.path`."""
+    """Runs in a child process, as it unpickles its parent's `sys.path`."""
     _install()
     return folders.UserPathEntry(entry)
 

@@ -10,12 +10,15 @@ from types import ModuleType
 
 from rlcore.errors import UserError
 from rlcore.user_code import folders, hooks, verl
+from rlcore.user_code.provided import is_provided, provided_module
 from rlcore.user_code.sources import file_of_location, package_of_location
 from rlcore.user_code.verl_check import check_verl_imports
 
 
 def load_module(location: str, kind: str, key: str) -> ModuleType:
     """Runs a file or imports `pkg://MODULE`, as the setting `key` gives it. `kind` is what errors call it."""
+    if is_provided(location):
+        return provided_module(location)
     package = package_of_location(location)
     path = file_of_location(location)
     if package is None and (path is None or not path.is_file()):

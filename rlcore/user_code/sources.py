@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rlcore.paths import absolute
 from rlcore.user_code import folders, verl
+from rlcore.user_code.provided import is_provided
 
 # These import all the rest of verl, which is no part of a reward.
 _LEFT_OUT = ("verl/__init__.py", "verl/utils/__init__.py")
@@ -57,6 +58,8 @@ def source_files(location: str) -> list[Path]:
 
 def entry_files(location: str) -> list[SourceFile]:
     """The file that a location names, after the `__init__.py` of each package that `pkg://` imports on the way."""
+    if is_provided(location):
+        return []
     package = package_of_location(location)
     if package is None:
         path = absolute(location.removeprefix("file://"))

@@ -34,7 +34,7 @@ def run(tmp_path, group_of, model_path, reward_pools):
             "rollout.n=4",
             "trainer.total_training_steps=1",
         ]
-        with mock.patch("trainer.run.RewardPool", reward_pools):
+        with mock.patch("trainer.inference.RewardPool", reward_pools):
             run.calls = train(group_of(workers, kind), tmp_path / name, *base, *overrides, engines=engines)
         return tmp_path / name
 

@@ -3,35 +3,26 @@
 import json
 import os
 import signal
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext
 
 import pytest
 import ray
 import torch
 
 import trainer.run
-from rlcore.batching.batch import Batch
-from rlcore.errors import RunFailed
 from tests.support.inputs import inputs_of
-from tests.support.modeling import plain
 from tests.support.modeling.models import open_plain
 from tests.support.settings import FLOAT32, launch_of, sums, write_rows
 from tests.support.workers import borrowing, read_lines
 from trainer.checkpoints.run_folder import RunFolder
 from trainer.evaluation.best_model import BestModel, HeldOutScore, Validation
 from trainer.inference import Inference
-from trainer.methods.interface import StepParts
 from trainer.observability.console import Console, Log
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.spec import validation_spec
 from trainer.setup.restarts import Restarts
 from trainer.setup.worker_groups import WorkerGroupStarter
 from trainer.signals import Signals
-from trainer.update.updater import Updater
-
-DEMONSTRATIONS = [([5, 6], [7, 8, 9]), ([10], [11, 12]), ([13, 14, 15], [16])]
-RATE = 0.01
 
 
 @pytest.fixture
@@ -77,86 +68,6 @@ def test_inference_needs_no_trainer_no_reward_and_no_run_folder(group_of, overri
         assert task.prompt_ids + episode.sampled_ids == tokens
         assert episode.text == inputs.chat_tokenizer.decode(episode.sampled_ids)
     assert not (tmp_path / "run").exists()
-
-
-@dataclass(frozen=True)
-class CrossEntropy:
-    def prepare(self, mini_batch, seed):
-        mask = mini_batch.loss_mask
-        return mini_batch.with_columns(weights=mask / mask.sum(), live=mask)
-
-    def __call__(self, outputs, columns):
-        loss = -(outputs[0] * columns["weights"]).sum()
-        return loss, {"train/loss": loss}
-
-
-class Supervised:
-    """A training method that is its own source, learner and observer."""
-
-    fails_at = None
-
-    def __init__(self, settings, total_steps, starter, **_):
-        self.settings, self.total_steps, self.starter = settings, total_steps, starter
-
-    def start_workers(self, _):
-        return self.starter.shared()
-
-    @contextmanager
-    def open_parts(self, groups, start, timed):
-        self.taken = start.place
-        self.updater = Updater(groups.workers, "actor", self.settings.actor_rollout_ref.actor, 0, self.total_steps)
-        yield StepParts(self, self, self, lambda step: Validation({}, HeldOutScore(step=step, value=-abs(step - 1))))
-
-    def take(self):
-        if self.taken == self.fails_at:
-            raise RunFailed("the data is gone")
-        prompt, response = DEMONSTRATIONS[self.taken]
-        self.taken += 1
-        return Batch.from_rows([prompt], [response], [0])
-
-    def place(self):
-        return {"place": self.taken}
-
-    def learn(self, step, batch):
-        return self.updater.update(batch, [0], CrossEntropy(), step)
-
-    @property
-    def optimizer_steps(self):
-        return self.updater.optimizer_steps
-
-    def nothing(self, *_):
-        return {}
-
-    publish_weights = state = before_update = record = speed = nothing
-
-
-def test_the_loop_trains_saves_and_resumes_a_supervised_method(run, model_path, monkeypatch, tmp_path):
-    monkeypatch.setattr(trainer.run, "ReinforcementLearning", Supervised)
-    settings = [
-        f"actor.optim={{lr: {RATE}, weight_decay: 0}}",
-        "actor.grad_clip=1000",
-        f"data.val_files={write_rows(tmp_path, sums(1), 'test')}",
-        "trainer.test_freq=1",
-        "trainer.total_training_steps=3",
-    ]
-    with monkeypatch.context() as patch, pytest.raises(RunFailed, match="the data is gone"):
-        patch.setattr(Supervised, "fails_at", 2)
-        run(*settings)
-    folder = run(*settings)
-    assert run.calls.count("step") == 1
-
-    model = open_plain(model_path())
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0)
-    losses = []
-    for prompt, response in DEMONSTRATIONS:
-        loss = -plain.logprobs(model, prompt, response).mean()
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    logged = [line["train/loss"] for line in read_lines(folder / "metrics.jsonl") if line["step"]]
-    assert logged == pytest.approx(losses, rel=1e-3)
-    assert json.loads((folder / "best/score.json").read_text())["step"] == 1 and (folder / "report.html").exists()
 
 
 def test_the_best_model_of_a_format_1_folder_is_the_one_to_beat(overrides, tmp_path):

@@ -69,7 +69,7 @@ def test_a_sequence_that_cannot_fit_ends_the_run_with_the_remedy(run, group_of, 
 def fail_one_prefill(worker):
     runner = worker.generator.engine.core.runner
 
-    def fail_once(_):
+    def fail_once(*_, **__):
         del runner.prefill
         raise torch.OutOfMemoryError("CUDA out of memory")
 

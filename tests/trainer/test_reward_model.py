@@ -78,7 +78,7 @@ def test_it_is_added_to_an_agents_score_and_does_not_rescue_a_failed_episode(run
     settings, score = judge()
     (tmp_path / "agent.py").write_text(
         "async def run(task, client):\n"
-        "    await client.chat(task['prompt'])\n"
+        "    await client.chat(task['prompt'], max_tokens=4)\n"
         "    return 10 / int(task['ground_truth'])\n"
     )
     folder = run(*settings, f"rollout.agent.path={tmp_path}/agent.py", "data.shuffle=false", rows=sums(3, chat=True))

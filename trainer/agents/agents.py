@@ -115,8 +115,9 @@ class Agents:
         return name is not None and (ground_truth is not None or name not in GRADERS)
 
     @contextmanager
-    def serving(self, events: asyncio.AbstractEventLoop) -> Iterator[None]:
-        """Episodes may run on `events` inside this block."""
+    def serving(self, events: asyncio.AbstractEventLoop, copies_environments: bool = False) -> Iterator[None]:
+        """Episodes may run on `events` inside this block. `copies_environments` is for a reward that reads them."""
+        self._copies_environments = copies_environments
         self._is_closed = False
         self._admission = asyncio.Semaphore(_MOST_EPISODES_AT_ONCE)
         with self._own_agent.serving(events) if self._own_agent else nullcontext():
@@ -157,7 +158,7 @@ class Agents:
             prompt=prompt,
             vocabulary_size=self._vocabulary_size,
         )
-        attempt = Attempt(task, prompt, policy)
+        attempt = Attempt(task, prompt, policy, self._copies_environments)
         timeout_seconds = self._rollout.agent.timeout_seconds
         failure = None
         try:
@@ -264,6 +265,7 @@ def _record(attempt: Attempt, retried: bool, has_failed: bool) -> AgentRecord:
         generation_seconds=policy.seconds_waited,
         reward_info=attempt.reward_info,
         environment_reward=attempt.environment_reward,
+        environment=attempt.environment,
         gave_score=attempt.grade is not None,
         retried=retried,
         failed=has_failed,

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
+from rlcore.rewards.environment_copy import Attributes
 from rlcore.tools.agent_loops import LoopResult
 from rlcore.types import Grade, Task
 from trainer.agents.policy import Policy
@@ -22,11 +23,13 @@ class EpisodeTimeout(Exception):
 
 @dataclass
 class Attempt:
-    """An agent reads the first three fields and fills in the next ones. What it has filled in outlasts a crash."""
+    """An agent reads the first four fields and fills in the next ones. What it has filled in outlasts a crash."""
 
     task: Task
     prompt: list[Message]  # this attempt's own copy, with any system prompt
     policy: Policy
+    copies_environment: bool = False  # because the reward function reads it
+    environment: Attributes | None = None
     grade: Grade | None = None  # if the agent gives its own
     environment_reward: float | None = None
     reward_info: dict[str, Any] = field(default_factory=dict)

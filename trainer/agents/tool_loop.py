@@ -37,6 +37,8 @@ class ToolLoop:
                     break
                 messages += await self._replies(turn, session, attempt, tool_rewards)
             attempt.environment_reward = await session.final_reward()
+            if attempt.copies_environment:
+                attempt.environment = await session.copy_environment()
             attempt.reward_info = {"tool_rewards": tool_rewards} | session.extra_fields
 
     def _is_last(self, turn: ChatTurn, turn_number: int) -> bool:

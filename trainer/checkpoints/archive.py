@@ -96,9 +96,9 @@ class RunArchive:
             )
         entries += sorted(self._path.glob("global_step_*"))
         own = next((path for path in models for entry in entries if path.is_relative_to(entry.resolve())), None)
-        if own:
+        if own or self._path.resolve() in models:
             raise UserError(
-                f"The model is this run folder's own {own}. "
+                f"The model is this run folder's own {own or 'result'}. "
                 "Give the new run its own trainer.experiment_name or trainer.default_local_dir."
             )
         samples = {kind: self.samples_of(kind, earlier) for kind in SAMPLE_KEYS}
@@ -133,6 +133,7 @@ def _move_into(folder: Path, paths: list[Path]) -> None:
 def _model_paths(settings: Settings) -> list[Path]:
     models = [settings.actor_rollout_ref.model, settings.critic.model]
     paths = [path for model in models for path in (model.path, model.lora_adapter_path)]
+    paths += [teacher.model_path for teacher in settings.distillation.teachers.values()]
     return [absolute(path).resolve() for path in paths if path]
 
 

@@ -8,10 +8,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from rlcore.checkpoint import Identity
+from rlcore.checkpoint import MANIFEST, Identity, describe_file
+from rlcore.pretrained import checkpoint_of
 from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
+from rlcore.user_code.provided import code_digest, is_provided
 from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model
@@ -45,15 +47,38 @@ def model_fingerprints(roles: Roles) -> dict[str, str]:
     return fingerprints
 
 
-def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> dict[str, str]:
-    tokenizer = inputs.chat_tokenizer.tokenizer
+def policy_digests(roles: Roles, tokenizer: Any) -> dict[str, str]:
+    """Digests of what belongs to the policy beside its weights."""
     digests = {"the tokenizer or its chat template": _hash_values([tokenizer.get_vocab(), tokenizer.chat_template])}
+    if adapter := roles.policy.model.lora_adapter_path:
+        digests[ADAPTER] = _of_weight_files(Path(adapter))
+    return digests
+
+
+def reward_code_digests(settings: Settings) -> dict[str, str]:
+    digests = {}
     if path := settings.custom_reward_function.path:
-        digests[REWARD_FILE] = _hash_code([path])
+        digests[REWARD_FILE] = code_digest(path, with_containers=True) if is_provided(path) else _hash_code([path])
     if settings.trainer.plugins:
         digests["the plugins with rewards" if REWARDS else PLUGINS] = _hash_code(settings.trainer.plugins)
+    return digests
+
+
+def model_digest(located: str) -> str:
+    """Tells one model from another without loading it. A model on the hub counts by its name."""
+    if checkpoint := checkpoint_of(located):
+        return describe_file(checkpoint / MANIFEST).sha256
+    return _of_weight_files(Path(located)) if Path(located).is_absolute() else located
+
+
+def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> dict[str, str]:
+    digests = policy_digests(inputs.roles, inputs.chat_tokenizer.tokenizer) | reward_code_digests(settings)
     if files := inputs.agents.source_files:
         digests[AGENT_FILES] = _hash_files(files)
+    rollout = settings.actor_rollout_ref.rollout
+    for location in (rollout.multi_turn.function_tool_path, rollout.multi_turn.environment_path, rollout.agent.path):
+        if location and is_provided(location):
+            digests[f"the code of {location}"] = code_digest(location, with_containers=False)
     for column in inputs.agents.columns_read(inputs.training.column_names | inputs.validation.column_names):
         values = [prompts.column_digests.get(column) for prompts in (inputs.training, inputs.validation)]
         digests[f"the agents' column {column!r}"] = _hash_values(values)
@@ -65,8 +90,8 @@ def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collectio
     reward_model = inputs.roles.reward_model
     if reward_model and Path(str(reward_model.model_path)).is_absolute():  # else it is a name on the hub
         digests["the reward model"] = _of_weight_files(Path(str(reward_model.model_path)))
-    if adapter := inputs.roles.policy.model.lora_adapter_path:
-        digests[ADAPTER] = _of_weight_files(Path(adapter))
+    for teacher in inputs.roles.teachers:
+        digests[f"the {teacher.role.replace('_', ' ', 1)}"] = model_digest(str(teacher.model.path))
     return digests
 
 

@@ -26,12 +26,13 @@ _IGNORED_KEYS = {
 }
 _REWARD_PATH = "custom_reward_function.path"
 # Prefixes of the keys that change what a held-out reward means.
-_KEYS_THAT_AFFECT_REWARDS = (
+KEYS_THAT_AFFECT_REWARDS = (
     "custom_reward_function.",
     "reward.default",
     "reward.failure_score",
     "reward.gsm8k_method",
     "reward.outcomes",
+    "reward.required",
     "reward.reward_kwargs",
     "reward.reward_manager",
     "reward.reward_model.enable",
@@ -42,6 +43,8 @@ _KEYS_THAT_AFFECT_REWARDS = (
     "data.max_prompt_length",
     "data.max_response_length",
     "data.system_prompt",
+    "distillation.distillation_loss.topk",
+    "sft.max_length",
     f"{ROLLOUT}.agent.",
     f"{ROLLOUT}.max_model_len",
     f"{ROLLOUT}.multi_turn.",
@@ -133,7 +136,7 @@ def changes_reward_meaning(checkpoint: Checkpoint, settings: Settings, identity:
     keys = set(_changes(checkpoint, settings))
     if REWARD_FILE in checkpoint.manifest.identity.inputs and REWARD_FILE in identity.inputs:
         keys.discard(_REWARD_PATH)  # the file has only moved
-    return any(key.startswith(_KEYS_THAT_AFFECT_REWARDS) for key in keys)
+    return any(key.startswith(KEYS_THAT_AFFECT_REWARDS) for key in keys)
 
 
 def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:

@@ -1,5 +1,7 @@
 """Where a run's folder and its samples are, and the config.yaml that marks a folder as a run's."""
 
+import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from rlcore.settings.secrets import redacted_settings
 from trainer.checkpoints.store import CheckpointStore
 
 _HEADER = "# rlcore run folder, format "
+_LAUNCH_RECORD = ".launch.json"
 FORMAT = 1
 SAMPLE_KEYS = {"rollouts": "rollout_data_dir", "validation": "validation_data_dir"}
 
@@ -41,6 +44,22 @@ def check_run_path(trainer: TrainerSettings) -> None:
 def write_config(folder: Path, settings: Settings) -> None:
     text = yaml.safe_dump(redacted_settings(settings), sort_keys=False, allow_unicode=True)
     replace_text(folder / "config.yaml", f"{_HEADER}{FORMAT}\n{text}")
+    record = {"working_directory": os.getcwd(), "config_changed_at": (folder / "config.yaml").stat().st_ctime_ns}
+    replace_text(folder / _LAUNCH_RECORD, json.dumps(record) + "\n")
+
+
+def launch_directory(folder: Path) -> Path | None:
+    """Where this user launched the folder's run. None if its config.yaml may come from someone else.
+
+    No download, copy or archive can set a file's status change time, so one that still has it was written here.
+    """
+    try:
+        record = json.loads((folder / _LAUNCH_RECORD).read_bytes())
+        status = (folder / "config.yaml").stat()
+        is_own = status.st_uid == os.getuid() and status.st_ctime_ns == record["config_changed_at"]
+        return Path(record["working_directory"]) if is_own else None
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        return None
 
 
 def stored_settings(folder: Path) -> Settings:

@@ -1,14 +1,23 @@
 """The checkpoints of one run folder. A checkpoint gets its `global_step_N` name only once it is complete."""
 
 import logging
-import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from rlcore.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, Manifest, describe_file, is_ours, not_ours
+from rlcore.checkpoint import (
+    CHECKPOINT_NAME,
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    Manifest,
+    checkpoint_steps,
+    describe_file,
+    is_ours,
+    not_ours,
+)
 from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.paths import flush_to_disk, replace_text
@@ -16,7 +25,6 @@ from rlcore.paths import flush_to_disk, replace_text
 logger = logging.getLogger(__name__)
 
 LATEST = "latest_checkpointed_iteration.txt"
-_NAME = re.compile(r"global_step_(\d+)")
 _UNFINISHED = ".partial"  # being written, or being deleted
 
 
@@ -28,14 +36,12 @@ class CheckpointStore:
         return self.folder / f"global_step_{step}"
 
     def steps(self) -> list[int]:
-        """Returns the steps that have a checkpoint, in ascending order."""
-        names = (_NAME.fullmatch(path.name) for path in self.folder.glob("global_step_*"))
-        return sorted(int(name[1]) for name in names if name)
+        return checkpoint_steps(self.folder)
 
     def refuse_foreign(self) -> None:
         """Raises if the folder has a checkpoint that rlcore did not write."""
         for path in self.folder.glob("global_step_*"):
-            if _NAME.fullmatch(path.name) and not is_ours(path):
+            if CHECKPOINT_NAME.fullmatch(path.name) and not is_ours(path):
                 raise UserError(not_ours(path))
 
     def newest(

@@ -11,7 +11,7 @@ from trainer.estimation.gpus import CONTEXT_BYTES, Gpu
 from trainer.plan.describe import check_sharding
 from trainer.plan.engine import check_heads
 from trainer.plan.pipeline import engine_workers
-from trainer.setup.preflight import locate_models
+from trainer.setup.models import locate_models
 from workers.memory.device import GIB
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.needs import Needs, Shapes

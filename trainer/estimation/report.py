@@ -11,7 +11,14 @@ from trainer.estimation.step_time import FAST
 from trainer.plan.describe import plan_rows
 from trainer.wording import count
 from workers.memory.device import GIB
-from workers.memory.planning.wording import PHASE_NAMES, describe_host, describe_layout, gib, overruled_settings
+from workers.memory.planning.wording import (
+    describe_host,
+    describe_layout,
+    gib,
+    in_step_order,
+    overruled_settings,
+    phase_name,
+)
 
 _COLUMNS = {
     "weights": "Weights",
@@ -145,10 +152,10 @@ def _table(title: str, group: Group) -> Iterator[str]:
         return f"  {label:<24}" + "".join(f"{cell:>13}" for cell in cells)
 
     yield line(title, [*_COLUMNS.values(), "Peak"])
-    for name, words in PHASE_NAMES.items():
-        if phase := group.plan.phases.get(name):
-            sizes = [*(asdict(phase)[column] for column in _COLUMNS), phase.total]
-            yield line(words.removeprefix("the ").capitalize(), [f"{size / GIB:.1f}" for size in sizes])
+    for name in in_step_order(group.plan.phases):
+        phase = group.plan.phases[name]
+        sizes = [*(asdict(phase)[column] for column in _COLUMNS), phase.total]
+        yield line(phase_name(name).removeprefix("the ").capitalize(), [f"{size / GIB:.1f}" for size in sizes])
 
 
 def _in_gib(size: int) -> float:

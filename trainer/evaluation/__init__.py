@@ -1,1 +1,1 @@
-"""Validation and its metrics."""
+"""Validation and its metrics, and the jobs of `trainer.evaluate` and `trainer.generate`."""

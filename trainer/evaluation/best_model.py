@@ -1,6 +1,7 @@
 """Keeps the model that does best on the held-out data."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,16 @@ class HeldOutScore(BaseModel):
     step: int
     value: float  # higher is better
     failure_share: float = 0.0  # the highest share of failed grades in any data source
+    measure: str = "reward"  # or "loss" or "KL", whose negative is the value
+
+    @classmethod
+    def of_cost(cls, step: int, measure: str, cost: float) -> "HeldOutScore | None":
+        """For a measure of which lower is better. None if it is not finite."""
+        return cls(step=step, value=-cost, measure=measure) if math.isfinite(cost) else None
+
+    @property
+    def measured(self) -> float:
+        return self.value if self.measure == "reward" else -self.value
 
 
 @dataclass(frozen=True)
@@ -47,12 +58,15 @@ class BestModel:
         score = validation.score
         if score is None:
             self.uncounted += 1
-        elif self._is_wanted and (self.score is None or score.value > self.score.value):
+        elif self._is_wanted and self._is_best(score):
             with self._folder.writing_model("best") as target:
                 self._save(target)
                 (target / _METRICS_FILE).write_text(metrics_line(score.step, validation.metrics), encoding="utf-8")
                 (target / _SCORE_FILE).write_text(score.model_dump_json() + "\n", encoding="utf-8")
             self.score = score
+
+    def _is_best(self, score: HeldOutScore) -> bool:
+        return self.score is None or score.measure != self.score.measure or score.value > self.score.value
 
 
 def _stored_score(best: Path) -> HeldOutScore | None:

@@ -1,6 +1,6 @@
 """Validation metrics for each data source, under verl's names."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -18,32 +18,55 @@ from trainer.observability.metrics import grader_errors, part_means, truncated_s
 def validation_metrics(episodes: Sequence[Episode]) -> Metrics:
     """Returns the `val-core/` and `val-aux/` metrics. Each prompt must have the same number of consecutive episodes."""
     of_agents = agent_metrics(episodes)
-    return {f"val-aux/{name}": value for name, value in of_agents.items() if not name.startswith("timing_s/")} | {
+    metrics = {f"val-aux/{name}": value for name, value in of_agents.items() if not name.startswith("timing_s/")}
+    for source, count in Counter(
+        group[0].task.data_source for group in _groups(episodes) if not _is_scored(group)
+    ).items():
+        metrics[f"val-aux/{source}/reward/unscored_prompts"] = count
+    return metrics | {
         f"val-{'core' if is_core else 'aux'}/{source}/{name}": value
-        for source, source_episodes in _by_source(episodes).items()
+        for source, source_episodes in by_source(episodes).items()
         for name, value, is_core in _source_metrics(source_episodes)
     }
 
 
 def held_out_score(step: int, episodes: Sequence[Episode]) -> HeldOutScore | None:
     """Returns the mean reward, with equal weight on each data source. None if too many of a source's grades failed."""
-    sources = _by_source(episodes).values()
-    most_failures = max(map(failure_share, sources))
-    if most_failures > MOST_FAILURES:
+    sources = by_source(episodes).values()
+    most_failures = max(map(failure_share, sources), default=0)
+    if not sources or most_failures > MOST_FAILURES:
         return None
     means = [fmean(fmean(grade.score for grade in group) for group in _grades_by_prompt(source)) for source in sources]
     return HeldOutScore(step=step, value=fmean(means), failure_share=most_failures)
 
 
-def _by_source(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
-    by_source = defaultdict(list)
-    for episode in episodes:
-        by_source[episode.task.data_source].append(episode)
-    return by_source
+def by_source(episodes: Sequence[Episode]) -> dict[str, list[Episode]]:
+    """The episodes of each data source, without the prompts to which no reward applies."""
+    sources = defaultdict(list)
+    for group in filter(_is_scored, _groups(episodes)):
+        sources[group[0].task.data_source].extend(group)
+    return sources
+
+
+def prompt_values(source_episodes: Sequence[Episode]) -> dict[str, list[list[float]]]:
+    """The `reward` of each prompt's samples, and their `acc` if the reward gives one."""
+    groups = _grades_by_prompt(source_episodes)
+    series = {"reward": [[grade.score for grade in group] for group in groups]}
+    if any("acc" in episode.grade.parts for episode in source_episodes):
+        series["acc"] = [[_accuracy_among_others(grade) for grade in group] for group in groups]
+    return series
+
+
+def _groups(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
+    return (list(group) for _, group in groupby(episodes, attrgetter("group", "task.data_source")))
+
+
+def _is_scored(group: Sequence[Episode]) -> bool:
+    return any(episode.grade.applies for episode in group)
 
 
 def _grades_by_prompt(episodes: Sequence[Episode]) -> list[list[Grade]]:
-    return [[episode.grade for episode in group] for _, group in groupby(episodes, attrgetter("group"))]
+    return [[episode.grade for episode in group] for group in _groups(episodes)]
 
 
 def _accuracy_among_others(grade: Grade) -> float:
@@ -63,9 +86,7 @@ def _source_metrics(source_episodes: list[Episode]) -> Iterator[tuple[str, float
     sizes = [k for k in range(2, n + 1) if k == n or k.bit_count() == 1]
     has_answers = "wrong_format" in parts or any(episode.grade.answer is not None for episode in source_episodes)
 
-    series = {"reward": [[grade.score for grade in group] for group in groups]}
-    if "acc" in parts:
-        series["acc"] = [[_accuracy_among_others(grade) for grade in group] for group in groups]
+    series = prompt_values(source_episodes)
     main_metric = "acc" if "acc" in series else "reward"
     for name, values in series.items():
         means = list(map(fmean, values))
@@ -78,17 +99,24 @@ def _source_metrics(source_episodes: list[Episode]) -> Iterator[tuple[str, float
             yield f"{name}/std@{n}", fmean(map(pstdev, values)), False
         if n > 1 and has_answers:
             answers = ([grade.answer for grade in group] for group in groups)
-            yield f"{name}/maj@{n}/mean", fmean(map(majority, values, answers)), name == main_metric
+            votes = list(map(majority, values, answers))
+            yield f"{name}/maj@{n}/mean", fmean(votes), name == main_metric
+            if len(groups) > 1:
+                yield f"{name}/maj@{n}/stderr", standard_error(votes), False
         for k in sizes:
             is_core = name == main_metric and k == n
             yield f"{name}/best@{k}/mean", fmean(best_of(group, k) for group in values), is_core
             yield f"{name}/worst@{k}/mean", fmean(worst_of(group, k) for group in values), False
     passes = [[float(grade.accuracy >= 1) for grade in group] for group in groups]
     for k in sizes:
-        yield f"{main_metric}/pass@{k}", fmean(best_of(group, k) for group in passes), k == n
+        chances = [best_of(group, k) for group in passes]
+        yield f"{main_metric}/pass@{k}", fmean(chances), k == n
+        if len(groups) > 1:
+            yield f"{main_metric}/pass@{k}/stderr", standard_error(chances), False
 
     for name, mean in parts.items():
         if name not in series:
             yield f"{name}/mean@{n}", mean, False
-    yield f"response_length/mean@{n}", fmean(len(episode.sampled_ids) for episode in source_episodes), False
-    yield f"cut_off/mean@{n}", truncated_share(source_episodes), False
+    if lengths := [episode.length for episode in source_episodes if episode.length is not None]:
+        yield f"response_length/mean@{n}", fmean(lengths), False
+        yield f"cut_off/mean@{n}", truncated_share(source_episodes), False

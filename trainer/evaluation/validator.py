@@ -8,9 +8,10 @@ from rlcore.data.prompts import PromptSet
 from rlcore.rewards.failures import ungraded_sources
 from rlcore.rewards.grades import NoGrades
 from rlcore.settings.schema import Settings
-from rlcore.types import Episode
-from trainer.evaluation.best_model import Validation
+from rlcore.types import Episode, Metrics
+from trainer.evaluation.best_model import HeldOutScore, Validation
 from trainer.evaluation.metrics import held_out_score, validation_metrics
+from trainer.health.curves import HELD_OUT_KL
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.collector import Collector
 from trainer.rollout.spec import RolloutSpec
@@ -28,8 +29,10 @@ class Validator:
         spec: RolloutSpec,
         record: Callable[[int, Sequence[Episode]], None],
         timed: Stopwatch,
+        measure: Callable[[Sequence[Episode]], Metrics],
     ) -> None:
-        """`record` gets the step and the episodes of each validation."""
+        """`record` gets the step and the episodes of each validation. `measure` adds metrics that need the models."""
+        self._measure = measure
         self._collector = collector
         self._prompts = prompts
         self._spec = spec
@@ -59,7 +62,11 @@ class Validator:
                 )
             )
         self._record(step, episodes)
-        return Validation(validation_metrics(episodes), held_out_score(step, episodes))
+        with self._timed("testing"):
+            metrics = validation_metrics(episodes) | self._measure(episodes)
+        if HELD_OUT_KL in metrics and not any(episode.grade.applies for episode in episodes):
+            return Validation(metrics, HeldOutScore.of_cost(step, "KL", metrics[HELD_OUT_KL]))
+        return Validation(metrics, held_out_score(step, episodes))
 
 
 def validation_steps(settings: Settings, last_step: int) -> set[int]:
@@ -68,4 +75,6 @@ def validation_steps(settings: Settings, last_step: int) -> set[int]:
     if not settings.data.val_files:
         return set()
     later = {*range(trainer.test_freq, last_step, trainer.test_freq), last_step} if trainer.test_freq > 0 else set()
+    if settings.sft.enable:  # as in verl
+        later.add(last_step)
     return later | ({0} if trainer.val_before_train else set())

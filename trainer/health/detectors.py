@@ -9,7 +9,18 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 from rlcore.types import History
 from trainer.health.collapse import repetition, reward_has_risen, reward_range, truncation, validation_drop
-from trainer.health.curves import CHANGED, HELD_OUT, LENGTH, SCORE, TIED, TRUNCATED, Curve, Curves, comparable
+from trainer.health.curves import (
+    CHANGED,
+    HELD_OUT,
+    HELD_OUT_LOSS,
+    LENGTH,
+    SCORE,
+    TIED,
+    TRUNCATED,
+    Curve,
+    Curves,
+    comparable,
+)
 from trainer.health.failed_grades import failed_grades
 from trainer.health.finding import Finding
 from trainer.health.tool_use import invalid_calls, tools_unused
@@ -20,8 +31,10 @@ _NEARLY_ALL = 0.95
 _DIAGNOSTIC_PARTS = ("wrong_format", "overlong_reward", "reward_model_truncated")  # normally 0
 
 
-def dead_reward(curves: Curves, _: Settings) -> Iterator[Finding]:
+def dead_reward(curves: Curves, settings: Settings) -> Iterator[Finding]:
     """Detects a reward, or a component of it, that has been constant for many steps."""
+    if not settings.uses_advantages:
+        return
     if (score := curves.now(SCORE)) and _is_dead(score):
         text = f"the reward has been {score.values[-1]:g} for {_DEAD_STEPS} steps, so nothing is learned."
         yield _finding(curves, "dead_reward", f"{text} {_why_no_reward(curves)}")
@@ -148,6 +161,21 @@ def engine_mismatch(curves: Curves, settings: Settings) -> Iterator[Finding]:
         )
 
 
+def overfitting(curves: Curves, _: Settings) -> Iterator[Finding]:
+    """Detects a validation loss that has risen clearly above its lowest, in supervised fine-tuning."""
+    curve = curves.now(HELD_OUT_LOSS)
+    if not curve or curve.values[-1] < max(1.1 * curve.lowest, curve.lowest + 0.02):
+        return
+    step = curve.steps[curve.values.index(curve.lowest)]
+    yield _finding(
+        curves,
+        "overfitting",
+        f"the held-out loss rose from {curve.lowest:.3f} at step {step} to {curve.values[-1]:.3f}. If train/loss still "
+        "falls, the model is learning the examples by heart: use best/, train for fewer epochs, or add data. "
+        "If train/loss has risen too, lower optim.lr.",
+    )
+
+
 DETECTORS: tuple[Callable[[Curves, Settings], Iterator[Finding]], ...] = (
     failed_grades,
     dead_reward,
@@ -159,6 +187,7 @@ DETECTORS: tuple[Callable[[Curves, Settings], Iterator[Finding]], ...] = (
     repetition,
     truncation,
     validation_drop,
+    overfitting,
     tools_unused,
     invalid_calls,
 )

@@ -26,6 +26,10 @@ class StallGuard:
 
 
 def _cause_of_stall(metrics: Metrics) -> str | None:
+    if not math.isfinite(metrics.get("train/grad_norm", 0)):
+        return "No gradient was finite, so every update was skipped. Lower optim.lr, or set engine.dtype=float32."
+    if metrics.get("reward/unscored_share") == 1:
+        return "Every reward function returned None for every sample. Check what they return."
     if not math.isfinite(metrics.get("actor/grad_norm", 0)):
         return (
             "No gradient was finite, so every update was skipped. Look for huge rewards or coefficients, or set "

@@ -9,11 +9,18 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
-from rlcore.checkpoint import Progress
+from rlcore.checkpoint import Identity, Progress
+from rlcore.data.tokenize import ChatTokenizer
+from rlcore.settings.parse import Launch
+from rlcore.settings.schema import Settings
 from rlcore.types import Metrics
 from trainer.evaluation.best_model import Validation
+from trainer.health.monitor import Monitor
+from trainer.observability.recorder import Recorder
 from trainer.observability.stopwatch import Stopwatch
-from trainer.setup.worker_groups import WorkerGroups
+from trainer.setup.worker_groups import WorkerGroups, WorkerGroupStarter
+from workers.cluster.devices import Devices
+from workers.roles.hosted import Roles
 
 Samples = TypeVar("Samples")
 Produced = TypeVar("Produced", covariant=True)
@@ -65,12 +72,32 @@ class StepParts(Generic[Samples]):
     validate: Callable[[int], Validation]  # takes the step
 
 
-class TrainingMethod(Protocol[Samples]):
-    """Starts the workers and builds the loop's parts. Both happen again after each restart."""
+@dataclass(frozen=True)
+class RunServices:
+    """What a run has once its folder is open."""
 
-    def start_workers(self, validation_steps: Container[int]) -> AbstractContextManager[WorkerGroups]: ...
+    starter: WorkerGroupStarter
+    recorder: Recorder
+    monitor: Monitor
+
+
+class TrainingMethod(Protocol[Samples]):
+    """Has checked its inputs. It starts the workers and builds the loop's parts, and does so again after a restart."""
+
+    settings: Settings
+    roles: Roles
+    chat_tokenizer: ChatTokenizer
+    total_steps: int
+    identity: Identity  # without the models' fingerprints
+
+    def plan(self, launch: Launch, devices: Devices) -> str:
+        """Returns the plan as text. Raises if the run cannot use `devices`."""
+
+    def start_workers(
+        self, starter: WorkerGroupStarter, validation_steps: Container[int]
+    ) -> AbstractContextManager[WorkerGroups]: ...
 
     def open_parts(
-        self, groups: WorkerGroups, start: Progress, timed: Stopwatch
+        self, services: RunServices, groups: WorkerGroups, start: Progress, timed: Stopwatch
     ) -> AbstractContextManager[StepParts[Samples]]:
         """Builds the parts that go on from `start`. The workers have loaded its checkpoint."""

@@ -26,7 +26,7 @@ class Log(io.TextIOBase):
     """The stream behind log.txt. It buffers until the run folder exists, and strips secrets and escape codes."""
 
     def __init__(self) -> None:
-        self._target: TextIO = io.StringIO()
+        self._target: TextIO | None = io.StringIO()
         self._lock = threading.RLock()  # Ray writes the workers' output from its own thread
 
     def attach(self, path: Path) -> None:
@@ -36,10 +36,18 @@ class Log(io.TextIOBase):
             self._target = path.open("a", encoding="utf-8", errors="backslashreplace", buffering=1)
             self._target.write(earlier)
 
+    def release(self) -> None:
+        """Closes the file. A library that has kept this stream as its standard error then writes to the real one."""
+        with self._lock, suppress(OSError):
+            target = self._target
+            self._target = None
+            if target:
+                target.close()
+
     def write(self, text: str) -> int:
         safe_text = printable(_COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
         with self._lock, suppress(OSError):  # the error about a full disk must still reach the screen
-            self._target.write(safe_text)
+            (self._target or sys.stderr).write(safe_text)
         return len(text)
 
 
@@ -70,7 +78,9 @@ class Console:
     def __init__(self) -> None:
         self.log = Log()
         stream = cast(TextIO, _Screen(sys.stdout))
-        self._screen = rich.console.Console(file=stream, markup=False, emoji=False, highlight=False)
+        self._screen = rich.console.Console(
+            file=stream, markup=False, emoji=False, highlight=False, force_jupyter=False
+        )
 
     def say(self, text: str = "") -> None:
         text = printable(text)

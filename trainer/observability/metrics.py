@@ -22,7 +22,7 @@ def sample_metrics(samples: StepEpisodes) -> Metrics:
     if not episodes:
         return samples.metrics
     series: dict[str, Sequence[float]] = {
-        "critic/score": [episode.grade.score for episode in episodes],
+        "critic/score": [episode.grade.score for episode in episodes if episode.grade.applies],
         "critic/greedy_score": [episode.grade.score for episode in samples.greedy],
         "prompt_length": [len(episode.task.prompt_ids) for episode in episodes],
         "response_length": [len(episode.sampled_ids) for episode in episodes],
@@ -33,6 +33,8 @@ def sample_metrics(samples: StepEpisodes) -> Metrics:
         metrics |= spread(name, torch.tensor(values, dtype=torch.float64))
     metrics |= {f"reward/{name}/mean": mean for name, mean in part_means(episodes).items()}
     metrics |= agent_metrics(episodes)
+    if samples.unscored:
+        metrics["reward/unscored_share"] = len(samples.unscored) / len(episodes)
     return metrics | {
         "response_length/clip_ratio": truncated_share(episodes),
         "reward/errors": grader_errors([*episodes, *samples.greedy]),

@@ -16,11 +16,12 @@ from rlcore.rewards.failures import failure_share
 from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.types import Episode, Metrics
 from trainer.checkpoints.run_folder import RunFolder
-from trainer.health.curves import FAILURE_SHARE, mean_rewards
+from trainer.health.curves import FAILURE_SHARE, HELD_OUT_KL, HELD_OUT_LOSS, mean_rewards
 from trainer.health.failed_grades import beside_reward, percent
 from trainer.health.finding import Finding, write_findings
 from trainer.observability.answers import Answers
 from trainer.observability.console import Console
+from trainer.observability.samples import sample_record, with_grade
 from trainer.observability.trackers import Sample
 from trainer.observability.tracking import Tracking
 from trainer.report.page import REPORT, write_report
@@ -31,6 +32,10 @@ logger = logging.getLogger(__name__)
 
 # How each metric is formatted in the console's line for a step, and in its line for a validation.
 _STEP_LINE = {
+    "train/loss": "loss {:.4f}",
+    "train/grad_norm": "grad norm {:.3g}",
+    "train/lr": "learning rate {:.3g}",
+    "distillation/divergence": "divergence from the teacher {:.4f}",
     "response_length/mean": "length {:.1f}",
     "response_length/clip_ratio": "truncated {:.0%}",
     "tool_call_counts/mean": "tool calls {:.2f}",
@@ -55,6 +60,12 @@ _VALIDATION_LINE = {
     "val-core/{source}/acc/maj@{n}/mean": " | majority {:.1%}",
     "val-core/{source}/reward/maj@{n}/mean": " | majority {:.3f}",
 }
+# For each trained model: the prefix of its metrics, its name, and its section of the settings.
+_TRAINED_MODELS = [
+    ("actor", "actor", "actor_rollout_ref.actor."),
+    ("critic", "critic", "critic."),
+    ("train", "model", ""),
+]
 
 
 class Recorder:
@@ -119,13 +130,20 @@ class Recorder:
                     "Raise data.max_response_length, or set algorithm.cut_off.mask=false.",
                 )
             )
-        for role, section in {"actor": "actor_rollout_ref.actor", "critic": "critic"}.items():
-            if skipped := metrics.get(f"{role}/skipped_updates"):
+        if metrics.get("reward/unscored_share") == 1:
+            logger.warning(
+                CodedWarning(
+                    "no_reward_applies",
+                    f"every reward function returned None for every sample of step {step}, so nothing was learned.",
+                )
+            )
+        for prefix, role, section in _TRAINED_MODELS:
+            if skipped := metrics.get(f"{prefix}/skipped_updates"):
                 logger.warning(
                     CodedWarning(
                         "update_skipped",
                         f"{skipped} of the {role}'s updates in step {step} had a gradient that is not finite, and were "
-                        f"skipped. If this continues, lower {section}.optim.lr or compute in float32.",
+                        f"skipped. If this continues, lower {section}optim.lr or compute in float32.",
                     )
                 )
 
@@ -169,6 +187,9 @@ class Recorder:
             cells.insert(0, f"reward {metrics['critic/score/mean']:.3f}")
         if cells:
             yield label + " | ".join(filter(None, [*cells, time_left]))
+        for name, words in {HELD_OUT_LOSS: "loss", HELD_OUT_KL: "KL from the teacher"}.items():
+            if name in metrics:
+                yield f"{label}held-out {words} {metrics[name]:.4f}"
         for source, n in mean_rewards(metrics):
             templates = {name.format(source=source, n=n): template for name, template in _VALIDATION_LINE.items()}
             core = f"val-core/{source}"
@@ -201,45 +222,14 @@ class Recorder:
         return [record | {"gts": str(record["gts"])} for record in self._records(step, answers)]
 
     def _records(self, step: int, episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
-        """The lines of a samples file: one for each training row. Every row repeats what belongs to its episode."""
+        """The lines of a samples file: one for each training row."""
         decode = cache(self._chat_tokenizer.decode)
         for number, episode in enumerate(episodes):
             for row in episode.rows:
-                record = {
-                    "input": decode(tuple(row.prompt_ids)),
-                    "output": episode.text,
-                    "gts": episode.task.ground_truth,
-                    "score": episode.grade.score,
-                    "step": step,
-                    "data_source": episode.task.data_source,
-                    "group": episode.group,
-                    "episode": number,
-                    "index": episode.task.index,
-                    "num_turns": episode.num_turns,
-                    "messages": _messages(episode),
-                    "prompt_ids": row.prompt_ids,
-                    "response_ids": row.response_ids,
-                    "response_mask": list(map(int, row.loss_mask)),
-                    "logprobs": row.logprobs,
-                    "finish_reason": episode.finish_reason,
-                }
+                record = sample_record(episode, row, decode) | {"step": step, "episode": number}
                 if self._streams:
                     record["weight_versions"] = row.weight_versions
-                if episode.grade.answer is not None:
-                    record["pred"] = episode.grade.answer
-                if episode.grade.error:
-                    record["grader_error"] = episode.grade.error
-                reward_fields = episode.grade.parts | episode.grade.texts
-                # A reward's field gets a prefix if its name is already taken.
-                renamed = {f"reward_{name}" if name in record else name: value for name, value in reward_fields.items()}
-                yield renamed | record
-
-
-def _messages(episode: Episode) -> list[dict[str, Any]]:
-    """The episode's conversation. A verl agent loop works on tokens, so all its turns stand as one message."""
-    if episode.agent and episode.agent.messages:
-        return episode.agent.messages
-    return [*episode.task.messages, {"role": "assistant", "content": episode.text}]
+                yield with_grade(record, episode.grade)
 
 
 def _first_samples(episodes: Sequence[Episode]) -> list[Episode]:

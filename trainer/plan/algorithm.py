@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rlcore.coded_warning import CodedWarning
 from rlcore.settings.names import FIXED_AGGREGATION, GROUP_ESTIMATORS
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.distillation import DistillationLossSettings, DistillationSettings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.settings.verl_keys import ACTOR, ROLLOUT
 from trainer.wording import count
@@ -27,6 +28,7 @@ def describe_algorithm(settings: Settings) -> dict[str, str]:
         "Samples": "; ".join(_describe_sample_handling(settings)),
         "Updates": _describe_updates(settings.actor_rollout_ref.actor, settings),
         "Loss": ", ".join(_describe_loss(settings)),
+        "Teacher": _describe_teachers(settings.distillation),
         "Critic": _describe_critic(settings) if settings.uses_critic else "",
     }
     return {label: text for label, text in rows.items() if text}
@@ -37,7 +39,7 @@ def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[CodedW
     rollout = settings.actor_rollout_ref.rollout
     actor = settings.actor_rollout_ref.actor
     algorithm = settings.algorithm
-    if rollout.n == 1 and algorithm.adv_estimator in GROUP_ESTIMATORS:
+    if settings.uses_advantages and rollout.n == 1 and algorithm.adv_estimator in GROUP_ESTIMATORS:
         yield CodedWarning(
             "group_size_one",
             f"{ROLLOUT}.n is 1, so {algorithm.adv_estimator.upper()} has no other samples to compare a sample with, "
@@ -131,6 +133,10 @@ def _describe_loss(settings: Settings) -> Iterator[str]:
     correction = settings.correction
     low, high = actor.clip_bounds
     loss = actor.policy_loss.loss_mode
+    distillation = settings.distillation.distillation_loss
+    if not settings.uses_advantages:
+        yield from (_describe_distillation_loss(distillation), actor.loss_agg_mode, "no task rewards")
+        return
     yield algorithm.adv_estimator.upper()
     if loss != "vanilla":
         yield f"{loss} loss"
@@ -150,8 +156,24 @@ def _describe_loss(settings: Settings) -> Iterator[str]:
         yield f"{actor.kl_loss_type} loss {actor.kl_loss_coef:g}{end}"
     if algorithm.use_kl_in_reward:
         yield f"{algorithm.kl_penalty} in the reward {algorithm.kl_ctrl.kl_coef:g} ({algorithm.kl_ctrl.type})"
-    if not settings.uses_reference:
+    if settings.distills:
+        yield f"{distillation.distillation_loss_coef:g} x {_describe_distillation_loss(distillation)}"
+    elif not settings.uses_reference:
         yield "no KL term, no reference model"
+
+
+def _describe_distillation_loss(loss: DistillationLossSettings) -> str:
+    text = f"distillation by {loss.loss_mode}"
+    if loss.uses_top_k:
+        text += f" over the teacher's top {loss.topk}"
+    return f"{text} as a policy gradient" if loss.use_policy_gradient else text
+
+
+def _describe_teachers(distillation: DistillationSettings) -> str:
+    teachers = list(distillation.teachers.values())
+    if len(teachers) == 1:
+        return str(teachers[0].model_path)
+    return "; ".join(f"{each.model_path} where {distillation.teacher_key} is {each.key}" for each in teachers)
 
 
 def _describe_critic(settings: Settings) -> str:

@@ -16,6 +16,7 @@ from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import OutcomeSettings
 from rlcore.settings.verl_keys import ACTOR, REF
+from rlcore.user_code.provided import is_provided
 from trainer.plan.agents import AgentFacts, describe_agents
 from trainer.plan.algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan.engine import check_engine_span, describe_context, describe_engine, engine_warnings
@@ -89,32 +90,30 @@ def describe_plan(launch: Launch, facts: Facts | None = None) -> str:
     per_node = facts.workers_per_node if facts else settings.trainer.n_gpus_per_node
     training = {
         **describe_algorithm(settings),
-        "Length": _describe_length(settings, facts),
-        "Saving": _describe_saving(settings),
+        "Length": describe_length(settings, facts.training_prompts if facts else None),
+        "Saving": describe_saving(settings),
         "Health": _describe_health(settings),
     }
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
         "Data": _describe_data(settings, facts),
         **describe_agents(settings.actor_rollout_ref.rollout, facts.agents if facts else None),
-        "Reward": _describe_reward(settings, facts.graders if facts else {}),
+        "Reward": describe_reward(settings, facts.graders if facts else {}),
         **({} if settings.trainer.val_only else training),
-        "Validation": _describe_validation(settings, facts),
-        "Devices": facts.devices if facts else _describe_requested_devices(settings),
+        "Validation": describe_validation(settings, facts),
+        "Devices": facts.devices if facts else describe_requested_devices(settings),
         "Engine": describe_engine(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node)),
         **describe_context(settings),
         **describe_pipeline(settings, per_node),
         **({} if facts or settings.trainer.val_only else _dry_run_device_rows(settings)),
         "Run folder": str((facts and facts.folder) or absolute(settings.trainer.default_local_dir)),
     }
-    return "\n".join(
-        [
-            *_no_effect(launch.no_effect),
-            "Plan",
-            *plan_rows(rows.items()),
-            *(f"Warning: {warning}" for warning in plan_warnings(launch, facts)),
-        ]
-    )
+    return format_plan(launch, rows, plan_warnings(launch, facts))
+
+
+def format_plan(launch: Launch, rows: Mapping[str, str], warnings: Iterable[CodedWarning]) -> str:
+    lines = [*_no_effect(launch.no_effect), "Plan", *plan_rows(rows.items())]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in warnings)])
 
 
 def plan_warnings(launch: Launch, facts: Facts | None = None) -> list[CodedWarning]:
@@ -188,7 +187,7 @@ def _describe_data(settings: Settings, facts: Facts | None) -> str:
     return text
 
 
-def _describe_reward(settings: Settings, graders: Mapping[str, str]) -> str:
+def describe_reward(settings: Settings, graders: Mapping[str, str]) -> str:
     custom = settings.custom_reward_function
     reward = settings.reward
     sources = defaultdict(list)
@@ -196,7 +195,9 @@ def _describe_reward(settings: Settings, graders: Mapping[str, str]) -> str:
         sources[grader].append(source)
     if custom.path:
         manager = reward.reward_manager.name
-        text = f"{custom.name} in {custom.path}"
+        text = " + ".join(custom.names) + (
+            ", from the calling code" if is_provided(custom.path) else f" in {custom.path}"
+        )
         if manager != "naive":
             text += f", called as by the {manager} manager"
     else:
@@ -216,16 +217,17 @@ def _describe_reward(settings: Settings, graders: Mapping[str, str]) -> str:
     judge = f"the model {reward.reward_model.model_path}"
     if reward.reward_model.enable and not reward.function_weights:
         return f"{judge} alone"
-    text = f"{weighted}, with accuracy from: {text}" if weighted else text
+    if weighted:
+        text = f"{weighted}, with {'the functions' if len(custom.names) > 1 else 'accuracy from'}: {text}"
     return f"{text}; and {judge}" if reward.reward_model.enable else text
 
 
-def _describe_length(settings: Settings, facts: Facts | None) -> str:
+def describe_length(settings: Settings, training_rows: int | None) -> str:
     optim = settings.actor_rollout_ref.actor.optim
     steps = settings.trainer.total_training_steps
-    if facts:
-        steps = total_steps(settings, facts.training_prompts)
-        steps_per_epoch = facts.training_prompts // settings.data.train_batch_size
+    if training_rows:
+        steps = total_steps(settings, training_rows)
+        steps_per_epoch = training_rows // settings.data.train_batch_size
         text = f"{count(steps, 'step')} in total (an epoch is {count(steps_per_epoch, 'step')})"
     else:
         text = f"{count(steps, 'step')} in total" if steps else count(settings.trainer.total_epochs, "epoch")
@@ -240,16 +242,13 @@ def _describe_length(settings: Settings, facts: Facts | None) -> str:
     return f"{text}; learning rate {optim.lr:g}, {optim.lr_scheduler_type}{after}"
 
 
-def _describe_validation(settings: Settings, facts: Facts | None) -> str:
+def describe_validation(settings: Settings, facts: Facts | None) -> str:
     trainer = settings.trainer
     times = []
     if not settings.data.val_files:
         return "none, since data.val_files is not set"
-    val_kwargs = settings.actor_rollout_ref.rollout.val_kwargs
     prompts = count(facts.validation_prompts, "prompt") if facts else listing(settings.data.val_files)
-    sampling = "greedy" if val_kwargs.greedy else f"at temperature {val_kwargs.temperature:g}"
-    answers = count(val_kwargs.n, "answer")
-    text = f"{prompts}, with {answers} per prompt ({sampling}, up to {settings.validation_tokens} tokens)"
+    text = f"{prompts}, with {describe_sampling(settings)}"
     if trainer.val_only:
         return text
     if trainer.val_before_train:
@@ -262,7 +261,14 @@ def _describe_validation(settings: Settings, facts: Facts | None) -> str:
     return text if trainer.test_freq > 0 else f"{text}. To validate during training, set trainer.test_freq"
 
 
-def _describe_saving(settings: Settings) -> str:
+def describe_sampling(settings: Settings) -> str:
+    """How a validation samples its answers."""
+    val_kwargs = settings.actor_rollout_ref.rollout.val_kwargs
+    sampling = "greedy" if val_kwargs.greedy else f"at temperature {val_kwargs.temperature:g}"
+    return f"{count(val_kwargs.n, 'answer')} per prompt ({sampling}, up to {settings.validation_tokens} tokens)"
+
+
+def describe_saving(settings: Settings) -> str:
     trainer = settings.trainer
     kinds = []
     if trainer.save_freq > 0:
@@ -292,7 +298,7 @@ def _describe_health(settings: Settings) -> str:
     return f"on collapse: {actions[health.action]}"
 
 
-def _describe_requested_devices(settings: Settings) -> str:
+def describe_requested_devices(settings: Settings) -> str:
     trainer = settings.trainer
     if trainer.n_gpus_per_node is None and trainer.device != "cpu":
         fallback = ", or one CPU worker if there is none" if trainer.device == "auto" else ""

@@ -15,7 +15,8 @@ from trainer.wording import count, listing
 from workers.cluster.devices import Devices
 
 
-def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
+def gather_facts(settings: Settings, inputs: Inputs, devices: Devices, reads_ground_truth: bool = True) -> Facts:
+    """`reads_ground_truth` says whether the user's reward function takes one."""
     training = inputs.training
     validation = inputs.validation
     agents = inputs.agents
@@ -39,7 +40,7 @@ def gather_facts(settings: Settings, inputs: Inputs, devices: Devices) -> Facts:
         warnings=[
             *agent_warnings(settings.actor_rollout_ref.rollout, agent_facts),
             *_prompt_warnings(settings, inputs),
-            *_reward_warnings(settings, inputs),
+            *_reward_warnings(settings, inputs, reads_ground_truth),
             *version_warnings(settings.actor_rollout_ref.rollout),
         ],
     )
@@ -85,9 +86,9 @@ def _prompt_warnings(settings: Settings, inputs: Inputs) -> Iterator[CodedWarnin
         )
 
 
-def _reward_warnings(settings: Settings, inputs: Inputs) -> Iterator[CodedWarning]:
+def _reward_warnings(settings: Settings, inputs: Inputs, reads_ground_truth: bool) -> Iterator[CodedWarning]:
     without = inputs.training.rows_without_ground_truth + inputs.validation.rows_without_ground_truth
-    if without and settings.custom_reward_function.path:
+    if without and reads_ground_truth and settings.custom_reward_function.path:
         yield CodedWarning(
             "missing_ground_truth",
             f"there is no ground truth in {count(without, 'row')}, so the reward function gets None for it.",

@@ -13,6 +13,8 @@ from trainer.health.curves import (
     FAILURE_SHARE,
     HELD_OUT,
     HELD_OUT_FAILURE_SHARE,
+    HELD_OUT_KL,
+    HELD_OUT_LOSS,
     LENGTH,
     REPEATING,
     SCORE,
@@ -33,6 +35,7 @@ _PHASES = {
     "gen": "Generation and grading",
     "old_log_prob": "Old log-probs",
     "ref": "Reference",
+    "teacher": "Teacher",
     "values": "Values",
     "update_critic": "Critic's update",
     "update_actor": "Actor's update",
@@ -68,6 +71,8 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
     sources = mean_rewards(dict.fromkeys((name for run in runs for name in run.curves.by_name), 0))
     failures = {FAILURE_SHARE: "Failed grades in training", HELD_OUT_FAILURE_SHARE: "Failed grades in validation"}
     return {
+        "Loss": {HELD_OUT_LOSS: "Held-out loss", "train/loss": "Training loss"},
+        "Distillation": {HELD_OUT_KL: "Held-out KL from the teacher", "distillation/divergence": "Training divergence"},
         "Reward": {HELD_OUT: "Held-out reward", SCORE: "Training reward", TIED: "Groups that tie"}
         | {name: title for name, title in failures.items() if any(_rises_above_zero(run, name) for run in runs)}
         | {f"val-core/{source}/reward/mean@{n}": f"Held out: {source}" for source, n in sources if len(sources) > 1},
@@ -87,6 +92,9 @@ def _sections(runs: Sequence[RunRecord]) -> dict[str, dict[str, str]]:
             "actor/reward_kl_penalty": "KL in the reward",
             "actor/grad_norm": "Gradient norm",
             "actor/lr": "Learning rate",
+            "train/entropy": "Entropy",
+            "train/grad_norm": "Gradient norm",
+            "train/lr": "Learning rate",
             "training/rollout_logprobs_diff_mean": "Log-prob gap, engine vs. trainer",
             "critic/vf_explained_var": "Critic's explained variance",
             "pipeline/lag_mean": "Lag",
@@ -115,6 +123,8 @@ def _time_spent(run: RunRecord) -> list[tuple[str, float, float]]:
         return sum(curve.values) if curve else 0
 
     seconds = {label: total(phase) for phase, label in _PHASES.items()}
+    if run.settings.sft.enable:
+        seconds = {"Reading the data": total("gen"), "Update": total("update_actor")}
     seconds["The rest"] = total("step") - sum(seconds.values())
     seconds |= {label: total(phase) for phase, label in _BETWEEN_STEPS.items()}
     spent = {label: value for label, value in seconds.items() if value > 0}

@@ -1,13 +1,28 @@
 """Summarises a run, or a comparison of runs, in a few sentences."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from trainer.health.curves import FAILURE_SHARE, HELD_OUT, HELD_OUT_ERROR, HELD_OUT_FAILURE_SHARE, SCORE
+from trainer.health.curves import (
+    FAILURE_SHARE,
+    HELD_OUT,
+    HELD_OUT_ERROR,
+    HELD_OUT_FAILURE_SHARE,
+    HELD_OUT_KL,
+    HELD_OUT_LOSS,
+    SCORE,
+)
 from trainer.health.failed_grades import percent
 from trainer.report.record import RunRecord
 from trainer.wording import count, listing
+
+_LOSSES = {
+    "train/loss": "training loss",
+    HELD_OUT_LOSS: "held-out loss",
+    "distillation/divergence": "divergence from the teacher",
+    HELD_OUT_KL: "held-out KL",
+}
 
 
 def headline(run: RunRecord) -> str:
@@ -43,6 +58,8 @@ def comparison(runs: Sequence[RunRecord]) -> str:
 
 def _describe_progress(run: RunRecord) -> str:
     steps = count(run.curves.step, "step")
+    if not run.settings.uses_advantages and (changes := list(_changes_of_losses(run))):
+        return f"Over {steps} {', and '.join(changes)}."
     held_out = run.curves.by_name.get(HELD_OUT)
     score = run.curves.by_name.get(SCORE)
     if held_out and len(held_out.values) > 1:
@@ -68,6 +85,13 @@ def _describe_progress(run: RunRecord) -> str:
     if HELD_OUT_FAILURE_SHARE in run.curves.by_name:
         return "Too many grades failed for the held-out reward to count."
     return "No step has been logged."
+
+
+def _changes_of_losses(run: RunRecord) -> Iterator[str]:
+    for metric, words in _LOSSES.items():
+        if curve := run.curves.by_name.get(metric):
+            start = f"went from {curve.values[0]:.3f} to" if len(curve.values) > 1 else "was"
+            yield f"the {words} {start} {curve.values[-1]:.3f}"
 
 
 def _describe_failed_grades(run: RunRecord) -> str:

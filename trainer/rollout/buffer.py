@@ -17,7 +17,7 @@ from rlcore.pipeline.schedule import Schedule
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.algorithm import RedrawSettings
 from rlcore.settings.schema.pipeline import PipelineSettings
-from rlcore.types import Episode, Group, Metrics
+from rlcore.types import Episode, Group, Metrics, Task
 from trainer.rollout.balance import Balance
 from trainer.rollout.collector import Collector
 from trainer.rollout.engines import Engines
@@ -39,6 +39,7 @@ class BufferSettings:
     pipeline: PipelineSettings
     redraw: RedrawSettings
     exact_logprobs: bool  # the engine's log-probs can be compared with the trainer's
+    needs_rewards: bool = True  # the loss depends on them
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -49,6 +50,7 @@ class BufferSettings:
             pipeline=settings.pipeline,
             redraw=settings.algorithm.redraw,
             exact_logprobs=settings.actor_rollout_ref.rollout.exact_logprobs,
+            needs_rewards=settings.uses_advantages,
         )
 
 
@@ -63,7 +65,7 @@ class RolloutBuffer:
         self,
         engines: Engines,
         collector: Collector,
-        tasks: TaskSource,
+        tasks: TaskSource[Task],
         spec: RolloutSpec,
         group_filter: GroupFilter,
         shaping: RewardShaping,
@@ -127,7 +129,7 @@ class RolloutBuffer:
         self._attempt = 0
         self._steps_done += 1
         self._engines.sleep()
-        return StepEpisodes.of(episodes, self._shaping, metrics, probe)
+        return StepEpisodes.of(episodes, self._shaping, metrics, probe, self._settings.needs_rewards)
 
     def place(self) -> dict[str, Any]:
         """The place in the data as of the last `take`, as fields of `Progress`."""

@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections import deque
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import chain, count, islice
 from typing import Any, TypeVar
 
 from rlcore.coded_warning import CodedWarning
 from rlcore.data.responses import ResponseReader
-from rlcore.rewards.failures import settle_failures
-from rlcore.secrets.redaction import redact
+from rlcore.rewards.failures import final_grade, settle_failures
 from rlcore.seeds import derive_seed
-from rlcore.types import UNGRADED, Completion, Episode, Grade, Group, Response, SamplingParams, Task
+from rlcore.types import UNGRADED, Completion, Episode, Group, Response, SamplingParams, Task
 from trainer.rollout.client import EpisodeClient, RequestBatcher
 from trainer.rollout.engines import Engines
 from trainer.rollout.reward_model import RewardModel
@@ -34,6 +34,7 @@ class Grading:
     pool: RewardPool
     reward_model: RewardModel | None
     failure_score: float | None
+    total_steps: int = 0  # of the run, which a reward may ask for
 
 
 class Collector:
@@ -84,6 +85,35 @@ class Collector:
             return await asyncio.gather(*self.start(tasks, spec).values())
 
         return self.finish([episode for group in self.run(all_groups()) for episode in group])
+
+    def stream(self, tasks: Iterator[tuple[int, Task]], spec: RolloutSpec, window: int) -> Iterator[Group]:
+        """Yields the groups of `tasks` in order, as they end, and holds at most `window` of them at a time.
+
+        A failed grade has no score yet, since that depends on all the others.
+        """
+        grading = self._grading
+        # A reward model needs the engines asleep, and the `batch` manager expects many groups in a call.
+        takes_whole_window = bool(grading and (grading.reward_model or grading.pool.all_at_once))
+        running: deque[asyncio.Future[Group]] = deque()
+
+        async def next_groups(new_tasks: Mapping[int, Task]) -> list[Group]:
+            running.extend(self.start(new_tasks, spec).values())
+            groups: list[Group] = []
+            while running and (not groups or takes_whole_window or running[0].done()):
+                groups.append(await running.popleft())
+            return groups
+
+        while True:
+            room = window - len(running)
+            # Tasks start many at a time, so that the engines prefill them together.
+            new_tasks = dict(islice(tasks, room)) if 4 * room >= window else {}
+            groups = self.run(next_groups(new_tasks))
+            if not groups:
+                return
+            if grading and grading.reward_model:
+                scored = iter(grading.reward_model.add_scores(list(chain(*groups))))
+                groups = [list(islice(scored, len(group))) for group in groups]
+            yield from groups
 
     def start(self, tasks: Mapping[int, Task], spec: RolloutSpec) -> dict[int, asyncio.Future[Group]]:
         """Starts the tasks' episodes. Each group is done once the reward functions have graded it."""
@@ -169,7 +199,7 @@ class Collector:
                 response = self._reader.read(episode.result())
                 texts[numbers[episode]] = response.text
                 if episode.result().grade is UNGRADED:
-                    yield numbers[episode], response
+                    yield numbers[episode], self._with_progress(response)
 
         if self._grading:
             grades = await self._grading.pool.grade(responses())
@@ -177,29 +207,17 @@ class Collector:
             grades = {number: UNGRADED async for number, _ in responses()}
         graded = []
         for number, done in enumerate(task.result() for task in running):
-            grade = _with_environment_reward(grades[number], done) if number in grades else done.grade
-            graded.append(replace(done, text=texts[number], grade=_without_secrets(grade)))
+            graded.append(replace(done, text=texts[number], grade=final_grade(done, grades.get(number))))
         return graded
+
+    def _with_progress(self, response: Response) -> Response:
+        if not (self._grading and response.details):
+            return response
+        details = replace(response.details, steps_done=self._engines.version, total_steps=self._grading.total_steps)
+        return replace(response, details=details)
 
 
 def _cancel(episodes: Sequence[asyncio.Task[Episode]], _: object) -> None:
     """Ends the episodes of a group that has failed or was cancelled, so that they start no further turn."""
     for episode in episodes:
         episode.cancel()
-
-
-def _with_environment_reward(grade: Grade, episode: Episode) -> Grade:
-    """As in TRL, an environment's reward is added to that of the reward function."""
-    reward = episode.agent.environment_reward if episode.agent else None
-    if reward is None or grade.error:
-        return grade
-    return replace(grade, score=grade.score + reward, parts=grade.parts | {"environment": reward})
-
-
-def _without_secrets(grade: Grade) -> Grade:
-    """A reward's error or strings may quote its key, and they are saved with the sample."""
-    return replace(
-        grade,
-        error=grade.error and redact(grade.error),
-        texts={name: redact(text) for name, text in grade.texts.items()},
-    )

@@ -86,8 +86,10 @@ class RewardModel:
             # The reward function's result is only logged, so its failure is ignored.
             from_environment = (agent and agent.environment_reward) or 0.0
             wrong = {"acc": 0.0} if grade.error else {}
-            return replace(grade, score=self._weight * score + from_environment, parts=parts | wrong, error=None)
-        return replace(grade, score=grade.score + self._weight * score, parts=parts)
+            return replace(
+                grade, score=self._weight * score + from_environment, parts=parts | wrong, error=None, applies=True
+            )
+        return replace(grade, score=grade.score + self._weight * score, parts=parts, applies=True)
 
 
 def _answer(episode: Episode) -> str:

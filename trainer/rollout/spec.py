@@ -36,9 +36,8 @@ def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
         stop=tuple(rollout.stop),
     )
-    return RolloutSpec(
-        rollout_function, sampling, rollout.n, greedy=ESTIMATORS[settings.algorithm.adv_estimator].greedy
-    )
+    has_greedy_baseline = settings.uses_advantages and ESTIMATORS[settings.algorithm.adv_estimator].greedy
+    return RolloutSpec(rollout_function, sampling, rollout.n, greedy=has_greedy_baseline)
 
 
 def validation_spec(settings: Settings, stop_ids: frozenset[int], rollout_function: RolloutFunction) -> RolloutSpec:

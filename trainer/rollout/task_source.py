@@ -1,18 +1,24 @@
 """Tracks the run's position in its training data."""
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 from rlcore.checkpoint import Progress
 from rlcore.data.order import epoch_size, row_at
-from rlcore.data.prompts import PromptSet
-from rlcore.types import Task
+
+Item = TypeVar("Item", covariant=True)  # a `Task`, or an example of supervised data
 
 
-class TaskSource:
+class Rows(Protocol[Item]):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Item: ...
+
+
+class TaskSource(Generic[Item]):
     """Hands out tasks, each known by its position in the run. Those that were started and not trained come first."""
 
-    def __init__(self, prompts: PromptSet, batch_size: int, seed: int | None, start: Progress) -> None:
+    def __init__(self, prompts: Rows[Item], batch_size: int, seed: int | None, start: Progress) -> None:
         """Without a `seed`, the tasks keep the order of the files."""
         self._prompts = prompts
         self._batch_size = batch_size
@@ -27,14 +33,14 @@ class TaskSource:
         """The epoch of the last task that was taken."""
         return (self._next - 1) // self._epoch_size
 
-    def peek(self, count: int) -> dict[int, Task]:
+    def peek(self, count: int) -> dict[int, Item]:
         """The coming tasks, by position, in order."""
         again = self._again[:count]
         positions = [*again, *range(self._next, self._next + count - len(again))]
         rows = len(self._prompts)
         return {position: self._prompts[row_at(position, rows, self._batch_size, self._seed)] for position in positions}
 
-    def take(self, count: int) -> dict[int, Task]:
+    def take(self, count: int) -> dict[int, Item]:
         tasks = self.peek(count)
         self._next += max(count - len(self._again), 0)
         del self._again[:count]

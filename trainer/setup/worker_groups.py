@@ -15,12 +15,12 @@ from trainer.rollout.balance import Balance
 from trainer.rollout.disaggregated import DisaggregatedEngines
 from trainer.rollout.engines import ColocatedEngines, Engines
 from trainer.rollout.replica import Replica
-from trainer.setup.preflight import local_models
+from trainer.setup.models import local_models
 from trainer.setup.restarts import NEW_NODE_SECONDS, Restarts
+from workers.cluster.connection import is_on_cluster
 from workers.cluster.devices import Devices
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
-from workers.cluster.ray_defaults import cluster_address
 from workers.cluster.visibility import check_nodes
 from workers.roles.hosted import Roles
 from workers.roles.worker import Worker, engine_worker, hybrid_worker, training_worker
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class WorkerGroups:
     workers: WorkerGroup  # the training workers, or the only group if the run does not train
-    engines: Engines
+    engines: Engines | None = None  # supervised fine-tuning has none
     balance: Balance | None = None
     replicas: Sequence[Replica] = ()
 
@@ -59,6 +59,12 @@ class WorkerGroupStarter:
         with self._start(self._reserve(self.devices), worker, self.roles, *arguments) as group:
             self._show_plan(group.call(Worker.describe))
             yield WorkerGroups(group, ColocatedEngines(group))
+
+    @contextmanager
+    def training_alone(self) -> Iterator[WorkerGroups]:
+        """Starts one worker group with no engine, and stops it when the block ends."""
+        with self.shared(training_worker) as groups:
+            yield WorkerGroups(groups.workers)
 
     @contextmanager
     def pipelined(self, settings: Settings, validation_steps: Container[int]) -> Iterator[WorkerGroups]:
@@ -95,7 +101,7 @@ class WorkerGroupStarter:
         wait = self.wait_seconds
         pool = ResourcePool(devices, max(wait, NEW_NODE_SECONDS) if self.restarts.used else wait)
         try:
-            if cluster_address():
+            if is_on_cluster():
                 check_nodes(pool, self.run_folder, local_models(self.roles))
         except BaseException:
             pool.release()

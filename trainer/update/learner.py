@@ -24,12 +24,13 @@ from rlcore.batching.batch import Batch
 from rlcore.seeds import derive_seed, seed_globals
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
-from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
+from rlcore.settings.schema.roles import CriticSettings, PolicyLossSettings, WorkerSettings
 from rlcore.types import Metrics
 from trainer.observability.metrics import critic_metrics, spread, truncated_share
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.step_episodes import StepEpisodes
 from trainer.update.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
+from trainer.update.teachers import Teachers
 from trainer.update.updater import Updater
 from workers.cluster.group import WorkerGroup
 from workers.roles.models import SCORING_PHASES, ModelName, Models
@@ -47,13 +48,20 @@ class LearnerSettings:
     streams: bool  # samples may be generated ahead of their step
     lags: bool  # and may then come from older weights than that step's
     seed: int
+    uses_advantages: bool = True  # false if the distillation loss is the whole loss
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
+        algorithm = settings.algorithm
+        policy = settings.actor_rollout_ref
+        if not settings.uses_advantages:  # with these, and advantages of 0, the other terms of the loss vanish
+            no_other_loss = {"entropy_coeff": 0.0, "use_kl_loss": False, "policy_loss": PolicyLossSettings()}
+            policy = policy.model_copy(update={"actor": policy.actor.model_copy(update=no_other_loss)})
+            algorithm = algorithm.model_copy(update={"use_kl_in_reward": False})
         return cls(
-            algorithm=settings.algorithm,
+            algorithm=algorithm,
             correction=settings.correction,
-            policy=settings.actor_rollout_ref,
+            policy=policy,
             critic=settings.critic_like_actor if settings.uses_critic else None,
             critic_only_steps=max(settings.trainer.critic_warmup - 1, 0) if settings.uses_critic else 0,
             uses_reference=settings.uses_reference,
@@ -61,6 +69,7 @@ class LearnerSettings:
             streams=settings.streams,
             lags=settings.lags,
             seed=settings.trainer.seed,
+            uses_advantages=settings.uses_advantages,
         )
 
 
@@ -75,7 +84,9 @@ class PolicyGradientLearner:
         timed: Stopwatch,
         kl_coefficient: float | None,
         lr_scale: float = 1.0,
+        teachers: Teachers | None = None,
     ) -> None:
+        self._teachers = teachers
         self._workers = workers
         self._settings = settings
         self._total_steps = total_steps
@@ -120,7 +131,13 @@ class PolicyGradientLearner:
 
         actor_updates = len(list(self._actor.minibatches(batch, chosen, step))) if actor_step > 0 else 0
         batch = self._run_forward_passes(batch, actor_updates)
-        batch, metrics = self._add_advantages(batch, scores, episodes, step)
+        if self._teachers and actor_updates:
+            batch = self._teachers.add_columns(batch, episodes.trained)
+        if settings.uses_advantages:
+            batch, metrics = self._add_advantages(batch, scores, episodes, step)
+        else:
+            batch = batch.with_columns(advantages=torch.zeros(len(batch.loss_mask)))
+            metrics = Metrics()
         if self._algorithm.cut_off.mask:
             metrics["training/masked_share"] = truncated_share(episodes.trained)
         if self._critic and settings.critic:
@@ -201,6 +218,7 @@ class PolicyGradientLearner:
             correction=self._correction,
             importance_divisor=importance_divisor(batch, self._correction),
             ratio_moments=self._settings.streams,
+            distillation=self._teachers.divergence if self._teachers else None,
         )
         lags = self._settings.lags
         gaps = probe_gaps(probe, self._workers.call(Models.score, probe, "actor")) if probe else {}

@@ -26,7 +26,10 @@ _NO_SPARE_PROCESSES = {"enable_worker_prestart": False, "prestart_worker_first_d
 
 @contextmanager
 def connect() -> Iterator[None]:
-    """Connects this process to Ray for the block, and shuts Ray down after it. This is for entry points."""
+    """Connects this process to Ray for the block, and shuts Ray down after it. A caller's own Ray is left as it is."""
+    if ray.is_initialized():
+        yield
+        return
     address = cluster_address()
     with ExitStack() as stack:
         if address is None:
@@ -36,6 +39,11 @@ def connect() -> Iterator[None]:
             _join(address)
         stack.callback(ray.shutdown)
         yield
+
+
+def is_on_cluster() -> bool:
+    """Whether workers may be on other machines: RAY_ADDRESS is set, or the caller's own Ray has several nodes."""
+    return bool(cluster_address()) or (ray.is_initialized() and sum(node["Alive"] for node in ray.nodes()) > 1)
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import torch
 
 from rlcore.errors import UserError, first_line
 from rlcore.settings.schema.trainer import TrainerSettings
+from workers.cluster.connection import is_on_cluster
 from workers.cluster.parallel import ParallelDims
-from workers.cluster.ray_defaults import cluster_address
 
 _OR_CPU = "To train on the CPU instead, set trainer.device=cpu."
 _INSTALL = "Install a torch build that suits the GPU and its driver (https://pytorch.org/get-started/locally)."
@@ -44,7 +44,7 @@ class Devices:
 
 def choose_devices(settings: TrainerSettings) -> Devices:
     """Picks the run's devices once Ray is connected. A cluster may still grow, so its size is not checked here."""
-    local = cluster_address() is None
+    local = not is_on_cluster()
     if local and settings.nnodes > 1:
         raise UserError(
             f"trainer.nnodes is {settings.nnodes}, but RAY_ADDRESS is not set, so there is only this machine.\n"

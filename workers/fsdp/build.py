@@ -12,7 +12,8 @@ from workers.model.head import value_head
 from workers.model.loading import compile_layers, fingerprint, open_classifier, open_critic, open_model
 from workers.model.lora import Adapters
 from workers.model.policy_head import PolicyHead
-from workers.roles.hosted import Roles
+from workers.model.teacher_head import TeacherHead
+from workers.roles.hosted import Roles, Teacher
 
 
 def build_policy(
@@ -42,6 +43,25 @@ def build_critic(roles: Roles, settings: CriticSettings, device: torch.device) -
     if _compiles(roles, architecture, device):
         compile_layers(model)
     return ShardedModel(TokenScorer(model, value_head, architecture.packs), settings.fsdp, device, adapters, origin)
+
+
+def build_teacher(
+    roles: Roles, teacher: Teacher, device: torch.device, chunk_logits: int, student_width: int
+) -> ShardedModel:
+    model = open_model(teacher.model, teacher.path_key).requires_grad_(False)
+    # It is inspected on the CPU, before it is sharded.
+    architecture = inspect_architecture(model, roles.longest_sequence, roles.policy.model.fp32_output_layer)
+    if _compiles(roles, architecture, device):
+        compile_layers(model)
+    head = TeacherHead(
+        transform=architecture.logits,
+        chunk_logits=chunk_logits,
+        top_k=teacher.top_k,
+        student_width=student_width,
+        student_stop_ids=teacher.student_stop_ids,
+        own_stop_ids=teacher.own_stop_ids,
+    )
+    return ShardedModel(TokenScorer(model, head, architecture.packs), teacher.fsdp, device)
 
 
 def build_reward_model(settings: RewardModelSettings, device: torch.device) -> ShardedModel:

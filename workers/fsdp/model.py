@@ -94,12 +94,19 @@ class ShardedModel:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         self._recomputed_layers = count
 
-    @torch.no_grad()
     def score(self, batch: Batch, token_budget: int) -> Tensor:
         """Returns the scorer's first output on the CPU: [response tokens], or [rows] for a classifier."""
-        parts = [self._forward(batch.select(rows))[0] for rows in self._micro_batches(batch, token_budget)]
+        return self.outputs(batch, token_budget, count=1)[0]
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch, token_budget: int, count: int) -> tuple[Tensor, ...]:
+        """Returns the scorer's first `count` outputs on the CPU."""
+        parts = [
+            [output.cpu() for output in self._forward(batch.select(rows))[:count]]
+            for rows in self._micro_batches(batch, token_budget)
+        ]
         self._reshard()
-        return torch.cat(parts).cpu()
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def forward_backward(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
         """Computes the objective in micro-batches, and returns this rank's share of the metrics.
@@ -224,7 +231,9 @@ class ShardedModel:
         if len(micro_batch):
             return tuple(self._root(micro_batch, self.device))
         # A rank that has run out of rows still takes part in the collectives. Its gradient is zero.
-        return tuple(output[:0] for output in self._root(Batch.from_rows([[0, 0]], [[0]], [0]), self.device))
+        columns = {name: column.new_zeros(1, *column.shape[1:]) for name, column in micro_batch.columns.items()}
+        stand_in = Batch.from_rows([[0, 0]], [[0]], [0]).with_columns(**columns)
+        return tuple(output[:0] for output in self._root(stand_in, self.device))
 
     def _reset_fsdp(self) -> None:
         """Makes FSDP forget earlier passes and free the gathered weights. The gradient stays."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from rlcore.batching.batch import Batch, spans
+from rlcore.batching.batch import EXTRA_LABELS, Batch, spans
 from rlcore.batching.packing import pack
 from rlcore.batching.partition import split_by_budget, split_padded
 from rlcore.errors import UserError
@@ -18,7 +18,8 @@ from workers.model.attention import route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
 
-# Takes the output layer, its input [tokens, hidden] and the next tokens [tokens]. Returns outputs, each [tokens].
+# Takes the output layer, its input [tokens, hidden] and the next tokens [tokens]. Returns outputs, each [tokens]
+# or [tokens, k]. The policy's head also takes further labels for each token, as [tokens, 1 + k].
 Head = Callable[[nn.Linear, Tensor, Tensor], tuple[Tensor, ...]]
 
 
@@ -51,9 +52,12 @@ class TokenScorer(nn.Module):
             _check_padding_is_exact(self.model, batch)
             token_ids, predictors, labels = _pad(batch)
         self.last_pass_tokens = token_ids.numel()
-        token_ids, predictors, labels, pair_of_token = (
-            tensor.to(device) for tensor in (token_ids, *_unique_pairs(predictors, labels))
-        )
+        if EXTRA_LABELS in batch.columns:  # tokens with the same predictor and label may differ in these
+            labels = torch.cat([labels[:, None], batch.columns[EXTRA_LABELS].long()], dim=1)
+            pairs = (predictors, labels, torch.arange(len(labels)))
+        else:
+            pairs = _unique_pairs(predictors, labels)
+        token_ids, predictors, labels, pair_of_token = (tensor.to(device) for tensor in (token_ids, *pairs))
         hidden, _ = run_body(self.model, token_ids, use_cache=False, **attention_arguments)
         outputs = self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels)
         return tuple(output.index_select(0, pair_of_token) for output in outputs)
@@ -91,8 +95,7 @@ def _pad(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     token_ids = pad_sequence([row[:-1] for row in rows], batch_first=True)
     row_starts = torch.arange(len(batch)) * token_ids.shape[1]
     predictors = spans(row_starts + batch.prompt_lengths - 1, batch.response_lengths)
-    labels = batch.token_ids[spans(batch.offsets[:-1] + batch.prompt_lengths, batch.response_lengths)]
-    return token_ids, predictors, labels
+    return token_ids, predictors, batch.response_ids
 
 
 def _check_padding_is_exact(model: PreTrainedModel, batch: Batch) -> None:

@@ -13,8 +13,8 @@ from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.lora import add_empty_adapters
 
 
-def empty_policy(settings: WeightsSettings) -> PreTrainedModel:
-    model = _build(AutoModelForCausalLM, settings, "actor_rollout_ref.model.path")
+def empty_policy(settings: WeightsSettings, key: str = "actor_rollout_ref.model.path") -> PreTrainedModel:
+    model = _build(AutoModelForCausalLM, settings, key)
     if settings.uses_lora:
         add_empty_adapters(model, settings)
     return model

@@ -25,13 +25,13 @@ from rlcore.pretrained import open_config
 from rlcore.settings.schema.roles import WeightsSettings
 
 
-def open_model(settings: WeightsSettings) -> PreTrainedModel:
+def open_model(settings: WeightsSettings, key: str = "actor_rollout_ref.model.path") -> PreTrainedModel:
     """Loads a causal language model on the CPU, in eval mode, which turns every kind of dropout off.
 
     Its weights keep the type they are stored in, so they stay mapped from the files: the workers of a node
     share one copy, and each converts only what it keeps.
     """
-    return _open(AutoModelForCausalLM, settings, "actor_rollout_ref.model.path", "causal language model")[0]
+    return _open(AutoModelForCausalLM, settings, key, "causal language model")[0]
 
 
 def open_classifier(settings: WeightsSettings) -> PreTrainedModel:

@@ -19,7 +19,8 @@ CPU_BLOCK_LOGITS = 2**19
 class _Softmax:
     """The forward and backward pass from the output layer's result to log-probs and entropy.
 
-    `raw` is that result, [tokens, vocabulary]. All other tensors are [tokens, 1].
+    `raw` is that result, [tokens, vocabulary]. `labels`, their log-probs and the gradient of those are [tokens, k].
+    All other tensors are [tokens, 1].
     """
 
     transform: LogitTransform
@@ -47,9 +48,11 @@ class _Softmax:
         """Overwrites `raw` with its gradient, given the gradients of the log-probs and of the entropy."""
         logits = self.transform(raw)
         logprobs = self._scaled(logits) - log_total
-        coefficient = logprobs_grad if entropy_grad is None else logprobs_grad + entropy_grad * (logprobs + entropy)
+        coefficient = logprobs_grad.sum(1, keepdim=True)
+        if entropy_grad is not None:
+            coefficient = coefficient + entropy_grad * (logprobs + entropy)
         gradient = logprobs.exp_().mul_(-coefficient)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and labels.shape[1] == 1:
             # A scatter would split the fused kernel in two, with float32 logits stored in between.
             gradient += torch.where(torch.arange(raw.shape[1], device=raw.device) == labels, logprobs_grad, 0)
         else:
@@ -72,12 +75,16 @@ class PolicyHead:
         self._forward = torch.compile(softmax.forward, dynamic=True) if compiled else softmax.forward
         self._backward = torch.compile(softmax.backward, dynamic=True) if compiled else softmax.backward
 
-    def __call__(self, layer: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and entropy, each [tokens]."""
+    def __call__(self, layer: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and entropy, each [tokens].
+
+        If `labels` is [tokens, 1 + k], a third output has the log-probs of the further labels: [tokens, k].
+        """
+        labels = labels[:, None] if labels.dim() == 1 else labels
 
         def score(hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             raw = self._transform.project(layer, hidden)
-            return _Score.apply(raw, labels[:, None], self._forward, self._backward)
+            return _Score.apply(raw, labels, self._forward, self._backward)
 
         chunk_tokens = max(self._chunk_logits // layer.out_features, 1)
         # The backward pass begins with the last chunk, so that one is kept and the others are recomputed. Putting
@@ -87,9 +94,9 @@ class PolicyHead:
         *earlier_chunks, last_chunk = zip(hidden.tensor_split(bounds), labels.tensor_split(bounds), strict=True)
         results = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier_chunks]
         results.append(score(*last_chunk))
-        logprobs = torch.cat([chunk_logprobs[:, 0] for chunk_logprobs, _ in results])
+        logprobs = torch.cat([chunk_logprobs for chunk_logprobs, _ in results])
         entropy = torch.cat([chunk_entropy[:, 0] for _, chunk_entropy in results])
-        return logprobs, entropy
+        return (logprobs[:, 0], entropy) if labels.shape[1] == 1 else (logprobs[:, 0], entropy, logprobs[:, 1:])
 
 
 class _Score(torch.autograd.Function):
@@ -97,7 +104,7 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, raw: Tensor, labels: Tensor, forward: Any, backward: Any) -> tuple[Tensor, Tensor]:
-        """From `raw` [tokens, vocabulary] and `labels` [tokens, 1] to log-probs and entropy, each [tokens, 1]."""
+        """From `raw` [tokens, vocabulary] and `labels` [tokens, k] to log-probs [tokens, k] and entropy [tokens, 1]."""
         blocks = [forward(*block) for block in _blocks(raw, [labels])]
         logprobs, entropy, log_total = map(torch.cat, zip(*blocks, strict=True))
         ctx.save_for_backward(raw, labels, entropy, log_total)
@@ -110,7 +117,7 @@ class _Score(torch.autograd.Function):
         ctx: Any, logprobs_grad: Tensor | None, entropy_grad: Tensor | None
     ) -> tuple[Tensor, None, None, None]:
         raw, labels, entropy, log_total = ctx.saved_tensors
-        gradients = [torch.zeros_like(entropy) if logprobs_grad is None else logprobs_grad]
+        gradients = [entropy.new_zeros(labels.shape) if logprobs_grad is None else logprobs_grad]
         if entropy_grad is not None:
             gradients.append(entropy_grad)
         for block in _blocks(raw, [labels, entropy, log_total, *gradients]):
@@ -119,6 +126,6 @@ class _Score(torch.autograd.Function):
 
 
 def _blocks(raw: Tensor, columns: Iterable[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-    """Splits `raw` [tokens, vocabulary] and `columns` [tokens, 1] into blocks of rows. A GPU gets a single block."""
+    """Splits `raw` [tokens, vocabulary] and `columns` [tokens, any] into blocks of rows. A GPU gets a single block."""
     rows = max(CPU_BLOCK_LOGITS // raw.shape[1] if raw.is_cpu else len(raw), 1)
     return zip(*(tensor.detach().split(rows) for tensor in (raw, *columns)), strict=True)

@@ -18,7 +18,7 @@ class CallGroup:
 
 @dataclass(eq=False)
 class Call:
-    """One call of the reward. It has one response, or under the `batch` manager all of a step's."""
+    """One call of the reward. It has one response, a prompt's for TRL's form, or a step's under the `batch` manager."""
 
     number: int  # in order of arrival
     responses: list[Response]

@@ -5,10 +5,10 @@ import logging
 import time
 from collections import OrderedDict
 from itertools import count
-from multiprocessing.connection import Connection
 
 from rlcore.errors import UserError
 from rlcore.rewards.grades import SERVICE_UNAVAILABLE, RewardUnresponsive, failed
+from rlcore.rewards.scorer import RewardNeeds
 from rlcore.types import Grade, Response
 from workers.reward.calls import Call, CallGroup
 from workers.reward.handle import LOAD_SECONDS, ProcessHandle
@@ -27,7 +27,7 @@ _SPLIT_FACTOR = 8
 class Dispatcher:
     """Every method but the constructor runs on one event loop, the one on which `run` does."""
 
-    def __init__(self, spec: RewardSpec, output: Connection) -> None:
+    def __init__(self, spec: RewardSpec, output: int) -> None:
         self._spec = spec
         self._output = output
         self._process_count = spec.process_count
@@ -41,7 +41,7 @@ class Dispatcher:
         self._progress = Progress()
         self._tasks = asyncio.TaskGroup()
         self._first_load_over = asyncio.Event()
-        self._used_columns: set[str] = set()
+        self._needs = RewardNeeds()
         self._load_error: str | None = None
         self._next_load_at = 0.0
 
@@ -58,12 +58,12 @@ class Dispatcher:
             for process in self._processes:
                 process.kill()
 
-    async def wait_until_loaded(self) -> set[str]:
-        """Returns the columns that the reward takes. Raises UserError if any process could not load it."""
+    async def wait_until_loaded(self) -> RewardNeeds:
+        """Returns what the reward takes. Raises UserError if any process could not load it."""
         await self._first_load_over.wait()
         if self._load_error:
             raise UserError(self._load_error)
-        return self._used_columns
+        return self._needs
 
     def open_group(self, group: CallGroup) -> None:
         if not self._open_groups:
@@ -110,7 +110,7 @@ class Dispatcher:
 
     def _start(self, call: Call, process: ProcessHandle) -> None:
         try:
-            process.send(call, self._used_columns)
+            process.send(call, self._needs)
         except Exception as error:  # pickling runs the objects' own code
             self._fail(call, f"its row could not be sent to a reward process: {error}")
         else:
@@ -126,8 +126,8 @@ class Dispatcher:
         load_error = None
         async for message in process.messages():
             match message:
-                case Loaded(used_columns):
-                    self._on_loaded(process, used_columns)
+                case Loaded(needs):
+                    self._on_loaded(process, needs)
                 case LoadFailed(error):
                     load_error = error
                     process.kill()
@@ -148,9 +148,9 @@ class Dispatcher:
             self._on_load_failed(load_error or self._describe_silent_load_failure(process))
         self._dispatch()
 
-    def _on_loaded(self, process: ProcessHandle, used_columns: set[str]) -> None:
+    def _on_loaded(self, process: ProcessHandle, needs: RewardNeeds) -> None:
         process.is_loaded = True
-        self._used_columns = used_columns
+        self._needs = needs
         if all(each.is_loaded for each in self._processes):
             self._first_load_over.set()
 
@@ -198,7 +198,9 @@ class Dispatcher:
 
     def _on_graded(self, call: Call, grades: list[Grade]) -> None:
         error = grades[0].error
-        if len(grades) == 1 and error and error.startswith(SERVICE_UNAVAILABLE):
+        is_whole_step = self._spec.settings.reward_manager.name == "batch" and len(grades) > 1
+        if not is_whole_step and all((grade.error or "").startswith(SERVICE_UNAVAILABLE) for grade in grades):
+            assert error
             self._on_no_answer(call, error)
         else:
             self._outage.record_answer(call, succeeded=error is None)

@@ -1,27 +1,39 @@
 """The driver's end of one reward process."""
 
 import asyncio
-import multiprocessing
+import os
 import socket
+import subprocess
+import sys
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
 from typing import Any
 
-from workers.reward import process
+from rlcore.rewards.scorer import RewardNeeds
 from workers.reward.calls import Call
 from workers.reward.messages import GradeRequest, RewardSpec, ThreadStatus, encode, receive_async
 
 LOAD_SECONDS = 600
 _WATCH_SECONDS = 0.1
+# A fork would copy Ray's threads in mid-flight, and multiprocessing's spawn would run the user's script again.
+_PROGRAM = """
+import sys
+sys.path[:] = sys.argv[3:]
+descriptors = map(int, sys.argv[1:3])
+del sys.argv[1:]
+from workers.reward.process import main
+main(*descriptors)
+"""
 
 
 class ProcessHandle:
     """Starts a reward process, talks to it, and kills it if its main thread is stuck."""
 
-    def __init__(self, spec: RewardSpec, output: Connection) -> None:
+    def __init__(self, spec: RewardSpec, output: int) -> None:
+        """All that the process and its children print goes to the file descriptor `output`."""
+        self._spec = spec
         self.calls: dict[int, Call] = {}
         self.is_loaded = False
         self.is_ready = False
@@ -30,22 +42,34 @@ class ProcessHandle:
         self.last_running_call: int | None = None  # the call that had the main thread when the process ended
         self.exit_code: int | None = None
         self._is_killed = False
-        self._status = ThreadStatus(stuck_at=time.monotonic() + LOAD_SECONDS)
         self._socket, theirs = socket.socketpair()
-        spawn = multiprocessing.get_context("spawn")  # a fork would copy Ray's threads in mid-flight
-        self._process = spawn.Process(target=process.main, args=(spec, theirs, self._status, output), daemon=True)
-        with theirs:
-            self._process.start()
+        with theirs, open(os.memfd_create("reward-status"), "r+b") as status:
+            self._status = ThreadStatus(status.fileno())
+            self._status.write(None, stuck_at=time.monotonic() + LOAD_SECONDS)
+            descriptors = [theirs.fileno(), status.fileno()]
+            import_path = [entry for entry in sys.path if type(entry) is str]  # the spec brings the user's folders
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _PROGRAM, *map(str, descriptors), *import_path],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
 
     def has_room_for(self, call: Call) -> bool:
         if not self.is_ready or self.is_retiring or self._is_killed:
             return False
         return all(len(self.calls) < each.max_calls_in_process for each in (call, *self.calls.values()))
 
-    def send(self, call: Call, columns: Collection[str]) -> None:
-        """Of each row's columns, only `columns` are sent."""
+    def send(self, call: Call, needs: RewardNeeds) -> None:
+        """Sends only the columns and details that the reward takes."""
         responses = [
-            replace(response, columns={name: response.columns.get(name) for name in columns})
+            replace(
+                response,
+                columns={name: response.columns.get(name) for name in needs.columns},
+                details=response.details if needs.details else None,
+            )
             for response in call.responses
         ]
         self._writer.write(encode(GradeRequest(call.number, responses)))
@@ -55,6 +79,7 @@ class ProcessHandle:
     async def messages(self) -> AsyncIterator[Any]:
         """Yields the process's messages until it has ended."""
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._writer.write(encode(self._spec))
         watching = asyncio.create_task(self._watch())
         try:
             with suppress(EOFError, ConnectionError):
@@ -72,16 +97,16 @@ class ProcessHandle:
         self._is_killed = True
         self.last_running_call, _ = self._status.read()
         self._process.kill()
-        self._process.join()
-        self.exit_code = self._process.exitcode
-        self._process.close()  # this closes the pipe that the process's watcher reads, which then kills the children
+        self.exit_code = self._process.wait()
+        assert self._process.stdin
+        self._process.stdin.close()  # the process's watcher reads this pipe, and then kills the children
         with suppress(OSError):  # the socket is closed already if the connection was reset
             self._socket.shutdown(socket.SHUT_RD)  # a child that has left the process group may hold the other end
 
     async def _watch(self) -> None:
         while not self._is_killed:
             _, stuck_at = self._status.read()
-            if not self._process.is_alive():
+            if self._process.poll() is not None:
                 self.kill()
             elif time.monotonic() > stuck_at:
                 self.was_stuck = True

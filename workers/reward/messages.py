@@ -1,15 +1,18 @@
 """What the driver and a reward process say to each other, over a socket and through shared memory."""
 
 import asyncio
+import mmap
 import os
 import pickle
 import socket
 import struct
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
+import cloudpickle
+
+from rlcore.rewards.scorer import RewardNeeds
 from rlcore.sandbox import open_sandbox
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
@@ -21,13 +24,15 @@ _NO_CALL = -1
 
 @dataclass(frozen=True)
 class RewardSpec:
-    """All that a process needs to load the reward."""
+    """The driver's first message: all that a process needs to load the reward."""
 
     custom: CustomRewardSettings
     settings: RewardSettings
     plugins: Sequence[str]
     columns: Collection[str]
     preload: Sequence[str]  # modules to import before any deadline runs
+    import_path: list[str]  # the driver's `sys.path`
+    pickled_functions: bytes | None  # if a Python caller gave the reward
 
     @property
     def process_count(self) -> int:
@@ -43,7 +48,7 @@ class RewardSpec:
 
 @dataclass(frozen=True)
 class GradeRequest:
-    """The driver's only message. It is sent once for each `Ready`."""
+    """The driver sends one for each `Ready`."""
 
     call: int
     responses: list[Response]
@@ -51,7 +56,7 @@ class GradeRequest:
 
 @dataclass(frozen=True)
 class Loaded:
-    used_columns: set[str]
+    needs: RewardNeeds
 
 
 @dataclass(frozen=True)
@@ -83,22 +88,23 @@ class ThreadStatus:
     It is in shared memory, since a process that is stuck or dead sends no message.
     """
 
-    def __init__(self, stuck_at: float) -> None:
-        self._memory = RawArray("b", _STATUS.size)
-        self.write(None, stuck_at)
+    def __init__(self, descriptor: int) -> None:
+        """`descriptor` is that of a file which both processes have open."""
+        os.ftruncate(descriptor, _STATUS.size)
+        self._memory = mmap.mmap(descriptor, _STATUS.size)
 
     def write(self, call: int | None, stuck_at: float) -> None:
         """`stuck_at` is on the clock of `time.monotonic`, which all processes share."""
         # `pack_into` would clear the memory first, and the driver could read it in between.
-        memoryview(self._memory).cast("B")[:] = _STATUS.pack(_NO_CALL if call is None else call, stuck_at)
+        self._memory[:] = _STATUS.pack(_NO_CALL if call is None else call, stuck_at)
 
     def read(self) -> tuple[int | None, float]:
-        call, stuck_at = _STATUS.unpack(bytes(self._memory))
+        call, stuck_at = _STATUS.unpack(self._memory[:])
         return None if call == _NO_CALL else call, stuck_at
 
 
 def encode(message: object) -> bytes:
-    body = pickle.dumps(message)
+    body = cloudpickle.dumps(message)  # a row may hold an object whose class the calling script defines
     return _LENGTH.pack(len(body)) + body
 
 

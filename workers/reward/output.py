@@ -3,14 +3,13 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, BinaryIO
 
 MAX_LINE_BYTES = 64_000
 MAX_BYTES_AN_HOUR = 10_000_000
 
 
-def relay_output(printed: Connection, log: Callable[[str], Any]) -> None:
+def relay_output(printed: BinaryIO, log: Callable[[str], Any]) -> None:
     """Returns once every writer has closed the pipe. It reads on past the limits, so that no reward waits to print."""
     hour_began = time.monotonic()
     written = 0

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import math
-import multiprocessing
+import os
+import sys
 import threading
+import weakref
 from collections.abc import AsyncIterable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +15,11 @@ from typing import Any, Self
 
 from rlcore.rewards.built_in.graders import GRADERS, grader_name, slow_modules
 from rlcore.rewards.built_in.scores import score_of_failure
+from rlcore.rewards.scorer import RewardNeeds
 from rlcore.sandbox import open_sandbox
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.types import Grade, Response
+from rlcore.user_code.provided import is_provided, pickle_code
 from workers.reward.calls import CallGroup
 from workers.reward.dispatcher import Dispatcher
 from workers.reward.messages import RewardSpec
@@ -47,16 +51,12 @@ class RewardPool:
         `log` gets what the reward prints, and its tracebacks.
         """
         self.all_at_once = custom.path is not None and settings.reward_manager.name == "batch"
-        self.used_columns: set[str] = set()  # the columns that the reward takes, once `check` has run
+        self.needs = RewardNeeds()  # known once `check` has run
         self._settings = settings
         self._runs_code = any(GRADERS[name].runs_code for name in graders if name in GRADERS)
         self._always_runs_user_code = custom.path is not None or bool(plugins and settings.function_weights)
         self._part_names = {"acc", *settings.weights}
         self._has_dropped_parts = False
-
-        printed, self._output = multiprocessing.Pipe(duplex=False)
-        self._relay = threading.Thread(target=relay_output, args=(printed, log), daemon=True)
-        self._relay.start()
 
         spec = RewardSpec(
             custom=custom,
@@ -64,7 +64,13 @@ class RewardPool:
             plugins=list(plugins),
             columns=set(columns),
             preload=slow_modules(graders),
+            import_path=list(sys.path),
+            pickled_functions=pickle_code(custom.path) if custom.path and is_provided(custom.path) else None,
         )
+        printed, self._output = os.pipe()
+        self._relay = threading.Thread(target=relay_output, args=(os.fdopen(printed, "rb"), log), daemon=True)
+        self._relay.start()
+        self._close_output = weakref.finalize(self, os.close, self._output)  # it runs once, however often it is called
         self._dispatcher = Dispatcher(spec, self._output)
         self._loop = asyncio.new_event_loop()
         self._serving = self._loop.create_task(self._dispatcher.run())
@@ -75,10 +81,10 @@ class RewardPool:
         """Waits for the processes, and raises the reason why the reward does not load or has no sandbox, if any."""
         if self._runs_code:
             open_sandbox(self._settings.sandbox_fusion).check()
-        self.used_columns = asyncio.run_coroutine_threadsafe(self._dispatcher.wait_until_loaded(), self._loop).result()
+        self.needs = asyncio.run_coroutine_threadsafe(self._dispatcher.wait_until_loaded(), self._loop).result()
 
     async def grade(self, arrivals: AsyncIterable[tuple[int, Response]]) -> dict[int, Grade]:
-        """Grades each numbered response as it arrives. The `batch` manager gets them all at the end, in order.
+        """Grades each numbered response as it arrives. A reward that takes lists gets them all at the end, in order.
 
         Raises `RewardUnresponsive` if the reward answers no call. The pool can still be used after that.
         """
@@ -86,7 +92,7 @@ class RewardPool:
         self._loop.call_soon_threadsafe(self._dispatcher.open_group, group)
         grading: dict[int, asyncio.Task[list[Grade]]] = {}
         try:
-            if self.all_at_once:
+            if self.needs.groups:
                 responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
                 grades = await self._grade([*responses.values()], group) if responses else []
                 return dict(zip(responses, grades, strict=True))
@@ -134,5 +140,5 @@ class RewardPool:
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._serving.cancel)
         self._thread.join()
-        self._output.close()
+        self._close_output()
         self._relay.join(timeout=2)  # a process that left its group may still hold the pipe

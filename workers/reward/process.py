@@ -3,21 +3,23 @@
 import asyncio
 import importlib
 import io
-import multiprocessing
 import os
+import pickle
 import resource
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from contextvars import copy_context
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 from rlcore.errors import UserError
 from rlcore.rewards.scorer import Scorer
+from rlcore.user_code import describe
 from rlcore.user_code.hooks import register
+from rlcore.user_code.provided import providing
 from workers.reward.deadlines import CURRENT_DEADLINE, Deadline, DeadlineLoop
 from workers.reward.messages import (
     Graded,
@@ -36,22 +38,42 @@ _CHECK_SECONDS = 0.1
 _MOST_TIMEOUTS_A_BATCH = 30  # or a `batch` call that hangs on a large step would hold the run for a day
 
 
-def main(spec: RewardSpec, driver: socket.socket, status: ThreadStatus, output: Connection) -> None:
-    """Loads the reward and grades until the process is killed. All that it and its children print goes to `output`."""
+def main(socket_descriptor: int, status_descriptor: int) -> None:
+    """Loads the reward and grades until the process is killed."""
     _die_with_driver()
-    _redirect_output(output)
-    _restore_multiprocessing_defaults()
+    _set_up_output()
+    # A forked child that ran this process's event loop would take the driver's requests.
+    os.register_at_fork(after_in_child=lambda: asyncio.set_event_loop(asyncio.new_event_loop()))
+    driver = socket.socket(fileno=socket_descriptor)
     driver.setblocking(True)
+    driver.set_inheritable(False)
+    status = ThreadStatus(status_descriptor)
+    os.close(status_descriptor)
+    spec: RewardSpec = receive(driver)
+    sys.path[:] = spec.import_path
     register(os.getcwd())  # `python -m` puts it first on the path, where a math_verify.py would hide the package
     for module in spec.preload:
         importlib.import_module(module)
+    with ExitStack() as stack:
+        try:
+            if spec.pickled_functions:
+                stack.enter_context(providing({str(spec.custom.path): _unpickle(spec.pickled_functions)}))
+            server = _Server(spec, driver, status)
+        except UserError as error:
+            driver.sendall(encode(LoadFailed(str(error))))
+            return
+        _cap_memory(spec.settings.memory_limit_mb)
+        server.run()
+
+
+def _unpickle(functions: bytes) -> object:
     try:
-        server = _Server(spec, driver, status)
-    except UserError as error:
-        driver.sendall(encode(LoadFailed(str(error))))
-        return
-    _cap_memory(spec.settings.memory_limit_mb)
-    server.run()
+        return pickle.loads(functions)
+    except BaseException as error:  # it imports the modules that the functions use
+        raise UserError(
+            f"The reward does not load in a process of its own: {describe(error)}\n"
+            "Define it in the calling code, or in a module that can be imported."
+        ) from error
 
 
 class _Server:
@@ -76,7 +98,7 @@ class _Server:
         self._loop.run(self._serve())
 
     async def _serve(self) -> None:
-        self._send(Loaded(self._scorer.used_columns))
+        self._send(Loaded(self._scorer.needs))
         self._loop.add_reader(self._driver, self._start_call)
         self._should_ask = True
         while True:
@@ -123,28 +145,18 @@ def _die_with_driver() -> None:
     """Ends this process, and any that it started, once the driver is gone or has dropped it.
 
     The watcher is a process because a grader stuck in C code never lets another thread run. It reads a pipe
-    whose other end only the driver holds.
+    whose other end only the driver holds, and which this process got as its standard input.
     """
-    os.setsid()
-    driver = multiprocessing.parent_process()
-    assert driver is not None
-    subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=driver.sentinel)
+    subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"])
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
 
 
-def _redirect_output(output: Connection) -> None:
+def _set_up_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         # With line buffering, a process that is killed has lost nothing.
         stream.reconfigure(line_buffering=True, encoding="utf-8", errors="backslashreplace")
-        os.dup2(output.fileno(), stream.fileno())
-
-
-def _restore_multiprocessing_defaults() -> None:
-    """Lets the reward start processes as a script does: with the platform's start method, and not from a daemon."""
-    multiprocessing.set_start_method(None, force=True)
-    multiprocessing.current_process().daemon = False
-    # A forked child that ran this process's event loop would take the driver's requests.
-    os.register_at_fork(after_in_child=lambda: asyncio.set_event_loop(asyncio.new_event_loop()))
 
 
 def _cap_memory(limit_mb: int) -> None:

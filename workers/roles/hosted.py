@@ -5,7 +5,26 @@ from typing import Self
 
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import RewardModelSettings
-from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
+from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, RolloutSettings, WeightsSettings, WorkerSettings
+from rlcore.settings.verl_keys import TEACHERS
+
+
+@dataclass(frozen=True)
+class Teacher:
+    """A frozen model that the policy is distilled from."""
+
+    role: str  # its name among a worker's models, which is also that of its phase in a step
+    section: str  # of the settings
+    model: WeightsSettings
+    fsdp: FsdpSettings
+    top_k: int
+    # Both are empty unless it ends its answers with other tokens than the policy does.
+    student_stop_ids: tuple[int, ...] = ()
+    own_stop_ids: tuple[int, ...] = ()
+
+    @property
+    def path_key(self) -> str:
+        return f"{self.section}.model_path"
 
 
 @dataclass(frozen=True)
@@ -18,16 +37,38 @@ class Roles:
     critic: CriticSettings | None
     reward_model: RewardModelSettings | None
     seed: int
+    teachers: tuple[Teacher, ...] = ()
+    samples: bool = True  # false in supervised fine-tuning, where no worker has an engine
 
     @classmethod
     def of(cls, settings: Settings, longest_sequence: int) -> Self:
         """Picks the roles out of `settings`, whose paths must already be valid on a worker."""
         reward_model = settings.reward.reward_model
+        policy = settings.actor_rollout_ref
+        if settings.sft.enable:  # log-probs are at the sampling temperature, which must then be 1
+            policy = policy.model_copy(update={"rollout": RolloutSettings()})
         return cls(
-            policy=settings.actor_rollout_ref,
+            policy=policy,
             longest_sequence=longest_sequence,
             reference=settings.uses_reference,
             critic=settings.critic if settings.uses_critic else None,
-            reward_model=reward_model if reward_model.enable else None,
+            reward_model=reward_model if reward_model.enable and not settings.sft.enable else None,
             seed=settings.trainer.seed,
+            teachers=_teachers(settings) if settings.distills else (),
+            samples=not settings.sft.enable,
         )
+
+
+def _teachers(settings: Settings) -> tuple[Teacher, ...]:
+    teachers = settings.distillation.teachers
+    dtype = settings.actor_rollout_ref.actor.fsdp_config.dtype
+    return tuple(
+        Teacher(
+            role="teacher" if len(teachers) == 1 else f"teacher_{name}",
+            section=f"{TEACHERS}.{name}",
+            model=WeightsSettings(path=teacher.model_path, trust_remote_code=teacher.trust_remote_code),
+            fsdp=FsdpSettings(dtype=dtype, param_offload=teacher.param_offload),
+            top_k=settings.distillation.distillation_loss.topk,
+        )
+        for name, teacher in teachers.items()
+    )

@@ -1,14 +1,15 @@
 """The sharded models that a worker hosts, by name. They take turns with the device's memory."""
 
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from rlcore.batching.batch import Batch
 from workers.cluster.dispatch import by_tokens, concatenate, dispatch
-from workers.fsdp.build import build_critic, build_policy, build_reward_model
+from workers.fsdp.build import build_critic, build_policy, build_reward_model, build_teacher
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
 from workers.memory.budget import TokenBudget
@@ -25,6 +26,10 @@ SCORING_PHASES: dict[ModelName, str] = {
     "reference": "ref",
     "critic": "values",
 }
+
+
+def _concatenate_each(results: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+    return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Models:
         self.sharded: dict[str, ShardedModel] = {}
         layout = device.plan.layout
         # Each model is sharded before the next is loaded, so host memory holds one full model at a time.
-        for name in SCORING_PHASES:
+        for name in (*SCORING_PHASES, *(teacher.role for teacher in device.roles.teachers)):
             if name in device.needs.models:
                 self.sharded[name] = self._load(name)
                 self.sharded[name].place(
@@ -62,16 +67,19 @@ class Models:
         The actor and the reference give each response token's log-prob, and the critic the value of the state before
         it: [response tokens]. The reward model gives a score for each row: [rows].
         """
-        phase = SCORING_PHASES[name]
-        scoring = self._device.needs.scoring[phase]
-        budget = self._device.plan.scoring_budgets[phase]
-        # If the user set no token budget for this pass, it shrinks whenever the update's budget does.
-        if scoring.token_budget is None and scoring.follows in self.trained:
-            budget = min(budget, self.trained[scoring.follows].budget.size.token_budget)
-        model = self.activate(scoring.role, phase)
+        model, budget = self._begin_scoring(SCORING_PHASES[name])
         # With LoRA, the reference is the actor without its adapters.
         with model.adapters.off() if name == "reference" and model.adapters else nullcontext():
             return model.score(batch, budget)
+
+    @dispatch(split=by_tokens, join=_concatenate_each)
+    def score_as_teacher(self, batch: Batch, role: str, with_top_k: bool) -> tuple[Tensor, ...]:
+        """Returns the outputs of `TeacherHead`: all three, or without `with_top_k` only the first."""
+        model, budget = self._begin_scoring(role)
+        # An output layer may be padded beyond the vocabulary, and the student's further than the teacher's.
+        width = self._device.needs.models[role].memory.shape.vocabulary
+        batch = replace(batch, token_ids=batch.token_ids.clamp(max=width - 1))
+        return model.outputs(batch, budget, count=3 if with_top_k else 1)
 
     def activate(self, name: str, phase: str) -> ShardedModel:
         """Starts `phase`: offloads the other models, onloads this one, and returns it."""
@@ -88,7 +96,16 @@ class Models:
             if name != active:
                 state.optimizer.offload()
 
-    def _load(self, name: ModelName) -> ShardedModel:
+    def _begin_scoring(self, phase: str) -> tuple[ShardedModel, int]:
+        """Starts a phase with no gradient. Returns its model, and the tokens of a micro-batch."""
+        scoring = self._device.needs.scoring[phase]
+        budget = self._device.plan.scoring_budgets[phase]
+        # If the user set no token budget for this pass, it shrinks whenever the update's budget does.
+        if scoring.token_budget is None and scoring.follows in self.trained:
+            budget = min(budget, self.trained[scoring.follows].budget.size.token_budget)
+        return self.activate(scoring.role, phase), budget
+
+    def _load(self, name: str) -> ShardedModel:
         roles = self._device.roles
         device = self._device.context.device
         if name == "reward_model":
@@ -98,4 +115,7 @@ class Models:
             assert roles.critic
             return build_critic(roles, roles.critic, device)
         chunk = chunk_logits(self._device.needs.hardware)
+        for teacher in roles.teachers:
+            if name == teacher.role:
+                return build_teacher(roles, teacher, device, chunk, self._device.needs.policy.vocabulary)
         return build_policy(roles, self.architecture, device, chunk, trainable=name == "actor")

@@ -14,7 +14,7 @@ from rlcore.checkpoint import Checkpoint, StoredFile
 from rlcore.roofline import ModelCost, Rates
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Metrics
-from workers.cluster.dispatch import add_up, by_tokens, dispatch, merge
+from workers.cluster.dispatch import add_up, by_tokens, dispatch, largest, merge
 from workers.fsdp.checkpointing import Checkpointing
 from workers.fsdp.export import export
 from workers.fsdp.model import PassOutOfMemory
@@ -116,6 +116,13 @@ class Trainer:
         model.recompute_layers(trained.budget.size.recomputed_layers)
         return trained.budget.size
 
+    @dispatch(join=largest)
+    def end_step(self, step: int) -> Metrics:
+        """Returns the step's peak memory, on a worker that has no weight sync to do so."""
+        self._device.peaks.enter(None)
+        self._device.seed(step)
+        return self._device.peaks.take()
+
     @dispatch()
     def costs(self) -> tuple[Rates, dict[TrainedRole, ModelCost]]:
         """Returns the device's measured speed and each trained model's cost, for the roofline metrics."""
@@ -157,7 +164,9 @@ class Trainer:
         engine_dtype = str(compute_type(self._device.roles.policy.rollout.dtype, self._torch_device)).removeprefix(
             "torch."
         )
-        dtypes = f"training in {actor_dtype} and sampling in {engine_dtype}"
+        dtypes = f"training in {actor_dtype}"
+        if self._device.roles.samples:
+            dtypes += f" and sampling in {engine_dtype}"
         if self._device.roles.policy.actor.fsdp_config.dtype != actor_dtype:
             dtypes += ", since this device has no native bfloat16"
         choices = [("Precision", dtypes)]

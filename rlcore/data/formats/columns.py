@@ -21,6 +21,7 @@ class Columns:
     prompt: str  # in a CSV file, the header is the line that has this name
     answer: str = "ground_truth"  # in a CSV file, its cells may hold lists
     others: tuple[str, ...] = ()
+    header_names: tuple[str, ...] = ()  # further names that mark the header
 
 
 def name_key(name: str) -> str:

@@ -34,7 +34,7 @@ def read_csv(file: str, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     with open(file, encoding="utf-8-sig") as stream:  # line ends inside cells become \n too
         opening = list(islice(stream, MAX_LINES_ABOVE_HEADER + 1))
-        start = _header_position(opening, columns.prompt)
+        start = _header_position(opening, (columns.prompt, *columns.header_names))
         if start is None:
             return
         dialect = _dialect(file, opening[start])
@@ -52,12 +52,12 @@ def read_csv(file: str, columns: Columns) -> Iterator[tuple[int, dict[str, Any]]
             yield line.number, _record(file, line, names, columns)
 
 
-def _header_position(opening: list[str], prompt_column: str) -> int | None:
+def _header_position(opening: list[str], prompt_columns: Iterable[str]) -> int | None:
     """The header is the line that names the prompts' column. If none does, the first line's names are reported."""
     filled = [position for position, text in enumerate(opening) if text.strip(f"{_SEPARATORS} \n")]
     for position in filled:
         names = [name_key(name.strip(' "\n')) for name in _ANY_SEPARATOR.split(opening[position])]
-        if name_key(prompt_column) in names:
+        if any(name_key(column) in names for column in prompt_columns):
             return position
     return next((position for position in filled if not opening[position].startswith("sep=")), None)
 

@@ -12,11 +12,13 @@ import pyarrow.parquet as pq
 
 from rlcore.data.built_in import arithmetic, products
 from rlcore.data.errors import DataError, Place, brief
-from rlcore.data.formats import latex
+from rlcore.data.formats import hub, latex
 from rlcore.data.formats.columns import Columns, require_distinct, standard_names
 from rlcore.data.formats.csv_files import read_csv
 from rlcore.data.formats.nesting import MAX_DEPTH, too_deep, type_is_too_deep, value_is_too_deep
+from rlcore.data.formats.objects import records_of
 from rlcore.errors import first_line
+from rlcore.user_code.provided import is_provided, provided
 
 _GENERATORS: dict[str, Callable[[], dict[str, Any]]] = {
     "arithmetic": arithmetic.make_splits,
@@ -29,8 +31,8 @@ Numbered = Iterator[tuple[int | None, Any]]  # each record, after its line if it
 
 
 def read_records(file: str, columns: Columns) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """`file` is a path, or one of `BUILT_IN`. Rows with nothing in them are passed over."""
-    reader = _built_in if file in BUILT_IN else READERS.get(Path(file).suffix.lower(), _parquet)
+    """`file` is a result of `find_files`. Rows with nothing in them are passed over."""
+    reader = _reader_of(file)
     own_names: tuple[str, ...] = ()
     names = own_names
     try:
@@ -49,6 +51,26 @@ def read_records(file: str, columns: Columns) -> Iterator[tuple[Place, dict[str,
         raise DataError(f"{file} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except OSError as error:
         raise DataError(f"Cannot read {file}: {first_line(error)}") from error
+
+
+def default_source(file: str) -> str:
+    """The data source of the rows that name none: a file's name, or a hub data set's."""
+    if file.startswith(hub.SCHEME):
+        return file.removeprefix(hub.SCHEME).partition(":")[0]
+    return Path(file).stem
+
+
+def _reader_of(file: str) -> Callable[[str, Columns], Numbered]:
+    if file in BUILT_IN:
+        return _built_in
+    if is_provided(file) or file.startswith(hub.SCHEME) or hub.is_saved_dataset(Path(file)):
+        return _in_memory
+    return READERS.get(Path(file).suffix.lower(), _parquet)
+
+
+def _in_memory(location: str, _: Columns) -> Numbered:
+    data = provided(location) if is_provided(location) else hub.open_dataset(location)
+    return ((None, record) for record in records_of(data, location))
 
 
 def _built_in(name: str, _: Columns) -> Numbered:

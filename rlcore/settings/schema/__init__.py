@@ -7,10 +7,12 @@ from rlcore.seeds import derive_seed
 from rlcore.settings.kinds import Section
 from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
 from rlcore.settings.schema.data import DataSettings
+from rlcore.settings.schema.distillation import DistillationSettings
 from rlcore.settings.schema.health import HealthSettings
 from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
+from rlcore.settings.schema.sft import SftSettings
 from rlcore.settings.schema.trainer import TrainerSettings
 
 
@@ -21,6 +23,8 @@ class Settings(Section):
     algorithm: AlgorithmSettings = AlgorithmSettings()
     custom_reward_function: CustomRewardSettings = CustomRewardSettings()
     reward: RewardSettings = RewardSettings()
+    distillation: DistillationSettings = DistillationSettings()
+    sft: SftSettings = SftSettings()
     pipeline: PipelineSettings = PipelineSettings()
     health: HealthSettings = HealthSettings()
     trainer: TrainerSettings = TrainerSettings()
@@ -38,6 +42,8 @@ class Settings(Section):
     @property
     def longest_sequence(self) -> int:
         """The most tokens that a prompt and its response have together."""
+        if self.sft.enable:
+            return self.sft.max_length
         return self.actor_rollout_ref.rollout.fit_sequence(self.data.max_prompt_length + self.longest_response)
 
     @property
@@ -58,13 +64,28 @@ class Settings(Section):
         return self.trainer.seed if self.data.seed is None else self.data.seed
 
     @property
+    def trains_on_samples(self) -> bool:
+        """Whether the run trains on what the model generates."""
+        return not (self.trainer.val_only or self.sft.enable)
+
+    @property
+    def distills(self) -> bool:
+        return self.distillation.enabled and self.trains_on_samples
+
+    @property
+    def uses_advantages(self) -> bool:
+        """Whether the loss depends on rewards. It does not in supervised fine-tuning, or in distillation alone."""
+        distills_alone = self.distillation.enabled and not self.distillation.distillation_loss.use_task_rewards
+        return not (self.sft.enable or distills_alone)
+
+    @property
     def pipelined(self) -> bool:
-        return not (self.actor_rollout_ref.hybrid_engine or self.trainer.val_only)
+        return self.trains_on_samples and not self.actor_rollout_ref.hybrid_engine
 
     @property
     def streams(self) -> bool:
         """Whether samples may be generated ahead of their step."""
-        return self.pipelined or (self.pipeline.partial_rollouts and not self.trainer.val_only)
+        return self.pipelined or (self.pipeline.partial_rollouts and self.trains_on_samples)
 
     @property
     def lags(self) -> bool:
@@ -77,11 +98,12 @@ class Settings(Section):
 
     @property
     def uses_critic(self) -> bool:
-        return self.algorithm.adv_estimator == "gae"
+        return self.uses_advantages and self.algorithm.adv_estimator == "gae"
 
     @property
     def uses_reference(self) -> bool:
-        return self.actor_rollout_ref.actor.has_kl_loss or self.algorithm.use_kl_in_reward
+        has_kl_term = self.actor_rollout_ref.actor.has_kl_loss or self.algorithm.use_kl_in_reward
+        return self.uses_advantages and has_kl_term
 
     @property
     def critic_like_actor(self) -> CriticSettings:

@@ -7,7 +7,7 @@ from rlcore.settings.kinds import Count, CountOrAll, Paths, Section
 
 class DataSettings(Section):
     train_files: Paths = []
-    """The training data: a file, a folder or a glob, or a list of them. Parquet, JSONL, JSON or CSV."""
+    """The training data: a file, a folder, a glob or a [hub data set](data.md#hub-data-sets), or a list of them."""
     val_files: Paths = []
     """The validation data, in the same forms as `train_files`. With none, the run does not validate."""
     train_max_samples: CountOrAll = -1

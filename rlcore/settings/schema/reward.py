@@ -1,6 +1,8 @@
 """Settings under `reward` and `custom_reward_function`."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from rlcore.settings.kinds import ComputeType, Count, NonNegative, Positive, Section
 
@@ -8,10 +10,14 @@ from rlcore.settings.kinds import ComputeType, Count, NonNegative, Positive, Sec
 class CustomRewardSettings(Section):
     path: str | None = None
     """A Python file, or `pkg://MODULE`, whose function scores every row. Unset: the built-in rewards."""
-    name: str = "compute_score"
-    """The name of the reward function in that file or module."""
+    name: str | Annotated[list[str], Field(min_length=1)] = "compute_score"
+    """The name of the reward function in that file or module, or a list of names whose results are added up."""
     reward_kwargs: dict[str, Any] = {}
     """Further keyword arguments for the reward function."""
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name] if isinstance(self.name, str) else self.name
 
 
 class RewardManagerSettings(Section):
@@ -84,6 +90,8 @@ class SandboxSettings(Section):
 class RewardSettings(Section):
     default: str | None = None
     """The [built-in reward](rewards.md#built-in), or a plugin's, for data sources that have none. Unset: refuse."""
+    required: bool = True
+    """Refuse a row that no reward can score. Off, as in distillation without task rewards: it stays unscored."""
     gsm8k_method: Literal["strict", "flexible"] = "strict"
     """GSM8K's answer is the number after the last `####`, or with `flexible` the last number."""
     weights: dict[str, float] = {}
@@ -114,4 +122,4 @@ class RewardSettings(Section):
     @property
     def needs_accuracy(self) -> bool:
         """Whether every data source needs a reward function. With a reward model alone, it does not."""
-        return not self.reward_model.enable or "accuracy" in self.weights
+        return self.required and (not self.reward_model.enable or "accuracy" in self.weights)

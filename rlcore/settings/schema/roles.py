@@ -28,7 +28,7 @@ from rlcore.types import SamplingParams
 
 class WeightsSettings(Section):
     path: str | None = None
-    """A folder that `from_pretrained` opens, or a name on the Hugging Face hub."""
+    """A folder that `from_pretrained` opens, a run folder, a checkpoint, or a name on the Hugging Face hub."""
     override_config: dict[str, Any] = {}
     """Entries of the model's `config.json` to change, such as `max_position_embeddings`."""
     trust_remote_code: bool = False

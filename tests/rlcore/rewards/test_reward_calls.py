@@ -68,13 +68,13 @@ def seen_by(scorer):
 def test_required_parameters_are_filled_from_the_row(scorer_of, manager, function):
     scorer = scorer_of(function, manager)
     assert seen_by(scorer) == [[CHAT, "Because.", "Be brief."], ["How?", "No.", None]]
-    assert scorer.used_columns == {"prompt", "rubric"}
+    assert scorer.needs.columns == {"prompt", "rubric"}
 
 
 def test_reward_kwargs_and_defaults_come_before_the_row(scorer_of):
     scorer = scorer_of(lambda prompt, ground_truth, rubric="own": seen(prompt, rubric), options={"prompt": "template"})
     assert seen_by(scorer) == [["template", "own"]] * 2
-    assert scorer.used_columns == set()
+    assert scorer.needs.columns == set()
 
 
 def test_prime_keeps_its_positions_when_a_column_has_a_parameters_name(scorer_of):
@@ -162,7 +162,8 @@ def test_an_error_whose_message_cannot_be_made_is_a_failed_grade(scorer_of):
     def reward(solution_str):
         raise Mute
 
-    assert seen_by(scorer_of(reward)) == ["it raised Mute"] * 2
+    errors = [error.partition(" (line")[0] for error in seen_by(scorer_of(reward))]
+    assert errors == ["it raised Mute: its message cannot be shown"] * 2
 
 
 class RecordingLoop(RewardLoop):

@@ -9,7 +9,6 @@ from tests.support.checkpoints import flip_a_byte
 from tests.support.settings import sums, write_rows
 from tests.support.workers import read_lines
 from trainer.health import monitor
-from trainer.health.curves import REPEATING
 
 STEPS = ["trainer.total_training_steps=9", "actor.optim.lr=0.001", "trainer.save_freq=2", "data.train_batch_size=6"]
 MARKUP = "[red]<b>\x1b[2J"
@@ -18,14 +17,16 @@ MARKUP = "[red]<b>\x1b[2J"
 @pytest.fixture
 def loops_from_step_6(monkeypatch):
     """Makes the samples count as looping from there on, while the rate is over `.safe_scale` of the set one."""
-    measure = monitor.Monitor.measure
+    measure = monitor.Monitor.begin_step
 
-    def measured(self, samples):
+    def measured(self):
         is_sick = (self._curves.step >= 5 or self._conditions_changed) and self.lr_scale > measured.safe_scale
-        return measure(self, samples) | {REPEATING: float(is_sick)}
+        measured.share = float(is_sick)
+        return measure(self)
 
     measured.safe_scale = 0.5
-    monkeypatch.setattr(monitor.Monitor, "measure", measured)
+    monkeypatch.setattr(monitor.Monitor, "begin_step", measured)
+    monkeypatch.setattr("trainer.observability.metrics.loops", lambda _: measured.share)
     return measured
 
 

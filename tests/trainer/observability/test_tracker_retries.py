@@ -106,7 +106,7 @@ def test_the_end_of_the_run_brings_one_last_attempt(tmp_path, monkeypatch, capsy
         trackers.log_finding(1, "repetition", "loops")
     assert len(attempts) == 2
     calls = [name for name, _, _ in tracker.mock_calls]
-    assert calls == (["start", "log", "tell", "close"] if last_attempt_works else [])
+    assert calls == (["start", "log", "log_finding", "close"] if last_attempt_works else [])
     output = capsys.readouterr().out
     assert output.count("[tracker_failed]") == 1
     assert ("[tracker_never_started]" in output) != last_attempt_works

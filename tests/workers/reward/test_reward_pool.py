@@ -1,8 +1,8 @@
 import asyncio
-import multiprocessing
 import resource
 import sys
 
+import psutil
 import pytest
 
 from rlcore.errors import UserError
@@ -65,12 +65,12 @@ def test_the_built_in_reward_goes_by_data_source():
 
 
 def test_more_answers_that_hang_the_grader_than_processes():
-    settings, others = RewardSettings(num_workers=2, memory_limit_mb=256), multiprocessing.active_children()
+    settings, others = RewardSettings(num_workers=2, memory_limit_mb=256), psutil.Process().children()
     texts = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{\frac{84}{2}}"] * 3 + [r"\boxed{41}"]
     with RewardPool(CustomRewardSettings(), settings, ["math"], print) as pool:
         grades = grade(pool, texts, "lighteval/MATH")
         if sys.platform == "linux":
-            processes = set(multiprocessing.active_children()) - set(others)
+            processes = set(psutil.Process().children()) - set(others)
             limits = [resource.prlimit(process.pid, resource.RLIMIT_DATA)[0] for process in processes]
             assert len(limits) == 2 and all(2**28 < limit < 2**31 for limit in limits)
     assert [(g.score, g.error is not None) for g in grades] == [(0, True), (1, False)] * 3 + [(0, False)]
@@ -136,7 +136,7 @@ def test_grades_that_are_called_off_cost_no_process_and_little_work(tmp_path):
 
     with pool_of(tmp_path, source, log.append) as pool:
         pool.check()
-        processes = {process.pid for process in multiprocessing.active_children()}
+        processes = {process.pid for process in psutil.Process().children()}
         asyncio.run(give_up(pool))
         assert {g.score for g in grade(pool, [""] * 10)} <= processes
     assert 10 < "".join(log).count("graded") < 100

@@ -77,7 +77,7 @@ def test_only_the_columns_that_the_reward_takes_are_sent(tmp_path):
     for _ in range(5000):
         deep = {"inner": deep}
     with open_pool(tmp_path, source, columns=columns) as pool:
-        assert pool.used_columns == {"prompt", "rubric"}
+        assert pool.needs.columns == {"prompt", "rubric"}
         graded, too_deep = grade_groups(pool, [Response("", "x", None, columns=columns), Response("", "x", None, deep)])
     assert graded.texts == {"reason": "Why? Be brief."}
     assert "recursion" in too_deep.error

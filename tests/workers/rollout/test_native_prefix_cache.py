@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from rlcore.settings.schema.roles import ModelSettings
 from rlcore.types import Request, SamplingParams
 from tests.support.modeling import plain
 from tests.support.modeling.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain
@@ -21,6 +22,7 @@ from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.runners import PagedRunner
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sizing import CacheSizer
+from workers.rollout.stop_strings import StopMatchers
 
 PROMPT = list(range(3, 24))
 
@@ -93,7 +95,13 @@ def test_the_triton_kernel_decodes_from_shared_and_copied_pages(model_path):
     runner = PagedRunner(model, architecture.cache_shapes, 16, kernels.paged_attention)
     sizer = CacheSizer(DeviceMemory(model.device, 1), runner.token_bytes, 16, 128, 2)
     core = EngineCore(model, architecture.logits, runner, Scheduler(Limits(2, 128)), sizer)
-    engine = NativeEngine(core, sizer, ThreadPoolExecutor(1), keeps_weights=True)
+    engine = NativeEngine(
+        core,
+        sizer,
+        ThreadPoolExecutor(1),
+        keeps_weights=True,
+        stop_matchers=StopMatchers(ModelSettings(path=model_path())),
+    )
     engine.start(GIB)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(kernels, "_MOST_SPLITS", 1)

@@ -1,7 +1,7 @@
 """What one worker hosts, and the memory that each part needs. It is worked out from config files alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from rlcore.settings.schema.roles import FsdpSettings
@@ -23,6 +23,7 @@ class Shapes:
     policy: ModelShape
     critic: ModelShape | None
     reward_model: ModelShape | None
+    teachers: Mapping[str, ModelShape] = field(default_factory=dict)  # by role
 
     @classmethod
     def read(cls, roles: Roles, trains: bool) -> Self:
@@ -30,6 +31,10 @@ class Shapes:
             policy=ModelShape.of(empty_policy(roles.policy.model)),
             critic=ModelShape.of(empty_critic(roles.critic.model)) if roles.critic and trains else None,
             reward_model=ModelShape.of(empty_reward_model(roles.reward_model)) if roles.reward_model else None,
+            teachers={
+                teacher.role: ModelShape.of(empty_policy(teacher.model, teacher.path_key)).frozen()
+                for teacher in (roles.teachers if trains else ())
+            },
         )
 
 
@@ -92,6 +97,7 @@ class Needs:
                 token_budget=actor.ppo_max_token_len_per_gpu,
                 recompute=policy.model.enable_gradient_checkpointing,
             )
+        if trains and roles.samples:
             scoring["old_log_prob"] = ScoringPass("actor", policy.rollout.log_prob_max_token_len_per_gpu, "actor")
         if trains and roles.reference:
             # With LoRA, the reference is the actor with its adapters off.
@@ -109,6 +115,9 @@ class Needs:
                 recompute=critic.model.enable_gradient_checkpointing,
             )
             scoring["values"] = ScoringPass("critic", critic.forward_max_token_len_per_gpu, "critic")
+        for teacher in roles.teachers if trains else ():
+            models[teacher.role] = HostedModel(memory(shapes.teachers[teacher.role], teacher.fsdp), teacher.fsdp)
+            scoring[teacher.role] = ScoringPass(teacher.role, None, "actor")
         if roles.reward_model and shapes.reward_model:
             settings = FsdpSettings(dtype=roles.reward_model.dtype)
             models["reward_model"] = HostedModel(memory(shapes.reward_model, settings), settings)
@@ -125,7 +134,7 @@ class Needs:
     def parts(self) -> list[Part]:
         """What can be offloaded. Under LoRA, the weights include the frozen ones. A reward model always stays."""
         parts = []
-        for role, section in _SECTIONS.items():
+        for role, section in (_SECTIONS | {teacher.role: teacher.section for teacher in self.roles.teachers}).items():
             if model := self.models.get(role):
                 memory = model.memory
                 settings = model.settings

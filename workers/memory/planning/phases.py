@@ -80,7 +80,7 @@ class Phases:
         needs = self.needs
         layout = self.layout
         engine = needs.engine
-        if role not in needs.trained_roles and role != "reference" and not engine:
+        if role in (None, "reward_model") and not engine:
             # With no engine to make room for, the model that worked last is not offloaded.
             role = max(needs.trained_roles, key=lambda other: needs.models[other].memory.weights)
         weights = sum(

@@ -22,8 +22,8 @@ class Part:
 
     @property
     def traffic(self) -> int:
-        """What offloading it moves in a step. A reference never changes, so it goes only one way."""
-        return self.size * (1 if self.role == "reference" else 2)
+        """What offloading it moves in a step. A model that is not trained never changes, so it goes only one way."""
+        return self.size * (2 if self.role in ("actor", "critic") else 1)
 
 
 @dataclass(frozen=True)

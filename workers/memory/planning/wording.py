@@ -1,13 +1,13 @@
 """Puts a memory plan, or the reason that there is none, into words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from workers.memory.device import GIB
 from workers.memory.planning.host import HostPlan
 from workers.memory.planning.needs import Needs
 from workers.memory.planning.plan import Layout, MemoryPlan
 
-PHASE_NAMES = {
+_PHASE_NAMES = {
     "update_weights": "the weight sync",
     "gen": "generation",
     "reward_model": "the reward model",
@@ -19,6 +19,16 @@ PHASE_NAMES = {
 }
 
 
+def phase_name(phase: str) -> str:
+    """A teacher's phase is called `teacher`, or `teacher_NAME` if there are several."""
+    return _PHASE_NAMES.get(phase) or "the " + phase.replace("_", " ", 1)
+
+
+def in_step_order(phases: Iterable[str]) -> list[str]:
+    order = list(_PHASE_NAMES)
+    return sorted(phases, key=lambda phase: order.index(phase if phase in order else "values"))
+
+
 def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB"
 
@@ -27,7 +37,7 @@ def plan_rows(plan: MemoryPlan, needs: Needs) -> list[tuple[str, str]]:
     """Describes the memory plan for the summary that a run prints at start-up."""
     rows = [("Memory", describe_layout(plan, needs))]
     if needs.hardware.kind == "cuda":
-        peaks = ", ".join(f"{PHASE_NAMES[name]} {phase.total / GIB:.1f}" for name, phase in plan.phases.items())
+        peaks = ", ".join(f"{phase_name(name)} {phase.total / GIB:.1f}" for name, phase in plan.phases.items())
         rows.append(("GPU peaks", f"at most {plan.peak / GIB:.1f} of {gib(needs.hardware.total)}: {peaks}"))
     if needs.trained_roles and (needs.hardware.kind == "cuda" or plan.host.saves_in_pieces):
         rows.append(("Host memory", describe_host(plan.host)))
@@ -85,7 +95,7 @@ def overruled_settings(plan: MemoryPlan, needs: Needs) -> Iterator[str]:
             )
     for phase, budget in plan.scoring_budgets.items():
         if (wanted := needs.scoring[phase].token_budget) and budget < wanted:
-            yield f"Micro-batches for {PHASE_NAMES[phase]} have {budget} tokens, since {wanted} would not fit."
+            yield f"Micro-batches for {phase_name(phase)} have {budget} tokens, since {wanted} would not fit."
 
 
 def device_refusal(plan: MemoryPlan, needs: Needs, limit: int) -> str:
@@ -95,7 +105,7 @@ def device_refusal(plan: MemoryPlan, needs: Needs, limit: int) -> str:
     remedies.append("`python -m trainer.estimate --gpu GIB` with the same arguments lists the changes that would fit.")
     in_use = f", with {gib(plan.phases[name].outside)} for CUDA, NCCL and any other program"
     return (
-        f"The run does not fit: {PHASE_NAMES[name]} needs at least {gib(plan.peak)} of each GPU{in_use}. "
+        f"The run does not fit: {phase_name(name)} needs at least {gib(plan.peak)} of each GPU{in_use}. "
         f"A plan may use {gib(limit)} of its {gib(needs.hardware.total)}.\n{' '.join(remedies)}"
     )
 

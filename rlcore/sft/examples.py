@@ -1,0 +1,134 @@
+"""Loads supervised data as training rows, and finds the errors in it before a model loads."""
+
+import hashlib
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rlcore.data.errors import DataError, Place
+from rlcore.data.order import choose_rows
+from rlcore.data.store import RowStore
+from rlcore.data.tokenize import ChatTokenizer
+from rlcore.settings.schema.data import DataSettings
+from rlcore.settings.schema.sft import SftSettings
+from rlcore.sft.encoding import DemonstrationEncoder, MaskedSequence
+from rlcore.sft.formats import DemonstrationReader
+from rlcore.types import TrainingRow
+
+logger = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 30
+
+Example = list[TrainingRow]  # of one row of the data. A conversation may need several
+
+
+@dataclass
+class Affected:
+    """The rows to which something has happened."""
+
+    count: int = 0
+    first: Place | None = None
+
+    def add(self, place: Place) -> None:
+        self.count += 1
+        self.first = self.first or place
+
+
+class ExampleSet:
+    """The examples of some files. All are tokenised at once, and kept on the disk."""
+
+    def __init__(
+        self,
+        files: Sequence[str],
+        chat_tokenizer: ChatTokenizer,
+        encoder: DemonstrationEncoder,
+        data: DataSettings,
+        settings: SftSettings,
+        max_samples: int = -1,
+        seed: int | None = None,
+    ) -> None:
+        """`seed` picks the `max_samples` rows before any are left out. With None, the first rows are taken."""
+        self.files = files
+        self._chat_tokenizer = chat_tokenizer
+        self._data = data
+        self._limit = settings.max_length
+        self.formats: Counter[str] = Counter()
+        self.tokens = 0
+        self.trained_tokens = 0
+        self.longest = 0  # the tokens of a sequence
+        self.dropped = Affected()  # by data.filter_overlong_prompts
+        self.truncated = Affected()
+        self.emptied = Affected()  # left out, since truncation has removed all that they train
+        self.with_unshown_text = Affected()
+        demonstrations = RowStore(DemonstrationReader(data, settings, bool(chat_tokenizer.template)).read(files))
+        chosen = choose_rows(len(demonstrations), max_samples, seed)
+        digest = hashlib.sha256()
+
+        def usable_examples() -> Iterator[list[MaskedSequence]]:
+            next_report = time.monotonic() + _PROGRESS_SECONDS
+            for done, index in enumerate(chosen.tolist()):
+                demonstration = demonstrations[index]
+                sequences, has_unshown_text = encoder.encode(demonstration)
+                if has_unshown_text:
+                    self.with_unshown_text.add(demonstration.place)
+                if sequences := self._within_limit(sequences, demonstration.place):
+                    self.formats[demonstration.format] += 1
+                    digest.update(json.dumps(demonstration[2:], sort_keys=True, default=str).encode())
+                    self._count_tokens(sequences)
+                    yield sequences
+                if time.monotonic() > next_report:
+                    logger.info(f"Tokenised {done:,} of {len(chosen):,} rows.")
+                    next_report = time.monotonic() + _PROGRESS_SECONDS
+
+        self._examples = RowStore(usable_examples())
+        self.digest = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def __getitem__(self, index: int) -> Example:
+        return list(map(_training_row, self._examples[index]))
+
+    def _within_limit(self, sequences: list[MaskedSequence], place: Place) -> list[MaskedSequence]:
+        longest = max(len(sequence.ids) for sequence in sequences)
+        if longest <= self._limit:
+            return sequences
+        if self._data.filter_overlong_prompts:
+            self.dropped.add(place)
+            return []
+        if self._data.truncation == "error":
+            raise DataError(
+                f"{place} has {longest:,} tokens, and data.max_length is {self._limit:,}.\nRaise the limit, drop such "
+                "rows with data.filter_overlong_prompts=true, or cut them with data.truncation=left, right or middle."
+            )
+        kept = [sequence for sequence in map(self._truncate, sequences) if any(sequence.mask)]
+        (self.truncated if kept else self.emptied).add(place)
+        return kept
+
+    def _truncate(self, sequence: MaskedSequence) -> MaskedSequence:
+        if len(sequence.ids) <= self._limit:
+            return sequence
+        positions = self._chat_tokenizer.truncate(list(range(len(sequence.ids))), self._limit, self._data.truncation)
+        mask = [False, *(sequence.mask[position] for position in positions[1:])]  # nothing predicts the first token
+        return MaskedSequence([sequence.ids[position] for position in positions], mask)
+
+    def _count_tokens(self, sequences: list[MaskedSequence]) -> None:
+        for ids, mask in sequences:
+            self.tokens += len(ids)
+            self.trained_tokens += sum(mask)
+            self.longest = max(self.longest, len(ids))
+
+
+def _training_row(sequence: MaskedSequence) -> TrainingRow:
+    start = sequence.mask.index(True)
+    length = len(sequence.ids) - start
+    return TrainingRow(
+        prompt_ids=sequence.ids[:start],
+        response_ids=sequence.ids[start:],
+        loss_mask=sequence.mask[start:],
+        logprobs=[0.0] * length,
+        weight_versions=[0] * length,
+    )
