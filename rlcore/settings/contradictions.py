@@ -127,9 +127,10 @@ def _distillation_conflicts(settings: Settings) -> Iterator[str]:
     if loss.log_prob_min_clamp is not None and loss.log_prob_min_clamp >= 0:
         yield "distillation.distillation_loss.log_prob_min_clamp bounds log-probs, so it must be below 0."
     algorithm = settings.algorithm
-    if not loss.use_task_rewards and (algorithm.filter_groups.enable or algorithm.redraw.attempts > 1):
+    chooses_by_reward = algorithm.filter_groups.enable or algorithm.redraw.attempts > 1 or algorithm.use_pf_ppo
+    if chooses_by_reward and not loss.use_task_rewards:
         yield (
-            "algorithm.filter_groups and algorithm.redraw choose samples by their rewards, but "
+            "algorithm.filter_groups, algorithm.redraw and algorithm.use_pf_ppo choose samples by their rewards, but "
             "distillation.distillation_loss.use_task_rewards is off. Turn them off too."
         )
 
