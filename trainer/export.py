@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlcore.checkpoint import MANIFEST, MODEL_FILES, Checkpoint, describe_file, is_ours
-from rlcore.errors import UserError, exit_on_user_error, writing_files
+from rlcore.errors import UserError, exit_on_user_error, first_line, writing_files
 from rlcore.origin import Origin
 from rlcore.paths import absolute
 from rlcore.secrets.redaction import printable
 from rlcore.settings.schema.roles import WeightsSettings
+from trainer.checkpoints.run_layout import launch_directory
 from trainer.checkpoints.store import CheckpointStore
+from trainer.evaluation.inherited import from_launch_directory
 from trainer.observability.messages import showing_messages
 
 logger = logging.getLogger(__name__)
@@ -37,15 +39,13 @@ def export_checkpoint(
 ) -> None:
     import torch  # imported late, so that a wrong path is refused without seconds of imports
 
-    from rlcore.pretrained import locate
     from workers.model.loading import convert, save_model
     from workers.model.trained import open_trained
 
-    roles = checkpoint.manifest.settings["actor_rollout_ref"]
-    path = base_model or roles["model"]["path"]
-    overrides = _without_code(roles["model"]["override_config"])
-    base = WeightsSettings(path=path, override_config=overrides, trust_remote_code=trust)
-    base = locate(base, "--base_model") if checkpoint.has_adapters else base
+    stored = checkpoint.manifest.settings["actor_rollout_ref"]["model"]
+    path = base_model or from_launch_directory(stored["path"], launch_directory(checkpoint.path.parent))
+    base = WeightsSettings(path=path, override_config=_without_code(stored["override_config"]), trust_remote_code=trust)
+    base = _locate_base(base, checkpoint) if checkpoint.has_adapters else base
     with writing_files(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=f"{target.name}.partial-") as scratch:
@@ -73,6 +73,21 @@ def exported(model: Weights, folder: Path) -> Weights:
         logger.info(f"Reading the weights of {path}.")
         export_checkpoint(Checkpoint.open_lazily(path), target, trust=model.trust_remote_code)
     return model.model_copy(update={"path": str(target)})
+
+
+def _locate_base(base: WeightsSettings, checkpoint: Checkpoint) -> WeightsSettings:
+    """Finds the model that a LoRA checkpoint's adapters were trained on."""
+    from rlcore.pretrained import checkpoint_of, locate
+
+    need = f"{checkpoint.path} holds LoRA adapters alone, and needs the model that they were trained on."
+    remedy = f"If that has moved, run python -m trainer.export {checkpoint.path} FOLDER --base_model MODEL."
+    try:
+        base = locate(base, "--base_model")
+    except UserError as error:
+        raise UserError(f"{need} {first_line(error)}\n{remedy}") from error
+    if checkpoint_of(base.path) == checkpoint.path:
+        raise UserError(f"{need} The stored path of that model now names the checkpoint itself.\n{remedy}")
+    return base
 
 
 def _without_code(overrides: dict[str, Any]) -> dict[str, Any]:

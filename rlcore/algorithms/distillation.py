@@ -87,17 +87,16 @@ class Divergence:
 
 @dataclass(frozen=True)
 class HeldOutKL:
-    """An `Objective` that only measures. Its metric is the mean of `Divergence.forward_kl` over the sampled tokens."""
+    """An `Objective` that only measures. Its metric is the sum of `Divergence.forward_kl` over the sampled tokens."""
 
     divergence: Divergence
 
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
-        mask = mini_batch.loss_mask
-        return self.divergence.prepare(mini_batch).with_columns(mean_weights=mask / max(int(mask.sum()), 1))
+        return self.divergence.prepare(mini_batch).with_columns(is_sampled=mini_batch.loss_mask)
 
     def __call__(self, outputs: tuple[Tensor, ...], columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        mean = (self.divergence.forward_kl(outputs, columns) * columns["mean_weights"]).sum()
-        return mean, {"kl": mean}
+        total = (self.divergence.forward_kl(outputs, columns) * columns["is_sampled"]).sum()
+        return total, {"kl": total}
 
 
 def _forward_kl(teacher: Tensor, student: Tensor, is_known: Tensor) -> Tensor:

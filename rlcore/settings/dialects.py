@@ -1,6 +1,6 @@
 """How the commands differ in the keys that they take. All of them fill in the one `Settings`."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,15 @@ class Dialect:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     no_effect: Mapping[str, str] = field(default_factory=dict)  # keys and sections, each with the reason
     switches: Mapping[tuple[str, str], str] = field(default_factory=dict)  # a key and a word, and the key it turns on
+    older_defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by a key that marks an old launch
+
+    def defaults_for(self, given_keys: Container[str]) -> dict[str, Any]:
+        """A launch that was written for an older trainer gets that trainer's defaults."""
+        defaults = dict(self.defaults)
+        for key, older in self.older_defaults.items():
+            if key in given_keys:
+                defaults |= older
+        return defaults
 
 
 def _unused(reason: str, keys: str) -> dict[str, str]:
@@ -65,9 +74,17 @@ SFT = Dialect(
         "trainer.experiment_name": "test",
         "trainer.seed": 1,
     },
+    older_defaults={
+        "model.partial_pretrain": {
+            f"{ACTOR}.optim.betas": [0.9, 0.95],
+            f"{ACTOR}.optim.lr_scheduler_type": "cosine",
+            f"{ACTOR}.optim.lr_warmup_steps_ratio": 0.1,
+        }
+    },
     no_effect={
         "data.multiturn.enable": "each row's columns say which format it has",
         "data.ignore_input_ids_mismatch": "each turn is rendered as it is at inference",
+        "trainer.resume_path": "the checkpoint to resume from is trainer.resume_from_path, as in verl",
     },
     switches={
         ("trainer.test_freq", "after_each_epoch"): "sft.validate_each_epoch",

@@ -125,7 +125,8 @@ class _Keys:
         self.bad_values: list[_BadValue] = []
         self.conflicts: list[CodedWarning] = []
         self._order = {key: place for place, key in enumerate(overridden)}
-        self._defaults = dict(_leaves(defaults())) | dict(_leaves(nest_keys(dialect.defaults)))
+        own_defaults = dialect.defaults_for(dotted_values(given))
+        self._defaults = dict(_leaves(defaults())) | dict(_leaves(nest_keys(own_defaults)))
         self._spellings: dict[KeyPath, dict[str, Any]] = defaultdict(dict)
 
         leaves = {path: value for path, value in self._defaults.items() if value is not None}
@@ -188,7 +189,7 @@ class _Keys:
             self._spellings[tuple(switch.split("."))][given_key] = True
             return
         is_given = path in self._given  # and not a default, which has the schema's spelling
-        canonical = _canonical_path(_respelled(path, self._dialect.spellings) if is_given else path)
+        canonical = _canonical_path(self._in_schema_spelling(path) if is_given else path)
         key = ".".join(canonical)
         if is_given and (reason := self._reason_for_no_effect(key)):
             self.no_effect[given_key] = reason
@@ -207,16 +208,25 @@ class _Keys:
                 self.inert[key] = self._resolve(path, value, quietly=True)
                 self.no_effect[given_key] = reason
         elif key in schema_fields() or _is_dict_entry(canonical):
+            default = self._defaults.get(canonical)
+            is_default = value == default  # a default may hold a ${...} too
             value = self._resolve(path, value)
             if value is not None or key == _NULL_IS_A_VALUE or _is_dict_entry(canonical):
                 self._spellings[canonical][given_key] = value
-                if given_key in self._order or value != self._defaults.get(canonical) or canonical != path:
+                if given_key in self._order or not (is_default or value == default) or canonical != path:
                     self.stated[given_key] = key
         elif not _is_section(key):
             self.key_errors.append(f"{given_key} is not a setting.{self._in_dialect(_nearest(key), given_key, key)}")
         elif self._resolve(path, value) not in (None, {}):
             message = f"{given_key} is a section, so it takes keys and not the value {_shown(key, value)}."
             self.bad_values.append(_BadValue(key, [given_key], message))
+
+    def _in_schema_spelling(self, path: KeyPath) -> KeyPath:
+        """Applies the dialect's spellings, except in a file that has the schema's keys, such as a run's config.yaml."""
+        respelled = _respelled(path, self._dialect.spellings)
+        key = ".".join(path)
+        are_two_settings = key in schema_fields() and key not in self._order and respelled in self._given
+        return path if are_two_settings else respelled
 
     def _reason_for_no_effect(self, key: str) -> str | None:
         """Why the command does not read `key`. A key that does not exist is an error, even in an unread section."""

@@ -23,6 +23,7 @@ from rlcore.errors import UserError
 from rlcore.sft.formats import Demonstration
 
 _TEMPLATE_REMEDY = "or set model.custom_chat_template"
+_OTHER_MASK_FIELDS = ("loss", "loss_mask", "train", "training")  # what other trainers call `weight`
 
 
 class MaskedSequence(NamedTuple):
@@ -50,6 +51,7 @@ class DemonstrationEncoder:
             )
         own_eos = self._tokenizer.eos_token_id
         self._eos: int = min(stop_ids) if own_eos is None else own_eos
+        self.turn_end_ids: set[int] = set()  # the tokens that have ended the answers of the conversations so far
 
     def encode(self, demonstration: Demonstration) -> Encoded:
         prompt = demonstration.prompt
@@ -120,6 +122,7 @@ class DemonstrationEncoder:
                 earlier = MaskedSequence([], [])
                 given = self._chat_tokenizer.with_bos(self._tokens.encode(prompt, known))
             written = [*self._tokens.encode(answer, known, after=""), self._tokenizer.convert_tokens_to_ids(stop)]
+            self.turn_end_ids.add(written[-1])
             mask = earlier.mask + [False] * len(given) + [True] * len(written)
             sequences.append(MaskedSequence(earlier.ids + given + written, mask))
             earlier_text = prompt + answer + stop
@@ -168,6 +171,9 @@ def _is_trained(message: dict[str, Any]) -> bool:
     """As in OpenAI's fine-tuning files, `weight: 0` marks an assistant message that is only context."""
     if message["role"] != "assistant":
         return False
+    for name in _OTHER_MASK_FIELDS:
+        if message.get(name) in (False, "false", "False", "0"):
+            raise BadMessages(f"a message has {name}={message[name]}. To leave it out of the loss, give it weight=0.")
     weight = message.get("weight", 1)
     if weight not in (0, 1):
         raise BadMessages(f"a message's weight must be 0 or 1, and is {brief(weight)}.")

@@ -15,7 +15,7 @@ from rlcore.data.tokenize import ChatTokenizer
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.sft import SftSettings
 from rlcore.sft.encoding import DemonstrationEncoder, MaskedSequence
-from rlcore.sft.formats import DemonstrationReader
+from rlcore.sft.formats import Demonstration, DemonstrationReader
 from rlcore.types import TrainingRow
 
 logger = logging.getLogger(__name__)
@@ -63,6 +63,8 @@ class ExampleSet:
         self.truncated = Affected()
         self.emptied = Affected()  # left out, since truncation has removed all that they train
         self.with_unshown_text = Affected()
+        self.with_plain_prompt = Affected()  # which gets no chat template
+        self.with_own_system_message = Affected()
         demonstrations = RowStore(DemonstrationReader(data, settings, bool(chat_tokenizer.template)).read(files))
         chosen = choose_rows(len(demonstrations), max_samples, seed)
         digest = hashlib.sha256()
@@ -75,7 +77,7 @@ class ExampleSet:
                 if has_unshown_text:
                     self.with_unshown_text.add(demonstration.place)
                 if sequences := self._within_limit(sequences, demonstration.place):
-                    self.formats[demonstration.format] += 1
+                    self._count_kind(demonstration)
                     digest.update(json.dumps(demonstration[2:], sort_keys=True, default=str).encode())
                     self._count_tokens(sequences)
                     yield sequences
@@ -114,6 +116,14 @@ class ExampleSet:
         positions = self._chat_tokenizer.truncate(list(range(len(sequence.ids))), self._limit, self._data.truncation)
         mask = [False, *(sequence.mask[position] for position in positions[1:])]  # nothing predicts the first token
         return MaskedSequence([sequence.ids[position] for position in positions], mask)
+
+    def _count_kind(self, demonstration: Demonstration) -> None:
+        self.formats[demonstration.format] += 1
+        opening = demonstration.prompt or demonstration.completion
+        if isinstance(opening, list) and opening[0]["role"] == "system":
+            self.with_own_system_message.add(demonstration.place)
+        elif isinstance(opening, str) and demonstration.prompt:
+            self.with_plain_prompt.add(demonstration.place)
 
     def _count_tokens(self, sequences: list[MaskedSequence]) -> None:
         for ids, mask in sequences:

@@ -99,6 +99,8 @@ class DemonstrationReader:
         if names_question and (not conversation or self._answer in record):
             return question_and_answer()
         if record.get("prompt") and record.get("completion") is not None and settings.messages_key == "messages":
+            if str(record.get("label")).lower() == "false":
+                raise DataError(f"{place} has label=false, which marks a bad completion. Remove such rows.")
             return "prompt + completion", read("prompt"), _answer(place, record["completion"])
         if conversation:
             if not isinstance(record[conversation], list):

@@ -17,8 +17,11 @@ def paired_metrics(episodes: Sequence[Episode], baseline: Sequence[Episode]) -> 
     metrics = Metrics()
     baseline_sources = by_source(baseline)
     for source, own in by_source(episodes).items():
+        others = baseline_sources.get(source, [])
+        if any(all(episode.grade.error for episode in side) for side in (own, others)):
+            continue
         means = _means_by_row(own)
-        baseline_means = _means_by_row(baseline_sources.get(source, []))
+        baseline_means = _means_by_row(others)
         for name in means.keys() & baseline_means.keys():
             rows = sorted(means[name].keys() & baseline_means[name].keys())
             if not rows:

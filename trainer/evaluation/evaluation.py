@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,26 +12,27 @@ from rlcore.checkpoint import is_ours, is_run_folder
 from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError, writing_files
 from rlcore.paths import absolute, replace_text
-from rlcore.pretrained import locate
 from rlcore.rewards.failures import require_a_grade, settle_failures
-from rlcore.settings.parse import Launch
 from rlcore.types import Episode
 from trainer.checkpoints.resume import REWARD_FILE
 from trainer.evaluation.comparison import paired_metrics
 from trainer.evaluation.metrics import validation_metrics
-from trainer.evaluation.output import ResumableOutput, stored_identity
+from trainer.evaluation.output import ResumableOutput, differences, is_unfinished, stored_identity
 from trainer.evaluation.regrading import Regrader
 from trainer.evaluation.requests import SAMPLES, EvaluationRequest, EvaluationResult
 from trainer.evaluation.sampling import Sampler
-from trainer.evaluation.saved import episode_of, lines_of_group, read_samples
+from trainer.evaluation.saved import SavedEpisode, episode_of, lines_of_group, read_samples, with_stated_answers
 from trainer.evaluation.summary import summary_lines
 from trainer.observability.console import Console
 from trainer.observability.samples import Record
+from trainer.plan.inference import InferenceLaunch
+from trainer.setup.models import locate_models
 
 logger = logging.getLogger(__name__)
 
 METRICS = "metrics.json"
 _BASELINE = "baseline"  # the subfolder for the model that is compared
+_OF_THE_REWARD = (REWARD_FILE, "the plugins with rewards", "reward.", "custom_reward_function.")  # in an identity
 _MOST_UNGRADED_ROWS = 32  # at the start. If every grade of so many fails, the reward is broken
 
 
@@ -40,29 +40,39 @@ def run_evaluation(
     request: EvaluationRequest, console: Console, cluster: AbstractContextManager[object]
 ) -> EvaluationResult:
     folder = request.output
+    failure_score = request.launch.settings.reward.failure_score
     _check_folder(folder, request.overwrite)
     baseline_folder, baseline_launch = _baseline(request)
+
+    @cache
+    def on_open() -> None:
+        """Called once the output is known to be this job's."""
+        console.log.attach(folder / "log.txt")
+        if request.overwrite and baseline_folder and baseline_launch:  # now, so that an interrupted job can continue
+            with writing_files(baseline_folder):
+                for name in (METRICS, SAMPLES):
+                    (baseline_folder / name).unlink(missing_ok=True)
+
     with ExitStack() as stack:
         connect = cache(lambda: stack.enter_context(cluster))
-        attach_log = cache(lambda: console.log.attach(folder / "log.txt"))
         if request.responses:
-            _grade_saved(request, console, attach_log)
+            _grade_saved(request, console, on_open)
         else:
-            _sample_and_grade(request.launch, folder, request.overwrite, console, connect, attach_log)
-        failure_score = request.launch.settings.reward.failure_score
+            _sample_and_grade(request.launch, folder, request.overwrite, console, connect, on_open)
         episodes, rows = _read_episodes(folder, failure_score)
         metrics = validation_metrics(episodes)
-        _write_metrics(folder, metrics)
+        if not (folder / METRICS).exists():  # in case the comparison fails. An earlier one stays until then
+            _write_metrics(folder, metrics)
         if baseline_folder:
             if baseline_launch:
                 console.say("\nThe baseline gets the same data and settings.")
-                _sample_and_grade(baseline_launch, baseline_folder, request.overwrite, console, connect, attach_log)
+                _sample_and_grade(baseline_launch, baseline_folder, request.overwrite, console, connect, on_open)
             baseline, baseline_rows = _read_episodes(baseline_folder, failure_score)
             if baseline_launch:
                 _write_metrics(baseline_folder, validation_metrics(baseline))
             _check_comparable(folder, rows, baseline_folder, baseline_rows)
             metrics |= paired_metrics(episodes, baseline)
-            _write_metrics(folder, metrics)
+        _write_metrics(folder, metrics)
     for line in summary_lines(metrics):
         console.say(line)
     console.say(f"\nThe metrics are in {folder / METRICS}, and the answers in {folder / SAMPLES}")
@@ -78,13 +88,13 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
         raise UserError(f"{folder} has a {METRICS} that no evaluation is known to have written. Name another folder.")
 
 
-def _baseline(request: EvaluationRequest) -> tuple[Path | None, Launch | None]:
+def _baseline(request: EvaluationRequest) -> tuple[Path | None, InferenceLaunch | None]:
     """The folder of the evaluation to compare with, and the launch that makes it if it does not exist yet."""
     if not request.compare:
         return None, None
     path = absolute(request.compare)
     if (path / SAMPLES).is_file():
-        if not (path / METRICS).is_file():
+        if is_unfinished(path / SAMPLES):
             raise UserError(f"The evaluation in {path} has not finished. Run its command again first.")
         return path, None
     if request.responses:
@@ -92,24 +102,29 @@ def _baseline(request: EvaluationRequest) -> tuple[Path | None, Launch | None]:
     settings = request.launch.settings
     roles = settings.actor_rollout_ref
     model = roles.model.model_copy(update={"path": request.compare, "lora_adapter_path": None, "tokenizer_path": None})
-    locate(model, "the baseline")  # before the first model's work
     changed = settings.model_copy(update={"actor_rollout_ref": roles.model_copy(update={"model": model})})
-    return request.output / _BASELINE, replace(request.launch, settings=changed, no_effect={}, warnings=[])
+    try:
+        locate_models(changed)  # before the first model's work
+    except UserError as error:
+        raise UserError(
+            f"The baseline {request.compare} is neither an evaluation's folder nor a model that can be used.\n{error}"
+        ) from error
+    return request.output / _BASELINE, InferenceLaunch(changed, no_effect={}, warnings=[], notes={})
 
 
 def _sample_and_grade(
-    launch: Launch,
+    launch: InferenceLaunch,
     folder: Path,
     overwrite: bool,
     console: Console,
     connect: Callable[[], object],
-    attach_log: Callable[[], None],
+    on_open: Callable[[], None],
 ) -> None:
     with ExitStack() as stack:
         sampler = Sampler(launch, console, stack, grades=True)
         output = ResumableOutput(folder / SAMPLES, sampler.identity, len(sampler.prompts), sampler.samples, overwrite)
         stack.enter_context(output)
-        attach_log()
+        on_open()
         if output.done == output.rows:
             console.say(f"{output.path} has all of its answers already.")
             return
@@ -120,15 +135,15 @@ def _sample_and_grade(
         writer.write(lines_of_group(group, list(map(read, group)), decode) for group in groups)
 
 
-def _grade_saved(request: EvaluationRequest, console: Console, attach_log: Callable[[], None]) -> None:
+def _grade_saved(request: EvaluationRequest, console: Console, on_open: Callable[[], None]) -> None:
     path = request.output / SAMPLES
     with ExitStack() as stack:
-        regrader = Regrader(request.launch, str(request.responses), console, stack)
+        regrader = Regrader(request, console, stack)
         if regrader.samples_file and regrader.samples_file.resolve() == path.resolve():
             raise UserError(f"The new grades would replace those in {path}. Name another output folder.")
         output = ResumableOutput(path, regrader.identity, regrader.rows, regrader.samples, request.overwrite)
         stack.enter_context(output)
-        attach_log()
+        on_open()
         console.say(regrader.plan)
         if output.done < output.rows:
             _GradedWriter(output).write(regrader.grade(output.done))
@@ -159,7 +174,7 @@ class _GradedWriter:
 
 def _read_episodes(folder: Path, failure_score: float | None) -> tuple[list[Episode], dict[int, bytes]]:
     """Returns an evaluation's episodes with their final scores, and a digest of each row by its index."""
-    episodes: list[Episode] = []
+    episodes: list[SavedEpisode] = []
     rows = {}
     for group in read_samples(folder / SAMPLES):
         row = group.row
@@ -169,7 +184,7 @@ def _read_episodes(folder: Path, failure_score: float | None) -> tuple[list[Epis
     if failed := [episode.grade.error for episode in episodes if episode.grade.error]:
         text = f"{len(failed):,} of the {len(episodes):,} grades in {folder} failed. The first, since {failed[0]}"
         logger.warning(CodedWarning("reward_failed", text))
-    return settle_failures(episodes, failure_score), rows
+    return settle_failures(with_stated_answers(episodes), failure_score), rows
 
 
 def _write_metrics(folder: Path, metrics: dict[str, float]) -> None:
@@ -188,9 +203,8 @@ def _check_comparable(folder: Path, rows: dict[int, bytes], baseline: Path, base
         )
     if len(shared) < max(len(rows), len(baseline_rows)):
         logger.info(f"The comparison is on the {len(shared):,} rows that both evaluations have.")
-    identities = [stored_identity(each / SAMPLES) or {} for each in (folder, baseline)]
-    names = [name for name in identities[0] if name.startswith((REWARD_FILE, "reward.", "custom_reward_function."))]
-    if identities[1] and any(identities[0][name] != identities[1].get(name) for name in names):
+    own, other = (stored_identity(each / SAMPLES) for each in (folder, baseline))
+    if own and other and any(name.startswith(_OF_THE_REWARD) for name in differences(own, other)):
         logger.warning(
             CodedWarning(
                 "baseline_graded_differently",

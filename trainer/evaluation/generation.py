@@ -1,5 +1,6 @@
 """The job of `trainer.generate`."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -39,8 +40,10 @@ def run_generation(
         prompts = sampler.prompts
         _check_output(target, prompts)
         schema = None
-        if is_parquet:  # before the work, since some rows fit JSON alone
+        if is_parquet:  # before the work, since some rows fit only one of the formats
             schema = parquet_schema(row | {RESPONSES: [""]} for row in _input_rows(prompts, data))
+        else:
+            _refuse_bytes(_input_rows(prompts, data))
         output = ResumableOutput(
             path=target.with_name(f"{target.name}.partial") if is_parquet else target,
             identity=sampler.identity,
@@ -101,6 +104,19 @@ def _input_rows(prompts: PromptSet, data: DataSettings) -> Iterator[Record]:
     is_chosen[prompts.chosen] = True
     records = (record for file in prompts.files for _, record in read_records(file, wanted_columns(data)))
     return (record for record, chosen in zip(records, is_chosen, strict=True) if chosen)
+
+
+def _refuse_bytes(rows: Iterator[Record]) -> None:
+    """JSON has no binary data. Other values that it lacks, such as dates, are written as their text."""
+
+    def as_text(value: object) -> str:
+        if isinstance(value, bytes):
+            raise DataError("The data has a column of binary data, which JSON cannot hold. Write to a .parquet file.")
+        return str(value)
+
+    encoder = json.JSONEncoder(default=as_text)
+    for row in rows:
+        encoder.encode(row)
 
 
 def _check_output(target: Path, prompts: PromptSet) -> None:

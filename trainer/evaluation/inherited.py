@@ -1,5 +1,7 @@
 """The settings that an evaluation or a generation takes over from the run that trained its model."""
 
+import glob
+import shlex
 from collections.abc import Mapping
 from functools import reduce
 from importlib.util import find_spec
@@ -33,12 +35,16 @@ _GRADING = (
 _CHOICE_OF_ROWS = ("data.val_files", "data.val_max_samples", "data.shuffle", "data.seed")
 _OF_REWARD_FILE = ("custom_reward_function.", "reward.weights", "reward.reward_manager.", "reward.reward_kwargs")
 _OF_TRAINING = ("reward.overlong_buffer.", "reward.required", "reward.num_workers")
-_CODE_FILES = (
+CODE_FILES = (
     *(_REWARD_FILE, "trainer.plugins", f"{ROLLOUT}.agent.path", f"{ROLLOUT}.agent.agent_loop_config_path"),
     *(f"{ROLLOUT}.multi_turn.{name}_path" for name in ("tool_config", "function_tool", "environment")),
 )
-_NEEDING_TRUST = (*_CODE_FILES, "reward.reward_model.trust_remote_code", "reward.sandbox_fusion.url")
-_PATHS = (*_CODE_FILES, "data.val_files", "reward.reward_model.model_path")
+# These name code, or have the model's own code run, or send the responses to an address.
+_NEEDING_TRUST = (
+    *CODE_FILES,
+    *("reward.reward_model.trust_remote_code", "reward.sandbox_fusion.url", f"{ROLLOUT}.multi_turn.builtin_tools"),
+)
+_PATHS = (*CODE_FILES, "data.val_files", "reward.reward_model.model_path")
 
 
 def inherited_settings(model: str, data: list[str], given: Mapping[str, Any], grades: bool) -> dict[str, Any]:
@@ -54,7 +60,7 @@ def inherited_settings(model: str, data: list[str], given: Mapping[str, Any], gr
     stored = _by_key(settings)
     defaults = _by_key(Settings())
     inherited = {
-        key: _from_directory(value, directory) if key in _PATHS else value
+        key: from_launch_directory(value, directory) if key in _PATHS else value
         for key, value in stored.items()
         if key.startswith(wanted) and not key.startswith(_OF_TRAINING) and value != defaults[key]
     }
@@ -109,11 +115,13 @@ def _by_key(settings: Settings) -> dict[str, Any]:
     return {key: reduce(getitem, key.split("."), tree) for key in schema_fields()}
 
 
-def _from_directory(value: Any, directory: Path | None) -> Any:
-    """Resolves relative paths as the launch did. A hub name or a glob stays as it is."""
+def from_launch_directory(value: Any, directory: Path | None) -> Any:
+    """Resolves relative paths as the launch did. A hub name stays as it is."""
     if isinstance(value, list):
-        return [_from_directory(entry, directory) for entry in value]
-    return str(directory / value) if directory and (directory / value).exists() else value
+        return [from_launch_directory(entry, directory) for entry in value]
+    if directory and ((directory / value).exists() or glob.glob(value, root_dir=directory, recursive=True)):
+        return str(directory / value)
+    return value
 
 
 def _same_places(first: list[Any], second: list[Any]) -> bool:
@@ -129,16 +137,16 @@ def _has_other_reward(given: Mapping[str, Any], inherited: Mapping[str, Any]) ->
 
 def _check_code(model: str, inherited: Mapping[str, Any], is_trusted: bool, has_data: bool) -> None:
     """Refuses to go on without an object that the run was given in Python, or to run code that a stranger names."""
-    for key in _CODE_FILES if has_data else (*_CODE_FILES, "data.val_files"):
+    for key in CODE_FILES if has_data else (*CODE_FILES, "data.val_files"):
         for location in map(str, inherited[key] if isinstance(inherited.get(key), list) else [inherited.get(key)]):
             if is_provided(location):
                 raise UserError(
                     f"The run of {model} got its {location.rpartition('/')[2]} from Python, and that is not stored.\n"
                     f"Give it again, as an argument or as a file in {key}. To do without, set that key to null."
                 )
-    named = [f"{key}={inherited[key]}" for key in _NEEDING_TRUST if key in inherited]
+    named = [shlex.quote(f"{key}={inherited[key]}") for key in _NEEDING_TRUST if key in inherited]
     if named and not is_trusted:
         raise UserError(
             f"The run of {model} was not launched by you in that folder, so its code is not run unasked.\n"
-            f"Read that code, and then give these settings yourself, or set them to null: {' '.join(named)}"
+            f"Read that code, and then give these settings yourself, or set them to null or []: {' '.join(named)}"
         )

@@ -57,6 +57,11 @@ def prompt_values(source_episodes: Sequence[Episode]) -> dict[str, list[list[flo
     return series
 
 
+def names_answer(grade: Grade) -> bool:
+    """Whether the reward says what the response's answer is, or that it has none."""
+    return grade.answer is not None or "wrong_format" in grade.parts
+
+
 def _groups(episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
     return (list(group) for _, group in groupby(episodes, attrgetter("group", "task.data_source")))
 
@@ -84,7 +89,7 @@ def _source_metrics(source_episodes: list[Episode]) -> Iterator[tuple[str, float
     n = len(groups[0])
     parts = part_means(source_episodes)
     sizes = [k for k in range(2, n + 1) if k == n or k.bit_count() == 1]
-    has_answers = "wrong_format" in parts or any(episode.grade.answer is not None for episode in source_episodes)
+    has_answers = any(names_answer(episode.grade) for episode in source_episodes)
 
     series = prompt_values(source_episodes)
     main_metric = "acc" if "acc" in series else "reward"

@@ -4,12 +4,14 @@ import fcntl
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from rlcore.data.formats.latex import misread_in_json
 from rlcore.errors import UserError, writing_files
 from rlcore.paths import replace_text
 from trainer.observability.samples import Record
@@ -19,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 _FIRST_REPORT_SECONDS = 2.0
 _LONGEST_REPORT_SECONDS = 60.0
+_LINES = "the number of lines"
+_CONTROL_CODES = {json.dumps(character)[1:-1]: f"\\u{ord(character):04x}" for character in "\b\f\n\r\t"}
+_CONTROL_ESCAPE = re.compile(r"\\[bfnrt]")
 
 
 class ResumableOutput:
@@ -40,6 +45,8 @@ class ResumableOutput:
         self.path = path
         self.rows = rows
         self._lines_per_row = lines_per_row
+        self._overwrites = overwrite
+        identity = {**identity, _LINES: rows * lines_per_row}
         shown = converted_to or path
         with writing_files(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,6 +58,8 @@ class ResumableOutput:
                 has_result = bool(converted_to and converted_to.exists())
                 if overwrite:
                     self._file.truncate(0)
+                    if converted_to:  # it would otherwise pass for the result of this job
+                        converted_to.unlink(missing_ok=True)
                 elif has_lines or has_result:
                     _check_identity(shown, identity)
                 replace_text(_identity_file(shown), json.dumps(identity, indent=1) + "\n")
@@ -77,7 +86,7 @@ class ResumableOutput:
         """Writes one row's lines."""
         assert len(lines) == self._lines_per_row
         with writing_files(self.path):
-            self._file.write("".join(json.dumps(line, default=str) + "\n" for line in lines).encode())
+            self._file.write("".join(f"{_as_json(line)}\n" for line in lines).encode())
             self._file.flush()
             self.done += 1
             if self.done == self.rows or time.monotonic() - self._last_report > self._report_seconds:
@@ -88,11 +97,12 @@ class ResumableOutput:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._file.close()
+        with self._file:
+            if kind and not os.fstat(self._file.fileno()).st_size:
+                self.path.unlink(missing_ok=True)
         if kind and 0 < self.done < self.rows:
-            logger.info(
-                f"{self.done:,} of {self.rows:,} rows are in {self.path}. The same command continues from there."
-            )
+            command = "Without --overwrite, the same command" if self._overwrites else "The same command"
+            logger.info(f"{self.done:,} of {self.rows:,} rows are in {self.path}. {command} continues from there.")
 
     def _lock(self, shown: Path) -> None:
         try:
@@ -157,6 +167,28 @@ def stored_identity(output: Path) -> dict[str, Any] | None:
         return None
 
 
+def is_unfinished(output: Path) -> bool:
+    """Whether `output` has fewer lines than the job that made it was to write."""
+    lines = (stored_identity(output) or {}).get(_LINES)
+    if not isinstance(lines, int) or output.suffix.lower() != ".jsonl":
+        return False
+    with output.open("rb") as file:
+        return sum(1 for _ in file) < lines
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """The names under which two jobs' identities differ."""
+    return [name for name in {**first, **second} if first.get(name) != second.get(name) and name != _LINES]
+
+
+def _as_json(line: Record) -> str:
+    """A model may write a tab before "imes". Spelled `\\times`, the data reader would take it for mistyped LaTeX."""
+    text = json.dumps(line, default=str)
+    if misread_in_json(text):
+        return _CONTROL_ESCAPE.sub(lambda escape: _CONTROL_CODES[escape[0]], text)
+    return text
+
+
 def _identity_file(output: Path) -> Path:
     return output.with_name(f".{output.name}.job.json")
 
@@ -166,5 +198,5 @@ def _check_identity(output: Path, identity: Mapping[str, Any]) -> None:
     stored = stored_identity(output)
     if stored is None:
         raise UserError(f"{output} exists already, and is not known to be this job's. {remedy}")
-    if changed := [name for name, value in identity.items() if stored.get(name) != value]:
+    if changed := differences(identity, stored):
         raise UserError(f"{output} was made by another job, which differed in {listing(changed)}.\n{remedy}")

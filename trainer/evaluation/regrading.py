@@ -6,7 +6,9 @@ import json
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from rlcore.data.errors import DataError
@@ -14,17 +16,17 @@ from rlcore.data.files import find_files
 from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.rewards.failures import final_grade
-from rlcore.settings.parse import Launch
 from rlcore.types import Grade, Response
 from trainer.background import background_loop
 from trainer.checkpoints.input_digests import reward_code_digests
-from trainer.evaluation.requests import SAMPLES
+from trainer.evaluation.output import is_unfinished
+from trainer.evaluation.requests import SAMPLES, EvaluationRequest
 from trainer.evaluation.sampling import settings_that_affect_results
 from trainer.evaluation.saved import SavedGroup, episode_of, graded_line, read_generated, read_samples
 from trainer.inference import open_rewards
 from trainer.observability.console import Console
 from trainer.observability.samples import Record
-from trainer.plan.describe import describe_reward, format_plan
+from trainer.plan.inference import describe_regrading_plan
 from trainer.setup.plugins import open_plugins
 from trainer.setup.preflight import choose_graders, reward_check
 from trainer.wording import count
@@ -35,7 +37,9 @@ _GROUPS_AT_ONCE = 256
 class Regrader:
     """Has checked the saved responses and opened the reward, which stays open as long as `stack`."""
 
-    def __init__(self, launch: Launch, location: str, console: Console, stack: ExitStack) -> None:
+    def __init__(self, request: EvaluationRequest, console: Console, stack: ExitStack) -> None:
+        launch = request.launch
+        location = str(request.responses)
         settings = launch.settings
         if settings.reward.reward_model.enable:
             raise UserError("Saved responses are graded by reward functions alone, and a reward model needs workers.")
@@ -45,6 +49,11 @@ class Regrader:
             (each for each in (path / SAMPLES, path) if each.name == SAMPLES and each.is_file()), None
         )
         self._files = [] if self.samples_file else find_files([location], held_out=True)
+        for file in map(Path, [self.samples_file] if self.samples_file else self._files):
+            if is_unfinished(file):
+                raise UserError(
+                    f"{file} is not finished. Run its command again, or grade a copy of the rows that it has."
+                )
         open_plugins(settings)
 
         check = reward_check(settings)
@@ -70,6 +79,10 @@ class Regrader:
 
         graders = choose_graders(settings, sources)
         self._pool = stack.enter_context(open_rewards(settings, graders.values(), columns, console.log.write))
+        if self._pool.needs.environments:
+            raise UserError(
+                "The reward reads each episode's environment, which is not saved. Evaluate the model again."
+            )
         self._events = stack.enter_context(background_loop())
         self.identity: dict[str, Any] = {
             "the responses": digest.hexdigest(),
@@ -77,9 +90,8 @@ class Regrader:
             **settings_that_affect_results(settings),
         }
         responses = f"{count(self.samples, 'answer')} to each of {count(self.rows, 'prompt')}, from {location}"
-        self.plan = format_plan(
-            launch, {"Responses": responses, "Reward": describe_reward(settings, graders)}, launch.warnings
-        )
+        counted = replace(launch, notes={**launch.notes, "Responses": responses})
+        self.plan = describe_regrading_plan(counted, request.output, graders)
 
     def grade(self, first_row: int) -> Iterator[list[Record]]:
         """Yields each row's lines, with their new grades."""

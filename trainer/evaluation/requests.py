@@ -1,5 +1,7 @@
 """What an evaluation or a generation is asked to do, and what it returns. This module imports no torch."""
 
+import json
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,19 +13,22 @@ from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.compose import literal
 from rlcore.settings.dialects import EVALUATION, GENERATION, Dialect
-from rlcore.settings.parse import Launch, canonical_key, dotted_values, nest_keys, parse_launch
+from rlcore.settings.parse import canonical_key, dotted_values, nest_keys, parse_launch
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from rlcore.types import Metrics
 from trainer.evaluation.inherited import inherited_settings
+from trainer.plan.inference import InferenceLaunch
 
 SAMPLES = "samples.jsonl"
 RESPONSES = "responses"  # the column that a generation adds
 _VALIDATION = f"{ROLLOUT}.val_kwargs"
+_AS_THEY_ARE = "Saved responses are graded as they are, so give no model, data or n with them."
+_LONGEST_SHOWN_VALUE = 60  # characters
 
 
 @dataclass(frozen=True)
 class EvaluationRequest:
-    launch: Launch
+    launch: InferenceLaunch
     output: Path
     compare: str | None = None  # a model, or an earlier evaluation's folder
     responses: str | None = None  # saved ones, which take the place of the model and the data
@@ -42,7 +47,7 @@ class EvaluationResult:
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    launch: Launch
+    launch: InferenceLaunch
     output: Path
     overwrite: bool = False
 
@@ -56,7 +61,8 @@ class GenerationResult:
         return (record for _, record in read_records(str(self.path), Columns(prompt=RESPONSES)))
 
     @property
-    def responses(self) -> list[list[str]]:
+    def responses(self) -> list[list[str | None]]:
+        """Each row's responses. That of a failed episode is None, and a row that was dropped has none."""
         return [row[RESPONSES] for row in self.rows()]
 
 
@@ -72,16 +78,22 @@ def evaluation_request(
 ) -> EvaluationRequest:
     """`values` has the user's settings, by dotted key."""
     if responses and (model or data or n):
-        raise UserError("Saved responses are graded as they are, so give no model, data or n with them.")
+        raise UserError(_AS_THEY_ARE)
     if output.exists() and not output.is_dir():
         raise UserError(f"The output {output} is a file. Name a folder, which gets metrics.json and {SAMPLES}.")
     if compare and absolute(compare).resolve() == output.resolve():
         raise UserError(f"{output} cannot be compared with itself. Give the new evaluation another output folder.")
     if responses:
         given = nest_keys(values)
-        launch = parse_launch(given, list(dotted_values(given)), EVALUATION)
+        parsed = parse_launch(given, list(dotted_values(given)), EVALUATION)
+        sampling = parsed.settings.actor_rollout_ref
+        if sampling.model.path or parsed.settings.data.val_files or sampling.rollout.val_kwargs.n != 1:
+            raise UserError(_AS_THEY_ARE)
+        launch = InferenceLaunch(parsed.settings, parsed.no_effect, parsed.warnings, {"Responses": responses})
     else:
         launch = _launch(model, data, n, values, EVALUATION)
+    if compare:
+        launch = replace(launch, notes={**launch.notes, "Baseline": compare})
     return EvaluationRequest(launch, output, compare, responses, overwrite)
 
 
@@ -90,10 +102,22 @@ def generation_request(
 ) -> GenerationRequest:
     if output.suffix.lower() not in (".jsonl", ".parquet") or output.is_dir():
         raise UserError(f"The output {output} must be a file that ends in .jsonl or .parquet.")
-    return GenerationRequest(_launch(model, data, n, values, GENERATION), output, overwrite)
+    launch = _launch(model, data, n, values, GENERATION)
+    for name in launch.settings.data.val_files:
+        if _takes_in(name, output):
+            raise UserError(f"The output {output} would be read as part of the data {name}. Write it somewhere else.")
+    return GenerationRequest(launch, output, overwrite)
 
 
-def _launch(model: str | None, data: list[str], n: int | None, values: Mapping[str, Any], dialect: Dialect) -> Launch:
+def _takes_in(data: str, file: Path) -> bool:
+    """Whether a file, folder or glob includes `file`, once that exists."""
+    path = absolute(data)
+    return path.resolve() in (file.resolve(), file.parent.resolve()) or file.match(str(path))
+
+
+def _launch(
+    model: str | None, data: list[str], n: int | None, values: Mapping[str, Any], dialect: Dialect
+) -> InferenceLaunch:
     if model and Path(model).suffix.lower() in READERS and not absolute(model).is_dir():
         raise UserError(
             f"{model} is a data file, and the model comes first. To grade saved responses, use --responses."
@@ -113,7 +137,16 @@ def _launch(model: str | None, data: list[str], n: int | None, values: Mapping[s
     launch = parse_launch(tree, list(keys), replace(dialect, defaults=defaults))
     if not launch.settings.data.val_files:
         raise UserError("Give the data after the model: files, folders, globs or the names of hub data sets.")
-    return launch
+    notes = {"Inherited": " ".join(_shown(key, value) for key, value in inherited.items())} if inherited else {}
+    return InferenceLaunch(launch.settings, launch.no_effect, launch.warnings, notes)
+
+
+def _shown(key: str, value: Any) -> str:
+    """A setting under its shortest name. A long text, such as a chat template, is abridged."""
+    text = value if isinstance(value, str) and value.isprintable() else json.dumps(value)
+    if len(text) > _LONGEST_SHOWN_VALUE and not key.endswith(("path", "files", "plugins")):
+        text = f"{text[:_LONGEST_SHOWN_VALUE]}..."
+    return f"{key.removeprefix('actor_rollout_ref.')}={shlex.quote(text)}"
 
 
 def _sampling_defaults(known: Mapping[str, Any]) -> dict[str, Any]:

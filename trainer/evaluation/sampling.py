@@ -8,19 +8,19 @@ from typing import Any
 
 from rlcore.coded_warning import CodedWarning
 from rlcore.errors import RunFailed, WorkersLost
-from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from rlcore.tools.runner import UserCodeRunner
 from rlcore.types import Group
 from trainer.checkpoints.input_digests import identify_inputs, model_digest
 from trainer.checkpoints.resume import KEYS_THAT_AFFECT_REWARDS, flat_settings
+from trainer.evaluation.inherited import CODE_FILES
 from trainer.inference import Inference, open_rewards
 from trainer.observability.console import Console
 from trainer.observability.stopwatch import Stopwatch
 from trainer.plan.engine import check_engine_span, check_heads
 from trainer.plan.facts import gather_facts
-from trainer.plan.inference import describe_inference_plan
+from trainer.plan.inference import InferenceLaunch, describe_inference_plan
 from trainer.rollout.spec import validation_spec
 from trainer.setup.models import exporting_checkpoints
 from trainer.setup.plugins import open_plugins
@@ -33,26 +33,27 @@ logger = logging.getLogger(__name__)
 
 _KEYS_THAT_AFFECT_RESULTS = (
     *KEYS_THAT_AFFECT_REWARDS,
-    *("trainer.seed", "data.truncation", f"{MODEL}.override_config"),
+    *("trainer.seed", "data.truncation", f"{MODEL}.override_config", f"{MODEL}.fp32_output_layer"),
     *(f"{ROLLOUT}.{name}" for name in ("seed", "dtype", "ignore_eos")),
 )
+_DEADLINES = (f"{ROLLOUT}.agent.timeout_seconds", f"{ROLLOUT}.multi_turn.tool_timeout_seconds")
 # Finished groups wait for earlier ones, so more are started than the engines can hold.
 _STARTED_OVER_RUNNING = 4
 
 
 def settings_that_affect_results(settings: Settings) -> dict[str, Any]:
-    """By dotted key. Paths are left out, since the content of their files is compared, and so are deadlines."""
+    """By dotted key. Deadlines are left out, and so are the paths of code, whose content is compared."""
     return {
         key: value
         for key, value in flat_settings(settings).items()
-        if key.startswith(_KEYS_THAT_AFFECT_RESULTS) and not key.endswith(("path", "timeout_seconds"))
+        if key.startswith(_KEYS_THAT_AFFECT_RESULTS) and key not in CODE_FILES and key not in _DEADLINES
     }
 
 
 class Sampler:
     """Has opened the model's tokenizer, the data, the tools and any reward. They stay open as long as `stack`."""
 
-    def __init__(self, launch: Launch, console: Console, stack: ExitStack, grades: bool) -> None:
+    def __init__(self, launch: InferenceLaunch, console: Console, stack: ExitStack, grades: bool) -> None:
         settings = launch.settings
         self._launch = launch
         self._console = console

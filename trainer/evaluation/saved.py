@@ -16,6 +16,7 @@ from rlcore.rewards import last_boxed
 from rlcore.rewards.built_in.final_answer import final_answer, grading
 from rlcore.settings.schema.data import DataSettings
 from rlcore.types import AgentRecord, Episode, Grade, Response, ResponseDetails, Task
+from trainer.evaluation.metrics import names_answer
 from trainer.evaluation.output import read_lines
 from trainer.evaluation.requests import RESPONSES
 from trainer.observability.samples import Record, conversation_of, sample_record, with_grade
@@ -36,6 +37,7 @@ class SavedEpisode(Episode):
     """An episode that was read from a line, without its tokens."""
 
     saved_length: int | None = None
+    stated_answer: str | None = None
 
     @property
     def length(self) -> int | None:
@@ -71,11 +73,11 @@ def lines_of_group(
 
 
 def graded_line(line: Record, grade: Grade, response: Response) -> Record:
-    """Replaces any grade that `line` has. If the reward names no answer, the vote is on the response's own."""
-    answer = {name: line[name] for name in _ANSWER_FIELDS if name in line}
-    if grade.answer is None and "wrong_format" not in grade.parts and not grade.error:
-        grade = replace(grade, answer=_stated_answer(response.last_turn or response))
-    return with_grade(answer | {"reward_parts": grade.parts}, grade)
+    """Replaces any grade that `line` has."""
+    answer = {name: line.get(name) for name in _ANSWER_FIELDS}  # all of them, so that no field of the reward takes one
+    stated = _stated_answer(response.last_turn or response)
+    graded = with_grade(answer | {"stated_answer": stated, "reward_parts": grade.parts}, grade)
+    return {name: value for name, value in graded.items() if name in line or name not in _ANSWER_FIELDS}
 
 
 def episode_of(line: Record) -> SavedEpisode:
@@ -97,7 +99,19 @@ def episode_of(line: Record) -> SavedEpisode:
         grade=grade,
         agent=AgentRecord(**line["agent"]) if "agent" in line else None,
         saved_length=line.get("response_length"),
+        stated_answer=line.get("stated_answer"),
     )
+
+
+def with_stated_answers(episodes: Sequence[SavedEpisode]) -> list[SavedEpisode]:
+    """Where a data source's reward names no answers, the majority vote is on those that the responses state."""
+    named = {episode.task.data_source for episode in episodes if names_answer(episode.grade)}
+    return [
+        episode
+        if episode.task.data_source in named or episode.grade.error
+        else replace(episode, grade=replace(episode.grade, answer=episode.stated_answer))
+        for episode in episodes
+    ]
 
 
 def read_samples(path: Path) -> Iterator[SavedGroup]:

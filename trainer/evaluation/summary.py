@@ -32,12 +32,14 @@ def summary_lines(metrics: Metrics) -> Iterator[str]:
             yield f"  {share:.1%} of the answers were truncated. data.max_response_length sets the limit."
         if errors := metrics[f"{aux}/reward/errors"]:
             yield f"  {count(int(errors), 'grade')} failed, and counted as wrong."
-        for name in names:
+        for name in names if f"compare/{source}/{main}/difference" in metrics else ["reward"]:
             yield from _comparison(metrics, f"compare/{source}/{name}", name)
-    for name, prompts in metrics.items():
-        if name.endswith("/reward/unscored_prompts"):
-            source = name.removeprefix("val-aux/").removesuffix("/reward/unscored_prompts")
-            yield f"No reward applies to {count(int(prompts), 'prompt')} of {source}, which the numbers leave out."
+    for name, value in metrics.items():
+        source, _, kind = name.removeprefix("val-aux/").rpartition("/reward/")
+        if kind == "unscored_prompts":
+            yield f"No reward applies to {count(int(value), 'prompt')} of {source}, which the numbers leave out."
+        elif kind == "error_share" and value == 1:
+            yield f"Every grade of {source} failed, so it has no numbers."
 
 
 def _line(label: str, value: float, error: float | None) -> str:

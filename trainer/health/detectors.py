@@ -125,15 +125,19 @@ def kl_spike(curves: Curves, settings: Settings) -> Iterator[Finding]:
         )
 
 
-def grad_spike(curves: Curves, _: Settings) -> Iterator[Finding]:
+def grad_spike(curves: Curves, settings: Settings) -> Iterator[Finding]:
     """Detects a gradient that is not finite, or whose norm is far above the recent ones."""
     remedy = (
         "The likely cause is a reward far from the others, or a token that the model found all but impossible. Check "
         f"critic/score/max and the step's rollouts, and lower {ACTOR}.grad_clip or {ACTOR}.optim.lr if it returns."
     )
-    if curves.latest.get("actor/skipped_updates"):
+    prefix = "actor"
+    if settings.sft.enable:
+        prefix = "train"
+        remedy = "The likely cause is a damaged example, or too high a learning rate. Lower optim.lr if it returns."
+    if curves.latest.get(f"{prefix}/skipped_updates"):
         yield _finding(curves, "grad_spike", f"a gradient was not finite, and its update was skipped. {remedy}")
-    elif (curve := curves.now("actor/grad_norm")) and curve.values[-1] > 3 * max(curve.values[-101:-1], default=0):
+    elif (curve := curves.now(f"{prefix}/grad_norm")) and curve.values[-1] > 3 * max(curve.values[-101:-1], default=0):
         usual = [value for value in curve.values[-21:-1] if value]  # a step whose groups all tie has none
         if len(usual) >= 5 and (now := curve.values[-1]) > 10 * median(usual):
             text = f"the gradient's norm is {now:.3g}, where {median(usual):.3g} is usual."

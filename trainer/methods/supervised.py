@@ -67,6 +67,8 @@ class SupervisedFineTuning:
                 f"data.train_batch_size is {data.train_batch_size}, but the training data has {_size(self._training)}."
                 "\nLower the batch size, or add rows."
             )
+        # A base model's config often lacks the token with which its chat template ends a turn.
+        self._new_stop_ids = sorted(encoder.turn_end_ids - stop_ids)
         longest = max(self._training.longest, self._validation.longest)
         positions = context_length(config.get_text_config(decoder=True))
         if 0 < positions < longest:
@@ -89,6 +91,7 @@ class SupervisedFineTuning:
             training=self._training,
             validation=self._validation,
             devices=describe_devices(devices.kind, devices.nodes, devices.per_node),
+            has_chat_template=bool(self.chat_tokenizer.template),
             unused_template_options=self.chat_tokenizer.unused_template_options(),
         )
         return describe_supervised_plan(launch, facts)
@@ -104,6 +107,8 @@ class SupervisedFineTuning:
     ) -> Iterator[StepParts[Batch]]:
         settings = self.settings
         workers = groups.workers
+        if self._new_stop_ids:
+            workers.call(Trainer.add_stop_tokens, self._new_stop_ids)
         batch_size = settings.data.train_batch_size
         actor = settings.actor_rollout_ref.actor
         one_update = actor.model_copy(update={"ppo_mini_batch_size": batch_size, "ppo_epochs": 1, "shuffle": False})

@@ -1,5 +1,7 @@
 """The plan of an evaluation or a generation."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from rlcore.settings.parse import Launch
@@ -11,9 +13,18 @@ from trainer.plan.risks import validation_warnings
 from trainer.wording import count, listing
 
 
-def describe_inference_plan(launch: Launch, output: Path, grades: bool, facts: Facts | None = None) -> str:
+@dataclass(frozen=True)
+class InferenceLaunch(Launch):
+    """The launch of an evaluation or a generation. `notes` has the rows of its plan that are not in the settings."""
+
+    notes: Mapping[str, str]
+
+
+def describe_inference_plan(launch: InferenceLaunch, output: Path, grades: bool, facts: Facts | None = None) -> str:
     """`facts` is None for a dry run."""
     settings = launch.settings
+    if not settings.actor_rollout_ref.model.path:
+        return describe_regrading_plan(launch, output, graders={})
     rollout = settings.actor_rollout_ref.rollout
     data = listing(settings.data.val_files)
     if facts:
@@ -30,8 +41,15 @@ def describe_inference_plan(launch: Launch, output: Path, grades: bool, facts: F
         "Devices": facts.devices if facts else describe_requested_devices(settings),
         "Engine": describe_engine(rollout, facts.workers_per_node if facts else settings.trainer.n_gpus_per_node),
         **describe_context(settings),
+        **launch.notes,
         "Output": str(output),
     }
     return format_plan(
         launch, rows, [*launch.warnings, *validation_warnings(settings), *(facts.warnings if facts else ())]
     )
+
+
+def describe_regrading_plan(launch: InferenceLaunch, output: Path, graders: dict[str, str]) -> str:
+    """`graders` has each data source's built-in reward, as far as that is known."""
+    rows = {**launch.notes, "Reward": describe_reward(launch.settings, graders), "Output": str(output)}
+    return format_plan(launch, rows, launch.warnings)

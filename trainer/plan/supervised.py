@@ -21,6 +21,7 @@ class SupervisedFacts:
     training: ExampleSet
     validation: ExampleSet
     devices: str
+    has_chat_template: bool
     unused_template_options: list[str]
 
 
@@ -34,28 +35,30 @@ def describe_supervised_plan(launch: Launch, facts: SupervisedFacts | None = Non
         f"each with up to {settings.sft.max_length:,} tokens",
         "Loss": f"cross-entropy of the answers and their stop tokens, {settings.actor_rollout_ref.actor.loss_agg_mode}",
         "Length": describe_length(settings, len(facts.training) if facts else None),
-        "Saving": describe_saving(settings)
-        + ("; and a checkpoint after each epoch" if _saves_later(settings, facts) else ""),
+        "Saving": _describe_saving(settings, facts),
         "Validation": _describe_validation(settings, facts),
         "Devices": facts.devices if facts else describe_requested_devices(settings),
         "Run folder": str(absolute(settings.trainer.default_local_dir)),
     }
     steps = total_steps(settings, len(facts.training)) if facts else settings.trainer.total_training_steps
-    warnings = [*launch.warnings, *schedule_warnings(settings, steps)]
+    warnings = list(launch.warnings)
+    if facts or not settings.sft.save_each_epoch:
+        warnings += schedule_warnings(settings, steps)
     if facts:
         warnings += _data_warnings(settings, facts)
     return format_plan(launch, rows, warnings)
 
 
-def _saves_later(settings: Settings, facts: SupervisedFacts | None) -> bool:
-    """A real run has turned this setting into a number of steps."""
-    return settings.sft.save_each_epoch and not facts
+def _describe_saving(settings: Settings, facts: SupervisedFacts | None) -> str:
+    if settings.sft.save_each_epoch and not facts:  # a real run has turned this setting into a number of steps
+        return f"a checkpoint after each epoch; {describe_saving(settings)}"
+    return describe_saving(settings)
 
 
 def _describe_examples(examples: ExampleSet) -> str:
     text = (
         f"{count(len(examples), 'example')} from {listing(examples.files)}, as {' and '.join(examples.formats)}; "
-        f"{examples.trained_tokens:,} of their {examples.tokens:,} tokens are answers"
+        f"{examples.trained_tokens:,} of their {examples.tokens:,} tokens count in the loss"
     )
     for affected, what in ((examples.dropped, "dropped"), (examples.truncated, "truncated")):
         if affected.count:
@@ -72,7 +75,10 @@ def _describe_validation(settings: Settings, facts: SupervisedFacts | None) -> s
     elif settings.trainer.test_freq > 0:
         times.append(f"every {count(settings.trainer.test_freq, 'step')}")
     data = _describe_examples(facts.validation) if facts else listing(settings.data.val_files)
-    return f"the loss on {data}; runs {listing([*times, 'at the last step'])}"
+    text = f"the loss on {data}; runs {listing([*times, 'at the last step'])}"
+    if settings.sft.validate_each_epoch or settings.trainer.test_freq > 0:
+        return text
+    return f"{text}. To validate during training and keep the best model, set trainer.test_freq"
 
 
 def _data_warnings(settings: Settings, facts: SupervisedFacts) -> Iterator[CodedWarning]:
@@ -92,6 +98,19 @@ def _data_warnings(settings: Settings, facts: SupervisedFacts) -> Iterator[Coded
                 f"the chat template leaves out an answer's reasoning, or its text beside a tool call, in "
                 f"{rows(examples.with_unshown_text)}. That text is not trained on. To train on reasoning, put it in "
                 "the message's content.",
+            )
+        if examples.with_plain_prompt.count and facts.has_chat_template:
+            yield CodedWarning(
+                "no_chat_template_applied",
+                f"the model's chat template is not applied to {rows(examples.with_plain_prompt)}, whose prompt and "
+                "completion are plain text. To apply it, store them as messages, or set data.prompt_key=prompt and "
+                "data.response_key=completion.",
+            )
+        if examples.with_own_system_message.count and settings.data.system_prompt:
+            yield CodedWarning(
+                "system_prompt_skipped",
+                "data.system_prompt is not added to a conversation that has its own system message. "
+                f"That applies to {rows(examples.with_own_system_message)}.",
             )
     if both := [file for file in facts.validation.files if file in facts.training.files]:
         yield CodedWarning(

@@ -139,22 +139,27 @@ def match_teacher(
     own_stops = own_stop_ids(model, config, own_tokenizer)
     if own_stops == model_stop_ids and own_tokenizer.eos_token_id == tokenizer.eos_token_id:
         return teacher
-    return replace(teacher, student_stop_ids=tuple(sorted(stop_ids)), own_stop_ids=tuple(sorted(own_stops)))
+    # A config may name a stop token that its model has no output for.
+    known_stops = sorted(stop_ids & {*tokenizer.get_vocab().values()})
+    if not known_stops:
+        return teacher
+    own_known_stops = sorted(number for number in own_stops if 0 <= number < width)
+    return replace(teacher, student_stop_ids=tuple(known_stops), own_stop_ids=tuple(own_known_stops))
 
 
 def _locate_teacher(teacher: Teacher, settings: Settings) -> Teacher:
     model = locate(teacher.model, teacher.path_key)
     config = open_config(model, teacher.path_key)
-    _check_kind(model, config)
+    _check_kind(model, config, use="be a teacher")
     _check_context(config.get_text_config(decoder=True), settings, "teacher")
     return replace(teacher, model=model)
 
 
-def _check_kind(model: WeightsSettings, config: Any) -> None:
+def _check_kind(model: WeightsSettings, config: Any, use: str = "be trained") -> None:
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
         raise UserError(f"{model.path} is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
-        raise UserError(f"{model.path} is quantised, so it cannot be trained. Use its unquantised version.")
+        raise UserError(f"{model.path} is quantised, so it cannot {use}. Use its unquantised version.")
 
 
 def _check_context(config: Any, settings: Settings, role: str = "model") -> None:

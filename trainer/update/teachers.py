@@ -1,5 +1,6 @@
 """The driver's side of distillation: which teacher an episode has, and what that teacher makes of its tokens."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,6 +18,8 @@ from workers.roles.models import Models
 from workers.roles.trainer import Trainer
 
 _COLUMNS = ("teacher_logprobs", "teacher_top_ids", "teacher_top_logprobs")  # the teacher's outputs, in their order
+# The held-out KL takes this many episodes at a time, since the driver holds the top k for each of their tokens.
+_HELD_OUT_EPISODES = 512
 
 
 def teacher_key_of(column: str, data_source: str, columns: Mapping[str, Any]) -> str | None:
@@ -53,10 +56,15 @@ class Teachers:
             return self._scored(batch, episodes, self.divergence.settings.uses_top_k)
 
     def held_out_kl(self, episodes: Sequence[Episode]) -> float:
-        """The mean KL divergence from the teacher to the actor, over the tokens that `episodes` sampled."""
+        """The mean KL divergence from the teacher to the actor, over the tokens that `episodes` sampled, if any."""
         objective = HeldOutKL(self.divergence)
-        batch = objective.prepare(self._scored(Batch.from_episodes(episodes), episodes, with_top_k=True), seed=0)
-        return float(self.workers.call(Trainer.forward, batch, objective)["kl"])
+        sampled = [episode for episode in episodes if episode.sampled_ids]
+        total = 0.0
+        for start in range(0, len(sampled), _HELD_OUT_EPISODES):
+            part = sampled[start : start + _HELD_OUT_EPISODES]
+            batch = objective.prepare(self._scored(Batch.from_episodes(part), part, with_top_k=True), seed=0)
+            total += self.workers.call(Trainer.forward, batch, objective)["kl"]
+        return total / sum(len(episode.sampled_ids) for episode in sampled) if sampled else math.nan
 
     def _scored(self, batch: Batch, episodes: Sequence[Episode], with_top_k: bool) -> Batch:
         chosen = [self._teacher_of(episode) for episode in episodes]

@@ -41,7 +41,11 @@ class TeacherHead:
         sampled = logprobs.gather(1, labels[:, None])[:, 0]
         if self.student_stop_ids:
             stops = labels.new_tensor(sorted({*self.student_stop_ids, *self.own_stop_ids}))
-            any_stop = logprobs.index_select(1, stops).logsumexp(1)
+            each_stop = logprobs.index_select(1, stops)
+            any_stop = each_stop.logsumexp(1)
+            # A stop token of the teacher's alone does not end the student's answer, so it must not be reinforced. It
+            # gets the log-prob of the least likely stop token, which unlike minus infinity keeps the loss finite.
+            sampled = torch.where(torch.isin(labels, stops), each_stop.amin(1), sampled)
             sampled = torch.where(torch.isin(labels, labels.new_tensor(self.student_stop_ids)), any_stop, sampled)
             logprobs.index_fill_(1, stops, -math.inf)
             logprobs[:, self.student_stop_ids[0]] = any_stop

@@ -92,7 +92,7 @@ class RewardPool:
         self._loop.call_soon_threadsafe(self._dispatcher.open_group, group)
         grading: dict[int, asyncio.Task[list[Grade]]] = {}
         try:
-            if self.needs.groups:
+            if self.all_at_once or self.needs.groups:
                 responses = dict(sorted([arrival async for arrival in arrivals], key=itemgetter(0)))
                 grades = await self._grade([*responses.values()], group) if responses else []
                 return dict(zip(responses, grades, strict=True))

@@ -124,6 +124,14 @@ class Trainer:
         return self._device.peaks.take()
 
     @dispatch()
+    def add_stop_tokens(self, token_ids: list[int]) -> None:
+        """Adds to the stop tokens in the generation config that is saved with the actor."""
+        generation = self.actor.model.generation_config
+        stated = generation.eos_token_id
+        earlier = [] if stated is None else stated if isinstance(stated, list) else [stated]
+        generation.eos_token_id = list(dict.fromkeys([*earlier, *token_ids]))
+
+    @dispatch()
     def costs(self) -> tuple[Rates, dict[TrainedRole, ModelCost]]:
         """Returns the device's measured speed and each trained model's cost, for the roofline metrics."""
         return self._rates, self._costs

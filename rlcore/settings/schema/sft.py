@@ -2,9 +2,11 @@
 
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rlcore.settings.kinds import Section, Whole, one_or_more
+
+_NONE_IS_UNSET = BeforeValidator(lambda value: None if value in ("none", "None") else value)  # as verl's YAML spells it
 
 
 class SftSettings(Section):
@@ -16,7 +18,7 @@ class SftSettings(Section):
     """The column that holds the schemas of a conversation's tools."""
     enable_thinking_key: str = "enable_thinking"
     """The column that gives a row's `enable_thinking` to the chat template."""
-    enable_thinking_default: bool | None = None
+    enable_thinking_default: Annotated[bool | None, _NONE_IS_UNSET] = None
     """`enable_thinking` for a row that has none. Unset: the template's own default."""
     prompt_key: str | None = None
     """The column of questions, each of which becomes a user message. Unset: `question`."""

@@ -5,7 +5,7 @@ import copy
 import random
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ import workers.memory.planning.hardware
 import workers.roles.trainer
 import workers.roles.worker
 import workers.rollout.native.build
+from rlcore.algorithms.distillation import Divergence, HeldOutKL
 from rlcore.algorithms.objective import ActorObjective, CriticObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
@@ -36,6 +37,7 @@ from workers.roles.models import SCORING_PHASES
 from workers.roles.worker import hybrid_worker
 
 _RANDOM = random.Random(0)
+STOP_IDS = (2,)  # the student's. Every teacher has another, which takes the most code and memory
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ def simulated_worker(case, build_worker=hybrid_worker):
     """Yields the worker, the GPU and the settings."""
     settings = settings_of(*case.overrides)
     roles = Roles.of(settings, settings.data.max_prompt_length + settings.data.max_response_length)
+    teachers = [replace(teacher, student_stop_ids=STOP_IDS, own_stop_ids=(3,)) for teacher in roles.teachers]
+    roles = replace(roles, teachers=tuple(teachers))
     gpu = runtime.install(int(case.gib * GIB), CONTEXT_BYTES, case.gpus)
     replace_measurements(case.host_gib)
     with gpu:
@@ -144,17 +148,27 @@ def learn(worker, settings, thoroughly):
         if thoroughly and phase in plan.scoring_budgets:
             for batch in fullest_batches(settings, plan.scoring_budgets[phase], micro_batches=1):
                 worker.models.score(_with_many_short_rows(batch) if name == "reward_model" else batch, name)
+    teachers = worker.device.roles.teachers
+    for teacher in teachers if thoroughly else ():
+        for batch in fullest_batches(settings, plan.scoring_budgets[teacher.role], micro_batches=1):
+            worker.models.score_as_teacher(batch, teacher.role, True)
+    divergence = Divergence(settings.distillation.distillation_loss, STOP_IDS) if teachers else None
+    if divergence and thoroughly:
+        held_out = HeldOutKL(divergence)
+        batch = next(fullest_batches(settings, plan.updates["actor"].token_budget, 1))
+        worker.trainer.forward(prepared(batch, held_out, divergence), held_out)
     objectives = {
         "critic": CriticObjective(settings.critic_like_actor, limit),
-        "actor": ActorObjective(actor, POLICY_LOSSES["vanilla"], limit, actor.kl_loss_coef),
+        "actor": ActorObjective(actor, POLICY_LOSSES["vanilla"], limit, actor.kl_loss_coef, distillation=divergence),
     }
     for role in sorted(plan.updates, reverse=True):
         # An optimizer that is offloaded comes back at a step, and so is there for the mini-batches after the first.
-        worker.trainer.backward(prepared(Batch.from_rows([[5]], [[6]], [0]), objectives[role]), objectives[role], role)
+        two_tokens = Batch.from_rows([[5]], [[6]], [0])
+        worker.trainer.backward(prepared(two_tokens, objectives[role], divergence), objectives[role], role)
         worker.trainer.step(1e-6, role)
         for batch in fullest_batches(settings, plan.updates[role].token_budget, 2) if thoroughly else ():
             worker.trainer.trained[role].optimizer.adamw.zero_grad()  # as the last mini-batch's step would have
-            worker.trainer.backward(prepared(batch, objectives[role]), objectives[role], role)
+            worker.trainer.backward(prepared(batch, objectives[role], divergence), objectives[role], role)
         if thoroughly:
             worker.trainer.step(1e-6, role)
 
@@ -177,8 +191,13 @@ def fullest_batches(settings, budget, micro_batches):
         yield Batch.from_rows(*zip(*rows, strict=True))
 
 
-def prepared(batch, objective):
+def prepared(batch, objective, divergence=None):
     ones = torch.ones(len(batch.loss_mask))
+    if divergence:
+        batch = batch.with_columns(teacher_logprobs=ones, merges_stops=ones.bool())
+    if divergence and (divergence.settings.uses_top_k or isinstance(objective, HeldOutKL)):
+        top = torch.ones(len(ones), divergence.settings.topk)
+        batch = batch.with_columns(teacher_top_ids=top.int(), teacher_top_logprobs=top)
     names = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "values", "returns")
     return objective.prepare(batch.with_columns(**dict.fromkeys(names, ones)), 0)
 

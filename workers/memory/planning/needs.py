@@ -1,7 +1,7 @@
 """What one worker hosts, and the memory that each part needs. It is worked out from config files alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from rlcore.settings.schema.roles import FsdpSettings
@@ -16,6 +16,10 @@ from workers.model.empty import empty_critic, empty_policy, empty_reward_model
 from workers.roles.hosted import Roles
 
 _SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
+# The bytes for each token and each of the teacher's top k. The teacher holds ids and log-probs, and two copies of
+# them. The student holds the ids three times, and the loss has up to twelve float32 tensors.
+_TEACHER_TOP_K_BYTES = 24
+_STUDENT_TOP_K_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -85,14 +89,15 @@ class Needs:
         critic = roles.critic
         models: dict[str, HostedModel] = {}
         scoring: dict[str, ScoringPass] = {}
+        top_k = max((teacher.top_k for teacher in roles.teachers), default=0)
 
-        def memory(shape: ModelShape, settings: FsdpSettings) -> ModelMemory:
-            return _model_memory(shape, settings, roles, hardware)
+        def memory(shape: ModelShape, settings: FsdpSettings, top_k_bytes: int = 0) -> ModelMemory:
+            return replace(_model_memory(shape, settings, roles, hardware), top_k_bytes=top_k_bytes)
 
         if trains:
             actor = policy.actor
             models["actor"] = HostedModel(
-                memory(shapes.policy, actor.fsdp_config),
+                memory(shapes.policy, actor.fsdp_config, top_k * _STUDENT_TOP_K_BYTES),
                 actor.fsdp_config,
                 token_budget=actor.ppo_max_token_len_per_gpu,
                 recompute=policy.model.enable_gradient_checkpointing,
@@ -116,7 +121,8 @@ class Needs:
             )
             scoring["values"] = ScoringPass("critic", critic.forward_max_token_len_per_gpu, "critic")
         for teacher in roles.teachers if trains else ():
-            models[teacher.role] = HostedModel(memory(shapes.teachers[teacher.role], teacher.fsdp), teacher.fsdp)
+            teacher_memory = memory(shapes.teachers[teacher.role], teacher.fsdp, top_k * _TEACHER_TOP_K_BYTES)
+            models[teacher.role] = HostedModel(teacher_memory, teacher.fsdp)
             scoring[teacher.role] = ScoringPass(teacher.role, None, "actor")
         if roles.reward_model and shapes.reward_model:
             settings = FsdpSettings(dtype=roles.reward_model.dtype)

@@ -14,6 +14,7 @@ class ModelMemory:
     shards: int
     chunk_logits: int  # the most logits that exist at once
     logit_bytes: int  # for each of them, with the softmax's temporaries
+    top_k_bytes: int = 0  # for each token, of the teacher's most likely tokens and of the loss on them
 
     @property
     def shape(self) -> ModelShape:
@@ -43,6 +44,7 @@ class ModelMemory:
         shape = self.shape
         each = self.activations
         held = self._gathered(reshards) + self._compute(shape.output_layer) + tokens * each.outside_layers
+        held += tokens * self.top_k_bytes
         in_layer = self._gathering(shape.largest_layer) + tokens * each.forward_temporaries + each.attention_scores
         return held + max(
             self._compute(shape.embedding) + self._gathering(self._largest_unit),
@@ -57,6 +59,7 @@ class ModelMemory:
         each = self.activations
         kept_layers = shape.layers - recomputed_layers
         throughout = self._gathered(reshards) + tokens * (each.outside_layers + recomputed_layers * each.layer_input)
+        throughout += tokens * self.top_k_bytes
         all_kept = tokens * kept_layers * each.kept_by_layer
         head = shape.output_layer if shape.output_layer.total else shape.root
 
