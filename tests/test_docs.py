@@ -9,12 +9,16 @@ import sys
 
 import pytest
 
+import trainer
+from rlcore.settings.parse import schema_fields
 from tests.support.docs import CODE_BLOCK, ROOT, code_blocks
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-# These pages do not open with a launch of `trainer.main`. The tutorial has a test of its own.
+# These pages do not open with a launch. The tutorial has a test of its own.
 WITHOUT_A_LAUNCH = {"architecture", "benchmarks", "data-prep", "memory", "plugins", "settings", "tutorial"}
-GUIDES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in WITHOUT_A_LAUNCH]
+IN_PYTHON = {"coming-from-trl", "python-api"}
+GUIDES = [page for page in sorted(ROOT.glob("docs/*.md")) if page.stem not in WITHOUT_A_LAUNCH | IN_PYTHON]
+LAUNCH = re.compile(r"python -m trainer\.(main|sft|evaluate|generate) ")
 PACKAGES = ["rlcore", "workers", "trainer", "data_prep"]
 WARNING_TABLE = re.compile(r"^\| Code \|.*\n\|[-|]+\n((?:\|.*\n)+)", re.MULTILINE)
 
@@ -84,8 +88,29 @@ def test_a_guide_opens_with_a_launch_that_passes_a_dry_run(page, tmp_path):
     example = code_blocks(page, "bash")[0]
     assert example in page.read_text().split("\n## ")[0]
     lines = example.replace("\\\n", " ").splitlines()
-    launch = next(line for line in lines if line.startswith("python -m trainer.main"))
+    launch = next(line for line in lines if LAUNCH.match(line))
     command = [sys.executable, *shlex.split(launch)[1:], "trainer.dry_run=true"]
     exported = dict(re.findall(r"^export (\w+)=(\S+)$", example, re.MULTILINE))
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | exported, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("name", sorted(IN_PYTHON))
+def test_a_guide_to_python_opens_with_a_call_that_passes_a_dry_run(name, tmp_path, monkeypatch):
+    train = trainer.train
+
+    def dry_run(model, train_data, reward, output_dir, settings):
+        return train(model, train_data, reward, output_dir, settings | {"trainer.dry_run": True})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(vars(trainer), "train", dry_run)
+    defined = {}
+    exec(code_blocks(ROOT / f"docs/{name}.md", "python")[0], defined)
+    assert defined["result"].folder.parent == tmp_path / "checkpoints"
+
+
+def test_the_keys_that_trls_settings_map_to_exist():
+    table = prose(ROOT / "docs/coming-from-trl.md").split("## `GRPOConfig`")[1]
+    keys = re.findall(r"`((?:actor|rollout|model|data|trainer|algorithm|reward)\.[\w.]*\w)", table)
+    known = {key.removeprefix("actor_rollout_ref.") for key in schema_fields()}
+    assert len(keys) > 40 and set(keys) <= known

@@ -16,11 +16,13 @@ def learning_rate(optim: OptimSettings, step: int, total_steps: int) -> float:
     cosine = optim.lr_scheduler_type == "cosine"
     warmup = warmup_steps(optim, total_steps)
     schedule_step = step if cosine and not optim.zero_indexed_step else step - 1
+    progress = (schedule_step - warmup) / max(total_steps - warmup, 1)
     if schedule_step < warmup:
         fraction = schedule_step / warmup
     elif cosine:
-        progress = (schedule_step - warmup) / max(total_steps - warmup, 1)
         fraction = (1 + math.cos(2 * math.pi * optim.num_cycles * progress)) / 2
+    elif optim.lr_scheduler_type == "linear":
+        fraction = 1 - progress
     else:
         fraction = 1.0
     min_ratio = optim.min_lr_ratio if cosine else 0.0

@@ -321,7 +321,7 @@ def test_a_huge_log_ratio_leaves_the_gradient_finite(log_ratio, form, mode):
     assert loss.isfinite() and logprobs.grad.isfinite().all()
 
 
-@pytest.mark.parametrize("kind", ["constant", "cosine"])
+@pytest.mark.parametrize("kind", ["constant", "linear", "cosine"])
 def test_schedules_match_those_of_transformers(kind):
     from transformers import get_scheduler
 

@@ -67,7 +67,7 @@ class OptimSettings(Section):
     """AdamW's weight decay. It applies to every parameter."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's betas."""
-    lr_scheduler_type: Literal["constant", "cosine"] = "constant"
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     """The learning rate schedule after the warm-up."""
     lr_warmup_steps: int = -1
     """Steps of linear warm-up. Below 1: use `lr_warmup_steps_ratio`."""

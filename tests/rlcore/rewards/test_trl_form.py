@@ -53,7 +53,7 @@ def test_every_reward_of_trl_gives_the_same_numbers_in_a_reward_process_as_when_
     defined = {}
     exec(FROM_TRL, defined)
     functions = {function.__name__: function for function in defined["functions"]}
-    assert len(functions) == len([name for name in trl.rewards.__all__ if "reward" in name or "punishment" in name]) - 3
+    assert len(functions) == len([name for name in trl.rewards.__all__ if callable(getattr(trl.rewards, name))])
     arguments = {
         "prompts": [PROMPT] * len(TEXTS),
         "completions": [[{"role": "assistant", "content": text}] for text in TEXTS],

@@ -102,6 +102,12 @@ def test_generated_responses_are_graded_as_an_evaluation_grades_its_own(tmp_path
     (name,) = [name for name in sampled.metrics if name.endswith("/acc/mean@2")]
     assert sampled.metrics[name] == pytest.approx(expected) and len(read_lines(sampled.samples)) == 12
 
+    for folder, responses in {"from_file": generated.path, "from_rows": list(generated.rows())}.items():
+        regraded = evaluate(reward=noise, output_dir=tmp_path / folder, responses=responses)
+        assert [value for name, value in regraded.metrics.items() if name.endswith("/acc/mean@2")] == [
+            pytest.approx(expected)
+        ]
+
 
 def test_an_agent_an_environment_and_a_tool_from_the_calling_code_run_in_the_calling_process(tmp_path):
     model = save_tool_model(tmp_path / "model")
