@@ -179,13 +179,18 @@ def _unused_by_method(settings: Settings) -> Iterator[tuple[str, str]]:
     if not loss.use_task_rewards:
         unread = [*policy_loss, f"{section}.distillation_loss_coef", "reward.overlong_buffer"]
         unread += _under("algorithm", "adv_estimator norm_adv_by_std_in_grpo use_kl_in_reward reward_discount")
-        unread += _under("algorithm", "zero_negative_advantages cut_off.zero_reward")
+        unread += _under("algorithm", "zero_negative_advantages cut_off.zero_reward gamma lam estimator_kwargs")
+        unread += [*_under("algorithm", "kl_ctrl kl_penalty"), *_under(ACTOR, "tau_pos tau_neg")]
+        if not loss.use_policy_gradient:  # only a policy gradient has ratios and importance weights
+            unread += ["algorithm.rollout_correction", f"{ACTOR}.tis_imp_ratio_cap"]
         yield from dict.fromkeys(unread, "the distillation loss is the whole loss").items()
     if not loss.use_policy_gradient:
         unread = _under(section, "policy_loss_mode clip_ratio clip_ratio_low clip_ratio_high")
         yield from dict.fromkeys(unread, f"{section}.use_policy_gradient is off").items()
     if not loss.uses_top_k:
         yield f"{section}.log_prob_min_clamp", f"the distillation loss is {loss.loss_mode}"
+    if not loss.uses_top_k and not settings.data.val_files:
+        yield f"{section}.topk", f"the distillation loss is {loss.loss_mode}, and data.val_files is not set"
     if len(distillation.teachers) == 1:
         unread = ["distillation.teacher_key", *(f"{TEACHERS}.{name}.key" for name in distillation.teachers)]
         yield from dict.fromkeys(unread, "the one teacher teaches every row").items()
@@ -213,7 +218,7 @@ def _overruled(settings: Settings) -> Iterator[tuple[str, str]]:
         f"{actor.policy_loss.loss_mode} always aggregates with seq-mean-token-mean": {
             f"{ACTOR}.loss_agg_mode": actor.loss_agg_mode
             not in ("token-mean", FIXED_AGGREGATION.get(actor.policy_loss.loss_mode, actor.loss_agg_mode))
-            and not (actor.entropy_coeff or actor.has_kl_loss)
+            and not (actor.entropy_coeff or actor.has_kl_loss or settings.distills)
         },
         "only gae has a critic": {"critic.enable": settings.critic.enable and not settings.uses_critic},
         "validation is greedy": {

@@ -92,6 +92,10 @@ def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collectio
         digests["the reward model"] = _of_weight_files(Path(str(reward_model.model_path)))
     for teacher in inputs.roles.teachers:
         digests[f"the {teacher.role.replace('_', ' ', 1)}"] = model_digest(str(teacher.model.path))
+    if len(inputs.roles.teachers) > 1:
+        column = settings.distillation.teacher_key
+        values = [prompts.column_digests.get(column) for prompts in (inputs.training, inputs.validation)]
+        digests[f"the teachers' column {column!r}"] = _hash_values(values)
     return digests
 
 

@@ -45,13 +45,13 @@ def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[CodedW
             f"{ROLLOUT}.n is 1, so {algorithm.adv_estimator.upper()} has no other samples to compare a sample with, "
             "and the advantage is just the reward. Set it to between 4 and 16.",
         )
-    if actor.has_kl_loss and algorithm.use_kl_in_reward:
+    if settings.uses_advantages and actor.has_kl_loss and algorithm.use_kl_in_reward:
         yield CodedWarning(
             "double_kl_penalty",
             f"the KL penalty is applied twice: in the loss by {ACTOR}.use_kl_loss, "
             "and in the reward by algorithm.use_kl_in_reward. Turn one of them off.",
         )
-    if actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
+    if settings.uses_advantages and actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
         yield CodedWarning(
             "wide_gspo_clip_range",
             "gspo clips the probability ratio of a whole response, which stays very near 1, so a lower clip ratio of "
@@ -80,7 +80,7 @@ def _describe_step(settings: Settings) -> str:
         f"{count(data.train_batch_size * samples, 'sequence')}, "
         f"each with up to {data.max_prompt_length} prompt tokens and {data.max_response_length} response tokens"
     )
-    if settings.algorithm.adv_estimator == "remax":
+    if settings.uses_advantages and settings.algorithm.adv_estimator == "remax":
         text += ", and a greedy answer to each prompt as its baseline"
     return text
 
@@ -90,6 +90,10 @@ def _describe_sample_handling(settings: Settings) -> Iterator[str]:
     algorithm = settings.algorithm
     overlong = settings.reward.overlong_buffer
     data = settings.data
+    if not settings.uses_advantages:
+        if algorithm.cut_off.mask:
+            yield "truncated samples are masked"
+        return
     if algorithm.filter_groups.enable:
         most = algorithm.filter_groups.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)
         limit = f", from at most {count(most, 'prompt')} a step" if most > 0 else ""
