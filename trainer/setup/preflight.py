@@ -87,7 +87,8 @@ def open_inputs(settings: Settings, runner: UserCodeRunner, grades: bool = True)
             f"data.train_batch_size is {data.train_batch_size}, but the training data has {_size(training)}.\n"
             "Lower the batch size, or add rows."
         )
-    check_validation_size(settings, len(validation))
+    if grades:  # the metrics need all the grades at once
+        check_validation_size(settings, len(validation))
     prompt_sets = (training, validation)
     prompt_lengths = (len(prompts[row].prompt_ids) for prompts in prompt_sets for row in range(len(prompts)))
     check_room_to_respond(settings, prompt_lengths)
