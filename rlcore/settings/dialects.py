@@ -106,7 +106,7 @@ EVALUATION = Dialect(
         },
         "data.n_samples": f"{ROLLOUT}.val_kwargs.n",
         "data.data_source_key": "data.reward_fn_key",
-        "rollout.prompt_length": "data.max_prompt_length",
+        **dict.fromkeys(["rollout.prompt_length", f"{ROLLOUT}.prompt_length"], "data.max_prompt_length"),
     },
     defaults={"trainer.val_only": True},
     no_effect={
