@@ -127,6 +127,8 @@ def _time_spent(run: RunRecord) -> list[tuple[str, float, float]]:
         seconds = {"Reading the data": total("gen"), "Update": total("update_actor")}
     seconds["The rest"] = total("step") - sum(seconds.values())
     seconds |= {label: total(phase) for phase, label in _BETWEEN_STEPS.items()}
+    if run.settings.sft.enable:
+        del seconds[_BETWEEN_STEPS["write_samples"]]
     spent = {label: value for label, value in seconds.items() if value > 0}
     return [(label, value, value / sum(spent.values())) for label, value in spent.items()]
 
