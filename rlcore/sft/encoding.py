@@ -5,6 +5,7 @@ prompt extends the turn before, the two share a sequence. Where the template rew
 earlier thinking, the turn starts a sequence of its own.
 """
 
+import re
 from collections.abc import Collection
 from datetime import datetime
 from functools import cached_property
@@ -69,10 +70,32 @@ class DemonstrationEncoder:
         return ChatFormat(self._chat_tokenizer)
 
     @cached_property
-    def _stop_token(self) -> Any:
+    def _stop_token(self) -> re.Pattern[str]:
         """A pattern for the text of any token that ends a turn."""
         stop_ids = self._stop_ids | self._format.stop_ids
         return any_of(name for name, token_id in self._tokens.ids.items() if token_id in stop_ids)
+
+    @cached_property
+    def _structure_token(self) -> re.Pattern[str]:
+        """A pattern for the text of the tokens that start a text, or open or close a turn."""
+        ids = self._stop_ids | {self._tokenizer.bos_token_id, self._tokenizer.pad_token_id}
+        template = self._chat_tokenizer.template + self._chat_tokenizer.template_for([{}])
+        return any_of(name for token_id, name in self._tokens.hidden.items() if token_id in ids or name in template)
+
+    def _without_stop_token(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Some data has the stop token after each answer already. It must not be trained twice, or as text."""
+        content = message["content"].rstrip()
+        if message["role"] == "assistant":
+            for found in self._stop_token.finditer(content):
+                if found.end() == len(content):
+                    return message | {"content": content[: found.start()]}
+        return message
+
+    def _keeps_special_tokens(self, message: dict[str, Any]) -> bool:
+        """An answer may teach a special token of the user's own. One that spells a turn's end is all plain text."""
+        if message["role"] == "assistant":
+            return not self._structure_token.search(message["content"])
+        return message["role"] in ("system", "user")
 
     def _encode_text(self, demonstration: Demonstration, prompt: str, completion: str) -> MaskedSequence:
         if prompt:
@@ -92,10 +115,11 @@ class DemonstrationEncoder:
         opening = messages[: next((n for n, message in enumerate(messages) if message["role"] == "assistant"), None)]
         if opening:
             self._check_template(_as_row(demonstration, opening))
+        messages = list(map(self._without_stop_token, messages))
         turns = [number for number in range(max(first_trained, 1), len(messages)) if _is_trained(messages[number])]
         if not turns:
             raise BadMessages("it has no assistant message to train on after its first message. Remove the row.")
-        trusted = {message["content"] for message in messages if message["role"] in ("system", "user")}
+        trusted = {message["content"] for message in messages if self._keeps_special_tokens(message)}
 
         def render(end: int, opens_turn: bool) -> str:
             own = {"add_generation_prompt": opens_turn, "continue_final_message": False}
@@ -153,18 +177,24 @@ class DemonstrationEncoder:
                 f"and it writes {brief(message['content'])} in another way.\nIf it opens or closes a thinking "
                 f"block, make the answer's reasoning and enable_thinking agree with it, {_TEMPLATE_REMEDY}."
             )
-        return self._tokens.escape(content, "assistant")
+        return self._tokens.escape(content, "assistant") if self._structure_token.search(content) else content
 
     def _shows_all_of(self, message: dict[str, Any], answer: str) -> bool:
         """Refuses an answer that the template drops. Reasoning, or text beside a call, gives False instead."""
-        shown = _squeezed(self._tokens.visible(answer))
-        has_content = _squeezed(message["content"]) in shown
+        shown = self._squeezed(answer)
+        has_content = self._squeezed(message["content"]) in shown
         if not has_content and "tool_calls" not in message:
             raise BadMessages(
                 f"the chat template leaves out part of the answer {brief(message['content'])}. "
                 f"Reword it, {_TEMPLATE_REMEDY}."
             )
-        return has_content and all(_squeezed(message.get(field, "")) in shown for field in REASONING_FIELDS)
+        return has_content and all(self._squeezed(message.get(field, "")) in shown for field in REASONING_FIELDS)
+
+    def _squeezed(self, text: str) -> str:
+        """Templates trim white space and move think tags, so texts are compared without those or special tokens."""
+        unescaped = self._tokens.visible(text)
+        plain = self._tokens.visible(unescaped)  # this removes the special tokens that were escaped as well
+        return "".join(plain.replace("<think>", "").replace("</think>", "").split())
 
 
 def _is_trained(message: dict[str, Any]) -> bool:
@@ -184,8 +214,3 @@ def _is_trained(message: dict[str, Any]) -> bool:
 
 def _as_row(demonstration: Demonstration, prompt: str | Messages) -> Row:
     return Row(demonstration.place, prompt, data_source="", ground_truth=None, extra_info={}, columns={})
-
-
-def _squeezed(text: str) -> str:
-    """Templates trim white space and move think tags, so texts are compared without either."""
-    return "".join(text.replace("<think>", "").replace("</think>", "").split())
