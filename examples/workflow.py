@@ -24,7 +24,7 @@ solutions = [[{"role": "assistant", "content": f"{row.a} + {row.b} = {row.answer
 sft_settings = {"data.train_batch_size": 8, "trainer.total_epochs": 2, "optim.lr": 5e-5}
 warmed_up = sft(MODEL, worked.assign(completion=solutions), "checkpoints/sums/sft", sft_settings)
 
-length = {"data.max_response_length": 20}
+length = {"data.max_prompt_length": 64, "data.max_response_length": 20}
 grpo_settings = length | {"trainer.total_training_steps": 8, "actor_rollout_ref.actor.optim.lr": 1e-5}
 trained = train(warmed_up.final, practice, accuracy, "checkpoints/sums/grpo", grpo_settings)
 

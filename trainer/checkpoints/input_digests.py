@@ -14,7 +14,7 @@ from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
 from rlcore.user_code.provided import code_digest, is_provided
-from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE
+from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, compared_settings
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model
 from workers.roles.hosted import Roles
@@ -35,6 +35,12 @@ def identify_inputs(settings: Settings, inputs: Inputs, reward_columns: Collecti
         models={},
         inputs=_other_digests(settings, inputs, reward_columns),
     )
+
+
+def launch_digest(settings: Settings, identity: Identity, roles: Roles) -> str:
+    """One digest of all that a launch is given. It loads no model."""
+    models = [model_digest(str(role.model.path)) for role in (roles.policy, roles.critic) if role]
+    return _hash_values([compared_settings(settings), identity.model_dump(), models])
 
 
 def model_fingerprints(roles: Roles) -> dict[str, str]:

@@ -68,8 +68,10 @@ def test_a_call_trains_as_the_same_settings_and_files_do_and_leaves_the_process_
     )
 
     assert train(model_path(), sums(6), noise_times(1), tmp_path / "called", ONE_STEP) == result
-    with pytest.raises(UserError, match="reward"):
-        train(model_path(), sums(6), noise_times(2), tmp_path / "called", ONE_STEP)
+    assert not (result.folder / "earlier").exists()
+    doubled = train(model_path(), sums(6), noise_times(2), tmp_path / "called", ONE_STEP)
+    assert doubled.metrics[0]["critic/score/mean"] == 2 * result.metrics[0]["critic/score/mean"]
+    assert (result.folder / "earlier/1/final").is_dir()
     assert state_of_the_process() == before
 
 
@@ -89,7 +91,8 @@ def test_rewards_in_trls_form_are_weighted_and_a_sample_that_none_scores_is_not_
     ]
     assert len(scored) == 20 and result.metrics[0]["reward/unscored_share"] == pytest.approx(1 / 6)
     assert result.metrics[0]["reward/odd_level/mean"] == 1
-    assert [any(line["response_mask"]) for line in lines] == [line["index"] != 0 for line in lines]
+    assert [line["score"] for line in lines if line["index"] == 0] == [None] * 4
+    assert result.metrics[0]["critic/score/mean"] == pytest.approx(sum(line["score"] for line in scored) / 20)
 
 
 def test_generated_responses_are_graded_as_an_evaluation_grades_its_own(tmp_path, model_path):
