@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 
 # An environment remembers its engine, so that later targets keep to that engine's versions.
@@ -41,7 +42,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports --no-logo
 
 test: lint
-	$(BIN)/pytest -m 'not slow and not gpu and not engines' $(ARGS)
+	$(BIN)/pytest -n $(JOBS) --dist loadfile -m 'not slow and not gpu and not engines' $(ARGS)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m 'slow and not gpu and not engines' $(ARGS)
