@@ -23,9 +23,13 @@ _HELD_OUT_EPISODES = 512
 
 
 def teacher_key_of(column: str, data_source: str, columns: Mapping[str, Any]) -> str | None:
-    """The value that chooses a row's teacher. `column` is `distillation.teacher_key`."""
-    value = data_source if column == "data_source" else columns.get(column)
-    return None if value is None else str(value)
+    """The value that chooses a row's teacher. `column` is `distillation.teacher_key`.
+
+    A row's `data_source` may come from its file's name or from another column, so the named column comes first.
+    """
+    value = columns.get(column)
+    stated = "" if value is None else str(value).strip()
+    return stated or (data_source if column == "data_source" else None)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rlcore.algorithms.distillation import Divergence
+from rlcore.algorithms.objective import ActorObjective
+from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.batching.batch import Batch
+from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.schema.distillation import DistillationLossSettings
+from rlcore.settings.schema.roles import ActorSettings
 from tests.support.inputs import inputs_of
 from tests.support.modeling import plain
 from tests.support.modeling.models import EOS, make_model, open_plain, save_model
@@ -194,7 +201,8 @@ def test_each_data_source_has_its_teacher_whatever_its_width_or_stop_token(group
         pairs = [pair(episode, moves_all=loss["loss_mode"] != "k1") for episode in episodes]
         want = plain_loss(loss, pairs, episodes)
         assert_same(distiller.learn(episodes, loss | {"use_task_rewards": False}), student, want, want)
-    assert (pairs[0][1].topk(TOP_K).indices == EOS).any() and (pairs[1][1].topk(TOP_K).indices >= 64).any()
+    top_ids = [theirs.topk(TOP_K).indices for _, theirs in pairs]
+    assert (top_ids[0] == EOS).any() and any((ids >= 64).any() for ids in top_ids)
 
     monkeypatch.setattr("trainer.update.teachers._HELD_OUT_EPISODES", 3)
     held_out = [episode for episode in episodes if episode.task.data_source == "stops"]
@@ -215,4 +223,49 @@ def test_a_students_several_stop_tokens_count_as_one(group_of, tmp_path, model_p
 
     pairs = [(merged(student, episode), merged(teacher, episode).detach()) for episode in episodes]
     want = plain_loss({"loss_mode": "k2"}, pairs, episodes)
+    assert_same(distiller.learn(episodes, {"loss_mode": "k2", "use_task_rewards": False}), student, want, want)
+
+
+def test_the_policy_gradient_has_its_own_clip_range_and_takes_importance_weights(model_path):
+    batch = Batch.from_episodes(build_episodes(open_plain(model_path())))
+    mask = batch.loss_mask
+    noise = torch.randn(4, len(mask), generator=torch.Generator().manual_seed(0)) * 0.3
+    logprobs, old, sampler, teacher = (each.clone() for each in noise - 2)
+    logprobs.requires_grad_()
+    loss = DistillationLossSettings(
+        loss_mode="k1", use_policy_gradient=True, use_task_rewards=False, clip_ratio=0.1, clip_ratio_high=0.4
+    )
+    objective = ActorObjective(
+        settings=ActorSettings(),
+        policy_loss=POLICY_LOSSES["vanilla"],
+        response_limit=LIMIT,
+        correction=CorrectionSettings(rollout_is="token", rollout_is_threshold=1.2),
+        distillation=Divergence(loss),
+    )
+    columns = {"old_logprobs": old, "sampler_logprobs": sampler, "teacher_logprobs": teacher}
+    batch = objective.prepare(batch.with_columns(advantages=torch.zeros(len(mask)), **columns), seed=0)
+    got, metrics = objective((logprobs, torch.zeros(len(mask))), batch.columns)
+
+    advantages, ratios = (teacher - logprobs).detach(), (logprobs - old).exp()
+    clipped = torch.maximum(-advantages * ratios, -advantages * ratios.clamp(0.9, 1.4))
+    clipped = torch.where(advantages < 0, clipped.minimum(-3 * advantages), clipped)
+    want = (clipped * (old - sampler).exp().clamp(max=1.2))[mask].mean()
+    assert metrics["distillation/pg_clipfrac"] > 0
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(torch.autograd.grad(got, logprobs), torch.autograd.grad(want, logprobs))
+
+
+def test_a_teacher_reads_a_token_from_the_padding_of_a_wider_student(group_of, tmp_path, model_path):
+    """Such a token has no text, and counts as the teacher's last."""
+    path = model_path(vocab_size=80)
+    student, teacher = open_plain(path), open_plain(model_path("qwen2", seed=1))
+    distiller = Distiller(group_of(1), tmp_path, path, {"x": model_path("qwen2", seed=1)})
+    within = [with_last_token(each, 63) for each in build_episodes(open_plain(model_path()))]
+    episodes = [with_last_token(each, 70) for each in within]
+    gaps = [
+        distributions(student, ours)[range(len(ours.sampled_ids)), ours.sampled_ids]
+        - distributions(teacher, theirs).detach()[range(len(ours.sampled_ids)), theirs.sampled_ids]
+        for ours, theirs in zip(episodes, within, strict=True)
+    ]
+    want = torch.cat(gaps).square().mean() / 2
     assert_same(distiller.learn(episodes, {"loss_mode": "k2", "use_task_rewards": False}), student, want, want)

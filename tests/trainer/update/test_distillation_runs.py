@@ -60,6 +60,7 @@ def teacher_shards(worker):
     return sum(each.to_local().numel() for each in parameters) / sum(each.numel() for each in parameters)
 
 
+@pytest.mark.slow
 def test_a_sharded_teacher_lowers_the_held_out_kl_and_a_resume_is_the_unbroken_run(run, teacher, held_out, group_of):
     settings = [*taught_by(teacher), *ALONE, f"{LOSS}.topk=100", *held_out, "actor.optim.lr=0.01"]
     settings += ["trainer.total_training_steps=4", "trainer.save_freq=2", "trainer.validation_data_dir=null"]
@@ -71,6 +72,7 @@ def test_a_sharded_teacher_lowers_the_held_out_kl_and_a_resume_is_the_unbroken_r
     assert_same_run(run(*settings, workers=2, name=as_if_killed_after(unbroken, 2, "resumed")), unbroken)
 
 
+@pytest.mark.slow
 def test_rows_need_no_reward_and_best_then_has_the_lowest_kl(run, teacher, tmp_path):
     rows = [{"prompt": row["prompt"]} for row in sums(6)]
     settings = [f"data.val_files={write_rows(tmp_path, rows[:3], 'test')}", "trainer.test_freq=1"]
@@ -83,6 +85,7 @@ def test_rows_need_no_reward_and_best_then_has_the_lowest_kl(run, teacher, tmp_p
     assert "Held-out KL from the teacher" in (folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_run_folder_and_a_checkpoint_teach_as_their_model_does(run, model_path):
     source = run("actor.optim.lr=0.02", "trainer.save_freq=1", name="source")
     loss = [*ALONE, f"{LOSS}.topk=64"]
@@ -122,6 +125,21 @@ def test_distillation_lowers_the_kl_beside_other_features(run, teacher, held_out
     assert last[KL] < 0.9 * first[KL] and "critic/advantages/mean" in last
 
 
+@pytest.mark.slow
+def test_a_column_chooses_each_rows_teacher_and_a_change_to_it_is_noticed(run, teacher, model_path):
+    """The other teacher is the student itself, whose rows add nothing to the first step's loss."""
+    settings = [*taught_by(teacher, "a"), *taught_by(model_path(), "b"), f"{TEACHERS}.a.key=1", f"{TEACHERS}.b.key=2"]
+    settings += [*ALONE, f"{LOSS}.topk=64", "distillation.teacher_key=level", "data.shuffle=false"]
+    folder = run(*settings, rows=[row | {"level": level} for row, level in zip(sums(3), (2, 1, 2), strict=True)])
+    answers = samples(folder)
+    taught = [answer for answer in answers if answer["index"] == 1]
+    share = sum(len(each["response_ids"]) for each in taught) / sum(len(each["response_ids"]) for each in answers)
+    want = share * plain_kl(teacher, model_path(), taught)
+    assert figures(folder)[0]["distillation/loss"] == pytest.approx(want, rel=1e-3)
+    with pytest.raises(UserError, match="the teachers' column 'level'"):
+        run(*settings, rows=[row | {"level": 1} for row in sums(3)])
+
+
 def open_with(model_path, tmp_path, *overrides):
     data = [f"data.train_files={write_rows(tmp_path, sums(3))}", "data.train_batch_size=3"]
     lengths = ["data.max_prompt_length=16", "data.max_response_length=16", "algorithm.adv_estimator=grpo"]
@@ -143,6 +161,15 @@ def test_a_teacher_with_another_vocabulary_is_refused_and_one_with_further_token
     file.write_text(json.dumps(content))
     with pytest.raises(UserError, match=r"teacher_model.model_path=.*another vocabulary.*id 5 .* has the id 6"):
         open_with(model_path, tmp_path, *taught_by(path))
+
+
+def test_the_column_data_source_chooses_the_teacher_though_another_chooses_the_reward(model_path, tmp_path):
+    rows = [row | {"data_source": "x", "task": "arithmetic"} for row in sums(3)]
+    given = [*taught_by(model_path(), "a"), *taught_by(model_path(), "b"), f"{TEACHERS}.b.key=y"]
+    given += [f"data.train_files={write_rows(tmp_path, rows, 'tasks')}", "data.reward_fn_key=task"]
+    assert len(open_with(model_path, tmp_path, *given, f"{TEACHERS}.a.key=x").training) == 3
+    with pytest.raises(UserError, match="data_source is 'x', and no teacher has"):
+        open_with(model_path, tmp_path, *given, f"{TEACHERS}.a.key=arithmetic")
 
 
 def test_a_stop_token_that_the_teacher_cannot_give_is_left_out(model_path, tmp_path):
