@@ -137,12 +137,12 @@ def test_the_commands_lead_from_the_csv_file_to_an_evaluated_model(tmp_path):
     responses = greedy_responses(run_folder / "final", [row["prompt"] for row in held_out])
     truths = [row["reward_model"]["ground_truth"] for row in held_out]
     grades = list(map(compute_score, responses, truths))
-    (evaluation,) = read_lines(tmp_path / "checkpoints/orders-eval/metrics.jsonl")
+    evaluation = json.loads((tmp_path / "checkpoints/orders-eval/metrics.json").read_text())
     assert 0 < evaluation[ACCURACY] == pytest.approx(fmean(grade["acc"] for grade in grades))
     assert evaluation[REWARD] == pytest.approx(fmean(grade["score"] for grade in grades))
     assert evaluation[REWARD] == pytest.approx(metrics[-1][REWARD])
-    (saved,) = (tmp_path / "checkpoints/orders-eval/responses").glob("*.jsonl")
-    assert sorted(sample["output"] for sample in read_lines(saved)) == sorted(responses)
+    assert evaluation["compare/orders/reward/baseline"] == pytest.approx(metrics[0][REWARD])
+    assert [sample["output"] for sample in read_lines(tmp_path / "checkpoints/orders-eval/samples.jsonl")] == responses
 
     script = code_blocks(PAGE, "python")[-1]
     question = re.search(r'question = "(.+)"', script)[1]

@@ -77,12 +77,13 @@ def exported(model: Weights, folder: Path) -> Weights:
 
 def _locate_base(base: WeightsSettings, checkpoint: Checkpoint) -> WeightsSettings:
     """Finds the model that a LoRA checkpoint's adapters were trained on."""
-    from rlcore.pretrained import checkpoint_of, locate
+    from rlcore.pretrained import checkpoint_of, locate, open_config
 
     need = f"{checkpoint.path} holds LoRA adapters alone, and needs the model that they were trained on."
     remedy = f"If that has moved, run python -m trainer.export {checkpoint.path} FOLDER --base_model MODEL."
     try:
         base = locate(base, "--base_model")
+        open_config(base)  # a relative path that has gone can pass for a name on the hub
     except UserError as error:
         raise UserError(f"{need} {first_line(error)}\n{remedy}") from error
     if checkpoint_of(base.path) == checkpoint.path:

@@ -34,6 +34,7 @@ _GRADING = (
 )
 _CHOICE_OF_ROWS = ("data.val_files", "data.val_max_samples", "data.shuffle", "data.seed")
 _OF_REWARD_FILE = ("custom_reward_function.", "reward.weights", "reward.reward_manager.", "reward.reward_kwargs")
+_LENGTH_LIMITS = (f"{_VALIDATION}.max_tokens", f"{ROLLOUT}.max_model_len")  # they beat data.max_response_length
 _OF_TRAINING = ("reward.overlong_buffer.", "reward.required", "reward.num_workers")
 CODE_FILES = (
     *(_REWARD_FILE, "trainer.plugins", f"{ROLLOUT}.agent.path", f"{ROLLOUT}.agent.agent_loop_config_path"),
@@ -48,7 +49,7 @@ _PATHS = (*CODE_FILES, "data.val_files", "reward.reward_model.model_path")
 
 
 def inherited_settings(model: str, data: list[str], given: Mapping[str, Any], grades: bool) -> dict[str, Any]:
-    """Returns the settings that `model`'s run changed, by dotted key. It is empty unless that is a run or checkpoint.
+    """Returns the settings that `model`'s run changed, by dotted key. It is empty for a model from no run folder.
 
     `given` has the user's own settings under the schema's names, and none of those is returned.
     """
@@ -70,12 +71,22 @@ def inherited_settings(model: str, data: list[str], given: Mapping[str, Any], gr
         options = {"enable_thinking": settings.sft.enable_thinking_default}
         inherited["data.apply_chat_template_kwargs"] = settings.data.apply_chat_template_kwargs | options
 
+    dropped = tuple(_superseded(inherited, stored[f"{_VALIDATION}.n"], data, given))
+    inherited = {key: value for key, value in inherited.items() if key not in given and not key.startswith(dropped)}
+    _check_code(model, inherited, is_trusted=directory is not None, has_data=bool(data))
+    return inherited
+
+
+def _superseded(inherited: Mapping[str, Any], samples: int, data: list[str], given: Mapping[str, Any]) -> list[str]:
+    """The keys, or starts of keys, that would work against what the user gave. `samples` is the run's `n`."""
     dropped: list[str] = []
     if data and not _same_places(data, inherited.get("data.val_files", [])):
         dropped += _CHOICE_OF_ROWS
     if _has_other_reward(given, inherited):
         dropped += _OF_REWARD_FILE
-    if given.get(f"{_VALIDATION}.n", stored[f"{_VALIDATION}.n"]) != stored[f"{_VALIDATION}.n"]:
+    if "data.max_response_length" in given:
+        dropped += _LENGTH_LIMITS
+    if given.get(f"{_VALIDATION}.n", samples) != samples:
         dropped += [f"{_VALIDATION}.{name}" for name in ("do_sample", "temperature", "top_p", "top_k")]
     if given.get(f"{_VALIDATION}.do_sample") and not inherited.get(f"{_VALIDATION}.temperature"):
         dropped.append(f"{_VALIDATION}.temperature")
@@ -89,15 +100,13 @@ def inherited_settings(model: str, data: list[str], given: Mapping[str, Any], gr
     ):
         if path_key in given and not _same_places([given[path_key]], [inherited.get(path_key)]):
             dropped.append(f"{path_key.rpartition('.')[0]}.{name_key}")
-    inherited = {
-        key: value for key, value in inherited.items() if key not in given and not key.startswith(tuple(dropped))
-    }
-    _check_code(model, inherited, is_trusted=directory is not None, has_data=bool(data))
-    return inherited
+    return dropped
 
 
 def _settings_of(path: Path) -> tuple[Settings, Path | None] | None:
-    """The settings of a run folder or a checkpoint, and the directory of its launch if it was this user's own."""
+    """The settings of the run behind a model, and the directory of its launch if it was this user's own."""
+    if path.name in ("final", "best") and is_run_folder(path.parent):
+        path = path.parent
     if is_run_folder(path) and (path / "config.yaml").exists():
         return stored_settings(path), launch_directory(path)
     if not is_ours(path):

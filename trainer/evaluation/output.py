@@ -70,16 +70,19 @@ class ResumableOutput:
                 if is_new:
                     path.unlink()
                 raise
-        self._done_at_start = self.done
-        self._started = time.monotonic()
         self._report_seconds = _FIRST_REPORT_SECONDS
-        self._last_report = self._started
+        self.start_clock(rows_at_once=0)
         if 0 < self.done < rows:
             logger.info(f"{shown} has {self.done:,} of its {rows:,} rows, and is continued.")
 
-    def start_clock(self) -> None:
-        """Call it when the work starts, so that the time left does not count the start-up."""
-        self._started = self._last_report = time.monotonic()
+    def start_clock(self, rows_at_once: int) -> None:
+        """Call it when the work starts, so that the time left does not count the start-up.
+
+        The first `rows_at_once` rows share their time, so no estimate is given until they are done.
+        """
+        self._rows_at_once = rows_at_once
+        self._started = time.monotonic()
+        self._last_report = self._started
         self._done_at_start = self.done
 
     def append(self, lines: Sequence[Record]) -> None:
@@ -131,7 +134,7 @@ class ResumableOutput:
         self._report_seconds = min(1.3 * self._report_seconds, _LONGEST_REPORT_SECONDS)
         seconds = self._last_report - self._started
         text = f"{self.done:,}/{self.rows:,} rows | {timedelta(seconds=round(seconds))} so far"
-        if self.done < self.rows:
+        if self._done_at_start + self._rows_at_once <= self.done < self.rows:
             left = seconds / (self.done - self._done_at_start) * (self.rows - self.done)
             text += f" | {timedelta(seconds=round(left))} left"
         logger.info(text)

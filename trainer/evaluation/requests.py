@@ -123,7 +123,12 @@ def _launch(
             f"{model} is a data file, and the model comes first. To grade saved responses, use --responses."
         )
     arguments = {f"{MODEL}.path": model, "data.val_files": data or None, f"{_VALIDATION}.n": n}
-    tree = nest_keys({**values, **{key: literal(value) for key, value in arguments.items() if value is not None}})
+    arguments = {key: value for key, value in arguments.items() if value is not None}
+    for key, value in dotted_values(nest_keys(values)).items():
+        argument = arguments.get(canonical_key(key, dialect), value)
+        if argument not in (value, [value]):
+            raise UserError(f"{key}={value} contradicts the argument {argument}. Give only one of the two.")
+    tree = nest_keys({**values, **literal(arguments)})
     keys = dotted_values(tree)
     given = {canonical_key(key, dialect): value for key, value in keys.items()}
     model = model or given.get(f"{MODEL}.path")

@@ -76,9 +76,12 @@ class Sampler:
         }
 
     def sample(
-        self, output: Path, first_row: Callable[[], int], connect: Callable[[], object], on_start: Callable[[], None]
+        self, output: Path, first_row: Callable[[], int], connect: Callable[[], object], on_start: Callable[[int], None]
     ) -> Generator[Group, None, None]:
-        """Yields the prompts' groups in order. Workers that die are replaced, and go on from `first_row()`."""
+        """Yields the prompts' groups in order. Workers that die are replaced, and go on from `first_row()`.
+
+        Once the workers are ready, `on_start` gets the number of prompts that they answer at the same time.
+        """
         settings = self._launch.settings
         rollout = settings.actor_rollout_ref.rollout
         inputs = self.inputs
@@ -91,7 +94,7 @@ class Sampler:
         self._console.say(describe_inference_plan(self._launch, output, self._grades, facts))
 
         spec = validation_spec(settings, inputs.stop_ids, inputs.agents.roll_out)
-        window = max(_STARTED_OVER_RUNNING * rollout.max_num_seqs * devices.workers // self.samples, 1)
+        running = max(rollout.max_num_seqs * devices.workers // self.samples, 1)
         restarts = Restarts(settings.trainer.max_restarts)
         scratch = output / ".model" if output.is_dir() else output.with_name(f".{output.name}.model")
         with exporting_checkpoints(inputs.roles, scratch) as roles:
@@ -100,9 +103,9 @@ class Sampler:
             while True:
                 try:
                     with self.inference.alone(starter, None, Stopwatch()) as (collector, _):
-                        on_start()
+                        on_start(running)
                         tasks = ((row, self.prompts[row]) for row in range(first_row(), len(self.prompts)))
-                        yield from collector.stream(tasks, spec, window)
+                        yield from collector.stream(tasks, spec, _STARTED_OVER_RUNNING * running)
                     return
                 except WorkersLost as loss:
                     restart = restarts.take()

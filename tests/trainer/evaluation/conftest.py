@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 from contextlib import nullcontext
 from importlib import import_module
@@ -78,9 +79,9 @@ def commands(tmp_path, monkeypatch, group_of, model_path, reward_pools):
 
 
 @pytest.fixture
-def warned(caplog):
-    """`warned()`: the codes of the warnings so far."""
-    return lambda: [record.msg.code for record in caplog.records if hasattr(record.msg, "code")]
+def warned(capsys):
+    """`warned()`: the codes of the warnings that were shown since the last call."""
+    return lambda: re.findall(r"^Warning: .* \[(\w+)\]$", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.fixture(scope="session")

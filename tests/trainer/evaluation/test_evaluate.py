@@ -56,6 +56,7 @@ def test_a_mistyped_baseline_is_refused_before_any_work(commands):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_several_answers_are_sampled_at_temperature_1_whatever_the_number_of_workers(commands):
     drawn = []
     for workers in (1, 2):
@@ -78,6 +79,7 @@ def compute_score(solution_str, ground_truth, data_source, extra_info):
 """
 
 
+@pytest.mark.slow
 def test_tools_are_called_and_their_conversations_get_the_same_grades_again_with_no_model(commands, tool_model):
     Path("reward.py").write_text(FINGERPRINT)
     reward = "custom_reward_function.path=reward.py"
@@ -85,9 +87,7 @@ def test_tools_are_called_and_their_conversations_get_the_same_grades_again_with
     sizes = ["data.max_prompt_length=200", "data.max_response_length=200", "rollout.multi_turn.max_assistant_turns=3"]
     metrics = commands.evaluate(tool_model, data, "--n", 3, MULTIPLY, reward, *sizes)
     lines = read_lines("out/samples.jsonl")
-    assert {"role": "tool", "content": "42"}.items() <= next(
-        message for line in lines for message in line["messages"] if message["content"] == "42"
-    ).items()
+    assert ("tool", "42") in {(message["role"], message["content"]) for line in lines for message in line["messages"]}
     assert metrics["val-aux/num_turns/mean"] == pytest.approx(fmean(line["num_turns"] for line in lines))
     assert commands.evaluate("--responses", "out", reward, output="again", workers=0) == metrics
     assert read_lines("again/samples.jsonl") == lines
@@ -130,6 +130,7 @@ def test_a_broken_reward_leaves_nothing_in_the_way_of_the_corrected_one(commands
         (["tiny"], "Give the data"),
         (["test.parquet"], "the model comes first"),
         (["tiny", "test.parquet", "--n", "0"], "greater than"),
+        (["tiny", "test.parquet", "data.val_files=other.jsonl"], "contradicts the argument"),
         (["tiny", "test.parquet", "--compare", "out"], "compared with itself"),
         (["tiny", "--responses", "test.parquet"], "graded as they are"),
         (["--responses", "test.parquet", "model.path=tiny"], "graded as they are"),
@@ -158,6 +159,7 @@ assert not {"torch", "transformers", "ray"} & sys.modules.keys()
 """
 
 
+@pytest.mark.slow
 def test_dry_runs_show_the_plan_and_import_no_torch(tmp_path):
     done = subprocess.run([sys.executable, "-c", DRY_RUNS], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -13,6 +13,7 @@ from tests.support.workers import read_lines
 from tests.trainer.agents.test_tool_loop import MULTIPLY
 from tests.trainer.evaluation.conftest import NOISY, SMALL, write_lines
 from tests.trainer.evaluation.test_evaluate import greedy_texts
+from tests.trainer.evaluation.test_interruptions import interrupted_after
 from trainer.evaluation.output import ResumableOutput
 from trainer.evaluation.requests import GenerationResult
 
@@ -41,6 +42,15 @@ def test_a_response_with_tools_has_the_calls_and_their_results(commands, tool_mo
     output = commands.generate(tool_model, data, "--n", 4, MULTIPLY, *sizes)
     responses = [text for row in read_lines(output) for text in row["responses"]]
     assert len(responses) == 12 and any("42" in text.partition("</tool_call>")[2] for text in responses)
+
+
+def test_only_an_evaluation_has_a_limit_on_its_samples(commands, monkeypatch):
+    monkeypatch.setattr("rlcore.settings.limits.MOST_SAMPLES", 2000)
+    data = write_lines("many.jsonl", sums(1) * 1001)
+    with pytest.raises(UserError, match="over the limit"):
+        commands.evaluate("tiny", data, "--n", 2, NOISY, *SMALL, workers=0)
+    with interrupted_after(rows=1):
+        commands.generate("tiny", data, "--n", 2, "rollout.max_num_seqs=2", *SMALL)
 
 
 def test_binary_columns_go_to_parquet_and_are_refused_for_json(commands):

@@ -1,5 +1,6 @@
 """An interrupted evaluation or generation continues to the same output, and only the same job continues it."""
 
+import logging
 import os
 import signal
 import sys
@@ -62,7 +63,7 @@ def test_an_evaluation_continues_to_the_same_output_and_a_changed_job_is_refused
     assert answers("out") == answers("unbroken")
 
 
-@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+@pytest.mark.parametrize("name", ["out.jsonl", pytest.param("out.parquet", marks=pytest.mark.slow)])
 def test_a_generation_continues_to_the_same_output(commands, name):
     def rows(path):
         return read_lines(path) if path.suffix == ".jsonl" else pq.read_table(path).to_pylist()
@@ -78,6 +79,20 @@ def test_a_generation_continues_to_the_same_output(commands, name):
         commands.generate(*job, "--overwrite", output=name)
     assert not Path("out.parquet").exists()
     assert rows(commands.generate(*job, output=name)) == expected
+
+
+def test_the_time_left_is_not_estimated_from_rows_that_ran_together(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "trainer")
+    with (
+        mock.patch("trainer.evaluation.output.time") as clock,
+        mock.patch.object(clock, "monotonic", return_value=0),
+        ResumableOutput(tmp_path / "out.jsonl", {}, 6, 1, overwrite=False) as output,
+    ):
+        output.start_clock(rows_at_once=2)
+        for seconds in (50, 60):
+            clock.monotonic.return_value = seconds
+            output.append([{}])
+    assert caplog.messages == ["1/6 rows | 0:00:50 so far", "2/6 rows | 0:01:00 so far | 0:02:00 left"]
 
 
 def test_an_input_that_the_first_job_had_and_the_second_lacks_is_a_change(tmp_path):

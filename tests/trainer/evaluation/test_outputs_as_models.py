@@ -11,7 +11,7 @@ from tests.support.checkpoints import weights
 from tests.support.modeling.models import open_plain
 from tests.support.settings import settings_of, sums
 from tests.support.workers import read_lines
-from tests.trainer.evaluation.conftest import SMALL, write_lines
+from tests.trainer.evaluation.conftest import SMALL, files_in, write_lines
 from tests.trainer.evaluation.test_evaluate import greedy_texts
 from trainer.checkpoints.run_layout import write_config
 from trainer.estimation.estimate import estimate
@@ -23,14 +23,15 @@ VALIDATED = [
     *("data.val_files=test.parquet", "trainer.test_freq=1", "trainer.val_before_train=false", "trainer.seed=5"),
     *("rollout.val_kwargs.n=3", "rollout.val_kwargs.do_sample=true", "rollout.val_kwargs.temperature=0.7"),
     *("data.val_max_samples=4", "data.system_prompt=add", "trainer.validation_data_dir=validated"),
+    "data.max_prompt_length=24",
 ]
 SAVED = ["trainer.save_freq=1", "actor.optim.lr=0.03"]
 LORA = ["model.lora_rank=4"]
-CASES = [pytest.param([], id="full"), pytest.param(LORA, id="lora")]
+CASES = [pytest.param([], id="full"), pytest.param(LORA, id="lora", marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("extra", CASES)
-def test_a_run_folder_and_its_checkpoint_repeat_the_last_validation(commands, run, monkeypatch, extra):
+def test_a_run_folder_its_checkpoint_and_its_best_model_repeat_the_last_validation(commands, run, monkeypatch, extra):
     """The run names its model and its data by relative paths, and is evaluated from another directory."""
     folder = run("model.path=tiny", *VALIDATED, *SAVED, *extra)
     last = {name: value for name, value in read_lines(folder / "metrics.jsonl")[-1].items() if name.startswith("val-")}
@@ -38,7 +39,7 @@ def test_a_run_folder_and_its_checkpoint_repeat_the_last_validation(commands, ru
     assert "val-core/arithmetic/acc/pass@3" in last and len(outputs) == 12
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    for model in (folder, folder / "global_step_1"):
+    for model in (folder, folder / "global_step_1", folder / "best"):
         assert last.items() <= commands.evaluate(model, output=model.name).items()
         assert [line["output"] for line in read_lines(f"{model.name}/samples.jsonl")] == outputs
         assert sorted(path.name for path in Path(model.name).glob("[!.]*")) == [
@@ -94,6 +95,17 @@ def test_a_lora_run_that_started_from_a_lora_checkpoint_resumes_and_is_a_model_t
     assert not Path("lost.jsonl").exists()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_run_that_names_its_own_folder_as_the_model_is_refused_and_keeps_its_result(run, saves):
+    settings = SAVED if saves else [SAVED[1], "trainer.autosave_minutes=0"]
+    folder = run(*settings)
+    final = files_in(folder / "final")
+    with pytest.raises(UserError, match="model"):
+        run(*settings, f"model.path={folder}", "trainer.total_training_steps=2")
+    assert final and files_in(folder / "final") == final
+
+
 @pytest.fixture
 def stored_run(tmp_path, monkeypatch):
     """`stored_run(*overrides)` writes the settings of a run that this user has launched, to the folder `run`."""
@@ -130,6 +142,13 @@ def test_the_users_own_arguments_win_over_the_runs_settings(stored_run, tmp_path
     settings = generation_request("run", ["other.jsonl"], Path("out.jsonl"), None, {}, False).launch.settings
     assert settings.data.system_prompt == "add" and settings.custom_reward_function.path is None
     assert settings.actor_rollout_ref.rollout.val_kwargs.greedy
+
+
+def test_a_response_length_that_the_user_gives_is_not_capped_by_the_runs_other_limits(stored_run):
+    stored_run("rollout.val_kwargs.max_tokens=100", "rollout.max_model_len=600")
+    assert evaluation_of("run").settings.validation_tokens == 100
+    settings = evaluation_of("run", values={"rollout.response_length": 2000}).settings
+    assert (settings.validation_tokens, settings.actor_rollout_ref.rollout.max_model_len) == (2000, None)
 
 
 @pytest.mark.parametrize(
