@@ -59,6 +59,7 @@ class ExampleSet:
         self.tokens = 0
         self.trained_tokens = 0
         self.longest = 0  # the tokens of a sequence
+        self.largest_id = 0
         self.dropped = Affected()  # by data.filter_overlong_prompts
         self.truncated = Affected()
         self.emptied = Affected()  # left out, since truncation has removed all that they train
@@ -130,6 +131,7 @@ class ExampleSet:
             self.tokens += len(ids)
             self.trained_tokens += sum(mask)
             self.longest = max(self.longest, len(ids))
+            self.largest_id = max(self.largest_id, *ids)
 
 
 def _training_row(sequence: MaskedSequence) -> TrainingRow:

@@ -70,7 +70,16 @@ class SupervisedFineTuning:
         # A base model's config often lacks the token with which its chat template ends a turn.
         self._new_stop_ids = sorted(encoder.turn_end_ids - stop_ids)
         longest = max(self._training.longest, self._validation.longest)
-        positions = context_length(config.get_text_config(decoder=True))
+        text_config = config.get_text_config(decoder=True)
+        largest_id = max(self._training.largest_id, self._validation.largest_id)
+        if largest_id >= text_config.vocab_size:
+            token = self.chat_tokenizer.tokenizer.convert_ids_to_tokens(largest_id)
+            raise UserError(
+                f"The data has the token {token!r}, whose id is {largest_id:,}, but the model has only "
+                f"{text_config.vocab_size:,} embeddings.\n"
+                "After adding tokens, call resize_token_embeddings and save the model."
+            )
+        positions = context_length(text_config)
         if 0 < positions < longest:
             raise UserError(
                 f"The model has {positions} positions, but the data has a sequence of {longest} tokens. "
@@ -91,7 +100,7 @@ class SupervisedFineTuning:
             training=self._training,
             validation=self._validation,
             devices=describe_devices(devices.kind, devices.nodes, devices.per_node),
-            has_chat_template=bool(self.chat_tokenizer.template),
+            chat_template=self.chat_tokenizer.template,
             unused_template_options=self.chat_tokenizer.unused_template_options(),
         )
         return describe_supervised_plan(launch, facts)

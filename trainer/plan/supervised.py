@@ -21,7 +21,7 @@ class SupervisedFacts:
     training: ExampleSet
     validation: ExampleSet
     devices: str
-    has_chat_template: bool
+    chat_template: str
     unused_template_options: list[str]
 
 
@@ -99,7 +99,7 @@ def _data_warnings(settings: Settings, facts: SupervisedFacts) -> Iterator[Coded
                 f"{rows(examples.with_unshown_text)}. That text is not trained on. To train on reasoning, put it in "
                 "the message's content.",
             )
-        if examples.with_plain_prompt.count and facts.has_chat_template:
+        if examples.with_plain_prompt.count and facts.chat_template:
             yield CodedWarning(
                 "no_chat_template_applied",
                 f"the model's chat template is not applied to {rows(examples.with_plain_prompt)}, whose prompt and "
@@ -122,4 +122,9 @@ def _data_warnings(settings: Settings, facts: SupervisedFacts) -> Iterator[Coded
             "unused_template_kwargs",
             f"data.apply_chat_template_kwargs sets {listing(facts.unused_template_options)}, "
             "which this model's chat template does not read.",
+        )
+    if settings.sft.enable_thinking_default is not None and "enable_thinking" not in facts.chat_template:
+        yield CodedWarning(
+            "unused_template_kwargs",
+            "data.enable_thinking_default is set, but this model's chat template does not read enable_thinking.",
         )

@@ -129,7 +129,7 @@ QUESTION, ANSWER = conversations(1)[0]["messages"]
         ),
         ({"text": "1"}, ["data.val_files=${data.train_files}"], ["validation_overlap"]),
         ({"text": "1"}, ["data.apply_chat_template_kwargs.enable_thinking=false"], ["unused_template_kwargs"]),
-        ({"messages": [QUESTION, ANSWER], "enable_thinking": False}, [], []),
+        ({"text": "1"}, ["data.enable_thinking_default=false"], ["unused_template_kwargs"]),
     ],
 )
 def test_the_plan_warns_about_the_data(plan, row, overrides, expected):
@@ -147,6 +147,11 @@ def test_the_plan_warns_about_the_data(plan, row, overrides, expected):
 def test_data_that_cannot_be_trained_on_is_refused_before_the_workers_start(plan, rows, overrides, message):
     with pytest.raises(UserError, match=message):
         plan(rows, *overrides)
+
+
+def test_a_token_that_the_model_has_no_embedding_for_is_refused(plan, model_path):
+    with pytest.raises(UserError, match="'ab', whose id is 49, but the model has only 49 embeddings"):
+        plan([{"text": "cab"}], f"model.path={model_path(vocab_size=49)}")
 
 
 @pytest.mark.slow

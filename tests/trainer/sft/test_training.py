@@ -18,8 +18,6 @@ from tests.trainer.observability.test_tracking import tensorboard_events, wandb_
 from tests.trainer.sft.launches import conversations, write_jsonl
 from workers.roles.trainer import Trainer
 
-pytestmark = pytest.mark.slow
-
 IGNORED = -100
 HELD_OUT = conversations(3, first=20)
 # The tiny template ends a turn with a space, so each answer and its stop token make a sequence of their own.
@@ -87,7 +85,14 @@ def assert_same_gradient(ours, model):
 
 @pytest.mark.parametrize(
     ("architecture", "workers", "tokens"),
-    [("llama", 1, 2048), ("llama", 1, 48), ("llama", 2, 2048), ("qwen3", 2, 48), ("lfm2", 1, 2048)],
+    [
+        ("llama", 1, 48),
+        ("llama", 2, 2048),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("llama", 1, 2048), ("qwen3", 2, 48), ("lfm2", 1, 2048)]
+        ),
+    ],
 )
 def test_loss_and_gradient_equal_plain_transformers(
     fine_tune, model_path, held_out, watch_gradients, architecture, workers, tokens
@@ -112,13 +117,16 @@ def test_loss_and_gradient_equal_plain_transformers(
     loss.backward()
     assert step["train/loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_gradient(seen[0], model)
-    assert step["train/grad_norm"] == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1), rel=1e-5)
+    assert step["train/grad_norm"] == pytest.approx(
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-5
+    )
     assert step["train/global_tokens"] == sum(len(ids) for ids, _ in labelled(ROWS))
     assert step["train/trained_tokens"] == sum(label != IGNORED for _, labels in labelled(ROWS) for label in labels[1:])
     for line, measured in ((before, model), (step, open_plain(folder / "final"))):
         assert line["val/loss"] == pytest.approx(plain_loss(measured, labelled(HELD_OUT)).item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_base_model_learns_the_templates_stop_token_and_is_saved_with_it(fine_tune, tmp_path, watch_gradients):
     """One conversation, which is one sequence with a gap in its mask, leaves the second worker nothing to do."""
     tokenizer = family_tokenizer("qwen2_5")
@@ -145,6 +153,7 @@ def test_a_base_model_learns_the_templates_stop_token_and_is_saved_with_it(fine_
         assert generation["eos_token_id"] == [tokenizer.eos_token_id, turn_end]
 
 
+@pytest.mark.slow
 def test_several_steps_follow_a_plain_training_loop(fine_tune, model_path):
     schedule = ["optim.lr=1e-3", "optim.lr_scheduler_type=cosine", "optim.lr_warmup_steps_ratio=0.25"]
     folder = fine_tune(*schedule, "data.shuffle=false", "trainer.total_epochs=2")
@@ -165,6 +174,7 @@ def test_several_steps_follow_a_plain_training_loop(fine_tune, model_path):
     assert final == pytest.approx(plain_loss(model, labelled(HELD_OUT)).item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_no_worker_has_an_engine_whichever_one_is_named(fine_tune, group_of):
     folder = fine_tune("actor_rollout_ref.rollout.name=vllm", "trainer.total_training_steps=1")
     (parts,) = group_of(1, "cpu").call(ReusableWorker.run, lambda worker: [type(p).__name__ for p in worker.parts])
@@ -172,6 +182,7 @@ def test_no_worker_has_an_engine_whichever_one_is_named(fine_tune, group_of):
     assert "start_generating" not in fine_tune.calls and not (folder / "rollouts").exists()
 
 
+@pytest.mark.slow
 def test_lora_trains_an_adapter_that_peft_loads(fine_tune, model_path, held_out):
     folder = fine_tune(held_out, "model.lora_rank=4", "model.target_modules=[q_proj,v_proj]", "trainer.total_epochs=2")
     adapted = PeftModel.from_pretrained(open_plain(model_path()), folder / "final/lora_adapter")
@@ -183,6 +194,7 @@ def test_lora_trains_an_adapter_that_peft_loads(fine_tune, model_path, held_out)
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
+@pytest.mark.slow
 def test_a_run_resumed_within_an_epoch_equals_an_unbroken_one(fine_tune, held_out, lora_rank):
     settings = [held_out, f"model.lora_rank={lora_rank}", "trainer.test_freq=after_each_epoch", "trainer.save_freq=3"]
     settings += ["trainer.total_epochs=3", "optim.lr_scheduler_type=cosine"]
@@ -197,6 +209,7 @@ def test_a_run_resumed_within_an_epoch_equals_an_unbroken_one(fine_tune, held_ou
         fine_tune(*settings, rows=conversations(8, first=1))
 
 
+@pytest.mark.slow
 def test_overfitting_reaches_the_trackers_and_the_report_and_the_best_model_is_kept(fine_tune, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     for name in ("WANDB_DIR", "TENSORBOARD_DIR"):
