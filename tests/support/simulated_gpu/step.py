@@ -150,7 +150,8 @@ def learn(worker, settings, thoroughly):
                 worker.models.score(_with_many_short_rows(batch) if name == "reward_model" else batch, name)
     teachers = worker.device.roles.teachers
     for teacher in teachers if thoroughly else ():
-        for batch in fullest_batches(settings, plan.scoring_budgets[teacher.role], micro_batches=1):
+        # A teacher's output layer is large, and only a second micro-batch runs its layers with that one gathered.
+        for batch in fullest_batches(settings, plan.scoring_budgets[teacher.role], micro_batches=2):
             worker.models.score_as_teacher(batch, teacher.role, True)
     divergence = Divergence(settings.distillation.distillation_loss, STOP_IDS) if teachers else None
     if divergence and thoroughly:
