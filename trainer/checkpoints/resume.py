@@ -66,7 +66,7 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity,
     if checkpoint.manifest.identity.training_data != identity.training_data:
         raise UserError(
             f"{checkpoint.path} was trained on other data: the rows differ, or which of them are kept, as by "
-            f"data.max_prompt_length or data.train_max_samples.\n{_NEW_RUN_HINT} "
+            f"a length limit or data.train_max_samples.\n{_NEW_RUN_HINT} "
             "python -m trainer.export gives its weights."
         )
     if ADAPTER in _changed_inputs(checkpoint, identity):
