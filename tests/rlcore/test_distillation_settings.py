@@ -30,8 +30,8 @@ GRADIENT = f"{LOSS}.use_policy_gradient=true"
         ("algorithm.rollout_correction.rollout_is=token", f"{ALONE} {GRADIENT}", ALONE),
         (
             "actor.loss_agg_mode=token-sum",
-            "actor.policy_loss.loss_mode=gspo",
-            "actor.policy_loss.loss_mode=gspo distillation.enabled=false",
+            "actor.policy_loss.loss_mode=sapo",
+            "actor.policy_loss.loss_mode=sapo distillation.enabled=false",
         ),
     ],
 )

@@ -129,7 +129,7 @@ def test_distillation_lowers_the_kl_beside_other_features(run, teacher, held_out
 def test_a_column_chooses_each_rows_teacher_and_a_change_to_it_is_noticed(run, teacher, model_path):
     """The other teacher is the student itself, whose rows add nothing to the first step's loss."""
     settings = [*taught_by(teacher, "a"), *taught_by(model_path(), "b"), f"{TEACHERS}.a.key=1", f"{TEACHERS}.b.key=2"]
-    settings += [*ALONE, f"{LOSS}.topk=64", "distillation.teacher_key=level", "data.shuffle=false"]
+    settings += [*ALONE, f"{LOSS}.topk=64", "distillation.teacher_key=level", "trainer.save_freq=1"]
     folder = run(*settings, rows=[row | {"level": level} for row, level in zip(sums(3), (2, 1, 2), strict=True)])
     answers = samples(folder)
     taught = [answer for answer in answers if answer["index"] == 1]
@@ -211,6 +211,14 @@ def test_the_estimate_has_each_teachers_share_of_a_gpu(tmp_path):
     assert phases["teacher_code"].weights - phases["teacher_math"].weights == pytest.approx(share, rel=1e-3)
     assert json.loads(to_json(result))["offloaded"] == [f"{TEACHERS}.code.param_offload"]
     assert "Teacher math" in to_text(result) and result.step_seconds[0] > without.step_seconds[0]
+
+
+@pytest.mark.parametrize(("gpu", "is_offloaded"), [("H200", False), ("44", True)])
+def test_the_plan_offloads_a_teacher_only_if_the_run_needs_the_room(tmp_path, gpu, is_offloaded):
+    given = [f"model.path={save_config(tmp_path / 'student', 'qwen2.5-7b')}", "trainer.n_gpus_per_node=8"]
+    given += [*taught_by(save_config(tmp_path / "teacher", "qwen2.5-72b")), *ALONE]
+    result = json.loads(to_json(estimate(settings_of(*given), find_gpu(gpu))))
+    assert result["fits"] and (f"{TEACHERS}.teacher_model.param_offload" in result["offloaded"]) == is_offloaded
 
 
 @pytest.mark.slow
