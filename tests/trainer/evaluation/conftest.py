@@ -12,6 +12,7 @@ from tests.support.modeling.tool_models import save_tool_model
 from tests.support.reward_pools import NOISE
 from tests.support.settings import sums, write_rows
 from tests.support.workers import borrowing
+from tests.trainer.sft.conftest import fine_tune  # noqa: F401
 from trainer.observability.console import Console
 from trainer.signals import Signals
 
@@ -81,7 +82,7 @@ def commands(tmp_path, monkeypatch, group_of, model_path, reward_pools):
 @pytest.fixture
 def warned(capsys):
     """`warned()`: the codes of the warnings that were shown since the last call."""
-    return lambda: re.findall(r"^Warning: .* \[(\w+)\]$", capsys.readouterr().out, re.MULTILINE)
+    return lambda: re.findall(r" \[(\w+)\]$", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.fixture(scope="session")

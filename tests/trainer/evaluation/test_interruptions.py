@@ -11,12 +11,13 @@ from unittest import mock
 import pyarrow.parquet as pq
 import pytest
 
-from rlcore.errors import UserError
+from rlcore.errors import RunFailed, UserError, WorkersLost
 from tests.support.processes import wait_until
 from tests.support.settings import sums, write_rows
 from tests.support.workers import read_lines
 from tests.trainer.evaluation.conftest import NOISY, SMALL, files_in
 from trainer.evaluation.output import ResumableOutput
+from trainer.rollout.collector import Collector
 
 
 @contextmanager
@@ -112,6 +113,26 @@ def test_an_overwritten_comparison_that_is_interrupted_continues_with_a_new_base
     with interrupted_after(rows=2):
         commands.evaluate(*job, "--n", 2, "--overwrite")
     assert commands.evaluate(*job, "--n", 2) == commands.evaluate(*job, "--n", 2, output="unbroken")
+
+
+@pytest.mark.slow
+def test_lost_workers_are_replaced_while_restarts_are_left(commands, warned):
+    stream = Collector.stream
+
+    def fails_after_four_rows(*arguments):
+        groups = list(stream(*arguments))
+        yield from groups[:4]
+        if groups[4:]:
+            raise WorkersLost("A worker died.")
+
+    job = ["tiny", "test.parquet", "--n", 2, *SMALL]
+    expected = read_lines(commands.generate(*job, output="unbroken.jsonl"))
+    with mock.patch.object(Collector, "stream", fails_after_four_rows):
+        assert read_lines(commands.generate(*job, "trainer.max_restarts=1")) == expected
+        assert warned().count("workers_restarted") == 1
+        with pytest.raises(RunFailed, match="no more restarts"):
+            commands.generate(*job, "trainer.max_restarts=0", output="failed.jsonl")
+    assert read_lines("failed.jsonl") == expected[:4]
 
 
 WAITING_AGENT = """

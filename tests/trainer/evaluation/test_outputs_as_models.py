@@ -9,9 +9,10 @@ import torch
 from rlcore.errors import UserError
 from tests.support.checkpoints import weights
 from tests.support.modeling.models import open_plain
-from tests.support.settings import settings_of, sums
+from tests.support.settings import settings_of, sums, write_rows
 from tests.support.workers import read_lines
-from tests.trainer.evaluation.conftest import SMALL, files_in, write_lines
+from tests.trainer.agents.test_tool_loop import MULTIPLY
+from tests.trainer.evaluation.conftest import NOISY, SMALL, files_in, write_lines
 from tests.trainer.evaluation.test_evaluate import greedy_texts
 from trainer.checkpoints.run_layout import write_config
 from trainer.estimation.estimate import estimate
@@ -27,14 +28,19 @@ VALIDATED = [
 ]
 SAVED = ["trainer.save_freq=1", "actor.optim.lr=0.03"]
 LORA = ["model.lora_rank=4"]
+BFLOAT16 = ["actor.fsdp_config.dtype=bfloat16", "rollout.dtype=bfloat16"]
 CASES = [pytest.param([], id="full"), pytest.param(LORA, id="lora", marks=pytest.mark.slow)]
 
 
-@pytest.mark.parametrize("extra", CASES)
+def last_validation(folder):
+    return {name: value for name, value in read_lines(folder / "metrics.jsonl")[-1].items() if name.startswith("val-")}
+
+
+@pytest.mark.parametrize("extra", [*CASES, pytest.param(BFLOAT16, id="bfloat16", marks=pytest.mark.slow)])
 def test_a_run_folder_its_checkpoint_and_its_best_model_repeat_the_last_validation(commands, run, monkeypatch, extra):
     """The run names its model and its data by relative paths, and is evaluated from another directory."""
     folder = run("model.path=tiny", *VALIDATED, *SAVED, *extra)
-    last = {name: value for name, value in read_lines(folder / "metrics.jsonl")[-1].items() if name.startswith("val-")}
+    last = last_validation(folder)
     outputs = [line["output"] for line in read_lines("validated/1.jsonl")]
     assert "val-core/arithmetic/acc/pass@3" in last and len(outputs) == 12
     Path("elsewhere").mkdir()
@@ -48,6 +54,54 @@ def test_a_run_folder_its_checkpoint_and_its_best_model_repeat_the_last_validati
             "samples.jsonl",
         ]
         assert not Path(model.name, ".model").exists()
+
+
+MULTIPLYING_GAME = '''
+class Game:
+    def reset(self, **row):
+        self.products = []
+
+    def multiply(self, a: int, b: int) -> int:
+        """Multiplies.
+
+        Args:
+            a: One number.
+            b: Another.
+        """
+        self.products.append(a * b)
+        return a * b
+
+    def get_reward(self):
+        return float(len(self.products))
+'''
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [MULTIPLY, "rollout.multi_turn.environment_path=game.py"], ids=["tools", "game"])
+def test_a_run_with_tools_or_an_environment_repeats_its_last_validation(commands, run, tool_model, agent):
+    Path("game.py").write_text(MULTIPLYING_GAME)
+    rows = sums(4, chat=True)
+    write_rows(Path(), rows, "test")
+    sizes = ["data.max_prompt_length=200", "data.max_response_length=200", "rollout.multi_turn.max_assistant_turns=3"]
+    folder = run(f"model.path={tool_model}", agent, *VALIDATED[:7], *sizes, rows=rows)
+    last = last_validation(folder)
+    assert last["val-aux/num_turns/max"] > 2
+    assert last.items() <= commands.evaluate(folder).items()
+
+
+@pytest.mark.slow
+def test_a_checkpoint_is_fine_tuned_and_teaches_as_its_final_model_does(commands, run, fine_tune):
+    first = run(*SAVED, name="first")
+    results = []
+    for name in ("final", "global_step_1"):
+        tuned = fine_tune(f"model.path={first / name}", "trainer.total_epochs=1", name=f"tuned_{name}")
+        teacher = ["distillation.enabled=true", f"distillation.teacher_models.teacher_model.model_path={first / name}"]
+        taught = run(*SAVED, *teacher, name=f"taught_{name}")
+        results.append([open_plain(folder / "final").state_dict() for folder in (tuned, taught)])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+    commands.evaluate(tuned, "test.parquet", NOISY, *SMALL)
+    assert [line["output"] for line in read_lines("out/samples.jsonl")] == greedy_texts(tuned / "final", sums(6))
 
 
 @pytest.mark.slow
