@@ -1,4 +1,4 @@
-# SmolLM2-135M-Instruct learns to answer as SmolLM2-360M-Instruct does, with no reward, in a few minutes on two cores.
+# SmolLM2-135M-Instruct learns to answer as SmolLM2-360M-Instruct does, with no reward. It runs on a CPU.
 defaults:
   - ppo_trainer
   - _self_

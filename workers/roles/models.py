@@ -83,8 +83,8 @@ class Models:
 
     def activate(self, name: str, phase: str) -> ShardedModel:
         """Starts `phase`: offloads the other models, onloads this one, and returns it."""
+        self.offload_all_but(name)  # first, or a larger model of the previous phase would set this one's peak
         self._device.peaks.enter(phase)
-        self.offload_all_but(name)
         self.sharded[name].offloader.onload()
         return self.sharded[name]
 
