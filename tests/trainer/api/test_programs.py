@@ -31,7 +31,8 @@ COMMANDS = "import trainer.evaluate, trainer.generate, trainer.sft"
 ENDLESS_RUN = """
 from trainer import train
 
-settings = {"trainer.total_training_steps": STEPS, "trainer.device": "cpu", "data.max_response_length": 8}
+settings = {"trainer.total_training_steps": STEPS, "trainer.device": "cpu"}
+settings |= {"data.max_prompt_length": 16, "data.max_response_length": 8}
 try:
     train("tiny", "data/train.parquet", lambda solution_str: len(solution_str), "run", settings)
 except KeyboardInterrupt:
