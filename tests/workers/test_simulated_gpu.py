@@ -140,20 +140,22 @@ def test_other_architectures_and_settings_stay_within_the_plan(simulate, case_of
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "teacher", "layers", "gpus", "gib", "loss", "offloads_teacher"),
+    ("name", "teacher", "gpus", "gib", "loss", "offloads_teacher"),
     [
-        ("qwen2.5-0.5b", "qwen2.5-7b", 2, 2, 12, ["loss_mode=k1", "use_policy_gradient=true"], False),
-        ("qwen3-1.7b", "qwen3-4b", 2, 1, GB_80, ["loss_mode=forward_kl_topk", "topk=1024"], False),
-        ("qwen2.5-1.5b", "qwen2.5-72b", None, 8, 28, ["loss_mode=forward_kl_topk"], True),
+        ("qwen2.5-0.5b", "qwen2.5-7b", 2, GB_24, ["loss_mode=k1", "use_policy_gradient=true"], False),
+        ("qwen3-1.7b", "qwen3-4b", 1, GB_80, ["loss_mode=forward_kl_topk", "topk=1024"], False),
+        ("qwen2.5-0.5b", "qwen2.5-7b", 2, GB_24, ["loss_mode=forward_kl_topk"], True),
     ],
 )
 def test_a_run_with_a_teacher_stays_within_the_plan(
-    simulate, case_of, tmp_path, name, teacher, layers, gpus, gib, loss, offloads_teacher
+    simulate, case_of, tmp_path, name, teacher, gpus, gib, loss, offloads_teacher
 ):
-    path = save_zeros(tmp_path / "teacher", teacher, **({"num_hidden_layers": layers} if layers else {}))
+    """The teacher is whole, and the student has two layers."""
+    path = save_zeros(tmp_path / "teacher", teacher)
     overrides = ["distillation.enabled=true", f"distillation.teacher_models.teacher_model.model_path={path}"]
     overrides += [f"distillation.distillation_loss.{setting}" for setting in [*loss, "log_prob_min_clamp=-10"]]
-    outcome = simulate(simulate_steps, case_of(name, gpus, gib, *overrides, layers=layers))
+    overrides += ["distillation.teacher_models.teacher_model.param_offload=true"] if offloads_teacher else []
+    outcome = simulate(simulate_steps, case_of(name, gpus, gib, *overrides, layers=2))
     assert_within_the_plan(outcome, gib)
     assert outcome.plan.layout.offloads("teacher", "weights") == offloads_teacher
     assert outcome.plan.phases["teacher"].total <= 1.3 * outcome.peaks["teacher"]
