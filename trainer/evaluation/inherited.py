@@ -80,7 +80,8 @@ def inherited_settings(model: str, data: list[str], given: Mapping[str, Any], gr
 def _superseded(inherited: Mapping[str, Any], samples: int, data: list[str], given: Mapping[str, Any]) -> list[str]:
     """The keys, or starts of keys, that would work against what the user gave. `samples` is the run's `n`."""
     dropped: list[str] = []
-    if data and not _same_places(data, inherited.get("data.val_files", [])):
+    # All data from Python has the same location, whatever its rows.
+    if any(map(is_provided, data)) or (data and not _same_places(data, inherited.get("data.val_files", []))):
         dropped += _CHOICE_OF_ROWS
     if _has_other_reward(given, inherited):
         dropped += _OF_REWARD_FILE

@@ -14,6 +14,7 @@ from rlcore.tools.runner import UserCodeRunner
 from rlcore.types import Group
 from trainer.checkpoints.input_digests import identify_inputs, model_digest
 from trainer.checkpoints.resume import KEYS_THAT_AFFECT_REWARDS, flat_settings
+from trainer.evaluation.heartbeat import Heartbeat
 from trainer.evaluation.inherited import CODE_FILES
 from trainer.inference import Inference, open_rewards
 from trainer.observability.console import Console
@@ -93,7 +94,8 @@ class Sampler:
         facts = gather_facts(settings, inputs, devices, reads_ground_truth=bool(rewards and rewards.needs.ground_truth))
         self._console.say(describe_inference_plan(self._launch, output, self._grades, facts))
 
-        spec = validation_spec(settings, inputs.stop_ids, inputs.agents.roll_out)
+        heartbeat = Heartbeat(inputs.agents.roll_out)
+        spec = validation_spec(settings, inputs.stop_ids, heartbeat.roll_out)
         running = max(rollout.max_num_seqs * devices.workers // self.samples, 1)
         restarts = Restarts(settings.trainer.max_restarts)
         scratch = output / ".model" if output.is_dir() else output.with_name(f".{output.name}.model")
@@ -105,7 +107,7 @@ class Sampler:
                     with self.inference.alone(starter, None, Stopwatch()) as (collector, _):
                         on_start(running)
                         tasks = ((row, self.prompts[row]) for row in range(first_row(), len(self.prompts)))
-                        yield from collector.stream(tasks, spec, _STARTED_OVER_RUNNING * running)
+                        yield from heartbeat.watching(collector.stream(tasks, spec, _STARTED_OVER_RUNNING * running))
                     return
                 except WorkersLost as loss:
                     restart = restarts.take()

@@ -53,6 +53,28 @@ def test_only_an_evaluation_has_a_limit_on_its_samples(commands, monkeypatch):
         commands.generate("tiny", data, "--n", 2, "rollout.max_num_seqs=2", *SMALL)
 
 
+PATIENT_AGENT = """
+import asyncio, os
+async def run(task, client):
+    await client.chat(task["prompt"])
+    while task["extra_info"]["index"] == 0 and not os.path.exists("reported"):
+        await asyncio.sleep(0.01)
+"""
+
+
+def test_finished_answers_are_reported_while_the_first_row_holds_up_the_output(commands, monkeypatch):
+    def release_the_first_row(text):
+        if text.startswith("2/3 "):
+            Path("reported").touch()
+
+    monkeypatch.setattr("trainer.evaluation.heartbeat._SECONDS", 0.02)
+    monkeypatch.setattr("trainer.evaluation.heartbeat.logger.info", release_the_first_row)
+    Path("agent.py").write_text(PATIENT_AGENT)
+    data = write_rows(Path(), sums(3, chat=True), "chat")
+    output = commands.generate("tiny", data, "rollout.agent.path=agent.py", "rollout.agent.timeout_seconds=60", *SMALL)
+    assert Path("reported").exists() and all(row["responses"] != [None] for row in read_lines(output))
+
+
 def test_binary_columns_go_to_parquet_and_are_refused_for_json(commands):
     rows = [{"prompt": "1+2=", "hash": b"\xff", "day": date(2020, 1, 2)}]
     pq.write_table(pa.Table.from_pylist(rows), "in.parquet")

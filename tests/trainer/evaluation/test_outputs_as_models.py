@@ -198,6 +198,11 @@ def test_the_users_own_arguments_win_over_the_runs_settings(stored_run, tmp_path
     assert settings.actor_rollout_ref.rollout.val_kwargs.greedy
 
 
+def test_a_table_from_python_is_evaluated_whole_though_the_run_validated_on_part_of_one(stored_run):
+    stored_run("data.val_files='python://val_data'", "data.val_max_samples=4")
+    assert evaluation_of("run", "python://val_data").settings.data.val_max_samples == -1
+
+
 def test_a_response_length_that_the_user_gives_is_not_capped_by_the_runs_other_limits(stored_run):
     stored_run("rollout.val_kwargs.max_tokens=100", "rollout.max_model_len=600")
     assert evaluation_of("run").settings.validation_tokens == 100
