@@ -13,7 +13,8 @@ from rlcore.pretrained import checkpoint_of
 from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
-from rlcore.user_code.provided import code_digest, is_provided
+from rlcore.user_code.code_digest import code_digest
+from rlcore.user_code.provided import is_provided
 from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, compared_settings
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model
@@ -64,7 +65,7 @@ def policy_digests(roles: Roles, tokenizer: Any) -> dict[str, str]:
 def reward_code_digests(settings: Settings) -> dict[str, str]:
     digests = {}
     if path := settings.custom_reward_function.path:
-        digests[REWARD_FILE] = code_digest(path, with_containers=True) if is_provided(path) else _hash_code([path])
+        digests[REWARD_FILE] = code_digest(path, with_state=True) if is_provided(path) else _hash_code([path])
     if settings.trainer.plugins:
         digests["the plugins with rewards" if REWARDS else PLUGINS] = _hash_code(settings.trainer.plugins)
     return digests
@@ -84,7 +85,7 @@ def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collectio
     rollout = settings.actor_rollout_ref.rollout
     for location in (rollout.multi_turn.function_tool_path, rollout.multi_turn.environment_path, rollout.agent.path):
         if location and is_provided(location):
-            digests[f"the code of {location}"] = code_digest(location, with_containers=False)
+            digests[f"the code of {location}"] = code_digest(location, with_state=False)
     for column in inputs.agents.columns_read(inputs.training.column_names | inputs.validation.column_names):
         values = [prompts.column_digests.get(column) for prompts in (inputs.training, inputs.validation)]
         digests[f"the agents' column {column!r}"] = _hash_values(values)
