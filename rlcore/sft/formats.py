@@ -94,10 +94,18 @@ class DemonstrationReader:
             answer = _answer(place, _field(place, record, self._answer, settings.response_dict_keys))
             return "question + answer", read(self._question, settings.prompt_dict_keys), answer
 
+        def plain_text() -> tuple[str, str, str]:
+            text = read(settings.text_key)
+            if not isinstance(text, str):
+                raise DataError(f"{place}: {settings.text_key} must be one string, with no system message beside it.")
+            return "text", "", text
+
         names_question = settings.prompt_key or settings.response_key
         conversation = next((name for name in (settings.messages_key, "conversations") if record.get(name)), None)
         if names_question and (not conversation or self._answer in record):
             return question_and_answer()
+        if settings.text_key != "text" and record.get(settings.text_key):
+            return plain_text()
         if record.get("prompt") and record.get("completion") is not None and settings.messages_key == "messages":
             if str(record.get("label")).lower() == "false":
                 raise DataError(f"{place} has label=false, which marks a bad completion. Remove such rows.")
@@ -110,12 +118,14 @@ class DemonstrationReader:
                 )
             return "messages", [], read(conversation)
         if record.get(self._question) and self._answer in record:
+            if record.get(settings.text_key):  # TRL would train on the text, and verl on the other two
+                raise DataError(
+                    f"{place} has a text as well as a question and an answer. To train on the text, remove the other "
+                    "two columns. To train on the answer, set data.prompt_key=question."
+                )
             return question_and_answer()
         if record.get(settings.text_key):
-            text = read(settings.text_key)
-            if not isinstance(text, str):
-                raise DataError(f"{place}: {settings.text_key} must be one string, with no system message beside it.")
-            return "text", "", text
+            return plain_text()
         if record.get("prompt") and "completion" in record:
             _answer(place, None)
         raise missing_column(

@@ -33,6 +33,8 @@ TEMPLATED = [("<s>u:1+1= a:", "2</s>")]
         ({"text": "1+1=2"}, (), [("<s>", "1+1=2</s>")]),
         ({"text": "<s>1+1=2</s>"}, (), [("<s>", "1+1=2</s>")]),
         ({"question": "1+1=", "answer": 2}, (), TEMPLATED),
+        ({"question": "1+1=", "answer": 2, "text": "other"}, ("data.prompt_key=question",), TEMPLATED),
+        ({"question": "other", "answer": 3, "whole": "1+1=2"}, ("data.text_key=whole",), [("<s>", "1+1=2</s>")]),
         (
             {"prompt": [user("other")], "extra_info": {"question": "1+1=", "answer": "2"}},
             (
@@ -88,6 +90,7 @@ def test_tools_and_calls_are_the_same_from_parquet_and_as_json_text(tmp_path):
     ("row", "cause"),
     [
         ({"instruction": "a", "output": "b"}, "data.prompt_key and data.response_key"),
+        ({"question": "1+1=", "answer": "2", "text": "1+1=2"}, "a text as well as a question"),
         ({"prompt": "a"}, "no column 'completion'"),
         ({"prompt": "a", "completion": ""}, "the answer is empty"),
         ({"prompt": "a", "completion": None}, "the answer is empty"),
