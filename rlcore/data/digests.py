@@ -9,7 +9,13 @@ import numpy as np
 from rlcore.data.rows import Row
 from rlcore.settings.schema.data import DataSettings
 
-_CANONICAL = json.JSONEncoder(sort_keys=True, default=str, skipkeys=True)
+
+def _as_text(value: object) -> str:
+    """A table from Python may hold sets, whose order differs from one process to the next."""
+    return str(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
+
+
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=_as_text, skipkeys=True)
 
 
 class Digests:

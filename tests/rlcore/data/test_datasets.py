@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rlcore.data.digests import Digests
 from rlcore.data.errors import DataError
 from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows
@@ -58,6 +59,18 @@ def test_each_kind_of_table_gives_the_same_plain_rows(convert):
 def test_a_table_that_cannot_be_read_is_refused(data, message):
     with pytest.raises(DataError, match=message):
         columns_of_object(data)
+
+
+def test_the_order_of_a_set_in_a_cell_does_not_change_the_digest_of_the_data():
+    def digest(answers):
+        digests = Digests(DataSettings())
+        with providing({"python://train_data": [{"prompt": "a", "answers": answers}]}):
+            digests.add(next(read_rows(["python://train_data"], DataSettings())))
+        return digests.of_other_columns()
+
+    first, second = {*(0, 8)}, {*(8, 0)}
+    assert list(first) != list(second)
+    assert digest(first) == digest(second) != digest({0, 9})
 
 
 def test_a_folder_from_save_to_disk_is_read_a_split_at_a_time(tmp_path):
