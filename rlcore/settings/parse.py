@@ -390,6 +390,8 @@ def _nearest(key: str) -> str:
     namesakes = [known for known in schema_fields() if known.rpartition(".")[2] == name]
     if len(namesakes) == 1:
         return f" Did you mean {namesakes[0]}?"
+    if f"actor_rollout_ref.{key}" in namesakes:  # the docs often leave that section out
+        return f" Did you mean actor_rollout_ref.{key}?"
     # A long shared section would make any two of its keys look alike.
     keys = [known.removesuffix(".*") for known in _known_keys()]
     alike = [known for known in keys if suggest(name, [known.rpartition(".")[2]], likeness=0.8)]

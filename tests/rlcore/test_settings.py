@@ -48,6 +48,11 @@ def test_a_bad_setting_is_named(override, words):
     assert words in str(raised.value)
 
 
+def test_a_key_without_its_first_section_is_taken_for_the_actors_and_not_the_critics():
+    with pytest.raises(UserError, match=r"Did you mean actor_rollout_ref\.model\.lora_rank"):
+        parse_launch({"model": {"lora_rank": 8}}, ["model.lora_rank"])
+
+
 def test_every_fault_is_told_at_once():
     with pytest.raises(UserError, match=r"(?s)data\.shufle.*trainer\.nnodes"):
         launch_of("data.shufle=true", "trainer.nnodes=0")

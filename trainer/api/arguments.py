@@ -1,5 +1,6 @@
 """Turns the arguments of a Python call into settings, and into the objects that those settings name."""
 
+import glob
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -42,6 +43,10 @@ class CallArguments:
             return None
         names = [data] if _is_location(data) else data
         if isinstance(names, list | tuple) and names and all(map(_is_location, names)):
+            if text := next(filter(_is_sentence, names), None):
+                raise UserError(
+                    f"There is no data at {text!r:.200}. If that is a prompt, give each as a row: [{{'prompt': ...}}]."
+                )
             return list(map(os.fspath, names))
         return [self._provide(name, data)]
 
@@ -91,6 +96,14 @@ class CallArguments:
 
 def _is_location(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
+
+
+def _is_sentence(name: Location) -> bool:
+    """Whether `name` has several words, and is neither a path nor a glob that finds one."""
+    if not isinstance(name, str) or len(name.split()) < 2:
+        return False
+    path = os.path.expanduser(name)
+    return not (os.path.exists(path) or any(glob.iglob(path, recursive=True)))
 
 
 def _plain(value: Any) -> Any:

@@ -169,6 +169,7 @@ def locked_reward():
         ({"reward_weights": [1, 2]}, "2 numbers, for 1"),
         ({"reward": locked_reward()}, "uses `LOCK`"),
         ({"train_data": TABLE.rename(columns={"prompt": "question"})}, "data.prompt_key"),
+        ({"train_data": ["What is 1 + 1? " * 50]}, "give each as a row"),
         ({"recipe": "grop"}, "grpo"),
     ],
 )
