@@ -237,6 +237,7 @@ def test_the_run_folder(run, model_path):
     folder = run("actor.optim.lr_warmup_steps=2", "trainer.total_training_steps=3", rows=sums(3, chat=True))
     names = {path.name for path in folder.iterdir()}
     assert names == {
+        ".launch.json",
         ".lock",
         "config.yaml",
         "log.txt",

@@ -131,6 +131,7 @@ def test_validation_alone_samples_as_val_kwargs_say(run, tmp_path, model_path, c
     assert metrics["val-aux/arithmetic/wrong_format/mean@3"] == pytest.approx(no_digit)
     assert run.calls == ["describe", "step_of_weights", "start_generating"]
     assert {path.name for path in folder.iterdir()} == {
+        ".launch.json",
         ".lock",
         "config.yaml",
         "log.txt",

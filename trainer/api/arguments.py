@@ -26,7 +26,9 @@ class CallArguments:
             raise UserError(
                 f"settings must be a dict such as {{'trainer.seed': 1}}, and is a {type(settings).__name__}."
             )
-        self.values = {str(key).lstrip("+"): _plain(value) for key, value in (settings or {}).items()}  # by dotted key
+        self.values = {
+            str(key).lstrip("+"): plain_value(value) for key, value in (settings or {}).items()
+        }  # by dotted key
         self.objects: dict[str, Any] = {}  # by location
         self._stated = {canonical_key(key, dialect): key for key in dotted_values(nest_keys(self.values))}
 
@@ -35,7 +37,7 @@ class CallArguments:
             return
         if key in self._stated:
             raise UserError(f"The argument {argument} and settings[{self._stated[key]!r}] mean the same. Give one.")
-        self.values[key] = literal(_plain(value))
+        self.values[key] = literal(plain_value(value))
 
     def locate_data(self, name: str, data: Any) -> list[str] | None:
         """Returns the paths or hub names in `data`, or else a location that stands for the object itself."""
@@ -106,12 +108,12 @@ def _is_sentence(name: Location) -> bool:
     return not (os.path.exists(path) or any(glob.iglob(path, recursive=True)))
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     """Converts paths, tuples and numpy's numbers to the types that a YAML file would give."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):
-        return {name: _plain(entry) for name, entry in value.items()}
+        return {name: plain_value(entry) for name, entry in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return list(map(_plain, value))
+        return list(map(plain_value, value))
     return value.tolist() if type(value).__module__ == "numpy" else value

@@ -18,7 +18,7 @@ from rlcore.settings.dialects import EVALUATION, GENERATION, SFT, Dialect
 from rlcore.settings.parse import dotted_values, nest_keys, parse_launch
 from rlcore.settings.verl_keys import MODEL
 from rlcore.user_code.provided import providing
-from trainer.api.arguments import CallArguments, Location, Rewards, Tools
+from trainer.api.arguments import CallArguments, Location, Rewards, Tools, plain_value
 from trainer.api.jobs import start_evaluation, start_generation, start_training
 from trainer.checkpoints.run_result import RunResult
 from trainer.evaluation.requests import EvaluationResult, GenerationResult, evaluation_request, generation_request
@@ -100,7 +100,7 @@ def evaluate(
         model=_path(model),
         data=arguments.locate_data("val_data", data) or [],
         output=absolute(os.fspath(output_dir)),
-        n=n,
+        n=plain_value(n),
         values=arguments.values,
         compare=_path(compare),
         responses=saved[0] if saved else None,
@@ -131,7 +131,7 @@ def generate(
         model=_path(model),
         data=arguments.locate_data("data", data) or [],
         output=absolute(os.fspath(output)),
-        n=n,
+        n=plain_value(n),
         values=arguments.values,
         overwrite=overwrite,
     )

@@ -50,6 +50,9 @@ def _plain(value: Any, where: str, depth: int) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, Mapping):
+        others = [name for name in value if not isinstance(name, str)]
+        if others and (depth == 0 or len(others) < len(value)):  # a cell may be a dict with numbers for all its keys
+            raise DataError(f"{where} has the key {others[0]!r} among its names. Make it a string.")
         return {name: _plain(entry, where, depth + 1) for name, entry in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(entry, where, depth + 1) for entry in value]

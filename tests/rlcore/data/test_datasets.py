@@ -113,3 +113,9 @@ def test_a_name_that_may_be_a_local_path_is_never_looked_up_on_the_hub(downloade
     for name in ("someone/sums", "data/sums", "elsewhere/sums.parquet"):
         with pytest.raises(DataError, match="There is no data file"):
             columns_of(name)
+
+
+@pytest.mark.parametrize("more", [{7: "x"}, {"extra_info": {"level": 1, 7: "x"}}])
+def test_a_key_that_is_not_a_name_is_refused(more):
+    with pytest.raises(DataError, match="row 1 has the key 7"):
+        columns_of_object([ROWS[0], ROWS[1] | more])
