@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rlcore.coded_warning import CodedWarning
@@ -30,7 +31,10 @@ _LONGEST_SECRET = 8192
 
 
 class ErrorLog:
-    """Logs the first error of each type for each tool. A model makes the same mistake thousands of times."""
+    """Logs the first error of each type for each tool, without this package's frames in its traceback.
+
+    A model makes the same mistake thousands of times.
+    """
 
     def __init__(self) -> None:
         self._seen: set[tuple[str, type]] = set()
@@ -38,7 +42,9 @@ class ErrorLog:
     def report(self, tool: str, error: Exception) -> None:
         if (tool, type(error)) not in self._seen:
             self._seen.add((tool, type(error)))
-            trace = truncate("".join(traceback.format_exception(error)), 4 * _LONGEST_SECRET, "middle")
+            shown = traceback.TracebackException.from_exception(error)
+            shown.stack[:] = [frame for frame in shown.stack if Path(frame.filename).parent != Path(__file__).parent]
+            trace = truncate("".join(shown.format()), 4 * _LONGEST_SECRET, "middle")
             text = f"the tool {tool} failed. Further errors of this type are only counted.\n{trace.rstrip()}"
             logger.warning(CodedWarning("tool_failed", printable(text)))
 

@@ -93,6 +93,7 @@ def test_a_run_counts_tools_that_hang_or_raise_and_its_report_shows_conversation
     assert sum(step["tools/errors"] for step in metrics) == made.count("2") > 0
     output = capsys.readouterr().out
     assert output.count("[tool_failed]") == 2 and "multiply, called in the hermes format" in output
+    assert 'unreliable.py", line' in output and 'runner.py", line' not in output
     page = (folder / "report.html").read_text()
     assert "Calls per episode" in page and "Calls multiply with" in page and "<small>tool</small>" in page
 
