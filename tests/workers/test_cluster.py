@@ -198,6 +198,7 @@ def test_devices_that_never_come_end_the_wait_with_the_numbers(cluster):
 
 
 def test_a_dead_address_is_refused(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)  # or the Ray that the tests share would be used
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         monkeypatch.setenv("RAY_ADDRESS", f"127.0.0.1:{unused.getsockname()[1]}")

@@ -82,7 +82,7 @@ def slow(*values):
     [
         ("qwen3-1.7b", 1, GB_80, [REFERENCE], set(), True),
         ("qwen2.5-7b", 8, 10, [], {"optimizer", "weights"}, False),
-        ("qwen2.5-7b", 1, 10, [LORA, REFERENCE], {"weights"}, False),
+        slow("qwen2.5-7b", 1, 10, [LORA, REFERENCE], {"weights"}, False),
         ("qwen2.5-1.5b", 2, 10, [CRITIC, REWARD_MODEL, "rollout.top_p=0.9"], {"weights"}, False),
     ],
 )
@@ -234,6 +234,7 @@ def budgets_over_updates(case):
         return worker.device.plan, budgets, gpu.highest + gpu.outside
 
 
+@pytest.mark.slow
 def test_a_budget_grows_into_what_the_plan_overstated_and_never_after_running_out(simulate, case_of):
     # The plan allows for 257 copies of a prompt's keys, and these batches have hardly any.
     plan, budgets, peak = simulate(budgets_over_updates, case_of("qwen3-1.7b", 2, GB_24, "rollout.n=256", layers=3))

@@ -127,6 +127,7 @@ def test_copies_of_a_long_shared_prompt_are_not_kept_for_the_backward_pass():
     assert sum(saved.values()) <= sum(tensor.nbytes for tensor in inputs)
 
 
+@pytest.mark.slow
 def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch):
     """Tracing is the same on any device; only the code generation, left out here, is not."""
     compile_with_inductor = torch.compile
