@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from rlcore.algorithms.rollouts import Rollouts
-from rlcore.errors import UserError
+from rlcore.algorithms.token_baseline import optimal_token_baseline, tir_optimal_token_baseline
+from rlcore.errors import UserError, suggest
 from rlcore.settings import names
 from rlcore.settings.schema.algorithm import AlgorithmSettings
 
@@ -33,6 +34,33 @@ def grpo_passk(rollouts: Rollouts, settings: AlgorithmSettings) -> Tensor:
         return (rewards == best) * (best - second)
 
     return _divide_by_group_std(rollouts.by_group(margin_of_best, rollouts.rewards), rollouts, settings)
+
+
+def gdpo(rollouts: Rollouts, settings: AlgorithmSettings) -> Tensor:
+    """Normalises each part of the reward as GRPO does, and whitens their weighted sum over the step: [tokens]."""
+
+    def normalise(values: Tensor) -> Tensor:
+        """A sample that lacks the part is left out of the comparison, and gets 0 for it."""
+        present = values[~values.isnan()]
+        if len(values) == 1:
+            centred = values
+        elif len(present) < 2:
+            return torch.zeros_like(values)
+        else:
+            centred = values - present[0] - (present - present[0]).mean()  # so that equal values give exactly 0
+        std = present.std() if len(values) > 1 else 1.0
+        return centred.nan_to_num() / (std + 1e-6 if settings.norm_adv_by_std_in_grpo else 1.0)
+
+    keys = settings.gdpo_reward_keys
+    total = torch.zeros_like(rollouts.scores)
+    for key, weight in zip(keys, settings.gdpo_reward_weights or [1.0] * len(keys), strict=True):
+        if key not in rollouts.parts:
+            raise UserError(
+                f"algorithm.gdpo_reward_keys has {key}, and no sample's reward has such a part."
+                f"{suggest(key, rollouts.parts)} The parts are {', '.join(rollouts.parts)}."
+            )
+        total += weight * rollouts.by_group(normalise, rollouts.parts[key])
+    return rollouts.whiten(rollouts.per_token(total))
 
 
 def rloo(rollouts: Rollouts, _: AlgorithmSettings) -> Tensor:
@@ -110,7 +138,10 @@ def _divide_by_group_std(advantages: Tensor, rollouts: Rollouts, settings: Algor
 
 ESTIMATORS = {
     function.__name__: Estimator(function, greedy=function is remax)
-    for function in (grpo, grpo_passk, rloo, opo, gpg, remax, reinforce_plus_plus, reinforce_plus_plus_baseline, gae)
+    for function in (
+        *(grpo, grpo_passk, gdpo, rloo, opo, gpg, remax, reinforce_plus_plus, reinforce_plus_plus_baseline, gae),
+        *(optimal_token_baseline, tir_optimal_token_baseline),
+    )
 }
 
 

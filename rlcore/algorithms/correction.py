@@ -1,4 +1,4 @@
-"""Truncated importance weights, for the gap between the policy that sampled and the policy that is trained.
+"""Importance weights, for the gap between the policy that sampled and the policy that is trained.
 
 A weight depends on its own episode alone, so the loss computes it in each micro-batch. Only batch normalisation
 needs the whole step's log-probs beforehand.
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batching.batch import Batch
-from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.schema.correction import CorrectionSettings, bounds_of
 
 
 def importance_ratios(
@@ -27,13 +27,16 @@ def importance_ratios(
     return log_ratio.clamp(-20, 20).exp()
 
 
-def averaging_shares(batch: Batch, settings: CorrectionSettings) -> Tensor:
-    """Returns each token's weight in an average of the importance weights: [response tokens].
+def bounded(ratios: Tensor, settings: CorrectionSettings) -> Tensor:
+    """Turns `ratios` [tokens] into weights. One bound truncates them, and a range zeroes those outside it (IcePop)."""
+    low, high = bounds_of(settings.rollout_is_threshold)
+    return ratios.clamp(max=high) if low is None else torch.where((low <= ratios) & (ratios <= high), ratios, 0)
 
-    The average is over trained tokens, or over episodes with `rollout_is=sequence`.
-    """
+
+def averaging_shares(batch: Batch, over_episodes: bool) -> Tensor:
+    """Returns each token's weight in an average over trained tokens, or over their episodes: [response tokens]."""
     shares = batch.loss_mask.float()
-    if settings.rollout_is == "sequence":
+    if over_episodes:
         shares = shares / batch.per_token(batch.per_episode_sum(shares).clamp(min=1))
     return shares / shares.sum().clamp(min=1)
 
@@ -45,6 +48,13 @@ def importance_divisor(batch: Batch, settings: CorrectionSettings) -> float:
     """
     if not (settings.normalizes_weights and batch.loss_mask.any()):
         return 1.0
+    shares = averaging_shares(batch, over_episodes=settings.rollout_is == "sequence")
+    mean = float((importance_weights(batch, settings) * shares).sum())
+    return mean if mean > 1e-8 else 1.0  # a range may have zeroed them all
+
+
+def importance_weights(batch: Batch, settings: CorrectionSettings) -> Tensor:
+    """Returns the weights before normalisation, from the column `old_logprobs`: [response tokens]."""
     ratios = importance_ratios(
         old_logprobs=batch.columns["old_logprobs"],
         sampler_logprobs=batch.columns["sampler_logprobs"],
@@ -52,5 +62,4 @@ def importance_divisor(batch: Batch, settings: CorrectionSettings) -> float:
         episodes=batch.episode_of_token,
         settings=settings,
     )
-    weights = ratios.clamp(max=settings.rollout_is_threshold)
-    return float((weights * averaging_shares(batch, settings)).sum())
+    return bounded(ratios, settings)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlcore.algorithms.aggregation import loss_weights
-from rlcore.algorithms.correction import averaging_shares, importance_ratios
+from rlcore.algorithms.correction import averaging_shares, bounded, importance_ratios
 from rlcore.algorithms.distillation import Divergence
 from rlcore.algorithms.kl import kl_estimate
 from rlcore.algorithms.policy_losses import (
@@ -23,10 +23,12 @@ from rlcore.algorithms.policy_losses import (
     picked_tokens,
     vanilla,
 )
+from rlcore.algorithms.rejection import Rejection
 from rlcore.batching.batch import Batch
 from rlcore.errors import UserError
 from rlcore.settings import names
-from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.schema.algorithm import AlgorithmSettings
+from rlcore.settings.schema.correction import CorrectionSettings, bounds_of
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Metrics
 
@@ -41,14 +43,18 @@ _WEIGHT_MEAN = "rollout_corr/rollout_is_mean"
 _WEIGHT_MEAN_SQUARE = "rollout_corr/rollout_is_mean_square"
 
 
-def needs_old_logprobs(loss_mode: str, correction: CorrectionSettings, kl_in_reward: bool, actor_updates: int) -> bool:
+def needs_old_logprobs(
+    loss_mode: str, correction: CorrectionSettings, algorithm: AlgorithmSettings, actor_updates: int
+) -> bool:
     """Whether a step with this many updates of the actor needs a forward pass for the old log-probs.
 
     A single update's own log-probs are the old ones, so it needs the pass only where the driver reads them first.
     """
+    if algorithm.adv_estimator in names.TOKEN_BASELINES:
+        return True
     if correction.bypass_mode:
-        return False
-    if kl_in_reward or actor_updates > 1:
+        return actor_updates > 0 and correction.normalizes_weights
+    if algorithm.use_kl_in_reward or correction.rollout_rs or actor_updates > 1:
         return True
     loss = POLICY_LOSSES.get(loss_mode)  # None for an unloaded plugin
     picks_tokens = loss is not None and loss.pick is not None
@@ -88,8 +94,8 @@ class ActorObjective:
     """The actor's loss: the policy loss, minus the entropy bonus, plus the KL loss and the distillation loss.
 
     It reads the columns `advantages` and `sampler_logprobs`, and `ref_logprobs` if there is a KL loss. The column
-    `old_logprobs` is absent if this is the step's only update, or in bypass mode, where the sampler's log-probs replace
-    it. Importance weights apply only to policy-gradient losses.
+    `old_logprobs` may be absent if this is the step's only update. In bypass mode the sampler's log-probs replace it,
+    and weights and rejection compare those with the current ones. They apply only to policy-gradient losses.
     """
 
     settings: ActorSettings
@@ -101,12 +107,19 @@ class ActorObjective:
     ratio_moments: bool = False
     distillation: Divergence | None = None
 
+    @property
+    def _rejects(self) -> bool:
+        """Outside bypass mode, rejected tokens have left the loss mask before the advantages were computed."""
+        return self.correction.bypass_mode and bool(self.correction.rollout_rs)
+
     def prepare(self, mini_batch: Batch, seed: int) -> Batch:
         settings = self.settings
         columns = mini_batch.columns
         mask = mini_batch.loss_mask
         scale = settings.loss_scale_factor or self.response_limit
-        old_logprobs = columns.get("old_logprobs", columns["sampler_logprobs"])
+        old_logprobs = columns["sampler_logprobs"]
+        if not self.correction.bypass_mode:
+            old_logprobs = columns.get("old_logprobs", old_logprobs)
         picked = picked_tokens(self.policy_loss, columns["advantages"], old_logprobs, mask, settings, seed)
         every_token_has_gradient = bool(
             settings.entropy_coeff or self.kl_coefficient or self.distillation or not self.policy_loss.needs_advantage
@@ -114,7 +127,10 @@ class ActorObjective:
         weights = loss_weights(mini_batch, settings.loss_agg_mode, scale)
         fixed_mode = names.FIXED_AGGREGATION.get(settings.policy_loss.loss_mode)
         if self.correction.rollout_is:
-            mini_batch = mini_batch.with_columns(importance_shares=averaging_shares(mini_batch, self.correction))
+            shares = averaging_shares(mini_batch, over_episodes=self.correction.rollout_is == "sequence")
+            mini_batch = mini_batch.with_columns(importance_shares=shares)
+        if self._rejects:
+            mini_batch = mini_batch.with_columns(episode_shares=averaging_shares(mini_batch, over_episodes=True))
         if self.distillation:
             mini_batch = self.distillation.prepare(mini_batch)
         return mini_batch.with_columns(
@@ -130,7 +146,9 @@ class ActorObjective:
         logprobs, entropy = outputs[:2]
         settings = self.settings
         sampler_logprobs = columns["sampler_logprobs"]
-        trainer_logprobs = columns.get("old_logprobs", logprobs.detach())
+        trainer_logprobs = logprobs.detach()
+        if not self.correction.bypass_mode:
+            trainer_logprobs = columns.get("old_logprobs", trainer_logprobs)
         inputs = PolicyInputs(
             logprobs=logprobs,
             old_logprobs=sampler_logprobs if self.correction.bypass_mode else trainer_logprobs,
@@ -151,12 +169,18 @@ class ActorObjective:
             means |= {_RATIO_MEAN: ratio, _RATIO_MEAN_SQUARE: ratio.square()}
         metrics = {name: (values * columns["mean_weights"]).sum() for name, values in means.items()}
 
-        token_losses = policy.loss
         importance = None
         if self.correction.rollout_is:
-            importance, importance_metrics = self._importance_weights(inputs, columns)
-            token_losses = token_losses * importance
+            importance, importance_metrics = self._importance_weights(trainer_logprobs, inputs.mask, columns)
             metrics |= importance_metrics
+        if self._rejects:
+            rejection = Rejection(
+                self.correction, trainer_logprobs - sampler_logprobs, inputs.mask, columns["episodes"]
+            )
+            rejected, rejection_metrics = rejection.apply(columns["mean_weights"], columns["episode_shares"])
+            importance = ~rejected * (1.0 if importance is None else importance)
+            metrics |= rejection_metrics
+        token_losses = policy.loss if importance is None else policy.loss * importance
         loss = (token_losses * columns["policy_weights"]).sum()
         metrics["actor/pg_loss"] = loss
         metrics["actor/entropy"] = (entropy * columns["loss_weights"]).sum()
@@ -173,21 +197,25 @@ class ActorObjective:
             loss = loss + coefficient * metrics["distillation/loss"]
         return loss, metrics
 
-    def _importance_weights(self, inputs: PolicyInputs, columns: Columns) -> tuple[Tensor, dict[str, Tensor]]:
-        """Returns the truncated importance weights [tokens], with no gradient, and their share of the metrics."""
+    def _importance_weights(self, logprobs: Tensor, mask: Tensor, columns: Columns) -> tuple[Tensor, dict[str, Tensor]]:
+        """Returns the weights [tokens] and their share of the metrics. `logprobs` and `mask` are [tokens]."""
         ratios = importance_ratios(
-            old_logprobs=inputs.old_logprobs,
+            old_logprobs=logprobs,
             sampler_logprobs=columns["sampler_logprobs"],
-            mask=inputs.mask,
+            mask=mask,
             episodes=columns["episodes"],
             settings=self.correction,
         )
-        weights = ratios.clamp(max=self.correction.rollout_is_threshold)
+        weights = bounded(ratios, self.correction)
+        low, high = bounds_of(self.correction.rollout_is_threshold)
         averaged = {
             _WEIGHT_MEAN: weights,
             _WEIGHT_MEAN_SQUARE: weights.square(),
-            "rollout_corr/rollout_is_ratio_fraction_high": ratios > weights,
+            "rollout_corr/rollout_is_ratio_fraction_high": ratios > high,
         }
+        if low is not None:
+            averaged["rollout_corr/rollout_is_ratio_fraction_low"] = ratios < low
+            averaged["rollout_corr/rollout_is_oob_ratio"] = weights == 0
         metrics = {name: (values * columns["importance_shares"]).sum() for name, values in averaged.items()}
         return weights / self.importance_divisor, metrics
 

@@ -108,6 +108,26 @@ def kl_cov(inputs: PolicyInputs, settings: ActorSettings) -> Tensor:
     return -inputs.advantages * inputs.log_ratio.exp() + penalty * inputs._picked
 
 
+def dppo_tv(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
+    """DPPO, with the change in the token's probability as its divergence."""
+    return _dppo(inputs, (inputs.logprobs.detach().exp() - inputs.old_logprobs.exp()).abs(), settings)
+
+
+def dppo_kl(inputs: PolicyInputs, settings: ActorSettings) -> PolicyOutputs:
+    """DPPO, with the KL divergence between the old and the new chance of this token against all others."""
+    logprobs = inputs.logprobs.detach()
+    old = inputs.old_logprobs.exp()
+    others_ratio = (1 - old + 1e-8) / (1 - logprobs.exp() + 1e-8)
+    return _dppo(inputs, old * (inputs.old_logprobs - logprobs) + (1 - old) * others_ratio.log(), settings)
+
+
+def dro(inputs: PolicyInputs, settings: ActorSettings) -> Tensor:
+    """DRO: the plain policy gradient loss, plus a quadratic penalty that holds each token near the old policy."""
+    beta = settings.policy_loss.dro_beta
+    assert beta is not None
+    return gpg(inputs, settings) + beta / 2 * (inputs.logprobs - inputs.old_logprobs).square()
+
+
 def picked_tokens(
     loss: PolicyLoss, advantages: Tensor, logprobs: Tensor, mask: Tensor, settings: ActorSettings, seed: int
 ) -> Tensor:
@@ -149,8 +169,25 @@ def _clipped(ratio: Tensor, advantages: Tensor, settings: ActorSettings) -> Poli
     return PolicyOutputs(torch.maximum(unclipped, clipped), {"pg_clipfrac": clipped > unclipped})
 
 
+def _dppo(inputs: PolicyInputs, divergence: Tensor, settings: ActorSettings) -> PolicyOutputs:
+    """Gives no loss to a token that has moved the way of its advantage, by a `divergence` [tokens] over the bound."""
+    low, high = settings.clip_bounds
+    log_ratio = inputs.log_ratio.detach()
+    rose_too_far = (log_ratio > 0) & (divergence > high)
+    fell_too_far = (log_ratio < 0) & (divergence > low)
+    is_masked = torch.where(inputs.advantages > 0, rose_too_far, fell_too_far)
+    ratio = log_ratio.exp()
+    loss = -inputs.advantages * ratio.clamp(max=settings.clip_ratio_c) * inputs.logprobs * ~is_masked
+    is_capped = (ratio > settings.clip_ratio_c) & ~is_masked
+    return PolicyOutputs(loss, {"pg_clipfrac": is_masked, "pg_clipfrac_lower": is_capped})
+
+
 POLICY_LOSSES = {
-    **{function.__name__: PolicyLoss(function) for function in (vanilla, gspo, cispo, sapo, gpg, geo_mean)},
+    **{
+        function.__name__: PolicyLoss(function)
+        for function in (vanilla, gspo, cispo, sapo, gpg, geo_mean, dppo_tv, dppo_kl)
+    },
+    "dro": PolicyLoss(dro, needs_advantage=False),
     "clip_cov": PolicyLoss(clip_cov, pick=_pick_randomly_within_bounds),
     "kl_cov": PolicyLoss(kl_cov, pick=_pick_largest),
 }

@@ -1,7 +1,7 @@
 """The input of an advantage estimator, with helpers for sums over groups and episodes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -20,6 +20,8 @@ class Rollouts:
     greedy_rewards: Tensor | None = None  # [episodes], the reward of the greedy response to the same prompt
     values: Tensor | None = None  # [tokens], the critic's predictions
     sampled_lengths: Tensor | None = None  # [episodes], sampled tokens only, if that differs from `lengths`
+    parts: Mapping[str, Tensor] = field(default_factory=dict)  # of the reward, each [episodes], NaN where absent
+    squared_gradients: Tensor | None = None  # [tokens], the squared norm of the log-prob's gradient in the logits
 
     @property
     def groups(self) -> Tensor:
@@ -63,6 +65,10 @@ class Rollouts:
     def per_token(self, values: Tensor) -> Tensor:
         """Gives each token its episode's entry of `values` [episodes]: [tokens]."""
         return self._batch.per_token(values)
+
+    def per_episode(self, values: Tensor) -> tuple[Tensor, ...]:
+        """Splits `values` [tokens] into a tensor for each episode."""
+        return values.split(self.lengths.tolist())
 
     def by_group(self, function: Callable[..., Tensor | float], *values: Tensor) -> Tensor:
         """Calls `function` with each group's slice of `values`, each [episodes], and joins the results: [episodes].

@@ -30,6 +30,7 @@ class CustomReward:
         columns: Collection[str],
         manager: str = "naive",
         options: Mapping[str, Any] | None = None,
+        experiment_name: str | None = None,
     ) -> None:
         """Raises UserError if the function cannot be called as a reward on data that has these `columns`."""
         self._function = function
@@ -41,7 +42,7 @@ class CustomReward:
             if self.has_trl_form:
                 self.arguments = TrlArguments(function, options or {}, columns)
             else:
-                self.arguments = Arguments(function, name, manager, options or {}, columns)
+                self.arguments = Arguments(function, name, manager, options or {}, columns, experiment_name)
         except SignatureMismatch as mismatch:
             place = f" in {file}" if file else ""
             raise UserError(f"{name}{place} cannot be called as a reward: {mismatch}") from None
@@ -82,7 +83,9 @@ def load_rewards(
     rewards = []
     for name, function in functions.items():
         own = {key: value for key, value in options.items() if _takes(function, key) or key in unwanted}
-        rewards.append(CustomReward(function, name, file, columns, manager, own))
+        rewards.append(
+            CustomReward(function, name, file, columns, manager, own, settings.reward_manager.experiment_name)
+        )
     return rewards
 
 

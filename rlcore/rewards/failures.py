@@ -63,6 +63,22 @@ def settle_failures(episodes: Sequence[Episode], failure_score: float | None = N
     return [settle(episode) if episode.grade.error else episode for episode in episodes]
 
 
+def part_values(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """Each part of the reward, and `score`, with a value for each episode. NaN marks an episode that lacks the part.
+
+    A failed grade gets the lower of 0 and the part's lowest value, so that a failure never pays.
+    """
+    own = [episode.grade.parts | {"score": episode.grade.score} for episode in episodes]
+    values = {}
+    for name in dict.fromkeys(name for parts in own for name in parts):
+        worst = min(0.0, *(parts[name] for parts in own if name in parts))
+        values[name] = [
+            parts.get(name, worst if episode.grade.error else math.nan)
+            for parts, episode in zip(own, episodes, strict=True)
+        ]
+    return values
+
+
 def failure_share(episodes: Sequence[Episode]) -> float:
     return fmean(episode.grade.error is not None for episode in episodes)
 

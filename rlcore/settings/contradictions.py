@@ -6,7 +6,7 @@ from rlcore.settings.engines import RESERVED_OPTIONS
 from rlcore.settings.limits import too_many_samples
 from rlcore.settings.names import unknown_names
 from rlcore.settings.schema import Settings
-from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.schema.correction import CorrectionSettings, bounds_of
 from rlcore.settings.schema.distillation import MOST_TEACHERS
 from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT, TEACHERS
 
@@ -86,6 +86,15 @@ def _algorithm_conflicts(settings: Settings) -> Iterator[str]:
         yield "algorithm.adv_estimator=gae needs a critic, and critic.enable is false. Leave that key out."
     if algorithm.use_pf_ppo and not settings.uses_critic:
         yield f"algorithm.use_pf_ppo only works with adv_estimator=gae, but the estimator is {algorithm.adv_estimator}."
+    if algorithm.adv_estimator == "gdpo" and not algorithm.gdpo_reward_keys:
+        yield "gdpo needs algorithm.gdpo_reward_keys, the names of the numbers in the dict that your reward returns."
+    if algorithm.adv_estimator == "gdpo" and len(algorithm.gdpo_reward_weights) not in (
+        0,
+        len(algorithm.gdpo_reward_keys),
+    ):
+        yield "algorithm.gdpo_reward_weights needs one number for each of algorithm.gdpo_reward_keys."
+    if settings.policy_loss_mode == "dro" and not settings.actor_rollout_ref.actor.policy_loss.dro_beta:
+        yield f"The policy loss dro needs {ACTOR}.policy_loss.dro_beta, the weight of its penalty."
     if one_sample and algorithm.adv_estimator == "grpo_passk":
         yield f"grpo_passk compares a prompt's best two samples, and {ROLLOUT}.n is 1. Use 4 to 16."
     if (
@@ -140,10 +149,21 @@ def _correction_conflicts(settings: Settings) -> Iterator[str]:
     threshold = settings.algorithm.rollout_correction.rollout_is_threshold
     # verl's config files spell out the default threshold, so only a changed one contradicts the cap.
     if cap > 0 and settings.correction.rollout_is and threshold not in (cap, CorrectionSettings().rollout_is_threshold):
+        shown = threshold if isinstance(threshold, str) else f"{threshold:g}"
         yield (
-            f"{ACTOR}.tis_imp_ratio_cap={cap:g} and algorithm.rollout_correction.rollout_is_threshold={threshold:g} "
+            f"{ACTOR}.tis_imp_ratio_cap={cap:g} and algorithm.rollout_correction.rollout_is_threshold={shown} "
             "both set the largest importance weight. Leave one out."
         )
+    correction = settings.correction
+    key = "algorithm.rollout_correction.rollout_rs_threshold"
+    if correction.rollout_rs and len(correction.rollout_rs_threshold) not in (1, len(correction.rollout_rs)):
+        yield f"{key} needs one threshold, or one for each of {', '.join(correction.rollout_rs)}."
+    for mode, limit in correction.rejection_tests:
+        low, high = bounds_of(limit)
+        if low is not None and not mode.endswith("k1"):
+            yield f"{key} has the range {limit} for {mode}, which takes a single upper bound."
+        if low is None and high < 1 and mode.endswith("k1"):
+            yield f"{key} has {limit} for {mode}, which would reject everything. Use a range such as 0.5_2.0."
 
 
 def _pipeline_conflicts(settings: Settings) -> Iterator[str]:

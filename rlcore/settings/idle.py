@@ -14,13 +14,15 @@ from rlcore.settings.verl_keys import ACTOR, MODEL, REF, ROLLOUT, TEACHERS
 _ESTIMATORS_USING = {
     "gamma": ("gae", "reinforce_plus_plus"),
     "lam": ("gae",),
-    "norm_adv_by_std_in_grpo": ("grpo", "grpo_passk"),
+    "norm_adv_by_std_in_grpo": ("grpo", "grpo_passk", "gdpo"),
+    **dict.fromkeys(["gdpo_reward_keys", "gdpo_reward_weights"], ("gdpo",)),
     "estimator_kwargs": (),
 }
 _LOSSES_USING = {
-    "clip_ratio_c": ("vanilla",),
+    "clip_ratio_c": ("vanilla", "dppo_tv", "dppo_kl"),
+    "policy_loss.dro_beta": ("dro",),
     **dict.fromkeys(
-        ["clip_ratio", "clip_ratio_low", "clip_ratio_high"], set(POLICY_LOSSES) - {"sapo", "gpg", "kl_cov"}
+        ["clip_ratio", "clip_ratio_low", "clip_ratio_high"], set(POLICY_LOSSES) - {"sapo", "gpg", "kl_cov", "dro"}
     ),
     **dict.fromkeys(["tau_pos", "tau_neg"], ("sapo",)),
     **{f"policy_loss.clip_cov_{name}": ("clip_cov",) for name in ("ratio", "lb", "ub")},
@@ -86,7 +88,7 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
     reward = settings.reward
     roles = settings.actor_rollout_ref
     estimator = algorithm.adv_estimator
-    loss = roles.actor.policy_loss.loss_mode
+    loss = settings.policy_loss_mode
     correction = settings.correction
     for name, users in _ESTIMATORS_USING.items():
         if estimator in ESTIMATORS and estimator not in users:
@@ -112,12 +114,21 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
         (not algorithm.filter_groups.enable, "", "algorithm.filter_groups data.gen_batch_size", "no group is filtered"),
         (algorithm.redraw.attempts == 1, "algorithm.redraw.", "good_accuracy", "algorithm.redraw.attempts is 1"),
         (not correction.rollout_is, "algorithm.rollout_correction.", weights, "there are no importance weights"),
+        (not correction.rollout_rs, "algorithm.rollout_correction.", "rollout_rs_threshold", "rollout_rs is not set"),
+        (not correction.bypass_mode, "algorithm.rollout_correction.", "loss_type", "bypass_mode is off"),
         (
-            correction.bypass_mode,
+            correction.replaces_policy_loss,
+            f"{ACTOR}.policy_loss.",
+            "loss_mode",
+            "the loss_type of bypass mode is reinforce",
+        ),
+        (
+            correction.bypass_mode and not correction.replaces_policy_loss,
             "",
             f"algorithm.rollout_correction.rollout_is {ACTOR}.tis_imp_ratio_cap",
             "algorithm.rollout_correction.bypass_mode is on, which has no importance weights",
         ),
+        (reward.reward_manager.name != "gdpo", "reward.reward_manager.", "experiment_name", "the manager is not gdpo"),
         (not reward.overlong_buffer.enable, "reward.", "overlong_buffer", "the overlong buffer is off"),
         (not reward.reward_model.enable, "reward.", "reward_model", "the reward model is off"),
         *(

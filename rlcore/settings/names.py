@@ -7,9 +7,32 @@ from rlcore.settings.kinds import AggregationMode
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR
 
-GROUP_ESTIMATORS = ("grpo", "grpo_passk", "rloo", "opo", "gpg", "reinforce_plus_plus_baseline")
+# These weight a group's tokens by the size of their gradients, which takes a forward pass of the actor.
+TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
+GROUP_ESTIMATORS = (
+    "grpo",
+    "grpo_passk",
+    "gdpo",
+    "rloo",
+    "opo",
+    "gpg",
+    "reinforce_plus_plus_baseline",
+    *TOKEN_BASELINES,
+)
 ESTIMATORS = (*GROUP_ESTIMATORS, "remax", "reinforce_plus_plus", "gae")
-POLICY_LOSSES = ("vanilla", "gspo", "cispo", "sapo", "gpg", "geo_mean", "clip_cov", "kl_cov")
+POLICY_LOSSES = (
+    "vanilla",
+    "gspo",
+    "cispo",
+    "sapo",
+    "gpg",
+    "geo_mean",
+    "clip_cov",
+    "kl_cov",
+    "dppo_tv",
+    "dppo_kl",
+    "dro",
+)
 REWARDS = ("math", "math_dapo", "gsm8k", "last_number", "countdown", "exact", "code")
 # The policy losses that do not follow `loss_agg_mode`.
 FIXED_AGGREGATION: dict[str, AggregationMode] = dict.fromkeys(["sapo", "geo_mean"], "seq-mean-token-mean")

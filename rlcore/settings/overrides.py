@@ -20,6 +20,8 @@ from rlcore.settings.parse import defaults, schema_fields, takes_any_key
 from rlcore.settings.secrets import redacted_value, remember_secrets_in
 
 RECIPES = Path(__file__).resolve().parents[2] / "config"
+# Hydra would read the range 0.5_2 as the number 0.52.
+_RANGE = re.compile(r"(\.rollout_[ir]s_threshold=)([\d.]+_[\d.]+)$")
 _OVERRIDE = re.compile(r"\+*\w+(\.[\w-]+)+=|~\w+\.[\w.]+(=|$)")
 
 
@@ -45,7 +47,7 @@ def force_overrides(overrides: list[str]) -> list[str]:
         # Under a list, Hydra would fail with a bare ValueError.
         if owner in settings and not takes_any_key(owner) and not index.isdigit():
             raise UserError(f"{override.key_or_group} is not a setting. Did you mean {owner}?")
-        line = str(override.input_line)
+        line = _RANGE.sub(r"\1'\2'", str(override.input_line))
         forced.append(line if override.is_delete() or override.is_hydra_override() else "++" + line.lstrip("+"))
     return forced
 

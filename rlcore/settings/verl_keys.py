@@ -108,7 +108,7 @@ _KEYS_BY_REASON = {
         f"{MODEL}.override_config critic.model.override_config", "attention_dropout attn_pdrop embd_pdrop resid_pdrop"
     ),
     "entropy and the sampler's log-probs are always logged": [
-        *_keys(ACTOR, "calculate_entropy calculate_sum_pi_squared sum_pi_squared_checkpointing"),
+        f"{ACTOR}.calculate_entropy",
         *_keys(ROLLOUT, "calculate_log_probs logprobs_mode"),
     ],
     "trainer.seed seeds everything": [
@@ -185,10 +185,9 @@ _KEYS_BY_REASON = {
         *_keys("reward.reward_manager reward_manager", "module.name"),
         "reward.reward_kwargs.num_examine",
     ],
-    "it belongs to a policy loss or estimator that is not built": [
-        f"{ACTOR}.policy_loss.dro_beta",
-        *_keys("algorithm", "gdpo_reward_keys gdpo_reward_weights"),
-    ],
+    "an estimator that needs this gets it in any case": _keys(
+        ACTOR, "calculate_sum_pi_squared sum_pi_squared_checkpointing"
+    ),
     "it tunes Megatron's LoRA; here engines always get merged weights": _keys(_MODELS, "lora.*"),
     "data.gen_batch_size bounds the prompts in flight": ["algorithm.filter_groups.max_inflight_gen_batches"],
     "the overlong penalty is always logged": ["reward.overlong_buffer.log"],
@@ -197,7 +196,7 @@ _KEYS_BY_REASON = {
         *_keys(f"{ACTOR} {_FSDP} {ROLLOUT}", "qat.*"),
         *_keys(_TRAINED, "router_replay.*"),
         *_keys(ROLLOUT, "quantization_config_file skip_dump_dir skip.*"),
-        *_keys("algorithm.rollout_correction", "rollout_rs_threshold rollout_rs_threshold_lower"),
+        "algorithm.rollout_correction.rollout_rs_threshold_lower",
         *_keys("algorithm", "rollout_is_level rollout_is_mode rollout_is_threshold rollout_is_threshold_lower"),
         "algorithm.rollout_is_veto_threshold",
         *_keys("data", "custom_cls.name datagen.name sampler.class_name"),
@@ -243,11 +242,8 @@ NOT_SUPPORTED = {
     **_refuse(_keys(_MODELS, "target_parameters"), "adapters go only on linear layers"),
     **_refuse(["algorithm.rollout_is"], "it is replaced by algorithm.rollout_correction.rollout_is", False),
     **_refuse(
-        ["algorithm.rollout_correction.loss_type"], "bypass mode keeps the loss of policy_loss.loss_mode", "ppo_clip"
-    ),
-    **_refuse(
-        _keys("algorithm.rollout_correction", "rollout_rs rollout_token_veto_threshold use_policy_gradient"),
-        "rollout correction does not reject samples or change the loss",
+        _keys("algorithm.rollout_correction", "rollout_token_veto_threshold use_policy_gradient"),
+        "verl has replaced these with rollout_rs and loss_type",
         False,
     ),
     **_refuse(["trainer.v1.trainer_mode"], _PIPELINE, "sync"),

@@ -23,12 +23,15 @@ from rlcore.batching.partition import split_by_budget, split_evenly
 from rlcore.rewards.built_in.graders import GRADERS
 from rlcore.settings import names
 from rlcore.settings.kinds import AggregationMode
-from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings, ResamplingSettings
+from rlcore.settings.schema.algorithm import AlgorithmSettings, ResamplingSettings
+from rlcore.settings.schema.correction import CorrectionSettings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, OptimSettings
 
 # Inputs, with what verl 0.9.1 computes from them.
 VERL = json.loads((Path(__file__).parents[1] / "fixtures/verl_reference.json").read_text())
 INPUTS = VERL["inputs"]
+# Those of test_corrections.py, whose inputs have masked gaps.
+WITH_GAPS = json.loads((Path(__file__).parents[1] / "fixtures/verl_corrections.json").read_text())
 
 
 def flat(rows):
@@ -47,13 +50,15 @@ VERL_BATCH = batch_of([len(row) for row in INPUTS["logprob"]], INPUTS["group"])
 
 
 def objective_of(mode="vanilla", limit=7, options=(), **settings):
-    actor = ActorSettings(policy_loss={"loss_mode": mode, **dict(options)}, **settings)
+    actor = ActorSettings(policy_loss={"loss_mode": mode, "dro_beta": 0.1, **dict(options)}, **settings)
     return ActorObjective(actor, POLICY_LOSSES[mode], limit, kl_loss_coefficient(actor, 1, 1))
 
 
 def test_the_names_that_a_dry_run_knows_are_those_that_exist():
     assert (set(names.POLICY_LOSSES), set(names.REWARDS)) == (set(POLICY_LOSSES), set(GRADERS))
-    assert set(names.ESTIMATORS) == set(ESTIMATORS) == {case["adv_estimator"] for case in VERL["advantages"]}
+    compared = {case["adv_estimator"] for case in VERL["advantages"]}
+    compared |= {case["settings"]["adv_estimator"] for case in WITH_GAPS["advantages"]}
+    assert set(names.ESTIMATORS) == set(ESTIMATORS) == compared
 
 
 @pytest.mark.parametrize("case", VERL["advantages"], ids=lambda case: case["adv_estimator"])
@@ -128,6 +133,9 @@ def test_one_gradient_for_any_split_into_ranks_and_micro_batches(mode, aggregati
         if mode != "value":
             objective = objective_of(mode, 9, picks, loss_agg_mode=aggregation, **extras)
             correction = CorrectionSettings(rollout_is="token" if trial < 4 else "sequence", rollout_is_threshold=1.5)
+            if trial % 4 == 3:
+                rejection = {"rollout_rs": ["token_k1", "seq_mean_k3"], "rollout_rs_threshold": [2.0, 0.1]}
+                correction = correction.model_copy(update={"bypass_mode": True, **rejection})
             objective = replace(objective, correction=correction)
         batch = objective.prepare(random_batch(rng), trial)
         want, metrics = gradient_in_parts(objective, batch, [range(len(batch))])
@@ -163,13 +171,15 @@ def test_a_masked_response_gets_no_advantage_and_is_left_out_of_whitening(name):
     batch = batch_of([2, 3, 1, 2])
     batch.loss_mask[2:5] = False
     rollouts = Rollouts(batch, flat([[1, 0, 0.5, 0.2]]), None, flat([[0.3] * 4]), torch.arange(8.0).double() / 8)
-    advantages = estimate_advantages(rollouts, AlgorithmSettings(adv_estimator=name))
+    rollouts = replace(rollouts, parts={"score": rollouts.scores}, squared_gradients=flat([[0.5] * 8]))
+    settings = AlgorithmSettings(adv_estimator=name, gdpo_reward_keys=["score"])
+    advantages = estimate_advantages(rollouts, settings)
     assert not advantages[2:5].any() and advantages[0] != 0
-    if name == "gae" or name.startswith("reinforce"):
+    if name in ("gae", "gdpo") or name.startswith("reinforce"):
         trained = advantages[batch.loss_mask]
         assert_close(torch.stack([trained.mean(), trained.var()]), [0, 1])
     batch.loss_mask[:] = False
-    assert not estimate_advantages(replace(rollouts), AlgorithmSettings(adv_estimator=name)).any()
+    assert not estimate_advantages(replace(rollouts), settings).any()
 
 
 def test_negative_advantages_can_be_zeroed():
@@ -240,7 +250,7 @@ def test_the_metrics_of_importance_weights_leave_out_masked_responses(level, wei
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize("mode", list(POLICY_LOSSES))
 def test_a_single_update_has_the_same_weighted_gradient_with_no_pass_for_old_logprobs(mode, level):
-    batch = random_batch(random.Random(mode))
+    batch = random_batch(random.Random("vanilla"))
     objective = replace(objective_of(mode), correction=CorrectionSettings(rollout_is=level))
     with_old = objective.prepare(batch, 0).columns
     without_old = {name: column for name, column in with_old.items() if name != "old_logprobs"}
@@ -280,9 +290,10 @@ def test_the_dual_clip_bounds_only_a_negative_advantage(ceiling, want):
 
 
 def advantages_of(rewards, name="grpo"):
-    return estimate_advantages(
-        Rollouts(batch_of([1] * len(rewards)), flat([rewards])), AlgorithmSettings(adv_estimator=name)
-    )
+    scores = flat([rewards])
+    squares = torch.linspace(0, 1, len(rewards)).double()
+    rollouts = Rollouts(batch_of([1] * len(rewards)), scores, parts={"score": scores}, squared_gradients=squares)
+    return estimate_advantages(rollouts, AlgorithmSettings(adv_estimator=name, gdpo_reward_keys=["score"]))
 
 
 def test_degenerate_groups():

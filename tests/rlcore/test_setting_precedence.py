@@ -3,7 +3,7 @@
 import pytest
 
 from rlcore.errors import UserError
-from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.schema.correction import CorrectionSettings
 from tests.support.settings import launch_of, spell_out
 
 CORRECTION = "algorithm.rollout_correction"

@@ -26,7 +26,7 @@ REWARD_MODEL = "reward.reward_model={enable: true, model_path: judge}"
         ("actor.strategy=megatron", "training is by FSDP2. Leave it out, or set it to fsdp"),
         ("rollout.multi_turn.interaction_config_path=a.yaml", "removed interactions"),
         ("rollout.multi_turn.format=hermez", "Did you mean hermes"),
-        ("algorithm.adv_estimator=gdpo", "adv_estimator=gdpo is not supported"),
+        ("algorithm.adv_estimator=spin", "adv_estimator=spin is not supported"),
         ("actor.policy_loss.loss_mode=gsp0", "Did you mean gspo?"),
         ("reward.default=maths", "Did you mean math?"),
         ("rollout.reward_weight_mode=x", "not a setting. If it is from a fork"),

@@ -33,13 +33,13 @@ def learn(launcher, *overrides):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in ESTIMATORS if name != "gae"])
 def test_an_estimator_learns(launcher, name):
-    learn(launcher, f"algorithm.adv_estimator={name}")
+    learn(launcher, f"algorithm.adv_estimator={name}", "algorithm.gdpo_reward_keys=[acc]")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in POLICY_LOSSES if name != "vanilla"])
 def test_a_loss_learns(launcher, name):
-    learn(launcher, f"actor.policy_loss.loss_mode={name}")
+    learn(launcher, f"actor.policy_loss.loss_mode={name}", "actor.policy_loss.dro_beta=0.1")
 
 
 @pytest.mark.slow

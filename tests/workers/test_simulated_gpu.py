@@ -81,6 +81,7 @@ def slow(*values):
     ("name", "gpus", "gib", "overrides", "offloaded", "keeps_engine_weights"),
     [
         ("qwen3-1.7b", 1, GB_80, [REFERENCE], set(), True),
+        slow("qwen3-1.7b", 1, GB_80, ["algorithm.adv_estimator=optimal_token_baseline"], set(), True),
         ("qwen2.5-7b", 8, 10, [], {"optimizer", "weights"}, False),
         slow("qwen2.5-7b", 1, 10, [LORA, REFERENCE], {"weights"}, False),
         ("qwen2.5-1.5b", 2, 10, [CRITIC, REWARD_MODEL, "rollout.top_p=0.9"], {"weights"}, False),

@@ -109,10 +109,7 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
         updates[role] = role_settings.ppo_epochs * minibatches
         if role in plan.layout.streamed:
             offload_traffic += (updates[role] - 1) * 2 * memory.optimizer
-    loss_mode = settings.actor_rollout_ref.actor.policy_loss.loss_mode
-    needs_old = needs_old_logprobs(
-        loss_mode, settings.correction, settings.algorithm.use_kl_in_reward, updates["actor"]
-    )
+    needs_old = needs_old_logprobs(settings.policy_loss_mode, settings.correction, settings.algorithm, updates["actor"])
     for phase, budget in plan.scoring_budgets.items():
         if phase != "old_log_prob" or needs_old:
             role = needs.scoring[phase].role

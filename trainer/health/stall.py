@@ -2,6 +2,7 @@
 
 import math
 
+from rlcore.algorithms.rejection import has_rejected_all
 from rlcore.errors import RunStopped
 from rlcore.settings.verl_keys import ACTOR
 from rlcore.types import Metrics
@@ -40,4 +41,6 @@ def _cause_of_stall(metrics: Metrics) -> str | None:
             "Every sample was truncated and masked. "
             "Raise data.max_response_length, or set algorithm.cut_off.mask=false."
         )
+    if has_rejected_all(metrics):
+        return "Every token was rejected. Widen algorithm.rollout_correction.rollout_rs_threshold."
     return None

@@ -9,6 +9,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+from rlcore.algorithms.rejection import has_rejected_all
 from rlcore.coded_warning import CodedWarning
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import first_line
@@ -128,6 +129,14 @@ class Recorder:
                     "all_masked",
                     f"every sample of step {step} was truncated and masked, so nothing was learned. "
                     "Raise data.max_response_length, or set algorithm.cut_off.mask=false.",
+                )
+            )
+        if has_rejected_all(metrics):
+            logger.warning(
+                CodedWarning(
+                    "all_rejected",
+                    f"rollout correction rejected every token of step {step}, so nothing was learned. "
+                    "Widen algorithm.rollout_correction.rollout_rs_threshold.",
                 )
             )
         if metrics.get("reward/unscored_share") == 1:

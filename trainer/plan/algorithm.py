@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rlcore.coded_warning import CodedWarning
 from rlcore.settings.names import FIXED_AGGREGATION, GROUP_ESTIMATORS
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.correction import bounds_of
 from rlcore.settings.schema.distillation import DistillationLossSettings, DistillationSettings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.settings.verl_keys import ACTOR, ROLLOUT
@@ -51,7 +52,13 @@ def algorithm_warnings(settings: Settings, steps: int | None) -> Iterator[CodedW
             f"the KL penalty is applied twice: in the loss by {ACTOR}.use_kl_loss, "
             "and in the reward by algorithm.use_kl_in_reward. Turn one of them off.",
         )
-    if settings.uses_advantages and actor.policy_loss.loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
+    if settings.uses_advantages and algorithm.adv_estimator == "gdpo" and (ignored := _outside_gdpo(settings)):
+        yield CodedWarning(
+            "outside_gdpo",
+            f"gdpo trains only on the parts in algorithm.gdpo_reward_keys, so {', '.join(ignored)} changes only the "
+            "logged reward. The part overlong_reward is the overlong penalty, and score is the whole shaped reward.",
+        )
+    if settings.uses_advantages and settings.policy_loss_mode == "gspo" and actor.clip_bounds[0] > 0.01:
         yield CodedWarning(
             "wide_gspo_clip_range",
             "gspo clips the probability ratio of a whole response, which stays very near 1, so a lower clip ratio of "
@@ -114,6 +121,19 @@ def _describe_sample_handling(settings: Settings) -> Iterator[str]:
         yield f"they are resampled with replacement, weighted by {algorithm.pf_ppo.reweight_method}"
 
 
+def _outside_gdpo(settings: Settings) -> list[str]:
+    """The settings that change the reward, but none of the parts that GDPO reads."""
+    algorithm = settings.algorithm
+    keys = algorithm.gdpo_reward_keys
+    shaping = {
+        "algorithm.reward_discount": algorithm.reward_discount < 1,
+        "algorithm.cut_off.zero_reward": algorithm.cut_off.zero_reward,
+        "reward.overlong_buffer": settings.reward.overlong_buffer.enable and "overlong_reward" not in keys,
+    }
+    ignored = [key for key, is_on in shaping.items() if is_on and "score" not in keys]
+    return [*ignored, "algorithm.use_kl_in_reward"] if algorithm.use_kl_in_reward else ignored
+
+
 def _describe_updates(role: ActorSettings | CriticSettings, settings: Settings) -> str:
     batch = settings.data.train_batch_size
     mini_batch_size = role.ppo_mini_batch_size
@@ -136,23 +156,27 @@ def _describe_loss(settings: Settings) -> Iterator[str]:
     algorithm = settings.algorithm
     correction = settings.correction
     low, high = actor.clip_bounds
-    loss = actor.policy_loss.loss_mode
+    loss = settings.policy_loss_mode
     distillation = settings.distillation.distillation_loss
     if not settings.uses_advantages:
         yield from (_describe_distillation_loss(distillation), actor.loss_agg_mode, "no task rewards")
         return
     yield algorithm.adv_estimator.upper()
     if loss != "vanilla":
-        yield f"{loss} loss"
+        yield "reinforce loss" if correction.replaces_policy_loss else f"{loss} loss"
     if loss in ("vanilla", "gspo", "cispo", "clip_cov"):
         yield f"ratio clipped to [{1 - low:g}, {1 + high:g}]"
     yield FIXED_AGGREGATION.get(loss, actor.loss_agg_mode)
     if correction.bypass_mode:
         yield "against the sampler's log-probs"
     if correction.rollout_is:
-        yield f"{correction.rollout_is} importance weights up to {correction.rollout_is_threshold:g}"
+        lowest, highest = bounds_of(correction.rollout_is_threshold)
+        limits = f"up to {highest:g}" if lowest is None else f"that are 0 outside [{lowest:g}, {highest:g}]"
+        yield f"{correction.rollout_is} importance weights {limits}"
     if correction.normalizes_weights:
         yield "divided by their mean"
+    for mode, threshold in correction.rejection_tests:
+        yield f"rejection by {mode} at {threshold}"
     if actor.entropy_coeff:
         yield f"entropy bonus {actor.entropy_coeff:g}"
     if actor.has_kl_loss:

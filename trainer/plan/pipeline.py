@@ -42,8 +42,7 @@ def pipeline_warnings(settings: Settings) -> Iterator[CodedWarning]:
             "the batch reward manager grades all groups that started together in one call, so each of them waits for "
             "the slowest. Set reward.reward_manager.name=naive if the function can grade one sample at a time.",
         )
-    loss = settings.actor_rollout_ref.actor.policy_loss.loss_mode
-    if loss == "gpg" and settings.correction.bypass_mode:
+    if settings.policy_loss_mode == "gpg" and settings.correction.bypass_mode and not settings.correction.rollout_is:
         yield CodedWarning(
             "uncorrected_staleness",
             "some samples come from older weights, and nothing corrects for that: bypass mode relies on the loss's "

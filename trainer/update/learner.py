@@ -8,22 +8,27 @@ from typing import Any, Self
 import torch
 
 from rlcore.algorithms.advantages import estimate_advantages, lambda_returns
-from rlcore.algorithms.correction import importance_divisor
+from rlcore.algorithms.correction import importance_divisor, importance_weights
 from rlcore.algorithms.kl_control import KLPenalty, kl_loss_coefficient
 from rlcore.algorithms.objective import (
     GAP_METRIC,
     ActorObjective,
     CriticObjective,
     needs_old_logprobs,
+    sampler_gaps,
     with_effective_sample_sizes,
 )
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.algorithms.rejection import without_rejected
 from rlcore.algorithms.rollouts import Rollouts
 from rlcore.algorithms.selection import resample
 from rlcore.batching.batch import Batch
+from rlcore.rewards.failures import part_values
 from rlcore.seeds import derive_seed, seed_globals
+from rlcore.settings.names import TOKEN_BASELINES
 from rlcore.settings.schema import Settings
-from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
+from rlcore.settings.schema.algorithm import AlgorithmSettings
+from rlcore.settings.schema.correction import CorrectionSettings
 from rlcore.settings.schema.roles import CriticSettings, PolicyLossSettings, WorkerSettings
 from rlcore.types import Metrics
 from trainer.observability.metrics import critic_metrics, spread, truncated_share
@@ -54,10 +59,13 @@ class LearnerSettings:
     def of(cls, settings: Settings) -> Self:
         algorithm = settings.algorithm
         policy = settings.actor_rollout_ref
+        if settings.correction.replaces_policy_loss:
+            loss = PolicyLossSettings(loss_mode=settings.policy_loss_mode)
+            policy = policy.model_copy(update={"actor": policy.actor.model_copy(update={"policy_loss": loss})})
         if not settings.uses_advantages:  # with these, and advantages of 0, the other terms of the loss vanish
             no_other_loss = {"entropy_coeff": 0.0, "use_kl_loss": False, "policy_loss": PolicyLossSettings()}
             policy = policy.model_copy(update={"actor": policy.actor.model_copy(update=no_other_loss)})
-            algorithm = algorithm.model_copy(update={"use_kl_in_reward": False})
+            algorithm = algorithm.model_copy(update={"use_kl_in_reward": False, "adv_estimator": "grpo"})
         return cls(
             algorithm=algorithm,
             correction=settings.correction,
@@ -133,6 +141,9 @@ class PolicyGradientLearner:
         batch = self._run_forward_passes(batch, actor_updates)
         if self._teachers and actor_updates:
             batch = self._teachers.add_columns(batch, episodes.trained)
+        rejection_metrics = Metrics()
+        if self._correction.rollout_rs and not self._correction.bypass_mode:
+            batch, rejection_metrics = self._reject(batch, step)
         if settings.uses_advantages:
             batch, metrics = self._add_advantages(batch, scores, episodes, step)
         else:
@@ -148,15 +159,29 @@ class PolicyGradientLearner:
             with self._timed("update_actor"):
                 check_agreement = partial(self._guard.check, step)
                 metrics |= self._update_actor(batch, chosen, actor_step, episodes.probe, check_agreement)
-        return metrics
+        return metrics | rejection_metrics
+
+    def _reject(self, batch: Batch, step: int) -> tuple[Batch, Metrics]:
+        """The gap to the engine is measured first, since rejection removes the tokens that would show a broken one."""
+        mask = batch.loss_mask
+        gaps = sampler_gaps(batch.columns["old_logprobs"][mask], batch.columns["sampler_logprobs"][mask])
+        means = {name: float(values.mean()) for name, values in gaps.items() if len(values)}
+        if not self._settings.lags:
+            self._guard.check(step, means)
+        batch, metrics = without_rejected(batch, self._correction)
+        return batch, metrics | means
 
     def _run_forward_passes(self, batch: Batch, actor_updates: int) -> Batch:
         """Adds the old log-probs, the reference log-probs and the critic's values, each only if this step needs it."""
         settings = self._settings
         in_reward = self._algorithm.use_kl_in_reward
         needs_old = needs_old_logprobs(
-            settings.policy.actor.policy_loss.loss_mode, self._correction, in_reward, actor_updates
+            settings.policy.actor.policy_loss.loss_mode, self._correction, self._algorithm, actor_updates
         )
+        if self._algorithm.adv_estimator in TOKEN_BASELINES:
+            with self._timed(SCORING_PHASES["actor"]):
+                logprobs, squares = self._workers.call(Models.score_with_squares, batch)
+            batch = batch.with_columns(old_logprobs=logprobs, squared_probabilities=squares)
         needs_reference = in_reward or (actor_updates > 0 and settings.uses_reference)
         passes: list[tuple[ModelName, str, bool]] = [
             ("actor", "old_logprobs", needs_old),
@@ -164,7 +189,7 @@ class PolicyGradientLearner:
             ("critic", "values", settings.critic is not None),
         ]
         for model, column, is_needed in passes:
-            if is_needed:
+            if is_needed and column not in batch.columns:
                 with self._timed(SCORING_PHASES[model]):
                     batch = batch.with_columns(**{column: self._workers.call(Models.score, batch, model)})
         return batch
@@ -185,6 +210,7 @@ class PolicyGradientLearner:
             greedy_rewards = scores.new_tensor([greedy_scores[episode.group] for episode in episodes.trained])
         values = columns["values"].double() if "values" in columns else None
         sampled_lengths = torch.tensor([len(episode.sampled_ids) for episode in episodes.trained])
+        parts = part_values(episodes.trained) if self._algorithm.adv_estimator == "gdpo" else {}
         rollouts = Rollouts(
             batch,
             scores=scores,
@@ -192,6 +218,8 @@ class PolicyGradientLearner:
             greedy_rewards=greedy_rewards,
             values=values,
             sampled_lengths=sampled_lengths,
+            parts={name: scores.new_tensor(part) for name, part in parts.items()},
+            squared_gradients=self._squared_gradients(batch) if "squared_probabilities" in columns else None,
         )
         advantages = estimate_advantages(rollouts, self._algorithm)
         batch = batch.with_columns(advantages=advantages)
@@ -200,6 +228,14 @@ class PolicyGradientLearner:
         metrics |= spread("critic/rewards", rollouts.rewards)
         metrics |= spread("critic/advantages", advantages[batch.loss_mask])
         return batch, metrics
+
+    def _squared_gradients(self, batch: Batch) -> torch.Tensor:
+        """The squared norm of the gradient of each weighted log-prob with respect to its logits: [tokens]."""
+        probabilities = batch.columns["old_logprobs"].double().exp()
+        squares = 1 - 2 * probabilities + batch.columns["squared_probabilities"]
+        if self._correction.rollout_is:
+            squares *= importance_weights(batch, self._correction).square()
+        return squares
 
     def _update_actor(
         self, batch: Batch, chosen: Sequence[int], step: int, probe: Batch | None, check: Callable[[Metrics], None]

@@ -19,6 +19,7 @@ from rlcore.algorithms.objective import Objective
 from rlcore.batching.batch import Batch
 from rlcore.batching.partition import split_evenly
 from rlcore.errors import UserError, first_line
+from rlcore.patching import replaced_attribute
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.types import Metrics
 from workers.cluster import heartbeat
@@ -30,6 +31,7 @@ from workers.fsdp.sharding import shard
 from workers.memory.offload import Offloader
 from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
+from workers.model.policy_head import PolicyHead
 from workers.model.units import Units
 
 
@@ -107,6 +109,13 @@ class ShardedModel:
         ]
         self._reshard()
         return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def score_with_squares(self, batch: Batch, token_budget: int) -> tuple[Tensor, ...]:
+        """Returns a policy's log-probs, and the sum of the squares of all probabilities: each [response tokens]."""
+        head = self._root.head
+        assert isinstance(head, PolicyHead)
+        with replaced_attribute(self._root, "head", head.with_squares):
+            return self.outputs(batch, token_budget, count=2)
 
     def forward_backward(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
         """Computes the objective in micro-batches, and returns this rank's share of the metrics.

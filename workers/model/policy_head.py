@@ -13,6 +13,7 @@ from workers.model.head import LogitTransform
 # On a CPU the softmax takes this many logits at a time. Its float32 temporaries would otherwise raise a worker's
 # peak memory by over 0.5 GiB, which the allocator never returns.
 CPU_BLOCK_LOGITS = 2**19
+_EAGER_CHUNKS = 8  # for one chunk of the compiled softmax, which keeps no float32 copies of the logits
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class PolicyHead:
         self, transform: LogitTransform, temperature: float, chunk_logits: int, compiled: bool = False
     ) -> None:
         self._transform = transform
+        self._temperature = temperature
         self._chunk_logits = chunk_logits
         softmax = _Softmax(transform, temperature)
         self._forward = torch.compile(softmax.forward, dynamic=True) if compiled else softmax.forward
@@ -97,6 +99,20 @@ class PolicyHead:
         logprobs = torch.cat([chunk_logprobs for chunk_logprobs, _ in results])
         entropy = torch.cat([chunk_entropy[:, 0] for _, chunk_entropy in results])
         return (logprobs[:, 0], entropy) if labels.shape[1] == 1 else (logprobs[:, 0], entropy, logprobs[:, 1:])
+
+    @torch.no_grad()
+    def with_squares(self, layer: nn.Linear, hidden: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """From `hidden` [tokens, hidden] and `labels` [tokens] to log-probs and the sum of all squared probabilities.
+
+        Each is [tokens]. This is not compiled, so it takes smaller chunks.
+        """
+        chunk_tokens = max(self._chunk_logits // layer.out_features // _EAGER_CHUNKS, 1)
+        results = []
+        for chunk, chunk_labels in zip(hidden.split(chunk_tokens), labels.split(chunk_tokens), strict=True):
+            for raw, own_labels in _blocks(self._transform.project(layer, chunk), [chunk_labels]):
+                logprobs = (self._transform(raw) / self._temperature).log_softmax(1)
+                results.append((logprobs.gather(1, own_labels[:, None])[:, 0], logprobs.mul_(2).exp_().sum(1)))
+        return tuple(map(torch.cat, zip(*results, strict=True)))
 
 
 class _Score(torch.autograd.Function):

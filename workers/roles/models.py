@@ -73,6 +73,12 @@ class Models:
             return model.score(batch, budget)
 
     @dispatch(split=by_tokens, join=_concatenate_each)
+    def score_with_squares(self, batch: Batch) -> tuple[Tensor, ...]:
+        """Returns the actor's log-probs, and the sum of its squared probabilities: each [response tokens]."""
+        model, budget = self._begin_scoring(SCORING_PHASES["actor"])
+        return model.score_with_squares(batch, budget)
+
+    @dispatch(split=by_tokens, join=_concatenate_each)
     def score_as_teacher(self, batch: Batch, role: str, with_top_k: bool) -> tuple[Tensor, ...]:
         """Returns the outputs of `TeacherHead`: all three, or without `with_top_k` only the first."""
         model, budget = self._begin_scoring(role)

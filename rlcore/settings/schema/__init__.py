@@ -3,9 +3,14 @@
 docs/settings.md is generated from this package by `make docs`.
 """
 
+from typing import Self
+
+from pydantic import model_validator
+
 from rlcore.seeds import derive_seed
 from rlcore.settings.kinds import Section
-from rlcore.settings.schema.algorithm import AlgorithmSettings, CorrectionSettings
+from rlcore.settings.schema.algorithm import AlgorithmSettings
+from rlcore.settings.schema.correction import CorrectionSettings
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.distillation import DistillationSettings
 from rlcore.settings.schema.health import HealthSettings
@@ -112,6 +117,23 @@ class Settings(Section):
         unset = [name for name in shared if getattr(self.critic, name) is None]
         return self.critic.model_copy(update={name: getattr(self.actor_rollout_ref.actor, name) for name in unset})
 
+    @model_validator(mode="after")
+    def _name_experiment_for_rewards(self) -> Self:
+        """The name is stored with the reward's settings, so that an evaluation of the run gives the same one."""
+        manager = self.reward.reward_manager
+        if manager.name == "gdpo" and manager.experiment_name is None:
+            manager = manager.model_copy(update={"experiment_name": self.trainer.experiment_name})
+            reward = self.reward.model_copy(update={"reward_manager": manager})
+            object.__setattr__(self, "reward", reward)  # the model is frozen
+        return self
+
+    @property
+    def policy_loss_mode(self) -> str:
+        """The policy loss in effect. Bypass mode's `reinforce` is the loss that is otherwise called `gpg`."""
+        if self.algorithm.rollout_correction.replaces_policy_loss:
+            return "gpg"
+        return self.actor_rollout_ref.actor.policy_loss.loss_mode
+
     @property
     def correction(self) -> CorrectionSettings:
         """The rollout correction in effect, under either of its names.
@@ -120,11 +142,11 @@ class Settings(Section):
         instead, as bypass mode does, zeroes the gradient of the very tokens that the policy is learning.
         """
         correction = self.algorithm.rollout_correction
-        if correction.bypass_mode:
-            return CorrectionSettings(bypass_mode=True)
+        if correction.bypass_mode and not correction.replaces_policy_loss:
+            return correction.model_copy(update={"rollout_is": None})
         cap = self.actor_rollout_ref.actor.tis_imp_ratio_cap
         if cap > 0:
             correction = correction.model_copy(update={"rollout_is_threshold": cap})
-        if correction.rollout_is is None and (cap > 0 or self.lags):
+        if correction.rollout_is is None and (cap > 0 or (self.lags and not correction.bypass_mode)):
             correction = correction.model_copy(update={"rollout_is": "token"})
         return correction

@@ -10,8 +10,10 @@ from rlcore.settings.kinds import (
     Ratio,
     Section,
     Share,
+    one_or_more,
     spelled,
 )
+from rlcore.settings.schema.correction import CorrectionSettings
 
 
 class KLControlSettings(Section):
@@ -62,25 +64,6 @@ class CutOffSettings(Section):
     """In training, cap the reward of a truncated response at 0."""
 
 
-class CorrectionSettings(Section):
-    rollout_is: Literal["token", "sequence"] | None = None
-    """Weight the policy loss by the trainer's probability over the sampler's. Unset: `token` if samples can lag,
-    otherwise no weights.
-    """
-    rollout_is_threshold: Positive = 2.0
-    """Importance weights are truncated at this value."""
-    rollout_is_batch_normalize: bool = False
-    """Divide the importance weights by their mean over the step."""
-    bypass_mode: bool = False
-    """Use the sampler's log-probs as the old log-probs, with no importance weights. This learns more slowly when
-    samples lag.
-    """
-
-    @property
-    def normalizes_weights(self) -> bool:
-        return self.rollout_is is not None and self.rollout_is_batch_normalize
-
-
 class AlgorithmSettings(Section):
     adv_estimator: Annotated[str, spelled(grpo_vectorized="grpo", rloo_vectorized="rloo")] = "grpo"
     """One of [the estimators](algorithms.md#estimators), or a plugin's. If this is left out and `critic.model.path` is
@@ -89,7 +72,11 @@ class AlgorithmSettings(Section):
     estimator_kwargs: dict[str, Any] = {}
     """Further keyword arguments for a plugin's estimator."""
     norm_adv_by_std_in_grpo: bool = True
-    """In `grpo` and `grpo_passk`, divide by the group's standard deviation."""
+    """In `grpo`, `grpo_passk` and `gdpo`, divide by the group's standard deviation."""
+    gdpo_reward_keys: Annotated[list[str], one_or_more] = []
+    """For `gdpo`: the parts of the reward that are each normalised within their group."""
+    gdpo_reward_weights: list[float] = []
+    """For `gdpo`: a weight for each of those parts. Unset: all are 1."""
     gamma: Ratio = 1.0
     """The discount factor of `gae` and `reinforce_plus_plus`."""
     lam: Ratio = 1.0

@@ -21,8 +21,10 @@ class CustomRewardSettings(Section):
 
 
 class RewardManagerSettings(Section):
-    name: Literal["naive", "batch", "prime", "dapo"] = "naive"
+    name: Literal["naive", "batch", "prime", "dapo", "gdpo"] = "naive"
     """How the function is called: for each sample by keyword, by position (`prime`), or once with lists (`batch`)."""
+    experiment_name: str | None = None
+    """For `gdpo`, which passes it on in `extra_info`. Unset: `trainer.experiment_name`."""
 
 
 class FinishedScores(Section):

@@ -112,6 +112,8 @@ class PolicyLossSettings(Section):
     """For `kl_cov`: the fraction of the tokens, largest covariance first, that get a KL penalty to the old policy."""
     ppo_kl_coef: NonNegative = 0.1
     """For `kl_cov`: the weight of that KL penalty."""
+    dro_beta: Positive | None = None
+    """For `dro`, which needs it: the weight of the penalty on the squared log-ratio."""
 
 
 class ActorSettings(Section):

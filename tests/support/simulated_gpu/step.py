@@ -22,6 +22,7 @@ from rlcore.algorithms.objective import ActorObjective, CriticObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.roofline import Rates
+from rlcore.settings.names import TOKEN_BASELINES
 from rlcore.types import Request, SamplingParams
 from tests.support.settings import settings_of
 from tests.support.simulated_gpu import runtime
@@ -148,6 +149,8 @@ def learn(worker, settings, thoroughly):
         if thoroughly and phase in plan.scoring_budgets:
             for batch in fullest_batches(settings, plan.scoring_budgets[phase], micro_batches=1):
                 worker.models.score(_with_many_short_rows(batch) if name == "reward_model" else batch, name)
+                if name == "actor" and settings.algorithm.adv_estimator in TOKEN_BASELINES:
+                    worker.models.score_with_squares(batch)
     teachers = worker.device.roles.teachers
     for teacher in teachers if thoroughly else ():
         # A teacher's output layer is large, and only a second micro-batch runs its layers with that one gathered.

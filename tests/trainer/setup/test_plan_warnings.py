@@ -76,6 +76,10 @@ def real_run_warnings(tmp_path, model_path):
         ("actor.policy_loss.loss_mode=gspo", {"wide_gspo_clip_range": "clip_ratio_low=0.0003"}),
         ("critic.model.path=m trainer.critic_warmup=9 trainer.total_training_steps=5", {"long_critic_warmup": "9 5"}),
         (BATCH_REWARD, {}),
+        (
+            "algorithm.adv_estimator=gdpo algorithm.gdpo_reward_keys=acc algorithm.cut_off.zero_reward=true",
+            {"outside_gdpo": "algorithm.cut_off.zero_reward"},
+        ),
         (f"{BATCH_REWARD} {PARTIAL}", {"batch_reward_in_pipeline": "reward.reward_manager.name=naive"}),
         (f"actor.policy_loss.loss_mode=gpg {PARTIAL}", {}),
         (f"actor.policy_loss.loss_mode=gpg {PARTIAL} {BYPASS}", {"uncorrected_staleness": "bypass_mode=false"}),

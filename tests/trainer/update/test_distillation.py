@@ -9,7 +9,7 @@ from rlcore.algorithms.distillation import Divergence
 from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
-from rlcore.settings.schema.algorithm import CorrectionSettings
+from rlcore.settings.schema.correction import CorrectionSettings
 from rlcore.settings.schema.distillation import DistillationLossSettings
 from rlcore.settings.schema.roles import ActorSettings
 from tests.support.inputs import inputs_of

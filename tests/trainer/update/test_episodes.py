@@ -21,6 +21,7 @@ from tests.support.settings import FLOAT32, settings_of
 from tests.support.workers import ReusableWorker, gradients
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.step_episodes import StepEpisodes
+from trainer.update.agreement import Disagreement
 from trainer.update.learner import LearnerSettings, PolicyGradientLearner
 from workers.roles.hosted import Roles
 
@@ -60,8 +61,46 @@ def trained_logprobs(model, episode):
     return torch.cat(rows)
 
 
-def plain_advantages(estimator, episodes, values):
+@torch.no_grad()
+def running_gradient_norms(model, episode):
+    """For each trained token: its place among all response tokens, and the running sum of squared gradient norms."""
+    found, total, place = [], 0.0, 0
+    for row in episode.rows:
+        logits = model(torch.tensor([row.prompt_ids + row.response_ids])).logits[0, len(row.prompt_ids) - 1 : -1]
+        for gradient, token, is_trained in zip(-logits.softmax(1), row.response_ids, row.loss_mask, strict=True):
+            gradient[token] += 1
+            if is_trained:
+                total += float(gradient.square().sum())
+                found.append((place, total))
+            place += 1
+    return found
+
+
+def plain_token_baseline(model, episodes, skips_masked):
+    weights = []
+    for episode in episodes:
+        found = running_gradient_norms(model, episode)
+        weights.append({rank if skips_masked else place: total for rank, (place, total) in enumerate(found)})
+    advantages = []
+    for episode, own in zip(episodes, weights, strict=True):
+        group = [
+            (each.grade.score, theirs)
+            for each, theirs in zip(episodes, weights, strict=True)
+            if each.group == episode.group
+        ]
+        longest_other = max(len(theirs) for _, theirs in group if theirs is not own)
+        advantages.append([])
+        for place in own:
+            scores, shares = zip(*((score, theirs[place]) for score, theirs in group if place in theirs), strict=True)
+            is_alone = len(own) > longest_other and place >= longest_other
+            advantages[-1].append(episode.grade.score - (0 if is_alone else fmean(scores, shares)))
+    return advantages
+
+
+def plain_advantages(estimator, episodes, values, model=None):
     """For each episode, a list with an entry for each of its trained tokens."""
+    if estimator in names.TOKEN_BASELINES:
+        return plain_token_baseline(model, episodes, skips_masked=estimator.startswith("tir"))
     lengths = [len(episode.sampled_ids) for episode in episodes]
 
     def of_episode(number):
@@ -84,6 +123,7 @@ def plain_advantages(estimator, episodes, values):
         return length * [
             {
                 "grpo": centred / (stdev(scores) + 1e-6),
+                "gdpo": centred / (stdev(scores) + 1e-6),
                 "grpo_passk": (score == best) * (best - second) / (stdev(scores) + 1e-6),
                 "rloo": score - (sum(scores) - score) / (len(scores) - 1),
                 "opo": score - by_length,
@@ -94,7 +134,7 @@ def plain_advantages(estimator, episodes, values):
         ]
 
     advantages = [of_episode(number) for number in range(len(episodes))]
-    if estimator in ("gae", "reinforce_plus_plus", "reinforce_plus_plus_baseline"):
+    if estimator in ("gae", "gdpo", "reinforce_plus_plus", "reinforce_plus_plus_baseline"):
         every = [value for own in advantages for value in own]
         return [[(value - fmean(every)) / stdev(every) for value in own] for own in advantages]
     return advantages
@@ -154,7 +194,7 @@ def learn(request, group_of, model_path, tmp_path, architecture):
         f"model.path={model_path(architecture)}",
         f"critic={{model: {{path: {tmp_path}/critic}}, fsdp: {{dtype: float32}}}}",
         f"data={{train_batch_size: 3, max_prompt_length: 8, max_response_length: {LIMIT}}}",
-        f"algorithm={{gamma: {GAMMA}, lam: {LAMBDA}}}",
+        f"algorithm={{gamma: {GAMMA}, lam: {LAMBDA}, gdpo_reward_keys: [score]}}",
         "rollout.n=3",
         "rollout.max_logprob_gap=10",
         "actor.ppo_max_token_len_per_gpu=20",  # less than the episode of three rows has
@@ -191,7 +231,7 @@ def test_every_estimator_and_aggregation_mode(learn, model_path):
     logprobs = [trained_logprobs(model, episode) for episode in episodes]
     values = [trained_values(learn.critic, episode) for episode in episodes]
     for estimator in names.ESTIMATORS:
-        advantages = plain_advantages(estimator, episodes, values)
+        advantages = plain_advantages(estimator, episodes, values, model)
         losses = [-torch.tensor(advantage) * own for advantage, own in zip(advantages, logprobs, strict=True)]
         for mode in get_args(AggregationMode):
             got = learn(episodes, f"algorithm.adv_estimator={estimator}", f"actor.loss_agg_mode={mode}")
@@ -209,6 +249,28 @@ def test_a_sequence_level_ratio_spans_the_rows_of_its_episode(learn, model_path)
         losses.append(-torch.tensor(advantages) * weight * trained_logprobs(model, episode))
     got = learn(episodes, "algorithm.adv_estimator=rloo", "algorithm.rollout_correction.rollout_is=sequence")
     torch.testing.assert_close(got, plain_gradient(model, aggregate("token-mean", losses)), atol=2e-5, rtol=2e-4)
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+def test_a_rejected_episode_is_not_trained_on_and_still_counts_in_its_groups_baseline(learn, model_path, bypass):
+    """The sampler's log-probs are off by 0.1 a token, so the sum over four tokens is beyond the log of 1.4."""
+    model = open_plain(model_path())
+    episodes = build_episodes(model, sampler_error=0.1)
+    losses = []
+    for episode, advantages in zip(episodes, plain_advantages("rloo", episodes, None), strict=True):
+        weight = torch.tensor(0.1).exp() * (len(advantages) < 4)
+        if weight or bypass:  # there, a rejected token stays in the divisor
+            losses.append(-torch.tensor(advantages) * weight * trained_logprobs(model, episode))
+    correction = "rollout_is: token, rollout_rs: seq_sum_k1, rollout_rs_threshold: 1.4"
+    correction += ", bypass_mode: true, loss_type: reinforce" if bypass else ""
+    got = learn(episodes, "algorithm.adv_estimator=rloo", f"algorithm.rollout_correction={{{correction}}}")
+    torch.testing.assert_close(got, plain_gradient(model, aggregate("token-mean", losses)), atol=2e-5, rtol=2e-4)
+
+
+def test_rejection_does_not_hide_an_engine_that_disagrees(learn, model_path):
+    episodes = build_episodes(open_plain(model_path()), sampler_error=11)
+    with pytest.raises(Disagreement):
+        learn(episodes, "algorithm.rollout_correction={rollout_rs: token_k1, rollout_rs_threshold: 2}")
 
 
 @pytest.mark.parametrize("architecture", ["llama", "bloom"])
