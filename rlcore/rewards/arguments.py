@@ -33,10 +33,10 @@ class _Source:
     name: str
     is_column: bool = False
 
-    def read(self, response: Response, of_run: Mapping[str, Any]) -> Any:
+    def read(self, response: Response, further_info: Mapping[str, Any]) -> Any:
         """Returns a copy, so that what one call does to its arguments reaches no other call.
 
-        `of_run` has further entries for `extra_info`.
+        `further_info` has further entries for `extra_info`.
         """
         if self.is_column:
             return deepcopy(response.columns.get(self.name))
@@ -44,7 +44,7 @@ class _Source:
             # What verl adds for a single-turn rollout, in which it counts the prompt as a turn.
             added = {"num_turns": 2, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
             own = deepcopy(response.extra_info)
-            return own | {key: value for key, value in added.items() if own.get(key) is None} | dict(of_run)
+            return own | {key: value for key, value in added.items() if own.get(key) is None} | dict(further_info)
         return response.text if self.name == "solution_str" else deepcopy(getattr(response, self.name))
 
 
@@ -65,7 +65,7 @@ class Arguments:
         """`options` is the function's `reward_kwargs`, and `columns` has the column names of the data."""
         self._function_name = name
         self._manager = manager
-        self._of_run = {"experiment_name": experiment_name} if manager == "gdpo" else {}
+        self._further_info = {"experiment_name": experiment_name} if manager == "gdpo" else {}
         self._options = dict(options)
         self._columns = {"prompt", *columns} - set(VERL_ARGUMENTS)
         suffix = "s" if manager == "batch" else ""
@@ -92,7 +92,7 @@ class Arguments:
         """The positional and keyword arguments of one call. Only the `batch` manager takes several responses."""
 
         def value_of(source: _Source) -> Any:
-            values = [source.read(response, self._of_run) for response in responses]
+            values = [source.read(response, self._further_info) for response in responses]
             return values if self._manager == "batch" else values[0]
 
         positional = [value_of(source) for source in self._positional]
