@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import trainer
-from rlcore.settings.parse import schema_fields
+from rlcore.settings.keys import schema_fields
 from tests.support.docs import CODE_BLOCK, ROOT, code_blocks
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

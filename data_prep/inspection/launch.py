@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlcore.settings.compose import compose_recipe, merge_trees
+from rlcore.settings.keys import nest_keys
 from rlcore.settings.overrides import overridden_keys
-from rlcore.settings.parse import nest_keys, parse_launch
+from rlcore.settings.parse import parse_launch
 from rlcore.settings.schema import Settings
 
 

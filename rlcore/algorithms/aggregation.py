@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rlcore.batching.batch import Batch
-from rlcore.settings.kinds import AggregationMode
+from rlcore.settings.schema.kinds import AggregationMode
 
 
 def loss_weights(mini_batch: Batch, mode: AggregationMode, scale_factor: float) -> Tensor:

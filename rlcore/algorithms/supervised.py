@@ -7,7 +7,7 @@ from torch import Tensor
 from rlcore.algorithms.aggregation import loss_weights
 from rlcore.algorithms.objective import Columns, Result
 from rlcore.batching.batch import Batch
-from rlcore.settings.kinds import AggregationMode
+from rlcore.settings.schema.kinds import AggregationMode
 
 
 @dataclass(frozen=True)

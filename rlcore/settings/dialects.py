@@ -26,6 +26,9 @@ class Dialect:
         return defaults
 
 
+NO_DIALECT = Dialect()
+
+
 def _unused(reason: str, keys: str) -> dict[str, str]:
     return dict.fromkeys(keys.split(), reason)
 

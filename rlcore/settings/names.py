@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 
 from rlcore.errors import suggest
-from rlcore.settings.kinds import AggregationMode
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.kinds import AggregationMode
 from rlcore.settings.verl_keys import ACTOR
 
 # These weight a group's tokens by the size of their gradients, which takes a forward pass of the actor.

@@ -15,8 +15,8 @@ from hydra.errors import HydraException
 from rlcore.errors import UserError, first_line
 from rlcore.secrets.detection import REDACTED
 from rlcore.secrets.redaction import redact
+from rlcore.settings.keys import defaults, schema_fields, takes_any_key
 from rlcore.settings.limits import LONGEST_ARGUMENT, LONGEST_KEY, MOST_JOBS, MOST_NESTING
-from rlcore.settings.parse import defaults, schema_fields, takes_any_key
 from rlcore.settings.secrets import redacted_value, remember_secrets_in
 
 RECIPES = Path(__file__).resolve().parents[2] / "config"

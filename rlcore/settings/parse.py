@@ -1,24 +1,36 @@
 """Validates a launch's keys and values, and turns them into typed settings."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
-from typing import Any, get_origin
+from functools import reduce
+from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 
 from rlcore.coded_warning import CodedWarning
-from rlcore.errors import UserError, first_line, suggest
+from rlcore.errors import UserError, first_line
 from rlcore.secrets.detection import REDACTED
 from rlcore.secrets.redaction import redact
 from rlcore.settings.contradictions import contradictions
-from rlcore.settings.dialects import Dialect
+from rlcore.settings.dialects import NO_DIALECT, Dialect
 from rlcore.settings.idle import idle_settings, unused_sections
-from rlcore.settings.kinds import Section
+from rlcore.settings.keys import (
+    KeyPath,
+    canonical_path,
+    defaults,
+    dotted_values,
+    is_dict_entry,
+    is_section,
+    leaves_of,
+    nest_keys,
+    nest_paths,
+    respell,
+    schema_fields,
+    suggest_key,
+)
 from rlcore.settings.limits import check_tree_size, exceeded_limit
 from rlcore.settings.meanings import changed_meanings
 from rlcore.settings.schema import Settings
@@ -27,15 +39,12 @@ from rlcore.settings.verl_keys import (
     NARROWER_CHOICES,
     NO_EFFECT,
     NOT_SUPPORTED,
-    OTHER_SPELLINGS,
     look_up,
 )
 
-KeyPath = tuple[str, ...]  # a name in a setting such as reward_kwargs may itself hold a dot
 _ESTIMATOR = ("algorithm", "adv_estimator")
 _DISTILLS = ("distillation", "enabled")
 _USES_TASK_REWARDS = ("distillation", "distillation_loss", "use_task_rewards")
-_NO_DIALECT = Dialect()
 _NULL_IS_A_VALUE = "trainer.rollout_data_dir"
 _MOST_ERRORS = 50
 _LONGEST_SHOWN_VALUE = 200
@@ -59,32 +68,7 @@ class _BadValue:
     message: str
 
 
-@cache
-def schema_fields() -> dict[str, FieldInfo]:
-    """Every setting, by its dotted key."""
-
-    def under(section: type[Section], prefix: str) -> Iterator[tuple[str, FieldInfo]]:
-        for name, field in section.model_fields.items():
-            if isinstance(field.default, Section):
-                yield from under(type(field.default), f"{prefix}{name}.")
-            else:
-                yield prefix + name, field
-
-    return dict(under(Settings, ""))
-
-
-def takes_any_key(key: str) -> bool:
-    """Returns whether the setting is a free-form dict, such as `reward_kwargs`."""
-    return key in schema_fields() and get_origin(schema_fields()[key].annotation) is dict
-
-
-def defaults() -> dict[str, Any]:
-    tree = Settings().model_dump(mode="json")
-    tree["algorithm"]["adv_estimator"] = None  # it depends on whether the launch names a critic
-    return tree
-
-
-def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = (), dialect: Dialect = _NO_DIALECT) -> Launch:
+def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = (), dialect: Dialect = NO_DIALECT) -> Launch:
     """Validates `given`, a tree of keys whose values may hold `${...}`. One `UserError` lists all the errors.
 
     `overridden` has the command line's keys in order. If a setting is given under two names, the later one wins.
@@ -126,16 +110,16 @@ class _Keys:
         self.conflicts: list[CodedWarning] = []
         self._order = {key: place for place, key in enumerate(overridden)}
         own_defaults = dialect.defaults_for(dotted_values(given))
-        self._defaults = dict(_leaves(defaults())) | dict(_leaves(nest_keys(own_defaults)))
+        self._defaults = dict(leaves_of(defaults())) | dict(leaves_of(nest_keys(own_defaults)))
         self._spellings: dict[KeyPath, dict[str, Any]] = defaultdict(dict)
 
         leaves = {path: value for path, value in self._defaults.items() if value is not None}
-        leaves |= {path: value for path, value in _leaves(given) if not _means_default(path, value)}
+        leaves |= {path: value for path, value in leaves_of(given) if not _means_default(path, value)}
         try:
-            self._tree = OmegaConf.create(_nest(leaves))
+            self._tree = OmegaConf.create(nest_paths(leaves))
         except OmegaConfBaseException as error:  # such as an unclosed ${
             raise UserError(redact(f"{error.full_key}: {first_line(error)}")) from None
-        self._given = {path for path, _ in _leaves(given)}
+        self._given = {path for path, _ in leaves_of(given)}
         for path, value in leaves.items():
             self._classify(path, value)
         self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
@@ -144,7 +128,7 @@ class _Keys:
         distills_alone = self.acting.get(_DISTILLS) and self.acting.get(_USES_TASK_REWARDS) is False
         if distills_alone and "reward.required" not in self.stated:
             self.acting["reward", "required"] = False
-        remember_secrets_in(_nest(self.acting))  # now that every ${...} has its value
+        remember_secrets_in(nest_paths(self.acting))  # now that every ${...} has its value
 
     def validate(self) -> Settings:
         """Returns the settings. Each invalid value is added to `bad_values`, and replaced by its default."""
@@ -152,17 +136,17 @@ class _Keys:
             if holds_marker(value):
                 self._reject(path, _describe_marker(".".join(path)))
         try:
-            Settings.model_validate(_nest(self.acting))
+            Settings.model_validate(nest_paths(self.acting))
         except ValidationError as error:
             for detail in error.errors():
                 self._reject(tuple(map(str, detail["loc"])), _describe(detail))
-        typed = Settings.model_validate(_nest(self.acting))
+        typed = Settings.model_validate(nest_paths(self.acting))
         for key in schema_fields():
             value = reduce(getattr, key.split("."), typed)
             if limit := exceeded_limit(key, value):
                 message = f"{key}={_shown(key, value)} is over the limit of {limit:,}. Lower it."
                 self._reject(tuple(key.split(".")), message)
-        return Settings.model_validate(_nest(self.acting))
+        return Settings.model_validate(nest_paths(self.acting))
 
     def is_switch(self, key: str) -> bool:
         """Whether `key` turns its own section on, so that a bad value there leaves it unknown what was meant."""
@@ -178,7 +162,7 @@ class _Keys:
         spellings = [spelling for path in paths for spelling in self._spellings[path] if spelling in self.stated]
         key = ".".join(place)
         for spelling in spellings:  # the user should find the key that they wrote
-            if _respelled(tuple(spelling.split(".")), self._dialect.spellings) == place:
+            if respell(tuple(spelling.split(".")), self._dialect.spellings) == place:
                 message = message.replace(key, spelling, 1)
                 break
         self.bad_values.append(_BadValue(key, spellings, message))
@@ -189,13 +173,13 @@ class _Keys:
             self._spellings[tuple(switch.split("."))][given_key] = True
             return
         is_given = path in self._given  # and not a default, which has the schema's spelling
-        canonical = _canonical_path(self._in_schema_spelling(path) if is_given else path)
+        canonical = canonical_path(self._in_schema_spelling(path) if is_given else path)
         key = ".".join(canonical)
         if is_given and (reason := self._reason_for_no_effect(key)):
             self.no_effect[given_key] = reason
             if self._defaults.get(canonical) is not None:
                 self._spellings[canonical][key] = self._defaults[canonical]
-        elif path[-1] == "_target_" and not _is_dict_entry(canonical):
+        elif path[-1] == "_target_" and not is_dict_entry(canonical):
             self.no_effect[given_key] = "it names a class of verl's"
         elif refusal := look_up(NOT_SUPPORTED, key):
             value = self._resolve(path, value)
@@ -207,23 +191,23 @@ class _Keys:
             if value is not None:
                 self.inert[key] = self._resolve(path, value, quietly=True)
                 self.no_effect[given_key] = reason
-        elif key in schema_fields() or _is_dict_entry(canonical):
+        elif key in schema_fields() or is_dict_entry(canonical):
             default = self._defaults.get(canonical)
             is_default = value == default  # a default may hold a ${...} too
             value = self._resolve(path, value)
-            if value is not None or key == _NULL_IS_A_VALUE or _is_dict_entry(canonical):
+            if value is not None or key == _NULL_IS_A_VALUE or is_dict_entry(canonical):
                 self._spellings[canonical][given_key] = value
                 if given_key in self._order or not (is_default or value == default) or canonical != path:
                     self.stated[given_key] = key
-        elif not _is_section(key):
-            self.key_errors.append(f"{given_key} is not a setting.{self._in_dialect(_nearest(key), given_key, key)}")
+        elif not is_section(key):
+            self.key_errors.append(f"{given_key} is not a setting.{self._in_dialect(suggest_key(key), given_key, key)}")
         elif self._resolve(path, value) not in (None, {}):
             message = f"{given_key} is a section, so it takes keys and not the value {_shown(key, value)}."
             self.bad_values.append(_BadValue(key, [given_key], message))
 
     def _in_schema_spelling(self, path: KeyPath) -> KeyPath:
         """Applies the dialect's spellings, except in a file that has the schema's keys, such as a run's config.yaml."""
-        respelled = _respelled(path, self._dialect.spellings)
+        respelled = respell(path, self._dialect.spellings)
         key = ".".join(path)
         are_two_settings = key in schema_fields() and key not in self._order and respelled in self._given
         return path if are_two_settings else respelled
@@ -233,7 +217,7 @@ class _Keys:
         unread = self._dialect.no_effect
         if key in unread:
             return unread[key]
-        if key not in schema_fields() and not _is_dict_entry(tuple(key.split("."))):
+        if key not in schema_fields() and not is_dict_entry(tuple(key.split("."))):
             return None
         return next((reason for section, reason in unread.items() if key.startswith(f"{section}.")), None)
 
@@ -257,7 +241,7 @@ class _Keys:
             if not quietly:
                 given_key = ".".join(path)
                 cause = "??? stands for a value that is yet to be given." if value == "???" else first_line(error)
-                self.bad_values.append(_BadValue(".".join(_canonical_path(path)), [given_key], f"{given_key}: {cause}"))
+                self.bad_values.append(_BadValue(".".join(canonical_path(path)), [given_key], f"{given_key}: {cause}"))
             return None
 
     def _choose(self, path: KeyPath, values: dict[str, Any]) -> Any:
@@ -278,86 +262,7 @@ class _Keys:
 
 def _means_default(path: KeyPath, value: Any) -> bool:
     key = ".".join(path)
-    return value is None and key != _NULL_IS_A_VALUE and (key in schema_fields() or _is_section(key))
-
-
-def _is_dict_entry(path: KeyPath) -> bool:
-    """Returns whether `path` lies inside a free-form dict setting, such as `reward_kwargs`."""
-    return any(takes_any_key(".".join(path[:end])) for end in range(1, len(path)))
-
-
-def _is_section(key: str) -> bool:
-    return key in _sections()
-
-
-@cache
-def _known_keys() -> list[str]:
-    return [*schema_fields(), *OTHER_SPELLINGS, *NO_EFFECT, *NOT_SUPPORTED]
-
-
-@cache
-def _sections() -> set[str]:
-    paths = [key.split(".") for key in _known_keys()]
-    return {".".join(path[:end]) for path in paths for end in range(1, len(path))}
-
-
-def _canonical_path(path: KeyPath) -> KeyPath:
-    """Replaces any alias in `path` by the schema's own name."""
-    respelled = _respelled(path, OTHER_SPELLINGS)
-    return path if respelled == path else _canonical_path(respelled)
-
-
-def canonical_key(key: str, dialect: Dialect = _NO_DIALECT) -> str:
-    """The schema's own name for a dotted key."""
-    return ".".join(_canonical_path(_respelled(tuple(key.split(".")), dialect.spellings)))
-
-
-def _respelled(path: KeyPath, spellings: Mapping[str, str]) -> KeyPath:
-    """Replaces the longest start of `path` that `spellings` has, once."""
-    for end in range(len(path), 0, -1):
-        if spelling := spellings.get(".".join(path[:end])):
-            return (*spelling.split("."), *path[end:])
-    return path
-
-
-def nest_keys(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Builds a tree from values by dotted key. A value may itself be a section, with dotted keys of its own."""
-    leaves: dict[KeyPath, Any] = {}
-    for key, value in values.items():
-        path = tuple(str(key).split("."))
-        if isinstance(value, Mapping) and value and not takes_any_key(str(key)) and not _is_dict_entry(path):
-            leaves |= _leaves(nest_keys({f"{key}.{name}": entry for name, entry in value.items()}))
-        else:
-            leaves |= _leaves({path[-1]: value}, path[:-1])
-    return _nest(leaves)
-
-
-def dotted_values(tree: Mapping[Any, Any]) -> dict[str, Any]:
-    return {".".join(path): value for path, value in _leaves(tree)}
-
-
-def _leaves(tree: Mapping[Any, Any], above: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    for name, value in tree.items():
-        path = (*above, str(name))
-        if not isinstance(value, Mapping):
-            yield path, value
-        elif value:
-            yield from _leaves(value, path)
-        else:
-            yield path, {} if _is_dict_entry(path) else None
-
-
-def _nest(leaves: Mapping[KeyPath, Any]) -> dict[str, Any]:
-    """Builds a nested dict from values by path. A later value replaces any earlier one that conflicts with it."""
-    tree: dict[str, Any] = {}
-    for (*sections, name), value in leaves.items():
-        node = tree
-        for section in sections:
-            if not isinstance(node.get(section), dict):
-                node[section] = {}
-            node = node[section]
-        node[name] = value
-    return tree
+    return value is None and key != _NULL_IS_A_VALUE and (key in schema_fields() or is_section(key))
 
 
 def _describe(detail: Mapping[str, Any]) -> str:
@@ -379,21 +284,3 @@ def _shown(key: str, value: Any) -> str:
     """Formats `value` for a message: shortened, and with secrets redacted."""
     text = str(redacted_value(key, value))
     return text if len(text) <= _LONGEST_SHOWN_VALUE else f"{text[:_LONGEST_SHOWN_VALUE]}..."
-
-
-def _nearest(key: str) -> str:
-    """Suggests a key for an unknown one.
-
-    A key with the same name in another section is preferred, such as `actor.optim.lr` for `actor.lr`.
-    """
-    name = key.rpartition(".")[2]
-    namesakes = [known for known in schema_fields() if known.rpartition(".")[2] == name]
-    if len(namesakes) == 1:
-        return f" Did you mean {namesakes[0]}?"
-    if f"actor_rollout_ref.{key}" in namesakes:  # the docs often leave that section out
-        return f" Did you mean actor_rollout_ref.{key}?"
-    # A long shared section would make any two of its keys look alike.
-    keys = [known.removesuffix(".*") for known in _known_keys()]
-    alike = [known for known in keys if suggest(name, [known.rpartition(".")[2]], likeness=0.8)]
-    fork = " If it is from a fork of verl, leave it out."
-    return suggest(key, namesakes) or suggest(key, alike) + fork

@@ -9,7 +9,7 @@ from typing import Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from rlcore.settings import limits
-from rlcore.settings.parse import schema_fields
+from rlcore.settings.keys import schema_fields
 from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS
 
 _INTRODUCTION = """\

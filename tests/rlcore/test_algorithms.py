@@ -22,9 +22,9 @@ from rlcore.batching.batch import Batch
 from rlcore.batching.partition import split_by_budget, split_evenly
 from rlcore.rewards.built_in.graders import GRADERS
 from rlcore.settings import names
-from rlcore.settings.kinds import AggregationMode
 from rlcore.settings.schema.algorithm import AlgorithmSettings, ResamplingSettings
 from rlcore.settings.schema.correction import CorrectionSettings
+from rlcore.settings.schema.kinds import AggregationMode
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, OptimSettings
 
 # Inputs, with what verl 0.9.1 computes from them.

@@ -4,8 +4,9 @@ import pytest
 
 from rlcore.errors import UserError
 from rlcore.settings import limits
+from rlcore.settings.keys import schema_fields
 from rlcore.settings.overrides import force_overrides
-from rlcore.settings.parse import parse_launch, schema_fields
+from rlcore.settings.parse import parse_launch
 from rlcore.settings.reference import reference
 from rlcore.settings.verl_keys import NO_EFFECT, NOT_SUPPORTED, OTHER_SPELLINGS, look_up
 from tests.support.settings import launch_of, settings_of

@@ -9,7 +9,7 @@ from rlcore.errors import UserError
 from rlcore.rewards.custom import name_functions
 from rlcore.settings.compose import literal
 from rlcore.settings.dialects import Dialect
-from rlcore.settings.parse import canonical_key, dotted_values, nest_keys
+from rlcore.settings.keys import canonical_key, dotted_values, nest_keys
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.user_code.provided import SCHEME
 

@@ -15,7 +15,8 @@ from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.compose import compose_recipe, merge_trees
 from rlcore.settings.dialects import EVALUATION, GENERATION, SFT, Dialect
-from rlcore.settings.parse import dotted_values, nest_keys, parse_launch
+from rlcore.settings.keys import dotted_values, nest_keys
+from rlcore.settings.parse import parse_launch
 from rlcore.settings.verl_keys import MODEL
 from rlcore.user_code.provided import providing
 from trainer.api.arguments import CallArguments, Location, Rewards, Tools, plain_value

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 from rlcore.pipeline.split import choose_split
-from rlcore.settings.kinds import Section
 from rlcore.settings.schema import Settings
+from rlcore.settings.schema.kinds import Section
 from trainer.estimation.gpus import CONTEXT_BYTES, Gpu
 from trainer.plan.describe import check_sharding
 from trainer.plan.engine import check_heads

@@ -12,7 +12,7 @@ from typing import Any
 from rlcore.checkpoint import Checkpoint, is_ours, is_run_folder
 from rlcore.errors import UserError, first_line
 from rlcore.paths import absolute
-from rlcore.settings.parse import schema_fields
+from rlcore.settings.keys import schema_fields
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from rlcore.user_code.provided import is_provided

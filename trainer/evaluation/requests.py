@@ -13,7 +13,8 @@ from rlcore.errors import UserError
 from rlcore.paths import absolute
 from rlcore.settings.compose import literal
 from rlcore.settings.dialects import EVALUATION, GENERATION, Dialect
-from rlcore.settings.parse import canonical_key, dotted_values, nest_keys, parse_launch
+from rlcore.settings.keys import canonical_key, dotted_values, nest_keys
+from rlcore.settings.parse import parse_launch
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
 from rlcore.types import Metrics
 from trainer.evaluation.inherited import inherited_settings

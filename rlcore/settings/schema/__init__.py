@@ -8,12 +8,12 @@ from typing import Self
 from pydantic import model_validator
 
 from rlcore.seeds import derive_seed
-from rlcore.settings.kinds import Section
 from rlcore.settings.schema.algorithm import AlgorithmSettings
 from rlcore.settings.schema.correction import CorrectionSettings
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.distillation import DistillationSettings
 from rlcore.settings.schema.health import HealthSettings
+from rlcore.settings.schema.kinds import Section
 from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.settings.schema.roles import CriticSettings, WorkerSettings

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator
 
 from rlcore.chat.names import check_format_name
-from rlcore.settings.kinds import Count, Positive, Section, one_or_more
+from rlcore.settings.schema.kinds import Count, Positive, Section, one_or_more
 
 
 def _known_format(name: str | None) -> str | None:

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from rlcore.settings.kinds import (
+from rlcore.settings.schema.correction import CorrectionSettings
+from rlcore.settings.schema.kinds import (
     Count,
     KLForm,
     NonNegative,
@@ -13,7 +14,6 @@ from rlcore.settings.kinds import (
     one_or_more,
     spelled,
 )
-from rlcore.settings.schema.correction import CorrectionSettings
 
 
 class KLControlSettings(Section):

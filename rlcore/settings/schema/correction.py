@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator
 
-from rlcore.settings.kinds import Section
+from rlcore.settings.schema.kinds import Section
 
 RejectionMode = Literal[
     "token_k1", "token_k2", "token_k3",

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from rlcore.settings.kinds import Count, CountOrAll, Paths, Section
+from rlcore.settings.schema.kinds import Count, CountOrAll, Paths, Section
 
 
 class DataSettings(Section):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlcore.settings.kinds import Count, NonNegative, Positive, Section
+from rlcore.settings.schema.kinds import Count, NonNegative, Positive, Section
 
 MOST_TEACHERS = 8
 

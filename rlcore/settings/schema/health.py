@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from rlcore.settings.kinds import Count, Section, Share
+from rlcore.settings.schema.kinds import Count, Section, Share
 
 
 class HealthSettings(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rlcore.settings.kinds import Count, Section, Whole
+from rlcore.settings.schema.kinds import Count, Section, Whole
 
 
 class PipelineSettings(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from rlcore.settings.kinds import ComputeType, Count, NonNegative, Positive, Section
+from rlcore.settings.schema.kinds import ComputeType, Count, NonNegative, Positive, Section
 
 
 class CustomRewardSettings(Section):

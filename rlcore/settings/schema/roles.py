@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rlcore.settings.kinds import (
+from rlcore.settings.schema.agents import AgentSettings, MultiTurnSettings
+from rlcore.settings.schema.kinds import (
     AggregationMode,
     Beta,
     ComputeType,
@@ -22,7 +23,6 @@ from rlcore.settings.kinds import (
     one_or_more,
     spelled,
 )
-from rlcore.settings.schema.agents import AgentSettings, MultiTurnSettings
 from rlcore.types import SamplingParams
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
-from rlcore.settings.kinds import Section, Whole, one_or_more
+from rlcore.settings.schema.kinds import Section, Whole, one_or_more
 
 _NONE_IS_UNSET = BeforeValidator(lambda value: None if value in ("none", "None") else value)  # as verl's YAML spells it
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
-from rlcore.settings.kinds import Count, CountOrZero, NonNegative, Paths, Positive, Section, one_or_more, spelled
+from rlcore.settings.schema.kinds import Count, CountOrZero, NonNegative, Paths, Positive, Section, one_or_more, spelled
 
 OtherLogger = Literal["mlflow", "swanlab", "clearml", "trackio", "vemlp_wandb", "rl_insight"]
 Logger = Annotated[Literal["console", "wandb", "tensorboard", "file", OtherLogger], spelled(tracking="wandb")]

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForTokenClassification
 
 from rlcore.settings import names
-from rlcore.settings.kinds import AggregationMode
+from rlcore.settings.schema.kinds import AggregationMode
 from rlcore.types import Episode, Grade, Task, TrainingRow
 from tests.support.modeling import plain
 from tests.support.modeling.models import open_plain
