@@ -13,7 +13,6 @@ ORIGIN_FILE = "origin.json"
 class Origin(BaseModel):
     step: int
     starting_model: str  # the fingerprint of the weights that the run started from
-    launch: str | None = None  # in final/, a digest of the run's settings and inputs
 
     def write(self, model_folder: Path) -> None:
         with writing_files(model_folder / ORIGIN_FILE):

@@ -12,10 +12,10 @@ from rlcore.coded_warning import CodedWarning
 from rlcore.errors import RunFailed, WorkersLost, first_line
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
-from trainer.checkpoints.input_digests import launch_digest, model_fingerprints
-from trainer.checkpoints.resume import check_finished, check_launch, has_finished_without_checkpoint
+from trainer.checkpoints.input_digests import model_fingerprints
+from trainer.checkpoints.resume import check_finished, check_launch
 from trainer.checkpoints.run_folder import RunFolder
-from trainer.checkpoints.run_layout import check_run_path, run_path
+from trainer.checkpoints.run_layout import check_run_path
 from trainer.checkpoints.run_result import RunResult
 from trainer.evaluation.best_model import BestModel
 from trainer.health.curves import MOST_FAILURES
@@ -67,9 +67,6 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
         trainer = settings.trainer
         steps = method.total_steps
         identity = method.identity
-        digest = launch_digest(settings, identity, method.roles)
-        if has_finished_without_checkpoint(trainer, digest):
-            return _finished_run(run_path(trainer), steps, console)
         stack.enter_context(cluster)
         devices = choose_devices(trainer)
         check_sharding(settings, devices.per_node)
@@ -84,7 +81,7 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
         if folder.start and folder.has_finished(steps):
             models = model_fingerprints(roles)
             check_finished(folder.start, settings, identity.model_copy(update={"models": models}))
-            return _finished_run(folder.path, steps, console)
+            return _finished_run(folder.path, steps)
         console.log.attach(folder.log_path)
         if folder.earlier_run:
             console.say(f"The folder held an earlier run, which is now in {folder.earlier_run}.")
@@ -110,7 +107,7 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
         )
         monitor = Monitor(settings, read_findings(folder.path))
         services = RunServices(starter, recorder, monitor)
-        session = Session(method, services, folder, tracking, signals, digest)
+        session = Session(method, services, folder, tracking, signals)
 
         def validate_alone(checkpoint: Checkpoint | None) -> None:
             assert isinstance(method, ReinforcementLearning)
@@ -128,9 +125,18 @@ def _run(launch: Launch, console: Console, cluster: AbstractContextManager[objec
     return result
 
 
-def _finished_run(folder: Path, steps: int, console: Console) -> RunResult:
-    console.say(f"\nThis run has finished its {count(steps, 'step')}. The trained model is in {folder / 'final'}")
-    console.say("To train it again, set trainer.resume_mode=disable.")
+def _finished_run(folder: Path, steps: int) -> RunResult:
+    logger.warning(
+        CodedWarning(
+            "already_finished",
+            f"nothing was trained. This run has finished its {count(steps, 'step')}, "
+            f"and the model from that earlier launch is in {folder / 'final'}\n"
+            "A launch does not notice a change to what your code reads, such as a file or a DataFrame, or to a reward "
+            "model or teacher on the hub.\n"
+            "To train again from the start, set trainer.resume_mode=disable, which keeps this run in earlier/. "
+            "To continue it, raise trainer.total_training_steps.",
+        )
+    )
     return RunResult.of(folder)
 
 

@@ -37,7 +37,6 @@ class Session:
         folder: RunFolder,
         tracking: Tracking,
         signals: Signals,
-        launch_digest: str,
     ) -> None:
         self.method = method
         self.settings = method.settings
@@ -49,7 +48,6 @@ class Session:
         self.folder = folder
         self.tracking = tracking
         self.signals = signals
-        self.launch_digest = launch_digest
 
     def train(self, checkpoint: Checkpoint | None) -> BestModel:
         """Trains from `checkpoint`, or from the start. The run folder is unchanged until the checkpoint has loaded."""
@@ -71,10 +69,7 @@ class Session:
             def write_final_model() -> None:
                 with self.folder.writing_model("final") as target:
                     save_model(target)
-                    origin = Origin(
-                        step=self.total_steps, starting_model=identity.models["actor"], launch=self.launch_digest
-                    )
-                    origin.write(target)
+                    Origin(step=self.total_steps, starting_model=identity.models["actor"]).write(target)
 
             with self.method.open_parts(self.services, groups, start, timed) as parts:
                 loop = Loop(

@@ -15,7 +15,7 @@ from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
 from rlcore.user_code.code_digest import code_digest
 from rlcore.user_code.provided import is_provided
-from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, compared_settings
+from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, REWARD_FUNCTION
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model
 from workers.roles.hosted import Roles
@@ -38,12 +38,6 @@ def identify_inputs(settings: Settings, inputs: Inputs, reward_columns: Collecti
     )
 
 
-def launch_digest(settings: Settings, identity: Identity, roles: Roles) -> str:
-    """One digest of all that a launch is given. It loads no model."""
-    models = [model_digest(str(role.model.path)) for role in (roles.policy, roles.critic) if role]
-    return _hash_values([compared_settings(settings), identity.model_dump(), models])
-
-
 def model_fingerprints(roles: Roles) -> dict[str, str]:
     """The fingerprints that workers would give, for a launch that starts none."""
     fingerprints = {"actor": fingerprint(open_model(roles.policy.model))}
@@ -64,8 +58,11 @@ def policy_digests(roles: Roles, tokenizer: Any) -> dict[str, str]:
 
 def reward_code_digests(settings: Settings) -> dict[str, str]:
     digests = {}
-    if path := settings.custom_reward_function.path:
-        digests[REWARD_FILE] = code_digest(path, with_state=True) if is_provided(path) else _hash_code([path])
+    path = settings.custom_reward_function.path
+    if path and is_provided(path):
+        digests[REWARD_FUNCTION] = code_digest(path, with_state=True)
+    elif path:
+        digests[REWARD_FILE] = _hash_code([path])
     if settings.trainer.plugins:
         digests["the plugins with rewards" if REWARDS else PLUGINS] = _hash_code(settings.trainer.plugins)
     return digests

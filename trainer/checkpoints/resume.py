@@ -5,19 +5,16 @@ from typing import Any
 
 from rlcore.checkpoint import Checkpoint, Identity, Progress
 from rlcore.errors import UserError
-from rlcore.origin import Origin
-from rlcore.paths import absolute
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
-from rlcore.settings.schema.trainer import TrainerSettings
 from rlcore.settings.secrets import is_same_setting, redacted_settings, redacted_value
 from rlcore.settings.verl_keys import MODEL, ROLLOUT
-from trainer.checkpoints.store import CheckpointStore
 from trainer.wording import listing
 
 # These name digests in checkpoints, and appear in messages.
 ADAPTER = "the starting adapter"
 REWARD_FILE = "the reward file"
+REWARD_FUNCTION = "the reward function"  # one that was given in Python
 PLUGINS = "the plugins"
 AGENT_FILES = "the files of the tools and agents"
 
@@ -94,15 +91,6 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity,
                 )
 
 
-def has_finished_without_checkpoint(trainer: TrainerSettings, launch_digest: str) -> bool:
-    """Whether the run folder has the final/ that this very launch would write, and no checkpoint to compare with."""
-    folder = absolute(trainer.default_local_dir)
-    if trainer.resume_mode != "auto" or trainer.val_only or not (folder / "final").is_dir():
-        return False
-    origin = None if CheckpointStore(folder).steps() else Origin.read(folder / "final")
-    return origin is not None and origin.launch == launch_digest
-
-
 def check_finished(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> None:
     """Refuses to present a finished run as the result of other settings, other files or another model."""
     check_models(checkpoint, identity.models)
@@ -160,11 +148,6 @@ def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
     return dict(_leaves(redacted_settings(settings)))
-
-
-def compared_settings(settings: Settings) -> dict[str, Any]:
-    """The settings that tell one run from another, by dotted key."""
-    return {key: value for key, value in flat_settings(settings).items() if key not in _IGNORED_KEYS}
 
 
 def _changed_inputs(checkpoint: Checkpoint, identity: Identity) -> list[str]:

@@ -14,7 +14,7 @@ from rlcore.errors import UserError, writing_files
 from rlcore.paths import absolute, replace_text
 from rlcore.rewards.failures import require_a_grade, settle_failures
 from rlcore.types import Episode
-from trainer.checkpoints.resume import REWARD_FILE
+from trainer.checkpoints.resume import REWARD_FILE, REWARD_FUNCTION
 from trainer.evaluation.comparison import paired_metrics
 from trainer.evaluation.metrics import validation_metrics
 from trainer.evaluation.output import ResumableOutput, differences, is_unfinished, stored_identity
@@ -32,7 +32,8 @@ logger = logging.getLogger(__name__)
 
 METRICS = "metrics.json"
 _BASELINE = "baseline"  # the subfolder for the model that is compared
-_OF_THE_REWARD = (REWARD_FILE, "the plugins with rewards", "reward.", "custom_reward_function.")  # in an identity
+# How the reward's entries in an identity begin.
+_OF_THE_REWARD = (REWARD_FILE, REWARD_FUNCTION, "the plugins with rewards", "reward.", "custom_reward_function.")
 _MOST_UNGRADED_ROWS = 32  # at the start. If every grade of so many fails, the reward is broken
 
 

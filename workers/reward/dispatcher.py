@@ -10,6 +10,7 @@ from rlcore.errors import UserError
 from rlcore.rewards.grades import SERVICE_UNAVAILABLE, RewardUnresponsive, failed
 from rlcore.rewards.scorer import RewardNeeds
 from rlcore.types import Grade, Response
+from rlcore.user_code.provided import is_provided
 from workers.reward.calls import Call, CallGroup
 from workers.reward.handle import LOAD_SECONDS, ProcessHandle
 from workers.reward.messages import Graded, Loaded, LoadFailed, Ready, RewardSpec, TimedOut
@@ -165,9 +166,10 @@ class Dispatcher:
 
     def _describe_silent_load_failure(self, process: ProcessHandle) -> str:
         file = self._spec.custom.path or ", ".join(self._spec.plugins)
+        name = "the reward function" if is_provided(file) else f"the reward file {file}"
         if process.was_stuck:
-            return f"The reward file {file} was still loading after {LOAD_SECONDS} s."
-        return f"Loading the reward file {file} ended its process. Try it alone with python."
+            return f"Loading {name} had not finished after {LOAD_SECONDS} s."
+        return f"Loading {name} ended its process. Try it alone with python."
 
     def _on_process_ended(self, process: ProcessHandle) -> None:
         """Fails the call that is known to be the cause, and queues the others again."""

@@ -67,12 +67,32 @@ def test_a_call_trains_as_the_same_settings_and_files_do_and_leaves_the_process_
         load_file(result.final / "model.safetensors"), load_file(from_files / "final/model.safetensors"), rtol=0, atol=0
     )
 
-    assert train(model_path(), sums(6), noise_times(1), tmp_path / "called", ONE_STEP) == result
-    assert not (result.folder / "earlier").exists()
-    doubled = train(model_path(), sums(6), noise_times(2), tmp_path / "called", ONE_STEP)
-    assert doubled.metrics[0]["critic/score/mean"] == 2 * result.metrics[0]["critic/score/mean"]
-    assert (result.folder / "earlier/1/final").is_dir()
-    assert state_of_the_process() == before
+
+def test_a_finished_run_trains_again_or_says_that_it_did_not(tmp_path, model_path, capsys):
+    scale_file = tmp_path / "scale.txt"
+    unscaled = noise_times(1)
+
+    def reward(solution_str):
+        return float(scale_file.read_text()) * unscaled(solution_str)
+
+    def call(reward=reward, **settings):
+        return train(model_path(), sums(6), reward, tmp_path / "called", ONE_STEP | settings)
+
+    scale_file.write_text("1")
+    first = call()
+    weights = (first.final / "model.safetensors").read_bytes()
+    scale_file.write_text("2")
+    second = call()
+    assert second.metrics[0]["critic/score/mean"] == 2 * first.metrics[0]["critic/score/mean"] > 0
+    assert (second.folder / "earlier/1/final/model.safetensors").read_bytes() == weights
+
+    with_checkpoint = {"trainer.save_freq": 1}
+    saved = call(**with_checkpoint)
+    capsys.readouterr()
+    assert call(**with_checkpoint) == saved
+    assert "nothing was trained" in capsys.readouterr().out
+    with pytest.raises(UserError, match=r"the change to .*the reward function would do nothing"):
+        call(noise_times(3), **with_checkpoint)
 
 
 def test_rewards_in_trls_form_are_weighted_and_a_sample_that_none_scores_is_not_trained_on(tmp_path, model_path):
