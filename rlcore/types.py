@@ -8,9 +8,12 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlcore.errors import UserError
+
+if TYPE_CHECKING:  # a dry run and a reward process need no numpy
+    from rlcore.batching.kept_sets import KeptSets
 
 FinishReason = Literal["stop", "length", "abort"]
 Metrics = dict[str, float]
@@ -49,6 +52,15 @@ class SamplingParams:
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
     for_training: bool = False  # the native engine then reuses no prefix that a validation has cached
+    replay: bool = False  # the trainer will apply the same truncation and penalty. See `Completion`
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def records_kept_sets(self) -> bool:
+        return self.replay and self.truncates
 
     def __post_init__(self) -> None:
         """Refuses bad stop strings here, since in an engine they would fail the other requests of their batch too."""
@@ -74,7 +86,8 @@ class Request:
 class Completion:
     """An engine's response, with its stop token, or the token that completed a stop string, if it has one.
 
-    `logprobs` are at the sampling temperature (1 if greedy), before truncation and penalties.
+    `logprobs` are at the sampling temperature (1 if greedy). With `SamplingParams.replay` they include the penalty,
+    and are normalised over `kept_sets`. Without it they are from before both, if the engine can give that.
     `weight_versions` says which weights sampled each token.
     """
 
@@ -84,6 +97,7 @@ class Completion:
     weight_versions: list[int]
     finish_reason: FinishReason
     cached_tokens: int = 0  # how many of the prompt's tokens the engine reports that it took from its prefix cache
+    kept_sets: "KeptSets | None" = None  # if `SamplingParams.records_kept_sets`
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from workers.rollout.native.graphs import GraphedDecode
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.runners import PagedRunner
-from workers.rollout.native.sampler import Sampler
+from workers.rollout.native.sampling import plain as plain_sampler
 
 REQUESTS = requests_of(SamplingParams(5, top_p=0.9), (7, 20, 34), samples=3)
 
@@ -78,7 +78,7 @@ def unwritten_cache_is_nan(monkeypatch):
     [
         (PrefillPass, "attend", lambda row, *_: len(row.token_ids) > 30, "prefill_tokens", 29),
         (PagedRunner, "decode", lambda _, sequences, copies: len(sequences) > 4, "sequences", 4),
-        (Sampler, "__call__", lambda _, logits: len(logits) > 2, "sampled_rows", 2),
+        (plain_sampler, "_inverse_cdf", lambda weights, _: len(weights) > 2, "sampled_rows", 2),
     ],
     ids=["prefill", "decoding", "sampling"],
 )
@@ -135,7 +135,12 @@ def test_failures_at_random_moments_change_no_sample(model_path, monkeypatch, ca
         return len(shrinks(caplog)) < 3 and engine.core.scheduler.running > 1 and rng.random() < 0.1
 
     first_layer = engine.core.model.model.layers[0]
-    places = [(first_layer, "forward"), (LayerCache, "store"), (LayerCache, "copy_slots"), (Sampler, "__call__")]
+    places = [
+        (first_layer, "forward"),
+        (LayerCache, "store"),
+        (LayerCache, "copy_slots"),
+        (plain_sampler, "_inverse_cdf"),
+    ]
     failures = [inject(monkeypatch, owner, name, fails) for owner, name in places]
     assert_answers_are_plain(engine, path)
     assert len(shrinks(caplog)) == sum(map(len, failures)) > 0
@@ -150,7 +155,7 @@ def test_the_failed_steps_tensors_are_freed_before_memory_is_released(model_path
         tensors.append(weakref.ref(logits))
         return len(tensors) == 1
 
-    inject(monkeypatch, Sampler, "__call__", fails)
+    inject(monkeypatch, plain_sampler, "_inverse_cdf", fails)
     monkeypatch.setattr(type(engine._sizer.memory), "release", lambda _: alive_at_release.append(tensors[0]()))
     assert_answers_are_plain(engine, model_path())
     assert alive_at_release == [None]
@@ -162,7 +167,7 @@ def test_the_failed_steps_tensors_are_freed_before_memory_is_released(model_path
         (LayerCache, "grow", lambda _, pages: pages > 0, "cache allocation"),
         (PrefillPass, "attend", lambda *_: True, "prefill"),
         (PagedRunner, "decode", lambda *_: True, "decoding"),
-        (Sampler, "__call__", lambda *_: True, "sampling"),
+        (plain_sampler, "_inverse_cdf", lambda *_: True, "sampling"),
     ],
 )
 def test_a_single_sequence_that_cannot_run_is_a_user_error(model_path, monkeypatch, owner, name, fails, stage):

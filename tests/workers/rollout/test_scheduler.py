@@ -70,7 +70,7 @@ class Player:
             assert [history for history, _ in held] == [tokens[: at + 1] for at in range(len(tokens))]
             assert {version for _, version in held} == {self.started_under[sequence]}
             assert max(sequence.pages) < step.pages_needed <= self.sizes[0]
-            if sequence.record(next_token(), 0.0, self.version):
+            if sequence.record(next_token(), 0.0, None, self.version):
                 finished.append(self.scheduler.remove(sequence.request.id))
         return finished
 

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -16,7 +17,7 @@ from workers.model.head import LogitTransform
 from workers.rollout.native.limits import Stage
 from workers.rollout.native.pages import PagePool
 from workers.rollout.native.runners import Runner
-from workers.rollout.native.sampler import Sampler
+from workers.rollout.native.sampling.interface import SamplerInputs, sampler_for
 from workers.rollout.native.scheduler import Scheduler
 from workers.rollout.native.sequence import Sequence
 from workers.rollout.native.sizing import CacheSizer
@@ -24,7 +25,7 @@ from workers.rollout.native.weights import EngineWeights
 from workers.weight_sync.buckets import Bucket
 
 _Result = TypeVar("_Result")
-_SampledToken = tuple[Sequence, int, float]  # a sequence, its next token and that token's log-prob
+_SampledToken = tuple[Sequence, int, float, np.ndarray]  # a sequence, its next token, its log-prob and its kept set
 
 
 class EngineCore:
@@ -43,6 +44,7 @@ class EngineCore:
         self._transform = transform
         self._sizer = sizer
         self._device = model.device
+        self._sample = sampler_for(model.device)
         self._weight_version = 0
         self._has_had_training_request = False  # since the last weight sync
         self._planned_pages = 0
@@ -67,8 +69,8 @@ class EngineCore:
             raise
 
         finished = []
-        for sequence, token, logprob in sampled:
-            if reason := sequence.record(token, logprob, self._weight_version):
+        for sequence, token, logprob, kept_ids in sampled:
+            if reason := sequence.record(token, logprob, kept_ids, self._weight_version):
                 self.scheduler.remove(sequence.request.id)
                 finished.append(sequence.completion(reason))
         return finished
@@ -123,7 +125,7 @@ class EngineCore:
 
         rows = min(len(sequences), self.limits.sampled_rows)
         self._stage = ("sampling", rows)
-        samplers = [Sampler(sequences[start : start + rows], self._device) for start in range(0, len(sequences), rows)]
+        inputs = [self._sampler_inputs(sequences[start : start + rows]) for start in range(0, len(sequences), rows)]
 
         for prefills in step.prefill_passes:
             heartbeat.beat()  # A long prompt may take many passes.
@@ -135,10 +137,32 @@ class EngineCore:
         hidden = self.runner.decode(sequences, step.copied_slots())
 
         self._stage = ("sampling", rows)
-        sampled = [sample(self._logits(part)) for sample, part in zip(samplers, hidden.split(rows), strict=True)]
-        tokens = torch.cat([part for part, _ in sampled]).tolist()
-        logprobs = torch.cat([part for _, part in sampled]).tolist()
-        return list(zip(sequences, tokens, logprobs, strict=True))
+        sampled = [self._sample(self._logits(part), own) for own, part in zip(inputs, hidden.split(rows), strict=True)]
+        tokens = torch.cat([part.tokens for part in sampled]).tolist()
+        logprobs = torch.cat([part.logprobs for part in sampled]).tolist()
+        kept = []
+        for part in sampled:
+            sizes = part.kept_sizes.tolist()
+            ids = np.zeros((len(sizes), 0), np.int32) if part.kept_ids is None else part.kept_ids.cpu().numpy()
+            kept += [row[:size].copy() for row, size in zip(ids, sizes, strict=True)]
+        return list(zip(sequences, tokens, logprobs, kept, strict=True))
+
+    def _sampler_inputs(self, sequences: list[Sequence]) -> SamplerInputs:
+        settings = [sequence.sampling for sequence in sequences]
+        seen = None
+        if any(s.repetition_penalty != 1 for s in settings):
+            longest = max(sequence.length for sequence in sequences)
+            seen = torch.from_numpy(np.stack([np.resize(s.tokens, longest) for s in sequences])).to(self._device)
+        return SamplerInputs(
+            uniform=torch.tensor([s.uniform for s in sequences], dtype=torch.float64, device=self._device),
+            temperature=torch.tensor([s.temperature for s in settings], dtype=torch.float32, device=self._device),
+            top_p=torch.tensor([s.top_p for s in settings], dtype=torch.float32, device=self._device),
+            top_k=torch.tensor([min(s.top_k, 2**30) for s in settings], dtype=torch.int32, device=self._device),
+            penalty=torch.tensor([s.repetition_penalty for s in settings], dtype=torch.float32, device=self._device),
+            replays=torch.tensor([s.replay for s in settings], device=self._device),
+            seen=seen,
+            truncates=any(s.truncates for s in settings),
+        )
 
     def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """From `hidden` [rows, hidden] to [rows, vocabulary]."""

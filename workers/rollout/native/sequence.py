@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import Completion, FinishReason, Request
 from workers.rollout.stop_strings import StopMatcher
 
@@ -22,6 +23,7 @@ class Sequence:
         self._tokens[: self.length] = request.prompt_ids
         self._logprobs: list[float] = []
         self._versions: list[int] = []
+        self._kept_ids: list[np.ndarray] = []
         # The n-th token takes the n-th number of this stream, whatever else is in the batch.
         self._random = random.Random(request.seed)
         self.uniform = self._random.random()
@@ -34,7 +36,9 @@ class Sequence:
     def last_token(self) -> int:
         return int(self._tokens[self.length - 1])
 
-    def record(self, token: int, logprob: float, weight_version: int) -> FinishReason | None:
+    def record(self, token: int, logprob: float, kept_ids: np.ndarray, weight_version: int) -> FinishReason | None:
+        if self.sampling.records_kept_sets:
+            self._kept_ids.append(kept_ids)
         self._tokens[self.length] = token
         self.length += 1
         self._logprobs.append(logprob)
@@ -46,4 +50,10 @@ class Sequence:
 
     def completion(self, reason: FinishReason) -> Completion:
         response = self.tokens[len(self.request.prompt_ids) :].tolist()
-        return Completion(self.request.id, response, self._logprobs, self._versions, reason, self.cached_tokens or 0)
+        kept_sets = None
+        if self.sampling.records_kept_sets:
+            sizes = np.array(list(map(len, self._kept_ids)), np.int16)
+            kept_sets = KeptSets(sizes, np.concatenate([np.zeros(0, np.int32), *self._kept_ids]))
+        return Completion(
+            self.request.id, response, self._logprobs, self._versions, reason, self.cached_tokens or 0, kept_sets
+        )

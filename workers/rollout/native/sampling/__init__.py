@@ -1,0 +1,1 @@
+"""Draws each sequence's next token, in Triton and in plain torch."""
