@@ -90,10 +90,7 @@ def _read_output(path: Path) -> Any:
 def _environment(scratch: str) -> dict[str, str]:
     """A part's temporary files go in `scratch`, since a killed part cannot delete its gigabytes of weights."""
     environment = dict(os.environ)
-    # Ray's sockets need a short path, and compiled code is worth keeping for the next part.
-    usual_folder = tempfile.gettempdir()
-    environment.setdefault("RAY_TMPDIR", usual_folder)
-    environment.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{usual_folder}/rlcore_inductor_{os.getuid()}")
+    environment.setdefault("RAY_TMPDIR", tempfile.gettempdir())  # Ray's sockets need a short path
     environment["TMPDIR"] = scratch
     # Tests launch the trainer from other folders, and rlcore need not be installed.
     import_paths = [str(REPOSITORY), environment.get("PYTHONPATH", "")]

@@ -94,7 +94,7 @@ def test_two_layers_stay_within_the_plan(
     assert_within_the_plan(outcome, gib)
     layout = outcome.plan.layout
     assert ({part.kind for part in layout.offloaded}, layout.keeps_engine_weights) == (offloaded, keeps_engine_weights)
-    for operation in ("varlen_attn", "fused_adamw", "triton._attend", "graph replay"):
+    for operation in ("_flash_attention_backward", "fused_adamw", "triton._attend", "graph replay"):
         assert any(operation in name for name in outcome.operations), operation
 
 

@@ -53,5 +53,5 @@ def test_a_long_shared_prefix_stays_within_the_plan(tmp_path):
     assert {"perf/peak_memory_gb/gen", "perf/peak_memory_gb/update_actor"} <= set(peaks)
     for name, measured in peaks.items():
         assert measured <= metrics[name.replace("peak_", "planned_")], name
-    for operation in ("varlen_attn", "triton._attend", "graph replay"):
+    for operation in ("_flash_attention_backward", "triton._attend", "graph replay"):
         assert any(operation in name for name in operations), operation

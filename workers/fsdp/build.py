@@ -8,8 +8,9 @@ from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, WeightsSe
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
 from workers.model.architecture import Architecture, inspect_architecture
+from workers.model.compiling import compile_layers
 from workers.model.head import value_head
-from workers.model.loading import compile_layers, fingerprint, open_classifier, open_critic, open_model
+from workers.model.loading import fingerprint, open_classifier, open_critic, open_model
 from workers.model.lora import Adapters
 from workers.model.policy_head import PolicyHead
 from workers.model.teacher_head import TeacherHead

@@ -1,19 +1,15 @@
 """FlashAttention over a packed row: the flash-attn package's where it is installed, and otherwise torch's own."""
 
-import inspect
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 from rlcore.errors import first_line
 from workers.model.attention import AttentionCall
-
-# Some torch versions take grouped heads only when asked, and earlier ones lack the argument.
-_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 @cache
@@ -48,19 +44,76 @@ def describe_kernels(device: torch.device, dtype: torch.dtype, suits: bool) -> s
     return description
 
 
-def flash_attention(call: AttentionCall, offsets: Sequence[Tensor], longest: Sequence[int]) -> Tensor:
-    """Runs variable-length causal attention over a packed row. Returns [tokens, heads, dim].
+@dataclass(frozen=True)
+class FlashRow:
+    """Variable-length causal attention over a packed row. Its two passes are called directly, with no autograd.
 
-    `offsets` holds the cumulative lengths [segments + 1] of the queries and of the keys, and `longest` their maxima.
     If a segment has more keys than queries, both kernels align the last of each, as a shared prompt needs.
     """
-    arguments = (call.query, call.key, call.value, offsets[0], offsets[1], longest[0], longest[1])
-    window = (-1 if call.rule.window is None else call.rule.window - 1, 0)
-    package, _ = _package()
-    if package:
-        return package.flash_attn_varlen_func(
-            *arguments, softmax_scale=call.rule.scale, causal=True, window_size=window
+
+    query_offsets: Tensor  # [segments + 1] in int32, the cumulative lengths
+    key_offsets: Tensor  # the same for the keys
+    longest_query: int
+    longest_key: int
+
+    def forward(self, call: AttentionCall) -> tuple[Tensor, Tensor]:
+        """Returns the output [tokens, heads, dim], and the log of each softmax's denominator [heads, tokens]."""
+        arguments = (call.query, call.key, call.value, *self._lengths)
+        package, _ = _package()
+        if package:
+            results = package.flash_attn_varlen_func(
+                *arguments,
+                softmax_scale=call.rule.scale,
+                causal=True,
+                window_size=(_earlier_keys(call), 0),
+                return_attn_probs=True,  # without dropout, this adds only the denominators
+            )
+        else:
+            results = torch.ops.aten._flash_attention_forward(
+                *arguments, return_debug_mask=False, **_torch_options(call)
+            )
+        return results[0], results[1]
+
+    def backward(self, call: AttentionCall, output: Tensor, log_totals: Tensor, output_grad: Tensor) -> list[Tensor]:
+        """From `forward`'s results and the gradient of its output to the gradients of the query, key and value."""
+        tensors = (output_grad.contiguous(), *call.inputs, output, log_totals.contiguous())
+        package, _ = _package()
+        if package:
+            gradients = [tensor.new_empty(tensor.shape) for tensor in call.inputs]
+            package.flash_attn_interface._flash_attn_varlen_backward(
+                *tensors,
+                *gradients,
+                *self._lengths,
+                dropout_p=0.0,
+                softmax_scale=call.rule.scale,
+                causal=True,
+                window_size_left=_earlier_keys(call),
+                window_size_right=0,
+                softcap=0.0,
+                alibi_slopes=None,
+                deterministic=False,
+            )
+            return gradients
+        dropout_state = {"rng_state": output.new_zeros(2, dtype=torch.uint64), "unused": log_totals.new_empty(0)}
+        return list(
+            torch.ops.aten._flash_attention_backward(*tensors, *self._lengths, **dropout_state, **_torch_options(call))
         )
-    output = varlen_attn(*arguments, scale=call.rule.scale, window_size=window, **_GROUPED_HEADS)  # type: ignore[arg-type]
-    assert isinstance(output, Tensor)
-    return output
+
+    @property
+    def _lengths(self) -> tuple[Tensor, Tensor, int, int]:
+        return self.query_offsets, self.key_offsets, self.longest_query, self.longest_key
+
+
+def _earlier_keys(call: AttentionCall) -> int:
+    """How many keys before its own a query attends to, or -1 for all."""
+    return -1 if call.rule.window is None else call.rule.window - 1
+
+
+def _torch_options(call: AttentionCall) -> dict[str, Any]:
+    return {
+        "dropout_p": 0.0,
+        "is_causal": call.rule.window is None,  # a window that ends at the query is causal by itself
+        "scale": call.rule.scale,
+        "window_size_left": _earlier_keys(call),
+        "window_size_right": 0,
+    }

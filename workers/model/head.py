@@ -8,14 +8,19 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rlcore.errors import UserError
+from workers.model.attention import Attend, attend_handle
 from workers.model.float32_linear import float32_linear
 
 
-def run_body(model: PreTrainedModel, token_ids: Tensor, **arguments: Any) -> tuple[Tensor, Any]:
-    """Runs `token_ids` [tokens] or [rows, length] up to the output layer.
+def run_body(
+    model: PreTrainedModel, token_ids: Tensor, attend: Attend | None = None, **arguments: Any
+) -> tuple[Tensor, Any]:
+    """Runs `token_ids` [tokens] or [rows, length] up to the output layer. A routed model needs `attend`.
 
     Returns that layer's input [tokens, hidden], with any rows laid end to end, and the model's outputs.
     """
+    if attend is not None:
+        arguments["attend"] = attend_handle(attend)
     captured = []
 
     def capture_and_skip(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

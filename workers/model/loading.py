@@ -162,11 +162,3 @@ def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     """Finds the transformer layers, as the members of the module list with the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters())))
-
-
-def compile_layers(model: PreTrainedModel) -> None:
-    """Compiles each layer for any token count. Layers of one class share the compiled code."""
-    # The actor, the reference and the engine all compile the same functions, each in a few variants.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    for layer in decoder_layers(model):
-        layer.forward = torch.compile(layer.forward, dynamic=True)

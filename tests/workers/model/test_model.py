@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch._dynamo.utils import counters
 from transformers import GenerationConfig
 
 from rlcore.batching.batch import Batch
@@ -20,7 +19,7 @@ from workers.model import flash, loading, plain_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
 from workers.model.head import LogitTransform, run_body
-from workers.model.loading import compile_layers, open_model
+from workers.model.loading import open_model
 from workers.model.packed_attention import PackedAttention
 from workers.model.policy_head import PolicyHead
 
@@ -125,25 +124,6 @@ def test_copies_of_a_long_shared_prompt_are_not_kept_for_the_backward_pass():
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         PackedAttention(packed.segments, torch.device("cpu"))(AttentionCall(*inputs, ScoreRule(1.0)))
     assert sum(saved.values()) <= sum(tensor.nbytes for tensor in inputs)
-
-
-@pytest.mark.slow
-def test_layers_compile_once_for_every_layer_and_layout(model_path, monkeypatch):
-    """Tracing is the same on any device; only the code generation, left out here, is not."""
-    compile_with_inductor = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_with_inductor(f, backend="aot_eager", **options))
-    graphs = []
-    for layers in (1, 3):
-        torch._dynamo.reset()
-        counters.clear()
-        model = open_model(ModelSettings(path=(path := model_path("qwen3", num_hidden_layers=layers))))
-        route_attention(model)
-        compile_layers(model)
-        assert_same_values_and_gradients(model, packed_logprobs(model, LogitTransform()), open_plain(path))
-        if layers > 1:
-            packed_logprobs(model, LogitTransform(), BATCH.select([0, 3]))
-        graphs.append(counters["stats"]["unique_graphs"])
-    assert graphs[0] == graphs[1] > 0
 
 
 @pytest.mark.gpu(bfloat16=True)

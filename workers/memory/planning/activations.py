@@ -35,7 +35,7 @@ class Activations:
             norms += (norm - self.width) * (shape.query_width + shape.kv_heads * shape.key_dim)
         # FlashAttention keeps its queries and its output. Plain attention pads them, and reorders both.
         queries = (2 if self._uses_flash else 5) * shape.query_width
-        keys = min(self._key_copies, MOST_KEYS_KEPT) * shape.kv_width
+        keys = (1 if self._uses_flash else min(self._key_copies, MOST_KEYS_KEPT)) * shape.kv_width
         mlp = 4 * shape.mlp_width + 3 * shape.experts_per_token * shape.hidden
         return norms + self.width * (queries + keys + mlp)
 

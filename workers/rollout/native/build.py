@@ -8,7 +8,8 @@ from transformers import PreTrainedModel
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
-from workers.model.loading import compile_layers, compute_type, convert
+from workers.model.compiling import compile_layers
+from workers.model.loading import compute_type, convert
 from workers.rollout.native.attention.paged_attention import paged_attention
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
