@@ -1,16 +1,28 @@
-"""Loads a model's config and tokenizer, with the settings' overrides applied. No weights are read."""
+"""Finds a model's files, and loads its config and tokenizer with the settings' overrides. No weights are read."""
 
+import json
+import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers import AutoConfig, AutoTokenizer
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+from transformers.utils import cached_file
 
 from rlcore.checkpoint import MODEL_FILES, Checkpoint, checkpoint_steps, is_ours, is_run_folder, not_ours
+from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError, first_line, suggest
 from rlcore.paths import absolute
 from rlcore.settings.schema.roles import ModelSettings, WeightsSettings
 
+logger = logging.getLogger(__name__)
+
 _MODEL_KEY = "actor_rollout_ref.model.path"
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+_PROCESSOR_TEMPLATE = "chat_template.json"  # a processor prefers it to the template that a tokenizer saves
 Weights = TypeVar("Weights", bound=WeightsSettings)
 
 
@@ -77,6 +89,49 @@ def open_config(model: WeightsSettings, key: str = _MODEL_KEY) -> Any:
     return config
 
 
+def is_vision_language(config: Any) -> bool:
+    """Whether this is a decoder with a vision tower, which transformers does not open whole as a causal language model.
+
+    One that it does open so, such as Gemma 3, is trained like any other.
+    """
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    is_built_in = type(config).__module__.startswith("transformers.")
+    if whole is None or config.is_encoder_decoder or not is_built_in:
+        return False
+    return bool(whole != MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type))
+
+
+def find_file(location: str, name: str) -> Path | None:
+    """A file of a model in a folder or on the hub, or None if the model has none by that name."""
+    try:
+        found = cached_file(location, name, _raise_exceptions_for_missing_entries=False)
+    except OSError as error:
+        raise UserError(f"Cannot get {name} of {location}: {first_line(error)}") from error
+    return Path(found) if found else None
+
+
+def read_processor_files(model: ModelSettings) -> dict[str, bytes]:
+    """The files of a multimodal model's processor, by name. They are only copied, so no image library is needed."""
+    config = open_config(model)
+    if config.get_text_config(decoder=True) is config:
+        return {}
+    has_other_template = model.custom_chat_template or model.tokenizer_path not in (None, model.path)
+    names = _PROCESSOR_FILES if has_other_template else (*_PROCESSOR_FILES, _PROCESSOR_TEMPLATE)
+    paths = {name: find_file(str(model.path), name) for name in names}
+    if not any(paths[name] for name in _PROCESSOR_FILES):
+        logger.warning(
+            CodedWarning(
+                "processor_missing",
+                f"no processor files were found for {model.path}, so the trained model will have none. "
+                "To use it on images, save the original model's processor beside it.",
+            )
+        )
+    try:
+        return {name: path.read_bytes() for name, path in paths.items() if path}
+    except OSError as error:
+        raise UserError(f"Cannot read the processor of {model.path}: {error}") from error
+
+
 def open_tokenizer(model: ModelSettings, key: str = _MODEL_KEY) -> Any:
     path = str(model.tokenizer_path or model.path)
     location = str(_model_folder(absolute(path))) if absolute(path).is_dir() else path
@@ -85,7 +140,29 @@ def open_tokenizer(model: ModelSettings, key: str = _MODEL_KEY) -> Any:
         raise UserError(f"{path} has no tokenizer. Save one there with tokenizer.save_pretrained.")
     if model.custom_chat_template:
         tokenizer.chat_template = model.custom_chat_template
+    elif not tokenizer.chat_template:
+        tokenizer.chat_template = _template_of_processor(location)
     return tokenizer
+
+
+def _template_of_processor(location: str) -> str | None:
+    """Some vision-language models store their chat template for the processor alone."""
+    try:
+        path = find_file(location, _PROCESSOR_TEMPLATE)
+    except UserError:  # a model with no template at all must still open when the hub fails
+        return None
+    if path is None:
+        return None
+    try:
+        template = json.loads(path.read_bytes())["chat_template"]
+        if not isinstance(template, str):
+            raise TypeError("its chat_template is not a string")
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UserError(
+            f"Cannot read a chat template from {path}: {first_line(error)}.\n"
+            "Restore the file, or set actor_rollout_ref.model.custom_chat_template."
+        ) from error
+    return template
 
 
 def _open(auto_class: Any, path: str, trust_remote_code: bool, key: str) -> Any:

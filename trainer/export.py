@@ -39,8 +39,10 @@ def export_checkpoint(
 ) -> None:
     import torch  # imported late, so that a wrong path is refused without seconds of imports
 
-    from workers.model.loading import convert, save_model
-    from workers.model.trained import open_trained
+    from workers.model.loading import convert
+    from workers.model.storage.saving import save_model
+    from workers.model.storage.trained import open_trained
+    from workers.model.storage.untrained import Untrained
 
     stored = checkpoint.manifest.settings["actor_rollout_ref"]["model"]
     path = base_model or from_launch_directory(stored["path"], launch_directory(checkpoint.path.parent))
@@ -56,7 +58,11 @@ def export_checkpoint(
             model = open_trained(checkpoint, base, draft / "lora_adapter")
             torch_dtype = getattr(torch, dtype or json.loads((draft / "config.json").read_bytes())["dtype"])
             convert(model.parameters(), torch.device("cpu"), torch_dtype)
-            save_model(model, model.state_dict(), draft, torch_dtype)
+            if checkpoint.has_adapters:
+                untrained = Untrained.of_model(model, base)
+            else:
+                untrained = Untrained.of_checkpoint(checkpoint)
+            save_model(model, model.state_dict(), untrained, draft, torch_dtype)
             Origin(step=checkpoint.step, starting_model=checkpoint.manifest.identity.models["actor"]).write(draft)
             draft.replace(target)
 

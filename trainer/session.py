@@ -7,6 +7,7 @@ from typing import Any
 from rlcore.checkpoint import Checkpoint, Identity, Manifest, Progress
 from rlcore.errors import WorkersLost, writing_files
 from rlcore.origin import Origin
+from rlcore.pretrained import read_processor_files
 from rlcore.settings.secrets import redacted_settings
 from trainer.checkpoints.disk_budget import DiskBudget
 from trainer.checkpoints.resume import changes_reward_meaning, check_models, describe_resume, progress_of
@@ -40,7 +41,7 @@ class Session:
     ) -> None:
         self.method = method
         self.settings = method.settings
-        self.tokenizer = method.chat_tokenizer.tokenizer  # it is saved with each model
+        self._processor_files = read_processor_files(method.roles.policy.model)
         self.total_steps = method.total_steps
         self.services = services
         self.recorder = services.recorder
@@ -64,7 +65,7 @@ class Session:
             def save_model(target: Path) -> None:
                 group.call(Trainer.export, target)
                 with writing_files(target):
-                    self.tokenizer.save_pretrained(target)
+                    self._save_tokenizer(target)
 
             def write_final_model() -> None:
                 with self.folder.writing_model("final") as target:
@@ -98,6 +99,12 @@ class Session:
                     raise
             return loop.best
 
+    def _save_tokenizer(self, folder: Path) -> None:
+        """Writes the tokenizer and any processor, which go with each model and each checkpoint."""
+        self.method.chat_tokenizer.tokenizer.save_pretrained(folder)
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
+
     def _restore(self, group: WorkerGroup, checkpoint: Checkpoint | None, identity: Identity) -> Progress:
         """Loads the checkpoint into the workers, if there is one, and returns the progress to continue from."""
         if checkpoint is None:
@@ -120,7 +127,7 @@ class Session:
             workers=group,
             folder=self.folder,
             manifest=manifest,
-            tokenizer=self.tokenizer,
+            save_tokenizer=self._save_tokenizer,
             settings=settings.trainer,
             timeout_seconds=settings.actor_rollout_ref.nccl_timeout,
             schedule=SaveSchedule(settings.trainer, self.total_steps),

@@ -21,6 +21,7 @@ class ChatTokenizer:
         self._vocabulary = frozenset(tokenizer.get_vocab().values())
         adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
         self._bos: list[int] = [tokenizer.bos_token_id] if adds_bos else []
+        self._needs_parts = self._has_template and self._reads_only_parts()
 
     @property
     def template(self) -> str:
@@ -75,7 +76,22 @@ class ChatTokenizer:
             if messages[-1]["role"] != "assistant":
                 options.pop("continue_final_message", None)
             options["add_generation_prompt"] = not options.get("continue_final_message")
-        return str(self.tokenizer.apply_chat_template(messages, **options))
+        return str(
+            self.tokenizer.apply_chat_template(_in_parts(messages) if self._needs_parts else messages, **options)
+        )
+
+    def _reads_only_parts(self) -> bool:
+        """Whether the template shows content only if it is a list of parts, as some vision-language models' do."""
+        question = [{"role": "user", "content": "The-first-question"}]
+
+        def is_shown(messages: Messages) -> bool:
+            try:
+                text = self.tokenizer.apply_chat_template(messages, **self._template_options | {"tokenize": False})
+            except Exception:  # a template is a program, and can raise anything
+                return False
+            return "The-first-question" in text
+
+        return not is_shown(question) and is_shown(_in_parts(question))
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
         """Tokenises each row's prompt."""
@@ -120,3 +136,13 @@ class ChatTokenizer:
             return [name for name in self._template_options if name != "add_generation_prompt"]
         general = ("add_generation_prompt", "continue_final_message", "chat_template")
         return [name for name in self._template_options if name not in general and name not in self.template]
+
+
+def _in_parts(messages: Messages) -> Messages:
+    """Turns each content that is a string into a list with one text part."""
+    return [
+        message | {"content": [{"type": "text", "text": message["content"]}]}
+        if isinstance(message.get("content"), str)
+        else message
+        for message in messages
+    ]

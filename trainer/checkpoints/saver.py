@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
 
 from rlcore.checkpoint import MODEL_FILES, Manifest, Progress
 from rlcore.coded_warning import CodedWarning
@@ -32,7 +32,7 @@ class Saver:
         workers: WorkerGroup,
         folder: RunFolder,
         manifest: Manifest,
-        tokenizer: Any,
+        save_tokenizer: Callable[[Path], None],
         settings: TrainerSettings,
         timeout_seconds: float,
         schedule: SaveSchedule,
@@ -48,7 +48,7 @@ class Saver:
         self._folder = folder
         self._store = folder.checkpoints
         self._manifest = manifest
-        self._tokenizer = tokenizer
+        self._save_tokenizer = save_tokenizer
         self._settings = settings
         self._timeout_seconds = timeout_seconds
         self._schedule = schedule
@@ -181,7 +181,7 @@ class Saver:
                 try:
                     files = self._workers.call_aside(Trainer.write_checkpoint, unfinished)
                     with writing_files(unfinished):
-                        self._tokenizer.save_pretrained(unfinished / MODEL_FILES)
+                        self._save_tokenizer(unfinished / MODEL_FILES)
                     self._folder.metrics.flush()
                     self._store.commit(unfinished, manifest.model_copy(update={"files": files}))
                 finally:

@@ -25,7 +25,10 @@ class RewardReader:
         """Opens the config and the tokenizer, and no weights."""
         model = locate(ModelSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code), _KEY)
         config = open_config(model, _KEY)
-        if any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in config.architectures or ()):
+        if any(
+            name.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+            for name in config.architectures or ()
+        ):
             raise UserError(f"{_KEY}={model.path} is a language model. It must be a sequence classifier.")
         self._tokenizer = open_tokenizer(model, _KEY)
         self._tokenizer.truncation_side = "left"  # keeps the response, which is what is scored

@@ -13,7 +13,7 @@ from transformers.utils import cached_file
 
 from rlcore.data.errors import brief
 from rlcore.errors import UserError
-from rlcore.pretrained import locate, open_config, open_tokenizer
+from rlcore.pretrained import is_vision_language, locate, open_config, open_tokenizer
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import CriticSettings, ModelSettings, WeightsSettings
 from trainer.export import exported
@@ -156,7 +156,7 @@ def _locate_teacher(teacher: Teacher, settings: Settings) -> Teacher:
 
 
 def _check_kind(model: WeightsSettings, config: Any, use: str = "be trained") -> None:
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not model.trust_remote_code:
+    if not (type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or is_vision_language(config) or model.trust_remote_code):
         raise UserError(f"{model.path} is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"{model.path} is quantised, so it cannot {use}. Use its unquantised version.")

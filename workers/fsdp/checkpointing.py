@@ -10,14 +10,15 @@ from pathlib import Path
 import torch.distributed as dist
 from torch import Tensor
 
-from rlcore.checkpoint import MODEL_FILES, Checkpoint, StoredFile
+from rlcore.checkpoint import Checkpoint, StoredFile
 from rlcore.errors import UserError
 from workers.cluster import heartbeat
-from workers.fsdp.export import save_configs
+from workers.fsdp.export import save_model_files
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
 from workers.fsdp.shard_files import write_shards
 from workers.fsdp.state import TrainedState, load_state
+from workers.model.storage.untrained import Untrained
 
 _DISK_TIMEOUT = timedelta(hours=2)  # how long one rank waits for another to finish reading or writing
 
@@ -32,11 +33,13 @@ class Checkpointing:
     def __init__(
         self,
         trained: Mapping[str, tuple[ShardedModel, ShardedOptimizer]],
+        untrained: Untrained,
         device_thread: Executor,
         in_pieces: bool = False,
     ) -> None:
         self.in_pieces = in_pieces
         self._trained = trained
+        self._untrained = untrained
         self._device_thread = device_thread
         self._staged: dict[str, tuple[Mapping[str, Tensor], Callable[[str], Tensor]]] = {}
         self._group = _disk_group()
@@ -62,7 +65,7 @@ class Checkpointing:
         for role, (tensors, get_shard) in staged.items():
             files |= write_shards(tensors, get_shard, folder / role, self._group)
         if dist.get_rank() == 0:
-            save_configs(self._trained["actor"][0], folder / MODEL_FILES)
+            save_model_files(self._trained["actor"][0], self._untrained, folder)
         return files
 
     def load(self, checkpoint: Checkpoint, roles: list[str]) -> None:

@@ -12,6 +12,7 @@ from rlcore.errors import UserError
 from workers.fsdp.model import ShardedModel
 from workers.fsdp.optimizer import ShardedOptimizer
 from workers.fsdp.shard_files import ShardReader
+from workers.model.vision import renamed, text_only_renames
 
 WEIGHTS = "weights/"
 OPTIMIZER = "optimizer/"
@@ -45,7 +46,9 @@ def load_state(sharded: ShardedModel, optimizer: ShardedOptimizer, folder: Path)
     """Reads this rank's shards straight into the model and the optimizer, one tensor at a time."""
     reader = ShardReader(folder)
     stored = _stored(sharded)
-    saved_shapes = {name: reader.entries[WEIGHTS + name].size for name in _weight_names(reader)}
+    renames = text_only_renames(sharded.model)
+    saved_names = {renamed(name, renames): name for name in _weight_names(reader)}
+    saved_shapes = {name: reader.entries[WEIGHTS + saved].size for name, saved in saved_names.items()}
     mismatches = saved_shapes.items() ^ {(name, tensor.shape) for name, tensor in stored.items()}
     if mismatches:
         name, shape = min(mismatches)
@@ -56,13 +59,13 @@ def load_state(sharded: ShardedModel, optimizer: ShardedOptimizer, folder: Path)
         )
     sharded.offloader.onload()
     for name, tensor in stored.items():
-        reader.read_into(WEIGHTS + name, tensor)
+        reader.read_into(WEIGHTS + saved_names[name], tensor)
     sharded.offloader.offload()
     for name, parameter in _trained(sharded).items():
-        if f"{OPTIMIZER}{name}/step" in reader.entries:
+        if f"{OPTIMIZER}{saved_names[name]}/step" in reader.entries:
             with optimizer.loading_state(parameter) as state:
                 for key, tensor in state.items():
-                    reader.read_into(f"{OPTIMIZER}{name}/{key}", tensor)
+                    reader.read_into(f"{OPTIMIZER}{saved_names[name]}/{key}", tensor)
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:

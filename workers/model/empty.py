@@ -4,24 +4,25 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from rlcore.errors import UserError, first_line
 from rlcore.pretrained import open_config
 from rlcore.settings.schema.reward import RewardModelSettings
 from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.lora import add_empty_adapters
+from workers.model.vision import language_model_class, remove_vision
 
 
 def empty_policy(settings: WeightsSettings, key: str = "actor_rollout_ref.model.path") -> PreTrainedModel:
-    model = _build(AutoModelForCausalLM, settings, key)
+    model = _build(settings, key)
     if settings.uses_lora:
         add_empty_adapters(model, settings)
     return model
 
 
 def empty_critic(settings: WeightsSettings) -> PreTrainedModel:
-    model = _build(AutoModelForCausalLM, settings, "critic.model.path")
+    model = _build(settings, "critic.model.path")
     value_layer = nn.Linear(model.get_input_embeddings().weight.shape[1], 1, device="meta")
     model.set_output_embeddings(value_layer)
     if settings.uses_lora:
@@ -32,11 +33,12 @@ def empty_critic(settings: WeightsSettings) -> PreTrainedModel:
 
 def empty_reward_model(settings: RewardModelSettings) -> PreTrainedModel:
     weights = WeightsSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
-    return _build(AutoModelForSequenceClassification, weights, "reward.reward_model.model_path").requires_grad_(False)
+    return _build(weights, "reward.reward_model.model_path", AutoModelForSequenceClassification).requires_grad_(False)
 
 
-def _build(auto_class: Any, settings: WeightsSettings, key: str) -> PreTrainedModel:
+def _build(settings: WeightsSettings, key: str, auto_class: Any = None) -> PreTrainedModel:
     config = open_config(settings, key)
+    auto_class = auto_class or language_model_class(config)
     try:
         with torch.device("meta"):
             dtype = config.dtype or torch.bfloat16  # as the weights are stored
@@ -45,6 +47,7 @@ def _build(auto_class: Any, settings: WeightsSettings, key: str) -> PreTrainedMo
         raise UserError(
             f"Cannot build a model from the config of {settings.path}: {first_line(error)}\nCheck {key}."
         ) from error
+    remove_vision(model)
     if not any(isinstance(module, nn.ModuleList) and len(module) for module in model.modules()):
         raise UserError(f"The config of {settings.path} describes a model with no list of layers. Check {key}.")
     return model

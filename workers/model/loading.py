@@ -1,21 +1,16 @@
-"""Opens a transformers model without copying its weights, prepares its layers, and saves it."""
+"""Opens a transformers model without copying its weights, and prepares its layers."""
 
-import copy
 import hashlib
 import pickle
-import shutil
-from collections.abc import Collection, Iterable
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from transformers import (
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
-    GenerationConfig,
     PreTrainedModel,
 )
 from transformers.utils import logging
@@ -23,19 +18,20 @@ from transformers.utils import logging
 from rlcore.errors import UserError, first_line
 from rlcore.pretrained import open_config
 from rlcore.settings.schema.roles import WeightsSettings
+from workers.model.vision import language_model_class, remove_vision
 
 
 def open_model(settings: WeightsSettings, key: str = "actor_rollout_ref.model.path") -> PreTrainedModel:
     """Loads a causal language model on the CPU, in eval mode, which turns every kind of dropout off.
 
     Its weights keep the type they are stored in, so they stay mapped from the files: the workers of a node
-    share one copy, and each converts only what it keeps.
+    share one copy, and each converts only what it keeps. A vision-language model comes without its vision tower.
     """
-    return _open(AutoModelForCausalLM, settings, key, "causal language model")[0]
+    return _open(settings, key, "causal language model")[0]
 
 
 def open_classifier(settings: WeightsSettings) -> PreTrainedModel:
-    model, _ = _open(AutoModelForSequenceClassification, settings, "reward.reward_model.model_path", "classifier")
+    model, _ = _open(settings, "reward.reward_model.model_path", "classifier", AutoModelForSequenceClassification)
     model.config.get_text_config().use_cache = False  # or a decoder would keep every layer's keys
     return model
 
@@ -47,10 +43,10 @@ def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
     """
     key = "critic.model.path"
     kind = "causal language model, or a classifier made from one"
-    model, unused = _open(AutoModelForCausalLM, settings, key, kind, may_lack=["lm_head.weight"])
+    model, unused = _open(settings, key, kind, may_lack=("lm_head.weight",))
     if "score.weight" in unused:
         auto_class = AutoModelForTokenClassification if "score.bias" in unused else AutoModelForSequenceClassification
-        layer = _open(auto_class, settings, key, kind)[0].score
+        layer = _open(settings, key, kind, auto_class)[0].score
         if layer.out_features == 1:
             return model, layer
     layer = nn.Linear(model.get_output_embeddings().in_features, 1)
@@ -60,11 +56,12 @@ def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
 
 
 def _open(
-    auto_class: Any, settings: WeightsSettings, key: str, kind: str, may_lack: Collection[str] = ()
+    settings: WeightsSettings, key: str, kind: str, auto_class: Any = None, may_lack: tuple[str, ...] = ()
 ) -> tuple[PreTrainedModel, set[str]]:
-    """Loads a model. Also returns the names of the stored tensors that the model does not use."""
+    """Loads a model, by default as a language model. Also returns the names of the stored tensors that it skipped."""
     logging.disable_progress_bar()
     config = open_config(settings, key)
+    auto_class = auto_class or language_model_class(config)
     config.dtype = None  # "auto" then reads the type from the weights
     try:
         model, report = auto_class.from_pretrained(
@@ -79,46 +76,14 @@ def _open(
             f"Cannot load the weights of {settings.path}: {first_line(error)}\n"
             f"Check {key}, and that its files are complete."
         ) from error
-    if missing := sorted(set(report["missing_keys"]) - set(may_lack)):
+    remove_vision(model)
+    needed = {name for name in model.state_dict() if not name.endswith(may_lack)}
+    if missing := sorted(needed.intersection(report["missing_keys"])):
         raise UserError(
             f"{settings.path} lacks {len(missing)} of its model's weights, such as {missing[0]}.\n"
             f"{key} must hold a complete {kind}."
         )
     return model.eval(), set(report["unexpected_keys"])
-
-
-def save_model(model: PreTrainedModel, state: dict[str, Tensor], folder: Path, dtype: torch.dtype) -> None:
-    """Writes a folder for `from_pretrained`. `state` holds full tensors, with the parameters in `dtype`."""
-    model.generation_config = _unvalidated(model.generation_config)
-    model.save_pretrained(folder, state_dict=state)
-    save_config(model, folder, dtype)  # save_pretrained wrote the type of the model's own weights
-    for weights in folder.rglob("*.safetensors"):  # safetensors ignores the umask, and only the owner could read them
-        shutil.copymode(folder / "config.json", weights)
-
-
-def save_config(model: PreTrainedModel, folder: Path, dtype: torch.dtype) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__.removeprefix("FSDP")], dtype
-    config.save_pretrained(folder)
-
-
-def save_generation_config(model: PreTrainedModel, folder: Path) -> None:
-    _unvalidated(model.generation_config).save_pretrained(folder)
-
-
-class _UnvalidatedGenerationConfig(GenerationConfig):
-    """Generation settings that can always be saved.
-
-    transformers loads some settings with only a warning, such as `top_k` without `do_sample`, and may then refuse
-    to save them. rlcore does not sample with these settings, so it passes them on unchanged.
-    """
-
-    def validate(self, *_: Any, **__: Any) -> None:
-        pass
-
-
-def _unvalidated(config: GenerationConfig) -> GenerationConfig:
-    return _UnvalidatedGenerationConfig.from_dict(config.to_dict())
 
 
 def fingerprint(model: PreTrainedModel) -> str:

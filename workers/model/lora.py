@@ -11,8 +11,10 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlcore.errors import UserError, first_line
+from rlcore.pretrained import is_vision_language
 from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.loading import open_model
+from workers.model.vision import renamed, text_only_renames
 
 _NAME = "default"
 FullTensor = Callable[[Tensor], Tensor]  # gathers a parameter that may be sharded
@@ -26,12 +28,19 @@ class Adapters:
         output_layer = model.get_output_embeddings()
         torch.manual_seed(seed)
         with _explaining_errors(settings):
+            config = _lora_config(model, settings)
             if settings.lora_adapter_path:
+                _check_text_only(model, settings.lora_adapter_path)
                 self._peft = peft.PeftModel.from_pretrained(
-                    model, settings.lora_adapter_path, is_trainable=True, torch_device="cpu"
+                    model,
+                    settings.lora_adapter_path,
+                    config=config,
+                    is_trainable=True,
+                    torch_device="cpu",
+                    key_mapping=text_only_renames(model) or None,
                 )
             else:
-                self._peft = peft.get_peft_model(model, _lora_config(settings))
+                self._peft = peft.get_peft_model(model, config)
         model.eval()
         self._layers = {name: m for name, m in model.named_modules() if isinstance(m, peft.tuners.lora.LoraLayer)}
         trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
@@ -42,6 +51,8 @@ class Adapters:
                 "LoRA here is plain adapters on the linear layers of the model's body: not on embeddings, the output "
                 "layer or fused experts, and with no DoRA or trained bias. Check target_modules or lora_adapter_path."
             )
+        if is_vision_language(model.config):  # on the whole model, a name such as q_proj matches the vision tower too
+            self._peft.peft_config[_NAME].target_modules = set(self._layers)
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -83,7 +94,7 @@ def add_empty_adapters(model: PreTrainedModel, settings: WeightsSettings) -> Non
     import peft
 
     with _explaining_errors(settings), torch.device("meta"):
-        peft.inject_adapter_in_model(_lora_config(settings), model)
+        peft.inject_adapter_in_model(_lora_config(model, settings), model)
 
 
 def open_merged(settings: WeightsSettings) -> PreTrainedModel:
@@ -104,7 +115,24 @@ def stored_name(name: str) -> str:
     return "base_model.model." + name.replace(f".{_NAME}.weight", ".weight")
 
 
-def _lora_config(settings: WeightsSettings) -> Any:
+def _check_text_only(model: PreTrainedModel, folder: str) -> None:
+    """Refuses an adapter that changes the vision tower. peft would skip that part, and the export would lack it."""
+    import peft
+
+    if not is_vision_language(model.config):
+        return
+    modules = dict(model.named_modules())
+    for name, weight in peft.load_peft_weights(folder, device="cpu", key_mapping=text_only_renames(model)).items():
+        path, _, factor = name.removeprefix("base_model.model.").rpartition(".lora_")
+        is_neutral = factor == "A.weight" or (factor == "B.weight" and not weight.any())
+        if path not in modules and not is_neutral:
+            raise UserError(
+                f"The adapter in {folder} has {name}, which is not an adapter of the language model.\n"
+                "Merge the adapter into the model with peft's merge_and_unload, and train the result."
+            )
+
+
+def _lora_config(model: PreTrainedModel, settings: WeightsSettings) -> Any:
     import peft
 
     if settings.lora_adapter_path:
@@ -112,6 +140,9 @@ def _lora_config(settings: WeightsSettings) -> Any:
         if getattr(config, "megatron_config", None):  # peft would import any module that the file names
             raise UserError(f"The adapter in {settings.lora_adapter_path} is for Megatron. Use a plain LoRA adapter.")
         config.inference_mode = False
+        if isinstance(getattr(config, "target_modules", None), set):
+            renames = text_only_renames(model)
+            config.target_modules = {renamed(name, renames) for name in config.target_modules}
         return config
     return peft.LoraConfig(
         r=settings.lora_rank,

@@ -25,6 +25,7 @@ from workers.memory.planning.sizes import LARGEST_BUDGET, UpdateSize
 from workers.model.flash import describe_kernels
 from workers.model.loading import compute_type
 from workers.model.rates import measure_rates, model_cost
+from workers.model.storage.untrained import Untrained
 from workers.roles.models import Models, TrainingState
 from workers.roles.planned_device import PlannedDevice
 
@@ -71,8 +72,10 @@ class Trainer:
         }
         for role, settings in learners.items():
             self.trained[role] = self._prepare(role, settings)
+        self._untrained = Untrained.of_model(self.actor.model, roles.policy.model)
         self._checkpointing = Checkpointing(
             {role: (models.sharded[role], state.optimizer) for role, state in self.trained.items()},
+            self._untrained,
             device.context.device_thread,
             in_pieces=device.plan.host.saves_in_pieces,
         )
@@ -146,7 +149,8 @@ class Trainer:
         """Returns the sizes of a checkpoint (float32 weights and two Adam moments) and of an exported model."""
         trained = [p for role in self.trained for p in self._models.sharded[role].model.parameters() if p.requires_grad]
         exported = sum(p.numel() for p in self.actor.model.parameters())
-        return 12 * sum(p.numel() for p in trained), self.actor.compute_type.itemsize * exported
+        checkpoint = 12 * sum(p.numel() for p in trained) + (0 if self.actor.adapters else self._untrained.nbytes)
+        return checkpoint, self.actor.compute_type.itemsize * exported + self._untrained.nbytes
 
     @dispatch()
     def stage_checkpoint(self) -> bool:
@@ -164,7 +168,7 @@ class Trainer:
 
     @dispatch()
     def export(self, folder: Path) -> None:
-        export(self.actor, folder)
+        export(self.actor, self._untrained, folder)
 
     def describe(self) -> list[tuple[str, str]]:
         """Returns the plan's rows on dtypes, trained parameters, attention kernels and device speed."""
@@ -184,6 +188,11 @@ class Trainer:
             total = sum(p.numel() for p in parameters)
             share = f"{trainable:,} of its {total:,}" if trainable < total else f"its {total:,}"
             choices.append((role.title(), f"trains {share} parameters, in {trained.budget.size}"))
+        if tensors := self._untrained.tensors:
+            values = sum(tensor.numel() for tensor in tensors.values())
+            choices.append(
+                ("Untrained", f"{values:,} more stored parameters, such as {min(tensors)}, are exported unchanged")
+            )
         kernels = describe_kernels(self._torch_device, self.actor.compute_type, self._models.architecture.suits_flash)
         speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s"
         return [

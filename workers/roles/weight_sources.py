@@ -17,7 +17,8 @@ from workers.cluster.dispatch import dispatch
 from workers.cluster.host import WorkerContext
 from workers.model.loading import fingerprint, open_model
 from workers.model.lora import open_merged
-from workers.model.trained import open_trained
+from workers.model.storage.trained import open_trained
+from workers.model.vision import renamed, text_only_renames
 from workers.roles.models import Models
 from workers.weight_sync.group import WeightSyncAddress, WeightSyncGroup
 
@@ -92,7 +93,12 @@ class StoredWeights:
         self._model = model
         self._trained = trained
         self._passed_over: Path | None = None
-        if trained and trained.starting_model not in (None, fingerprint(open_model(model))):
+        self._renames: dict[str, str] = {}
+        if trained is None:
+            return
+        starting_model = open_model(model)
+        self._renames = text_only_renames(starting_model)
+        if trained.starting_model not in (None, fingerprint(starting_model)):
             if trained.required:
                 raise UserError(f"{trained.path} was trained from another model than {model.path}.")
             self._trained = None
@@ -104,7 +110,7 @@ class StoredWeights:
 
     def read(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         for name, parameter in self._open().named_parameters():
-            yield name, parameter.detach().to(dtype)
+            yield renamed(name, self._renames), parameter.detach().to(dtype)
 
     def describe(self, dtype: torch.dtype) -> list[tuple[str, str]]:
         source = str(self._trained.path if self._trained else self._model.path)

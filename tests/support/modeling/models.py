@@ -4,14 +4,14 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 PAD, BOS, EOS = 0, 1, 2
 CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }} {% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": 64,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -56,7 +56,7 @@ def make_tokenizer(adds_bos=False, chat_template=CHAT_TEMPLATE):
 
 def make_model(architecture="llama", seed=0, **overrides):
     """Its output layer has 64 rows, so it also samples ids that the tokenizer lacks."""
-    settings = _COMMON | ARCHITECTURES[architecture] | overrides
+    settings = COMMON | ARCHITECTURES[architecture] | overrides
     if architecture in ("gpt2", "bloom", "mamba"):
         for key in ("head_dim", "num_key_value_heads", "intermediate_size"):
             del settings[key]
@@ -75,7 +75,9 @@ def save_model(folder, model=None, tokenizer=None):
 
 
 def open_plain(path):
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
+    is_whole = AutoConfig.from_pretrained(path).architectures[0].endswith("ForConditionalGeneration")
+    auto_class = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+    return auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def scripted_model(folder, successors):

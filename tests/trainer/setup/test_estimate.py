@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from transformers import AutoConfig
 
 from rlcore.errors import UserError
 from tests.support.modeling.shapes import save_config
@@ -141,3 +142,13 @@ def test_gpus_are_known_by_name_or_size(given, name):
 def test_another_gpu_is_refused_with_the_choices(given):
     with pytest.raises(UserError, match="GiB"):
         find_gpu(given)
+
+
+def test_a_vision_tower_adds_nothing_to_a_run_on_text(arguments, tmp_path):
+    text_only = arguments("qwen2.5-1.5b")
+    text_config = json.loads((tmp_path / "qwen2.5-1.5b/config.json").read_text())
+    del text_config["model_type"]
+    AutoConfig.for_model("qwen2_5_vl", text_config=text_config, tie_word_embeddings=True).save_pretrained(
+        tmp_path / "vl"
+    )
+    assert as_json("H100", [*text_only, f"model.path={tmp_path / 'vl'}"]) == as_json("H100", text_only)

@@ -15,13 +15,15 @@ from rlcore.settings.schema.roles import ModelSettings
 from tests.support.modeling import plain
 from tests.support.modeling.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain, save_model
 from workers.fsdp.scorers import TokenScorer
-from workers.model import flash, loading, plain_attention
+from workers.model import flash, plain_attention
 from workers.model.architecture import inspect_architecture
 from workers.model.attention import AttentionCall, ScoreRule, route_attention
 from workers.model.head import LogitTransform, run_body
 from workers.model.loading import open_model
 from workers.model.packed_attention import PackedAttention
 from workers.model.policy_head import PolicyHead
+from workers.model.storage import saving
+from workers.model.storage.untrained import Untrained
 
 PROMPTS = [[3, 4, 5, 6, 7, 8, 9]] * 3 + [[10]] + [[11, 12]] * 2
 RESPONSES = [[20, 21, 22, 23, 24, 25, 26, 27, 28], [29], [20, 21, 30, 31], [32, 33, 34], [35, 36], [35, 37]]
@@ -171,7 +173,7 @@ def test_generation_settings_that_transformers_rejects_are_saved_unchanged(tmp_p
     with pytest.raises(ValueError, match="top_k"):
         model.generation_config.save_pretrained(tmp_path / "refused")
 
-    loading.save_generation_config(model, tmp_path / "configs")
-    loading.save_model(model, model.state_dict(), tmp_path / "model", torch.float32)
+    saving.save_generation_config(model, tmp_path / "configs")
+    saving.save_model(model, model.state_dict(), Untrained(), tmp_path / "model", torch.float32)
     for folder in ("configs", "model"):
         assert json.loads((tmp_path / folder / "generation_config.json").read_text()) == expected

@@ -25,7 +25,8 @@ from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import Completion, Request
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import Architecture
-from workers.model.loading import compute_type, save_config
+from workers.model.loading import compute_type
+from workers.model.storage.saving import save_config
 from workers.rollout.external.backend import EngineLaunch
 from workers.rollout.external.footprint import external_footprint
 from workers.rollout.external.ipc_buckets import IpcBucket, packed

@@ -46,12 +46,13 @@ def error_of(work: Callable[[], object]) -> str | None:
 
 
 def _marked(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters of this rank that every sync must write to."""
+    """The parameters of this rank that every sync must write to. SGLang builds a vision tower even if it never runs."""
     padding = {id(p) for module in model.modules() if _is_all_padding(module) for p in module.parameters()}
     return {
         name: parameter
         for name, parameter in model.named_parameters()
         if parameter.is_floating_point() and parameter.numel() and id(parameter) not in padding
+        if not name.startswith("visual.")
     }
 
 

@@ -1,6 +1,7 @@
 """SGLang, through its tokenizer manager, since `Engine`'s own methods block. Only its own processes import this."""
 
 import ctypes
+import json
 import os
 import pickle
 import signal
@@ -24,6 +25,8 @@ from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bu
 _RECEIVER = f"{__name__}.receive"
 _CONTEXT_MARGIN = 8  # SGLang keeps a few positions for itself
 _IDLE_SECONDS = 120
+# These read `language_model_only` from their config. With it, Qwen2.5-VL would build its tower and lose its positions.
+_CAN_SKIP_VISION_TOWER = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
 def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
@@ -33,6 +36,7 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
         "load_format": "dummy",
         "trust_remote_code": launch.model.trust_remote_code,
         "skip_tokenizer_init": True,
+        "disable_multimodal": True,  # or it would look for a vision-language model's processor
         "incremental_streaming_output": False,  # each streamed result has all the tokens so far
         "grammar_backend": "none",
         "sampling_defaults": "openai",
@@ -47,6 +51,9 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
         "sleep_on_idle": True,  # or it spins on a core while the trainer works
         "log_level": "warning",
     }
+    config = json.loads((Path(launch.model_folder) / "config.json").read_bytes())
+    if config.get("model_type") in _CAN_SKIP_VISION_TOWER:
+        arguments["json_model_override_args"] = json.dumps({"language_model_only": True})
     if launch.on_gpu:
         working = min(launch.working_bytes, launch.cache_bytes // 2)  # which SGLang's fraction leaves out
         # The fraction is of what SGLang finds free, once its own process has taken about 1 GiB.

@@ -6,15 +6,17 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from rlcore.checkpoint import ADAPTER_CONFIG, MODEL_FILES, Checkpoint
 from rlcore.errors import UserError
-from rlcore.pretrained import open_config
+from rlcore.pretrained import is_vision_language, open_config
 from rlcore.settings.schema.roles import WeightsSettings
 from workers.fsdp.state import read_weights
 from workers.model.loading import fingerprint, open_model
 from workers.model.lora import Adapters, stored_name
+from workers.model.storage.untrained import Untrained
+from workers.model.vision import language_model_class, remove_vision
 
 
 def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: Path) -> PreTrainedModel:
@@ -30,19 +32,30 @@ def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: 
         config._attn_implementation = "eager"
         config._experts_implementation = "eager"
         with torch.device("meta"):
-            model_class = type(AutoModelForCausalLM.from_config(config, trust_remote_code=base.trust_remote_code))
+            model_class = type(
+                language_model_class(config).from_config(config, trust_remote_code=base.trust_remote_code)
+            )
         transformers.utils.logging.disable_progress_bar()
         generation = GenerationConfig.from_pretrained(files)
-        return model_class.from_pretrained(
+        untrained = Untrained.of_checkpoint(checkpoint)
+        if is_vision_language(config):  # or transformers would report the vision tower as missing, and initialise it
+            weights = untrained.tensors | weights
+        model = model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=torch.float32, generation_config=generation
-        ).eval()
+        )
+        remove_vision(model)
+        untrained.restore_names(model)
+        return model.eval()
     model = open_model(base)
     if fingerprint(model) != checkpoint.manifest.identity.models["actor"]:
         raise UserError(f"{base.path} is not the model that the adapters of {checkpoint.path} were trained on.")
     adapter_folder.mkdir(parents=True, exist_ok=True)
     (adapter_folder / "adapter_config.json").write_bytes(_adapter_config(files / ADAPTER_CONFIG))
     save_file({stored_name(name): w for name, w in weights.items()}, adapter_folder / "adapter_model.safetensors")
-    Adapters(model.float(), base.model_copy(update={"lora_adapter_path": str(adapter_folder)}), seed=0).fold_in()
+    adapters = Adapters(model.float(), base.model_copy(update={"lora_adapter_path": str(adapter_folder)}), seed=0)
+    if is_vision_language(model.config):  # the checkpoint may have the names of a text-only class
+        adapters.save(adapters.gather(torch.Tensor.detach), adapter_folder)
+    adapters.fold_in()
     return model
 
 
