@@ -19,6 +19,7 @@ from tests.workers.test_fsdp import (
     OBJECTIVE,
     ROWS,
     assert_gradient_is_plain,
+    keep,
     load,
     mini_batch,
     plain_gradients,
@@ -27,6 +28,7 @@ from tests.workers.test_fsdp import (
 from workers.cluster.devices import Devices
 from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
+from workers.memory.planning.sizes import Kept
 from workers.roles.trainer import Trainer
 
 ONE_ROW_A_PASS = "actor.ppo_max_token_len_per_gpu=1"
@@ -96,14 +98,18 @@ def sweep(group, points, role="actor"):
 
 
 @pytest.mark.parametrize(
-    ("override", "collectives"),
-    [(RECOMPUTED, {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}), (REPLICAS, {"c10d::allreduce_"})],
+    ("override", "kept", "collectives"),
+    [
+        (RECOMPUTED, Kept.NOTHING, {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}),
+        (RECOMPUTED, Kept.WEIGHTS_AND_GRADIENT, {"c10d::_allgather_base_", "c10d::_reduce_scatter_base_"}),
+        (REPLICAS, Kept.NOTHING, {"c10d::allreduce_"}),
+    ],
 )
 def test_ranks_issue_the_same_collectives_and_the_retry_has_the_same_gradient(
-    group_of, model_path, override, collectives
+    group_of, model_path, override, kept, collectives
 ):
     group = load(group_of(2), model_path("qwen2", num_hidden_layers=1), ONE_ROW_A_PASS, override)
-    assert sweep(group, points=3) == collectives
+    assert sweep(keep(group, kept), points=3) == collectives
 
 
 @pytest.mark.slow
@@ -120,7 +126,22 @@ def test_ranks_issue_the_same_collectives_and_the_retry_has_the_same_gradient(
     ],
 )
 def test_a_failure_at_any_point(group_of, model_path, workers, architecture, overrides):
-    sweep(load(group_of(workers), model_path(architecture), ONE_ROW_A_PASS, *overrides), points=None)
+    group = load(group_of(workers), model_path(architecture), ONE_ROW_A_PASS, *overrides)
+    sweep(keep(group, Kept.NOTHING), points=None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("workers", "architecture", "kept", "overrides"),
+    [
+        (2, "qwen2", Kept.WEIGHTS, [RECOMPUTED]),
+        (2, "llama", Kept.WEIGHTS_AND_GRADIENT, []),
+        (4, "qwen2", Kept.WEIGHTS_AND_GRADIENT, ["actor.fsdp_config.fsdp_size=2"]),
+    ],
+)
+def test_a_failure_at_any_point_while_weights_are_kept(group_of, model_path, workers, architecture, kept, overrides):
+    group = load(group_of(workers), model_path(architecture, num_hidden_layers=1), ONE_ROW_A_PASS, *overrides)
+    sweep(keep(group, kept), points=None)
 
 
 @pytest.mark.slow
@@ -141,7 +162,7 @@ def test_a_failure_in_a_model_whose_root_unit_has_no_parameters(group_of, tmp_pa
     sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
     config = AutoConfig.for_model("olmo", num_hidden_layers=1, eos_token_id=2, **sizes)
     path = save_model(tmp_path, AutoModelForCausalLM.from_config(config))
-    sweep(load(group_of(2), path, ONE_ROW_A_PASS), points=6)
+    sweep(keep(load(group_of(2), path, ONE_ROW_A_PASS), Kept.NOTHING), points=6)
 
 
 def test_a_failure_before_the_model_has_ever_run(group_of, model_path):

@@ -2,6 +2,8 @@
 
 import gc
 import random
+from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.settings.schema.roles import ActorSettings
 from rlcore.types import Request, SamplingParams
+from tests.support.failing_passes import FailingAllocator
 from tests.support.modeling import plain
 from tests.support.modeling.models import make_model, open_plain, save_model, scripted_model
 from tests.support.settings import FLOAT32, settings_of
@@ -21,6 +24,7 @@ from tests.support.tensors import LargestTensor
 from tests.support.workers import ReusableWorker, engine_weights, generate, gradients, weights
 from workers.cluster.parallel import ParallelDims
 from workers.fsdp import sharding
+from workers.memory.planning.sizes import Kept
 from workers.model.loading import open_model
 from workers.model.units import Units
 from workers.roles.generator import Generator
@@ -35,6 +39,17 @@ OBJECTIVE = ActorObjective(ActorSettings(), POLICY_LOSSES["vanilla"], 1)
 def load(group, path, *overrides, longest=128):
     settings = settings_of(*FLOAT32, f"model.path={path}", *overrides)
     group.call(ReusableWorker.load, Roles.of(settings, longest))
+    return group
+
+
+def keep(group, kept):
+    """Overrides the plan, which keeps everything between a tiny model's micro-batches."""
+
+    def change(worker):
+        for state in worker.trainer.trained.values():
+            state.budget.size = replace(state.budget.size, kept=kept)
+
+    group.call(ReusableWorker.run, change)
     return group
 
 
@@ -80,6 +95,7 @@ ROWS = rows_of((9, [1, 3, 14, 6]), (2, [40]), (20, [5, 5, 1]))
         (2, []),
         (2, ["actor.ppo_max_token_len_per_gpu=28", "model.enable_gradient_checkpointing=true"]),
         (2, ["actor.ppo_max_token_len_per_gpu=28", "actor.fsdp_config.reshard_after_forward=false"]),
+        (2, ["actor.ppo_max_token_len_per_gpu=28", "actor.fsdp_config.reshard_after_forward=true"]),
         (2, ["actor.ppo_max_token_len_per_gpu=28", "actor.fsdp_config.fsdp_size=1"]),
         pytest.param(4, ["actor.ppo_max_token_len_per_gpu=1", "actor.fsdp_config.fsdp_size=2"], marks=pytest.mark.slow),
         pytest.param(3, [], marks=pytest.mark.slow),
@@ -117,7 +133,7 @@ def test_an_untied_embedding_and_output_layer_are_units_of_their_own(group_of, m
         model.model.layers[0].mlp.register_full_backward_pre_hook(note)
 
     path = model_path("qwen2")
-    group = load(group_of(2), path, "actor.ppo_max_token_len_per_gpu=28", *overrides)
+    group = keep(load(group_of(2), path, "actor.ppo_max_token_len_per_gpu=28", *overrides), Kept.NOTHING)
     group.call(ReusableWorker.run, watch)
     assert_gradient_is_plain(group, path, ROWS)
     assert group.call(ReusableWorker.run, lambda worker: worker.models.gathered) == [set(), set()]
@@ -160,6 +176,50 @@ def test_replicas_add_up_their_gradients_once_for_any_number_of_micro_batches(gr
     group = load(group_of(2), model_path(), "actor.ppo_max_token_len_per_gpu=1", "actor.fsdp_config.fsdp_size=1")
     one, many = (group.call(ReusableWorker.run, all_reduces, mini_batch(rows)) for rows in (ROWS[:1], ROWS))
     assert one == many and min(one) > 1
+
+
+@pytest.mark.parametrize(
+    ("kept", "all_gathers", "reduce_scatters"),
+    # The units are the root, the embedding, two layers and the output layer. Layers are gathered for each direction.
+    [(Kept.NOTHING, 3 * 7, 3 * 5), (Kept.WEIGHTS, 5, 3 * 5), (None, 5, 5)],
+)
+def test_three_micro_batches_gather_and_reduce_once_where_the_plan_keeps_the_result(
+    group_of, model_path, kept, all_gathers, reduce_scatters
+):
+    def count(worker, batch):
+        actor, first_row = worker.trainer.actor, 3 * torch.distributed.get_rank()
+        with FailingAllocator(None).watching(actor) as seen:
+            worker.trainer.backward(batch.select(range(first_row, first_row + 3)), OBJECTIVE)
+        assert all(isinstance(parameter, DTensor) for parameter in actor.model.parameters())
+        return Counter(name for name, *_ in seen.collectives)
+
+    path, rows = model_path("qwen2"), rows_of(*[(5, [4])] * 6)
+    group = load(group_of(2), path, "actor.ppo_max_token_len_per_gpu=1")
+    if kept:
+        keep(group, kept)
+    for counts in group.call(ReusableWorker.run, count, mini_batch(rows)):
+        assert (counts["c10d::_allgather_base_"], counts["c10d::_reduce_scatter_base_"]) == (
+            all_gathers,
+            reduce_scatters,
+        )
+    got = group.call(ReusableWorker.run, gradients)[0]
+    torch.testing.assert_close(got, plain_gradients(path, rows), atol=2e-5, rtol=1e-4)
+
+
+def test_a_kept_gradient_takes_a_parameter_that_only_some_passes_use_in_bfloat16(group_of, model_path):
+    def use_the_mlp_in_odd_passes(worker):
+        mlp, passes = worker.trainer.actor.layers[0].mlp, []
+        mlp.register_forward_pre_hook(lambda *_: passes.append(1))
+        mlp.forward = lambda hidden: type(mlp).forward(mlp, hidden) if len(passes) % 2 else torch.zeros_like(hidden)
+
+    results = []
+    for kept in (Kept.NOTHING, Kept.WEIGHTS_AND_GRADIENT):
+        group = keep(load_computing_in_bfloat16(group_of(2), model_path(), "actor.ppo_max_token_len_per_gpu=1"), kept)
+        group.call(ReusableWorker.run, use_the_mlp_in_odd_passes)
+        group.call(Trainer.backward, mini_batch(rows_of(*[(5, [4])] * 4)), OBJECTIVE)
+        results.append(group.call(ReusableWorker.run, gradients)[0])
+    torch.testing.assert_close(*results, atol=1e-6, rtol=1e-5)
+    assert results[0]["model.layers.0.mlp.up_proj.weight"].any()
 
 
 def test_ranks_with_unequal_micro_batch_counts_do_not_hang(group_of, model_path):

@@ -19,7 +19,7 @@ from workers.memory.planning.host import cgroup_limits
 from workers.memory.planning.needs import Needs, Shapes
 from workers.memory.planning.planner import plan_memory
 from workers.memory.planning.shapes import ModelShape
-from workers.memory.planning.sizes import UpdateSize, size_update
+from workers.memory.planning.sizes import Kept, UpdateSize, size_update
 from workers.memory.planning.wording import overruled_settings
 from workers.model.empty import empty_policy
 from workers.model.loading import open_model
@@ -84,6 +84,29 @@ def test_adapters_are_counted_and_a_mixture_counts_the_experts_that_a_token_uses
 def test_only_what_must_leave_the_gpu_does(needs_of, name, gpus, gib, overrides, expected, keeps_engine_weights):
     plan = plan_memory(needs_of(name, gpus, gib, *overrides))
     assert (plan.refusal, offloaded(plan), plan.layout.keeps_engine_weights) == (None, expected, keeps_engine_weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "gib", "overrides", "kept"),
+    [
+        ("qwen2.5-1.5b", 8, 80, [], Kept.WEIGHTS_AND_GRADIENT),
+        ("qwen2.5-7b", 8, 140, [], Kept.WEIGHTS),
+        ("qwen2.5-7b", 8, 80, [], Kept.NOTHING),
+        ("qwen2.5-1.5b", 8, 80, ["actor.fsdp_config.reshard_after_forward=true"], Kept.NOTHING),
+        ("qwen2.5-1.5b", 1, 80, [], Kept.NOTHING),
+    ],
+)
+def test_weights_and_gradient_are_kept_where_that_costs_no_speed(needs_of, name, gpus, gib, overrides, kept):
+    plan = plan_memory(needs_of(name, gpus, gib, *overrides))
+    lean = plan_memory(needs_of(name, gpus, gib, "actor.fsdp_config.reshard_after_forward=true"))
+    size, lean_size = plan.updates["actor"], lean.updates["actor"]
+    assert size.kept == kept and size.recomputed_layers == lean_size.recomputed_layers
+    assert size.token_budget >= min(lean_size.token_budget, 8192) and offloaded(plan) == offloaded(lean)
+
+
+def test_running_out_of_memory_first_gives_up_what_is_kept():
+    budget = TokenBudget(UpdateSize(4096, 0, Kept.WEIGHTS), limit=4096, layers=2, longest_sequence=3000)
+    assert budget.shrink(longest_row=2000) and budget.size == UpdateSize(4096, 0, Kept.NOTHING)
 
 
 def test_the_peak_is_the_largest_phase_and_not_their_sum(needs_of):

@@ -12,6 +12,7 @@ from transformers import AutoModelForSequenceClassification
 
 from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
+from rlcore.batching.batch import Batch
 from rlcore.errors import UserError
 from tests.support.modeling.shapes import save_config, save_zeros
 from tests.support.simulated_gpu import runtime
@@ -26,6 +27,7 @@ from tests.support.simulated_gpu.step import (
     simulated_worker,
 )
 from workers.memory.device import GIB
+from workers.memory.planning.sizes import Kept
 from workers.roles.worker import inference_worker, training_worker
 
 pytestmark = pytest.mark.skipif(bool(unavailable_because()), reason=str(unavailable_because()))
@@ -202,6 +204,38 @@ def test_a_worker_that_only_trains_or_only_generates_stays_within_its_plan(simul
     assert peak <= plan.peak and metrics
     for name, measured in metrics.items():
         assert measured <= metrics[name.replace("peak_", "planned_")], name
+
+
+def update_in_three_micro_batches(case):
+    with simulated_worker(case, training_worker) as (worker, gpu, settings):
+        objective = ActorObjective(settings.actor_rollout_ref.actor, POLICY_LOSSES["vanilla"], 1)
+        plan = worker.device.plan
+        for batch in (
+            Batch.from_rows([[5]], [[6]], [0]),
+            next(fullest_batches(settings, plan.updates["actor"].token_budget, 3)),
+        ):
+            gpu.operations.clear()
+            worker.trainer.backward(prepared(batch, objective), objective)
+            collectives = [gpu.operations[f"c10d._{name}_base_.default"] for name in ("allgather", "reduce_scatter")]
+            worker.trainer.step(1e-6)
+        return plan, gpu.highest + gpu.outside, collectives
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "gib", "kept", "collectives"),
+    [
+        ("qwen2.5-1.5b", GB_24, Kept.WEIGHTS_AND_GRADIENT, [5, 5]),
+        ("qwen2.5-7b", 40, Kept.WEIGHTS_AND_GRADIENT, [7, 7]),
+        ("qwen2.5-7b", GB_24, Kept.WEIGHTS, [7, 21]),
+    ],
+)
+def test_kept_weights_and_gradients_stay_within_the_plan(simulate, case_of, name, gib, kept, collectives):
+    case = case_of(name, 8, gib, "actor.ppo_max_token_len_per_gpu=4096", layers=4)
+    plan, peak, counted = simulate(update_in_three_micro_batches, case)
+    print(f"planned {plan.phases['update_actor'].total / GIB:.1f}, simulated {peak / GIB:.1f}, {plan.updates}")
+    assert (plan.updates["actor"].kept, counted) == (kept, collectives)
+    assert peak <= plan.phases["update_actor"].total <= 1.2 * peak
 
 
 def generate_beside_an_intruder(case):

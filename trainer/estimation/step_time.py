@@ -85,12 +85,14 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
     tokens_per_gpu = (work.prompts.sum() + work.lengths.sum()) / needs.hardware.workers
     flops_per_second = needs.hardware.workers * gpu.rates.flops * scenario.matmul_efficiency
 
-    def passes(role: str, budget: int, forward_equivalents: float, bytes_per_parameter: float) -> float:
-        """FSDP's traffic overlaps the arithmetic, so the slower of the two counts."""
+    def passes(
+        role: str, budget: int, forward_equivalents: float, bytes_a_pass: float, bytes_a_step: float = 0
+    ) -> float:
+        """FSDP's traffic, given for one parameter, overlaps the arithmetic, so the slower of the two counts."""
         memory = needs.models[role].memory
         arithmetic = forward_equivalents * roofline.forward_flops(work, memory.shape.cost) / flops_per_second
         link = gpu.peer_gb_s if memory.shards <= needs.hardware.workers_per_node else min(gpu.peer_gb_s, _NETWORK_GB_S)
-        traffic = np.ceil(tokens_per_gpu / budget) * bytes_per_parameter * memory.shape.parameters.total
+        traffic = (np.ceil(tokens_per_gpu / budget) * bytes_a_pass + bytes_a_step) * memory.shape.parameters.total
         return max(arithmetic, traffic * (1 - 1 / memory.shards) / (link * 1e9 * _LINK_EFFICIENCY))
 
     seconds = 0.0
@@ -103,9 +105,13 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
         trained_share = memory.shape.parameters.trained / memory.shape.parameters.total
         # The backward pass costs one forward pass for the inputs' gradients, and one for the trained weights'.
         equivalents = 2 + trained_share + size.recomputed_layers / memory.shape.layers
-        traffic = 2 * memory.activations.width + 4 * trained_share
-        seconds += role_settings.ppo_epochs * passes(role, size.token_budget, equivalents, traffic)
         minibatches = math.ceil(settings.data.train_batch_size / role_settings.ppo_mini_batch_size)
+        gathering = memory.activations.width
+        reducing = 4 * trained_share
+        each_pass = (0 if size.kept.weights else 2 * gathering) + (0 if size.kept.gradient else reducing)
+        each_update = (gathering if size.kept.weights else 0) + (reducing if size.kept.gradient else 0)
+        epoch_seconds = passes(role, size.token_budget, equivalents, each_pass, minibatches * each_update)
+        seconds += role_settings.ppo_epochs * epoch_seconds
         updates[role] = role_settings.ppo_epochs * minibatches
         if role in plan.layout.streamed:
             offload_traffic += (updates[role] - 1) * 2 * memory.optimizer

@@ -6,12 +6,10 @@ pass of two tokens that skips those already issued sends exactly the remaining o
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
 
 from rlcore.errors import UserError
 
@@ -19,8 +17,8 @@ from rlcore.errors import UserError
 class CollectiveLog:
     """Notes which collectives of the current pass this rank has issued, and can skip them when the pass is repeated.
 
-    The shards' all-gathers and reduce-scatters go through FSDP's custom communication objects, and are counted in
-    order. The replicas' all-reduce has no such object. FSDP calls a hook after each unit's, and can leave a unit's out.
+    The shards' all-gathers and reduce-scatters come here from `collectives.py`, and are counted in order.
+    The replicas' all-reduce cannot be intercepted. FSDP calls a hook after each unit's, and can leave a unit's out.
     """
 
     def __init__(self) -> None:
@@ -28,15 +26,6 @@ class CollectiveLog:
         self._issued = 0
         self._to_skip = 0
         self._all_reduced: list[nn.Module] = []
-
-    def attach(self, root: nn.Module, has_replicas: bool) -> None:
-        """Hooks into every FSDP unit of `root`. Call it once, after sharding."""
-        for unit in root.modules():
-            if isinstance(unit, FSDPModule):
-                unit.set_custom_all_gather(_AllGather(self))
-                unit.set_custom_reduce_scatter(_ReduceScatter(self))
-                if has_replicas:
-                    unit.set_all_reduce_hook(partial(self._note_all_reduce, unit))
 
     def start_pass(self) -> None:
         self.inside_collective = False
@@ -68,33 +57,22 @@ class CollectiveLog:
         finally:
             self._to_skip = 0
 
-    def issue(self, collective: Callable[..., Any], output_tensor: Tensor, *arguments: Any, **options: Any) -> Any:
-        """Runs or skips an all-gather or a reduce-scatter, whose result goes to `output_tensor` [elements]."""
+    def issue(self, collective: Callable[[], Any], output_tensor: Tensor) -> Any:
+        """Runs or skips a collective, whose result goes to `output_tensor` [any shape]."""
         if self._to_skip:
             self._to_skip -= 1
             output_tensor.zero_()  # uninitialised weights could be NaN, and send a router's indices out of range
             return None
-        self.inside_collective = True
-        work = collective(output_tensor, *arguments, **options)
-        self.inside_collective = False
+        work = self.issue_uncounted(collective)
         self._issued += 1
         return work
 
-    def _note_all_reduce(self, unit: nn.Module, _: Tensor) -> None:
+    def issue_uncounted(self, collective: Callable[[], Any]) -> Any:
+        """Runs a collective that not every pass has. The caller decides whether a repeated pass needs it."""
+        self.inside_collective = True
+        work = collective()
+        self.inside_collective = False
+        return work
+
+    def note_all_reduce(self, unit: nn.Module, _: Tensor) -> None:
         self._all_reduced.append(unit)
-
-
-class _AllGather(DefaultAllGather):
-    def __init__(self, log: CollectiveLog) -> None:
-        self._log = log
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._log.issue(super().__call__, *arguments, **options)
-
-
-class _ReduceScatter(DefaultReduceScatter):
-    def __init__(self, log: CollectiveLog) -> None:
-        self._log = log
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self._log.issue(super().__call__, *arguments, **options)

@@ -5,7 +5,7 @@ The roles differ only in the head and the loss, which are passed in as functions
 
 import gc
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -25,10 +25,11 @@ from rlcore.types import Metrics
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
 from workers.cluster.parallel import ParallelDims
-from workers.fsdp.catch_up import CollectiveLog
+from workers.fsdp.collectives import Collectives
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
-from workers.fsdp.sharding import shard
+from workers.fsdp.sharding import keep_gathered, shard
 from workers.memory.offload import Offloader
+from workers.memory.planning.sizes import Kept, UpdateSize
 from workers.model.loading import compute_type, decoder_layers
 from workers.model.lora import Adapters, plain_name
 from workers.model.policy_head import PolicyHead
@@ -65,7 +66,9 @@ class ShardedModel:
         self.origin = origin
         self.layers = decoder_layers(self.model)
         self._recomputed_layers = 0
-        self._collectives = CollectiveLog()
+        self._units = Units.of(self.model)
+        self._reshards = True
+        self._collectives = Collectives()
         self._has_run = False  # FSDP creates its state in the first forward pass
         # Tokens in the last backward call's largest micro-batch, ignoring the first, which has no gradient in memory.
         self.largest_later_pass = 0
@@ -78,9 +81,9 @@ class ShardedModel:
     def place(self, parallel: ParallelDims, reshards: bool, offloads: bool) -> None:
         """Shards the model. With `offloads`, call `offloader.onload` before each pass."""
         mesh = parallel.fsdp_mesh(self.device.type, self.settings.shard_count(parallel.world_size))
-        shard(self._root, Units.of(self.model), mesh, reshards, self.device, self.compute_type)
-        if self.survives_out_of_memory:
-            self._collectives.attach(self._root, has_replicas=mesh.ndim > 1)
+        shard(self._root, self._units, mesh, reshards, self.device, self.compute_type)
+        self._reshards = reshards
+        self._collectives.attach(self._root, has_replicas=mesh.ndim > 1)
         if offloads:
             for parameter in self.model.parameters():
                 self.offloader.add([parameter], changing=parameter.requires_grad)
@@ -117,42 +120,19 @@ class ShardedModel:
         with replaced_attribute(self._root, "head", head.with_squares):
             return self.outputs(batch, token_budget, count=2)
 
-    def forward_backward(self, batch: Batch, objective: Objective, token_budget: int, backward: bool) -> Metrics:
+    def forward_backward(self, batch: Batch, objective: Objective, size: UpdateSize, backward: bool) -> Metrics:
         """Computes the objective in micro-batches, and returns this rank's share of the metrics.
 
         With `backward`, the gradient of all ranks' rows is accumulated in the shards. A rank that then runs out of
         memory raises `PassOutOfMemory`.
         """
-        totals: dict[str, Tensor] = {}
-        parts = self._micro_batches(batch, token_budget)
+        parts = self._micro_batches(batch, size.token_budget)
         if backward:
             # FSDP prefetches by the order of all forward passes since the last backward pass. A rank that has to
             # catch up loses that history, so every rank must start without it.
             self._reset_fsdp()
-        later_passes = []
-        for number, rows in enumerate(parts, 1):
-            passes_left = len(parts) - number
-            self._prepare_pass(passes_left)
-            self._collectives.start_pass()
-            try:
-                metrics = self._pass(batch.select(rows), objective, backward)
-                totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
-            except Exception as error:
-                if not (backward and self._can_recover_from(error)):
-                    raise
-                # The traceback keeps the pass's tensors alive until this block is left. A collective on one of FSDP's
-                # streams may still be using them. The wait ends, since every rank issues the same collectives.
-                torch.get_device_module(self.device).synchronize(self.device)
-                break
-            if number > 1:
-                later_passes.append(self._root.last_pass_tokens)
-        else:
-            if backward:
-                self.largest_later_pass = max(later_passes, default=0)
-            self._reshard()
-            return {name: float(value) for name, value in totals.items()}
-        self._catch_up(passes_left)
-        raise PassOutOfMemory
+        with self._keeping(size.kept):
+            return self._run_passes(batch, parts, objective, backward)
 
     def gather(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """Yields the name and the full tensor of each parameter, one at a time, with any LoRA adapter merged in.
@@ -191,10 +171,51 @@ class ShardedModel:
             raise UserError("this version of torch cannot restore a model's shards after a failed pass.")
         self._reset_fsdp()
 
+    @contextmanager
+    def _keeping(self, kept: Kept) -> Iterator[None]:
+        """Wraps an update's passes, which keep the gathered weights or the unreduced gradient between them."""
+        self._keep_gathered(kept.weights)
+        try:
+            with self._collectives.updating(kept):
+                yield
+        finally:
+            self._keep_gathered(False)
+
+    def _keep_gathered(self, keeps: bool) -> None:
+        keep_gathered(self._root, self._units, keeps, self._reshards)
+
+    def _run_passes(self, batch: Batch, parts: list[range], objective: Objective, backward: bool) -> Metrics:
+        totals: dict[str, Tensor] = {}
+        later_passes = []
+        for number, rows in enumerate(parts, 1):
+            passes_left = len(parts) - number
+            self._prepare_pass(passes_left)
+            self._collectives.log.start_pass()
+            try:
+                metrics = self._pass(batch.select(rows), objective, backward)
+                totals = {name: value.detach() + totals.get(name, 0) for name, value in metrics.items()}
+            except Exception as error:
+                if not (backward and self._can_recover_from(error)):
+                    raise
+                # The traceback keeps the pass's tensors alive until this block is left. A collective on one of FSDP's
+                # streams may still be using them. The wait ends, since every rank issues the same collectives.
+                torch.get_device_module(self.device).synchronize(self.device)
+                break
+            if number > 1:
+                later_passes.append(self._root.last_pass_tokens)
+        else:
+            if backward:
+                self.largest_later_pass = max(later_passes, default=0)
+            self._reshard()
+            return {name: float(value) for name, value in totals.items()}
+        self._catch_up(passes_left)
+        raise PassOutOfMemory
+
     def _prepare_pass(self, passes_left: int) -> None:
         """Makes replicas all-reduce their gradients only in the last pass, as their connection is usually slowest."""
         assert isinstance(self._root, FSDPModule)
         self._root.set_requires_all_reduce(not passes_left)
+        self._collectives.update.is_last_pass = not passes_left
 
     def _pass(self, micro_batch: Batch, objective: Objective, backward: bool) -> dict[str, Tensor]:
         """Runs one micro-batch, and returns its share of the metrics, each a scalar."""
@@ -206,13 +227,15 @@ class ShardedModel:
         return metrics
 
     def _can_recover_from(self, error: Exception) -> bool:
-        return is_out_of_memory(error) and self.survives_out_of_memory and not self._collectives.inside_collective
+        return is_out_of_memory(error) and self.survives_out_of_memory and not self._collectives.log.inside_collective
 
     def _catch_up(self, passes_left: int) -> None:
         """Runs two-token passes in place of the failed and remaining ones, so that the other ranks' collectives finish.
 
         The first also uses up any unsharded gradient that the failed pass left behind, which FSDP's reset may keep.
         """
+        self._collectives.start_catching_up()
+        self._keep_gathered(False)
         gc.collect()
         self._root.zero_grad()  # the gradients of the units that are still gathered
         self._reset_fsdp()
@@ -220,7 +243,7 @@ class ShardedModel:
             for left in range(passes_left, -1, -1):
                 self._root.zero_grad()
                 self._prepare_pass(left)
-                with self._collectives.skipping_issued() if left == passes_left else nullcontext():
+                with self._collectives.log.skipping_issued() if left == passes_left else nullcontext():
                     self._forward(Batch.from_rows([], [], []))[0].sum().backward()
         except Exception as error:
             if not is_out_of_memory(error):

@@ -50,3 +50,13 @@ def shard(
         # a chunk at a time, and FSDP frees them when the gradient reaches the layer's input.
         shard_unit(units.output_layer, reshard_after_forward=False)
     shard_unit(root, reshard_after_forward=False)
+
+
+def keep_gathered(root: nn.Module, units: Units, keeps: bool, reshards: bool) -> None:
+    """With `keeps`, every unit stays gathered from one pass to the next. Without, each is as `shard` left it."""
+    assert isinstance(root, FSDPModule)
+    root.set_reshard_after_backward(not keeps)
+    for unit in (*units.layers, units.embedding):
+        if isinstance(unit, FSDPModule):
+            frees_after_forward = reshards or unit is units.embedding
+            unit.set_reshard_after_forward(frees_after_forward and not keeps, recurse=False)

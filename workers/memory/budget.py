@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from workers.memory.planning.sizes import BUDGET_STEP, UpdateSize
+from workers.memory.planning.sizes import BUDGET_STEP, Kept, UpdateSize
 
 # Another micro-batch of as many tokens may keep more copies of its prompts' keys.
 _HEADROOM = 0.85
@@ -44,12 +44,15 @@ class TokenBudget:
         self.size = replace(self.size, token_budget=max(self.size.token_budget, min(tokens, self._limit)))
 
     def shrink(self, longest_row: int) -> bool:
-        """Halves the budget while that makes the largest micro-batch smaller, and then recomputes all layers.
+        """Takes the next step to use less memory, or returns False if none is left. The budget never grows again.
 
-        Returns False if neither is possible. The budget never grows again.
+        It first keeps nothing between micro-batches. It then halves the budget while that makes the largest micro-batch
+        smaller, and at last recomputes all layers.
         """
         self._limit = 0
-        if self.size.token_budget > longest_row:
+        if self.size.kept is not Kept.NOTHING:
+            self.size = replace(self.size, kept=Kept.NOTHING)
+        elif self.size.token_budget > longest_row:
             self.size = replace(self.size, token_budget=max(self.size.token_budget // 2, longest_row))
         elif self.size.recomputed_layers < self._layers:
             self.size = replace(self.size, recomputed_layers=self._layers)

@@ -84,9 +84,9 @@ class Trainer:
     def backward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> BackwardResult:
         """Runs the forward and backward passes over `rows`, and accumulates the gradient."""
         model = self._models.activate(role, f"update_{role}")
-        token_budget = self.trained[role].budget.size.token_budget
+        size = self.trained[role].budget.size
         try:
-            return BackwardResult(model.forward_backward(rows, objective, token_budget, backward=True))
+            return BackwardResult(model.forward_backward(rows, objective, size, backward=True))
         except PassOutOfMemory:
             return BackwardResult({}, out_of_memory=True)
 
@@ -94,7 +94,7 @@ class Trainer:
     def forward(self, rows: Batch, objective: Objective, role: TrainedRole = "actor") -> Metrics:
         """Returns the metrics of rows that have no gradient, from a forward pass alone."""
         model = self._models.activate(role, f"update_{role}")
-        return model.forward_backward(rows, objective, self.trained[role].budget.size.token_budget, backward=False)
+        return model.forward_backward(rows, objective, self.trained[role].budget.size, backward=False)
 
     @dispatch()
     def step(self, learning_rate: float, role: TrainedRole = "actor") -> float:

@@ -87,7 +87,7 @@ class FsdpSettings(Section):
     fsdp_size: CountOrAll = -1
     """The number of workers that one copy of the model is sharded over. The rest hold replicas. -1: all."""
     reshard_after_forward: bool | None = None
-    """Free a layer's gathered weights between forward and backward. Unset: if sharded, or short of memory."""
+    """Free a layer's gathered weights between forward and backward. Unset: unless the memory plan has room for them."""
     param_offload: bool | None = None
     """Offload the weights to host memory while the model is idle. Unset: if the run would not fit otherwise."""
     optimizer_offload: bool | None = None

@@ -54,6 +54,11 @@ class HostedModel:
             return self.settings.reshard_after_forward
         return self.memory.shards > 1 or if_not_sharded
 
+    @property
+    def may_stay_gathered(self) -> bool:
+        """Whether keeping its weights between micro-batches would save any traffic, and the user allows it."""
+        return self.memory.shards > 1 and not self.settings.reshard_after_forward
+
 
 @dataclass(frozen=True)
 class ScoringPass:

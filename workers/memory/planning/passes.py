@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from workers.memory.planning.activations import FLOAT32, Activations
 from workers.memory.planning.shapes import Count, ModelShape
+from workers.memory.planning.sizes import Kept
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,25 @@ class ModelMemory:
             self._receiving(self._largest_unit) + self._logits(tokens),
         )
 
-    def training(self, tokens: int, recomputed_layers: int, reshards: bool) -> int:
+    def training(self, tokens: int, recomputed_layers: int, reshards: bool, kept: Kept) -> int:
         """A forward and backward pass. Its peak is at one of four moments, which never coincide."""
         shape = self.shape
         each = self.activations
         kept_layers = shape.layers - recomputed_layers
-        throughout = self._gathered(reshards) + tokens * (each.outside_layers + recomputed_layers * each.layer_input)
+        throughout = self._compute(shape.parameters) if kept.weights else self._gathered(reshards)
+        throughout += FLOAT32 * shape.parameters.trained if kept.gradient else 0
+        throughout += tokens * (each.outside_layers + recomputed_layers * each.layer_input)
         throughout += tokens * self.top_k_bytes
         all_kept = tokens * kept_layers * each.kept_by_layer
         head = shape.output_layer if shape.output_layer.total else shape.root
 
+        def gathered(unit: Count) -> int:
+            return 0 if kept.weights else self._compute(unit)
+
         # Each chunk of logits makes a whole gradient for the output layer, which is added to the earlier chunks'.
-        in_head = all_kept + self._compute(shape.output_layer) + self._receiving(self._largest_unit)
+        in_head = all_kept + gathered(shape.output_layer) + self._receiving(self._largest_unit)
         in_head += max(self._logits(tokens) + self._width * head.trained, 3 * self._width * head.trained)
-        in_head = max(in_head, all_kept + self._compute(head) + self._gathering(head))
+        in_head = max(in_head, all_kept + gathered(head) + self._gathering(head))
 
         reducing_head = all_kept + self._reducing(shape.output_layer)
 
@@ -75,10 +81,10 @@ class ModelMemory:
         in_layer = tokens * (max(kept_layers, 1) * each.kept_by_layer + each.backward_temporaries)
         in_layer += each.attention_scores + self._width * shape.root.trained
         in_layer += FLOAT32 * shape.output_layer.trained + self._reducing(shape.largest_layer)
-        in_layer += self._compute(shape.largest_layer) + self._gathering(shape.largest_layer)
+        in_layer += gathered(shape.largest_layer) + self._gathering(shape.largest_layer)
 
         embedding = shape.embedding if shape.embedding.total else shape.root
-        in_embedding = FLOAT32 * shape.largest_layer.trained + self._compute(embedding)
+        in_embedding = FLOAT32 * shape.largest_layer.trained + gathered(embedding)
         in_embedding += max(self._reducing(embedding), self._gathering(embedding))
         return throughout + max(in_head, reducing_head, in_layer, in_embedding)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from workers.fsdp.optimizer import PIECE_BYTES
 from workers.memory.planning.needs import Needs
 from workers.memory.planning.plan import Layout, Phase
+from workers.memory.planning.sizes import Kept
 
 # cuBLAS's workspaces, rotary tables, the padding of shards and the allocator's rounding.
 _SMALL_BUFFERS = 2**27
@@ -52,11 +53,11 @@ class Phases:
             working += tokens * self.needs.roles.longest_sequence * (2 + 2 * model.memory.activations.width)
         return replace(phase, working=phase.working + working)
 
-    def update(self, role: str, tokens: int, recomputed_layers: int) -> Phase:
+    def update(self, role: str, tokens: int, recomputed_layers: int, kept: Kept = Kept.NOTHING) -> Phase:
         model = self.needs.models[role]
         memory = model.memory
         tokens = max(tokens, self.needs.roles.longest_sequence)
-        working = memory.training(tokens, recomputed_layers, model.reshards(self.layout.reshards))
+        working = memory.training(tokens, recomputed_layers, model.reshards(self.layout.reshards), kept)
         if role in self.layout.streamed:
             working = max(working, 2 * max(PIECE_BYTES // memory.shards, memory.largest_shard))
         phase = self._at_rest(role)

@@ -10,10 +10,11 @@ from workers.memory.planning.host_needs import plan_host
 from workers.memory.planning.needs import Needs
 from workers.memory.planning.phases import Phases
 from workers.memory.planning.plan import Layout, MemoryPlan, Part, Phase
-from workers.memory.planning.sizes import BUDGET_STEP, USEFUL_BUDGET, UpdateSize, largest_budget, size_update
+from workers.memory.planning.sizes import BUDGET_STEP, USEFUL_BUDGET, Kept, UpdateSize, largest_budget, size_update
 from workers.memory.planning.wording import device_refusal, host_refusal
 
-# Micro-batches beyond this gain too little to pay for giving up the engine's weights and its CUDA graphs.
+# Micro-batches beyond this gain too little to pay for more FSDP traffic, or for giving up the engine's weights and
+# its CUDA graphs.
 _AMPLE_BUDGET = 8192
 
 
@@ -38,11 +39,11 @@ def _plan_on_cpu(needs: Needs) -> MemoryPlan:
     )
     phases = Phases(needs, layout)
 
-    def fits(role: str, tokens: int, recomputed_layers: int) -> bool:
-        update = phases.update(role, tokens, recomputed_layers)
+    def fits(role: str, kept: Kept, tokens: int, recomputed_layers: int) -> bool:
+        update = phases.update(role, tokens, recomputed_layers, kept)
         return update.optimizer + update.working <= free
 
-    updates = {role: _size_update(needs, role, partial(fits, role)) for role in needs.trained_roles}
+    updates = {role: _size_update(needs, role, partial(fits, role), may_keep=True) for role in needs.trained_roles}
     budgets = {phase: _wanted_budget(needs, phase, updates) for phase in needs.scoring}
     return _assemble(phases, updates, budgets)
 
@@ -149,9 +150,11 @@ class _Search:
         can_keep = bool(needs.engine and needs.engine.can_keep_weights)
         for keeps_engine_weights, reshards in [(can_keep, False), (can_keep, True), (False, False)]:
             plan = self._sized(replace(layout, keeps_engine_weights=keeps_engine_weights, reshards=reshards))
-            if plan.peak <= self.limit and all(self._is_as_fast(role, plan, best) for role in plan.updates):
-                return plan
-        return best
+            if plan.peak <= self.limit and all(
+                _is_as_fast(needs, role, size, best.updates[role]) for role, size in plan.updates.items()
+            ):
+                return self._sized(plan.layout, may_keep=True)
+        return self._sized(layout, may_keep=True)
 
     def _with_larger_cache(self, layout: Layout) -> Layout:
         engine = self._needs.engine
@@ -166,28 +169,24 @@ class _Search:
         largest = engine.full_cache if engine.asked_cache is None else max(engine.asked_cache, engine.least_cache)
         return replace(layout, cache=min(layout.cache + max(left, 0), largest))
 
-    def _sized(self, layout: Layout) -> MemoryPlan:
+    def _sized(self, layout: Layout, may_keep: bool = False) -> MemoryPlan:
         needs = self._needs
         phases = Phases(self._needs, layout)
 
-        def update_fits(role: str, tokens: int, recomputed_layers: int) -> bool:
-            return phases.update(role, tokens, recomputed_layers).total <= self.limit
+        def update_fits(role: str, kept: Kept, tokens: int, recomputed_layers: int) -> bool:
+            return phases.update(role, tokens, recomputed_layers, kept).total <= self.limit
 
         def scoring_fits(role: str, tokens: int) -> bool:
             return phases.scoring(role, tokens).total <= self.limit
 
-        updates = {role: _size_update(needs, role, partial(update_fits, role)) for role in needs.trained_roles}
+        updates = {
+            role: _size_update(needs, role, partial(update_fits, role), may_keep) for role in needs.trained_roles
+        }
         budgets = {
             phase: largest_budget(partial(scoring_fits, scoring.role), _wanted_budget(needs, phase, updates))
             for phase, scoring in needs.scoring.items()
         }
         return _assemble(phases, updates, budgets)
-
-    def _is_as_fast(self, role: str, plan: MemoryPlan, best: MemoryPlan) -> bool:
-        size = plan.updates[role]
-        best_size = best.updates[role]
-        ample = min(best_size.token_budget, self._needs.models[role].token_budget or _AMPLE_BUDGET)
-        return size.recomputed_layers <= best_size.recomputed_layers and size.token_budget >= ample
 
 
 def _possible_offloads(parts: list[Part]) -> Iterator[tuple[Part, ...]]:
@@ -209,16 +208,32 @@ def _leanest_layout(offloaded: tuple[Part, ...], cache: int, keeps_cache: bool) 
     )
 
 
-def _size_update(needs: Needs, role: str, fits: Callable[[int, int], bool]) -> UpdateSize:
+def _size_update(needs: Needs, role: str, fits: Callable[[Kept, int, int], bool], may_keep: bool) -> UpdateSize:
+    """With `may_keep`, it keeps as much between micro-batches as it can without making them slower."""
     model = needs.models[role]
-    return size_update(
-        fits,
-        layers=model.memory.shape.layers,
-        device_type=needs.hardware.kind,
-        longest_sequence=needs.roles.longest_sequence,
-        budget=model.token_budget,
-        recompute=model.recompute,
-    )
+
+    def keeping(kept: Kept) -> UpdateSize:
+        size = size_update(
+            partial(fits, kept),
+            layers=model.memory.shape.layers,
+            device_type=needs.hardware.kind,
+            longest_sequence=needs.roles.longest_sequence,
+            budget=model.token_budget,
+            recompute=model.recompute,
+        )
+        return replace(size, kept=kept)
+
+    leanest = keeping(Kept.NOTHING)
+    if may_keep and model.may_stay_gathered:
+        for size in map(keeping, (Kept.WEIGHTS_AND_GRADIENT, Kept.WEIGHTS)):
+            if fits(size.kept, size.token_budget, size.recomputed_layers) and _is_as_fast(needs, role, size, leanest):
+                return size
+    return leanest
+
+
+def _is_as_fast(needs: Needs, role: str, size: UpdateSize, best: UpdateSize) -> bool:
+    ample = min(best.token_budget, needs.models[role].token_budget or _AMPLE_BUDGET)
+    return size.recomputed_layers <= best.recomputed_layers and size.token_budget >= ample
 
 
 def _wanted_budget(needs: Needs, phase: str, updates: dict[str, UpdateSize]) -> int:
@@ -236,6 +251,6 @@ def _assemble(phases: Phases, updates: dict[str, UpdateSize], scoring_budgets: d
     for name, scoring in phases.needs.scoring.items():
         by_name[name] = phases.scoring(scoring.role, scoring_budgets[name])
     for role, size in updates.items():
-        by_name[f"update_{role}"] = phases.update(role, size.token_budget, size.recomputed_layers)
+        by_name[f"update_{role}"] = phases.update(role, size.token_budget, size.recomputed_layers, size.kept)
     host = plan_host(phases.needs, phases.layout)
     return MemoryPlan(phases.layout, updates, scoring_budgets, by_name, host, refusal=None)

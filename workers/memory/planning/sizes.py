@@ -1,8 +1,9 @@
-"""Sizes an update's micro-batches: the token budget, and how many layers are recomputed."""
+"""Sizes an update's micro-batches: the token budget, how many layers are recomputed, and what is kept between them."""
 
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 
 # Beyond this, a larger micro-batch is no faster.
 LARGEST_BUDGET = {"cuda": 16384, "cpu": 2048}
@@ -12,15 +13,35 @@ USEFUL_BUDGET = {"cuda": 4096, "cpu": 1024}
 BUDGET_STEP = 1024
 
 
+class Kept(Enum):
+    """What a sharded model keeps whole on each rank from one micro-batch of an update to the next."""
+
+    NOTHING = "nothing"
+    WEIGHTS = "weights"
+    WEIGHTS_AND_GRADIENT = "weights and gradient"
+
+    @property
+    def weights(self) -> bool:
+        return self is not Kept.NOTHING
+
+    @property
+    def gradient(self) -> bool:
+        return self is Kept.WEIGHTS_AND_GRADIENT
+
+
 @dataclass(frozen=True)
 class UpdateSize:
     token_budget: int
     recomputed_layers: int
+    kept: Kept = Kept.NOTHING
 
     def __str__(self) -> str:
         layers = self.recomputed_layers
         noun = "layer" if layers == 1 else "layers"
         how = f"with recomputation of {layers} {noun}" if layers else "without recomputation"
+        if self.kept.weights:
+            reduces = " and reducing its gradient" if self.kept.gradient else ""
+            how += f", gathering its weights{reduces} once an update"
         return f"micro-batches of up to {self.token_budget:,} tokens, {how}"
 
 
