@@ -1,6 +1,6 @@
 # R1-style training of Qwen2.5-1.5B on MATH, with simpleR1's settings. examples/qwen25_math_r1.sh starts it.
-# Two differ. Its learning rate of 5e-6 was tuned on bfloat16 weights, where most of a step rounds away,
-# and it had one prompt an update.
+# Three differ. Its learning rate of 5e-6 was tuned on bfloat16 weights, where most of a step rounds away,
+# it had one prompt an update, and it trained as if it had sampled without top-p, top-k and the penalty.
 defaults:
   - ppo_trainer
   - _self_

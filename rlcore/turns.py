@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import Completion, TrainingRow
 
 
@@ -49,10 +50,20 @@ def _extends(ids: list[int], row: TrainingRow) -> bool:
 def _extended(row: TrainingRow, given_ids: list[int], completion: Completion) -> TrainingRow:
     """Appends tokens that the engine was given, which are masked, and then those that it sampled."""
     given = len(given_ids)
+    kept_sets = None
+    if completion.kept_sets is not None:
+        earlier = KeptSets.unrecorded(len(row.response_ids)) if row.kept_sets is None else row.kept_sets
+        kept_sets = KeptSets.join([earlier, KeptSets.unrecorded(given), completion.kept_sets])
+    penalty_starts = None
+    if row.penalty_starts or completion.penalty_starts:
+        earlier_starts = row.penalty_starts or [0] * len(row.response_ids)
+        penalty_starts = earlier_starts + [0] * given + (completion.penalty_starts or [0] * len(completion.token_ids))
     return TrainingRow(
         prompt_ids=row.prompt_ids,
         response_ids=row.response_ids + given_ids + completion.token_ids,
         loss_mask=row.loss_mask + [False] * given + [True] * len(completion.token_ids),
         logprobs=row.logprobs + [0.0] * given + completion.logprobs,
         weight_versions=row.weight_versions + completion.weight_versions[:1] * given + completion.weight_versions,
+        kept_sets=kept_sets,
+        penalty_starts=penalty_starts,
     )

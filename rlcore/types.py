@@ -23,6 +23,8 @@ TOOL_AGENT = "tool_agent"
 
 MOST_STOP_STRINGS = 64
 LONGEST_STOP_STRING = 1000  # characters
+# A larger kept set is not recorded. The engine and the trainer then both normalise over the whole vocabulary.
+MOST_KEPT_IDS = 1024
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Completion:
     finish_reason: FinishReason
     cached_tokens: int = 0  # how many of the prompt's tokens the engine reports that it took from its prefix cache
     kept_sets: "KeptSets | None" = None  # if `SamplingParams.records_kept_sets`
+    # For each token, the position in the whole sequence from which earlier tokens were penalised. None stands for 0.
+    penalty_starts: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -151,7 +155,7 @@ class TrainingRow:
     """One sequence for the trainer: a prompt, and a response whose sampled tokens are trained on.
 
     In a single turn every token of the response was sampled. Over several turns the response also holds what came
-    between them, such as a tool's output, and that is masked. The last four lists have one length.
+    between them, such as a tool's output, and that is masked. All but the prompt have one length.
     """
 
     prompt_ids: list[int]
@@ -159,6 +163,20 @@ class TrainingRow:
     loss_mask: list[bool]  # true where the policy sampled the token
     logprobs: list[float]  # the sampler's, and 0 where masked
     weight_versions: list[int]  # of the weights that sampled each token, or that first read a masked one
+    kept_sets: "KeptSets | None" = None  # these two are as in `Completion`, with sizes and positions of 0 where masked
+    penalty_starts: list[int] | None = None
+
+    def head(self, tokens: int) -> "TrainingRow":
+        """The row with only the first `tokens` tokens of its response."""
+        return TrainingRow(
+            prompt_ids=self.prompt_ids,
+            response_ids=self.response_ids[:tokens],
+            loss_mask=self.loss_mask[:tokens],
+            logprobs=self.logprobs[:tokens],
+            weight_versions=self.weight_versions[:tokens],
+            kept_sets=None if self.kept_sets is None else self.kept_sets.head(tokens),
+            penalty_starts=None if self.penalty_starts is None else self.penalty_starts[:tokens],
+        )
 
 
 @dataclass(frozen=True)

@@ -44,13 +44,15 @@ _WEIGHT_MEAN_SQUARE = "rollout_corr/rollout_is_mean_square"
 
 
 def needs_old_logprobs(
-    loss_mode: str, correction: CorrectionSettings, algorithm: AlgorithmSettings, actor_updates: int
+    loss_mode: str, correction: CorrectionSettings, algorithm: AlgorithmSettings, actor_updates: int, replays: bool
 ) -> bool:
     """Whether a step with this many updates of the actor needs a forward pass for the old log-probs.
 
     A single update's own log-probs are the old ones, so it needs the pass only where the driver reads them first.
     """
     if algorithm.adv_estimator in names.TOKEN_BASELINES:
+        return True
+    if algorithm.use_kl_in_reward and replays:  # the KL is over the whole vocabulary, and the sampler's are not
         return True
     if correction.bypass_mode:
         return actor_updates > 0 and correction.normalizes_weights
@@ -96,6 +98,9 @@ class ActorObjective:
     It reads the columns `advantages` and `sampler_logprobs`, and `ref_logprobs` if there is a KL loss. The column
     `old_logprobs` may be absent if this is the step's only update. In bypass mode the sampler's log-probs replace it,
     and weights and rejection compare those with the current ones. They apply only to policy-gradient losses.
+
+    With `replays`, the policy loss and every ratio use the distribution that was sampled, after truncation and the
+    penalty. The entropy, the KL loss and the distillation loss are always over the whole vocabulary.
     """
 
     settings: ActorSettings
@@ -106,6 +111,7 @@ class ActorObjective:
     importance_divisor: float = 1.0
     ratio_moments: bool = False
     distillation: Divergence | None = None
+    replays: bool = False  # as `Batch.replays`
 
     @property
     def _rejects(self) -> bool:
@@ -143,7 +149,8 @@ class ActorObjective:
         )
 
     def __call__(self, outputs: tuple[Tensor, ...], columns: Columns) -> Result:
-        logprobs, entropy = outputs[:2]
+        whole_logprobs, entropy = outputs[:2]
+        logprobs = outputs[-1] if self.replays else whole_logprobs
         settings = self.settings
         sampler_logprobs = columns["sampler_logprobs"]
         trainer_logprobs = logprobs.detach()
@@ -187,7 +194,7 @@ class ActorObjective:
         if settings.entropy_coeff:
             loss = loss - settings.entropy_coeff * metrics["actor/entropy"]
         if settings.has_kl_loss:
-            kl = kl_estimate(logprobs, columns["ref_logprobs"], settings.kl_loss_type)
+            kl = kl_estimate(whole_logprobs, columns["ref_logprobs"], settings.kl_loss_type)
             metrics["actor/kl_loss"] = (kl * columns["loss_weights"]).sum()
             loss = loss + self.kl_coefficient * metrics["actor/kl_loss"]
         if self.distillation:
@@ -249,7 +256,9 @@ def _distillation_metrics(
     means["divergence"] = token_losses.detach()
     if options.use_policy_gradient:
         clipping = ActorSettings(**options.model_dump(include={"clip_ratio", "clip_ratio_low", "clip_ratio_high"}))
-        policy = vanilla(replace(inputs, advantages=-token_losses.detach()), clipping)
+        # The ratio has the policy loss's value, and the gradient of the log-prob over the whole vocabulary.
+        logprobs = inputs.logprobs.detach() + (outputs[0] - outputs[0].detach())
+        policy = vanilla(replace(inputs, logprobs=logprobs, advantages=-token_losses.detach()), clipping)
         token_losses = policy.loss if importance is None else policy.loss * importance
         means |= policy.metrics
     metrics = {f"distillation/{name}": (values * columns["mean_weights"]).sum() for name, values in means.items()}

@@ -10,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import Episode, TrainingRow
 
 # A column of token ids, [response tokens, k]. The policy then also gives its log-probs of those at each position.
 EXTRA_LABELS = "extra_labels"
+# A column [response tokens]: the position in its row from which the tokens before each one were penalised.
+PENALTY_STARTS = "penalty_starts"
 
 
 def spans(starts: Tensor, lengths: Tensor) -> Tensor:
@@ -55,6 +58,9 @@ class Batch:
     groups: Tensor  # [rows]
     loss_mask: Tensor  # [response tokens], true where a token is trained on
     columns: dict[str, Tensor] = field(default_factory=dict)  # each [response tokens] or [response tokens, k]
+    # With either of these, the policy also gives each token's log-prob under the distribution that it was sampled from.
+    kept_sets: KeptSets | None = None  # one for each response token
+    repetition_penalty: float = 1.0
 
     @classmethod
     def from_rows(
@@ -94,6 +100,27 @@ class Batch:
             loss_mask=torch.from_numpy(loss_mask),
             columns={"sampler_logprobs": torch.from_numpy(logprobs)},
         )
+
+    def with_replay(self, rows: Sequence[TrainingRow], repetition_penalty: float) -> Self:
+        """Adds how the engine truncated and penalised the distribution of each token. `rows` are the batch's."""
+        batch = replace(self, repetition_penalty=repetition_penalty)
+        if any(row.kept_sets is not None for row in rows):
+            parts = [
+                KeptSets.unrecorded(len(row.loss_mask)) if row.kept_sets is None else row.kept_sets for row in rows
+            ]
+            batch = replace(batch, kept_sets=KeptSets.join(parts))
+        if any(row.penalty_starts for row in rows):
+            starts = chain.from_iterable(row.penalty_starts or [0] * len(row.loss_mask) for row in rows)
+            batch = batch.with_columns(**{PENALTY_STARTS: torch.from_numpy(np.fromiter(starts, np.int32))})
+        return batch
+
+    def without_replay(self) -> Self:
+        """The batch for a model that did not sample it."""
+        return replace(self, kept_sets=None, repetition_penalty=1.0)
+
+    @property
+    def replays(self) -> bool:
+        return self.kept_sets is not None or self.repetition_penalty != 1
 
     def __len__(self) -> int:
         """The number of rows."""
@@ -171,7 +198,12 @@ class Batch:
         index = torch.tensor(rows, dtype=torch.long)
         lengths = self.offsets.diff()[index]
         response_lengths = self.response_lengths
-        response_tokens = spans(offsets_of(response_lengths)[index], response_lengths[index])
+        response_offsets = offsets_of(response_lengths)
+        response_tokens = spans(response_offsets[index], response_lengths[index])
+        kept_sets = self.kept_sets
+        if kept_sets is not None:
+            bounds = zip(response_offsets[index].tolist(), response_offsets[index + 1].tolist(), strict=True)
+            kept_sets = kept_sets.runs(list(bounds))
         return type(self)(
             token_ids=self.token_ids[spans(self.offsets[index], lengths)],
             offsets=offsets_of(lengths),
@@ -180,4 +212,6 @@ class Batch:
             groups=self.groups[index],
             loss_mask=self.loss_mask[response_tokens],
             columns={name: column[response_tokens] for name, column in self.columns.items()},
+            kept_sets=kept_sets,
+            repetition_penalty=self.repetition_penalty,
         )

@@ -7,8 +7,7 @@ from typing import Self
 
 import numpy as np
 
-# A larger set is not recorded. The engine and the trainer then both normalise over the whole vocabulary.
-MOST_KEPT_IDS = 1024
+from rlcore.types import MOST_KEPT_IDS
 
 
 @dataclass(frozen=True, eq=False)

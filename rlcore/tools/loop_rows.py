@@ -1,8 +1,10 @@
 """Makes a training row from what a verl agent loop returns, and checks it against what the engine sampled."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.errors import UserError
 from rlcore.turns import Turn
 from rlcore.types import TrainingRow
@@ -15,7 +17,7 @@ class LoopOutputError(UserError):
 def row_of_output(output: Any, turns: Sequence[Turn], max_response_length: int) -> tuple[TrainingRow, bool]:
     """The row of an `AgentLoopOutput`, and whether its response was cut short.
 
-    The log-probs and weight versions are those of the `turns`, whatever the loop reports.
+    The log-probs, kept sets and weight versions are those of the `turns`, whatever the loop reports.
     """
     if len(output.response_mask) != len(output.response_ids) or not set(output.response_mask) <= {0, 1}:
         raise LoopOutputError(
@@ -53,7 +55,31 @@ def row_of_output(output: Any, turns: Sequence[Turn], max_response_length: int) 
         turn, offset = sampled[len(prompt_ids) + trained[-1]]
         is_cut = len(response_ids) == max_response_length and offset < len(turn.completion.token_ids) - 1
         truncated = truncated or is_cut or turn.completion.finish_reason == "length"
-    return TrainingRow(prompt_ids, response_ids, loss_mask, logprobs, versions), truncated
+    sources = [sampled[len(prompt_ids) + index] if flag else None for index, flag in enumerate(loss_mask)]
+    kept_sets = _kept_sets(sources) if any(turn.completion.kept_sets is not None for turn in turns) else None
+    starts = None
+    if any(turn.completion.penalty_starts for turn in turns):
+        starts = [(source[0].completion.penalty_starts or ())[source[1]] if source else 0 for source in sources]
+    return TrainingRow(prompt_ids, response_ids, loss_mask, logprobs, versions, kept_sets, starts), truncated
+
+
+def _kept_sets(sources: Sequence[tuple[Turn, int] | None]) -> KeptSets:
+    """`sources` has the turn that sampled each token and the token's place in it, or None for a masked token."""
+
+    def run_of(numbered: tuple[int, tuple[Turn, int] | None]) -> tuple[int, int] | None:
+        index, source = numbered
+        return source and (id(source[0]), source[1] - index)
+
+    parts = []
+    for _, members in groupby(enumerate(sources), run_of):
+        run = [source for _, source in members]
+        if run[0] is None:
+            parts.append(KeptSets.unrecorded(len(run)))
+        else:
+            turn, offset = run[0]
+            assert turn.completion.kept_sets is not None
+            parts.append(turn.completion.kept_sets.runs([(offset, offset + len(run))]))
+    return KeptSets.join(parts)
 
 
 def _sampled_places(ids: list[int], turns: Sequence[Turn]) -> dict[int, tuple[Turn, int]]:

@@ -88,7 +88,8 @@ class Borrowed:
         return self
 
     def call(self, method, *arguments):
-        self.calls.append(f"score {arguments[1]}" if method is Models.score else method.__name__)
+        name = "score actor" if method is Models.score_as_old_policy else method.__name__
+        self.calls.append(f"score {arguments[1]}" if method is Models.score else name)
         return self.group.call(method, *arguments)
 
     def close(self):

@@ -103,11 +103,13 @@ def test_no_process_of_an_engine_outlives_a_killed_driver(launcher, model_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", [on(name) for name in EXTERNAL])
-def test_lora_truncation_a_penalty_and_offload_together_trip_no_guard(run_on, engine):
+@pytest.mark.parametrize("replays", [True, False])
+def test_lora_truncation_a_penalty_and_offload_together_trip_no_guard(run_on, engine, replays):
     """On two workers with an engine each, so that the shards are gathered for engines that do not span them."""
     if DEVICE == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs 2 GPUs")
     shaped = ["rollout.top_p=0.8", "rollout.repetition_penalty=1.3", "model.lora_rank=4", "actor.optim.lr=0.02"]
+    shaped += ["rollout.top_k=20", f"rollout.replay_sampling={replays}", "algorithm.adv_estimator=remax"]
     offload = ["actor.fsdp_config.param_offload=true", "actor.fsdp_config.optimizer_offload=true"]
     folder = run_on(engine, *shaped, *offload, "trainer.total_training_steps=3", workers=2)
     assert max(line[GAP] for line in read_lines(folder / "metrics.jsonl")) < 1e-3

@@ -50,10 +50,4 @@ class VerlLoopAgent:
                     f"The output has the token id {token}, and the model's are from 0 to {self.vocabulary_size - 1:,}. "
                     "Leave tokens out of training with response_mask."
                 )
-        return TrainingRow(
-            prompt_ids=row.prompt_ids,
-            response_ids=row.response_ids[:room],
-            loss_mask=row.loss_mask[:room],
-            logprobs=row.logprobs[:room],
-            weight_versions=row.weight_versions[:room],
-        )
+        return row.head(room)

@@ -115,7 +115,13 @@ def _training(fit: Fit, group: Group, scenario: Scenario) -> float:
         updates[role] = role_settings.ppo_epochs * minibatches
         if role in plan.layout.streamed:
             offload_traffic += (updates[role] - 1) * 2 * memory.optimizer
-    needs_old = needs_old_logprobs(settings.policy_loss_mode, settings.correction, settings.algorithm, updates["actor"])
+    needs_old = needs_old_logprobs(
+        settings.policy_loss_mode,
+        settings.correction,
+        settings.algorithm,
+        updates["actor"],
+        settings.actor_rollout_ref.rollout.replays,
+    )
     for phase, budget in plan.scoring_budgets.items():
         if phase != "old_log_prob" or needs_old:
             role = needs.scoring[phase].role

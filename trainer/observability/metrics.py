@@ -94,3 +94,17 @@ def truncated_share(episodes: Sequence[Episode]) -> float:
 
 def grader_errors(episodes: Sequence[Episode]) -> int:
     return sum(episode.grade.error is not None for episode in episodes)
+
+
+def kept_set_metrics(batch: Batch) -> Metrics:
+    """Describes the kept sets of the sampled tokens, if the batch has any."""
+    if batch.kept_sets is None or not batch.loss_mask.any():
+        return {}
+    sizes = batch.kept_sets.sizes[batch.loss_mask.numpy()]
+    metrics = {
+        "kept_set/unrecorded_share": float((sizes == 0).mean()),
+        "kept_set/bytes_per_token": batch.kept_sets.nbytes / len(sizes),
+    }
+    if sizes.any():
+        metrics["kept_set/mean_size"] = float(sizes[sizes > 0].mean())
+    return metrics

@@ -19,7 +19,7 @@ from rlcore.settings.verl_keys import ACTOR, REF
 from rlcore.user_code.provided import is_provided
 from trainer.plan.agents import AgentFacts, describe_agents
 from trainer.plan.algorithm import algorithm_warnings, describe_algorithm, describe_model
-from trainer.plan.engine import check_engine_span, describe_context, describe_engine, engine_warnings
+from trainer.plan.engine import check_engine_span, describe_context, describe_engine
 from trainer.plan.pipeline import describe_pipeline, engine_workers, pipeline_warnings
 from trainer.plan.risks import risk_warnings, schedule_warnings, validation_warnings
 from trainer.wording import count, listing
@@ -123,7 +123,6 @@ def plan_warnings(launch: Launch, facts: Facts | None = None) -> list[CodedWarni
     if not settings.trainer.val_only:
         steps = total_steps(settings, facts.training_prompts) if facts else settings.trainer.total_training_steps
         warnings += schedule_warnings(settings, steps)
-        warnings += engine_warnings(settings)
         warnings += pipeline_warnings(settings)
         warnings += algorithm_warnings(settings, steps)
         warnings += risk_warnings(settings, facts.parameters if facts else None)

@@ -54,24 +54,6 @@ def check_room_to_respond(settings: Settings, prompt_lengths: Iterable[int]) -> 
         )
 
 
-def engine_warnings(settings: Settings) -> Iterator[CodedWarning]:
-    """Warns if the engine's log-probs include sampling transforms that the trainer's do not."""
-    rollout = settings.actor_rollout_ref.rollout
-    correction = settings.correction
-    if rollout.exact_logprobs:
-        return
-    options = "top_p, top_k and repetition_penalty" if rollout.name == "vllm" else "repetition_penalty"
-    text = (
-        f"{rollout.name} gives log-probs after {options}, and the trainer computes them before, so the two differ. "
-        "To check that the engine and the trainer agree, each step draws a few extra samples with default sampling."
-    )
-    if correction.bypass_mode or correction.rollout_is:
-        text += (
-            " The rollout correction uses the engine's log-probs as they are, so its ratios include that difference."
-        )
-    yield CodedWarning("processed_logprobs", text)
-
-
 def require_engine(rollout: RolloutSettings) -> None:
     """Raises if the chosen engine is not installed."""
     name = rollout.name

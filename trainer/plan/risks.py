@@ -8,6 +8,7 @@ from typing import Any
 from rlcore.coded_warning import CodedWarning
 from rlcore.settings.schema import Settings
 from rlcore.settings.verl_keys import ACTOR, ROLLOUT
+from trainer.plan.sampling import sampling_warnings
 from trainer.wording import count, listing
 
 _FEWEST_PROMPTS = 4
@@ -68,7 +69,6 @@ def risk_warnings(settings: Settings, parameters: float | None) -> Iterator[Code
     algorithm = settings.algorithm
     batch = settings.data.train_batch_size
     actor = roles.actor
-    rollout = roles.rollout
     prompts = min(actor.ppo_mini_batch_size, batch)
     if prompts < _FEWEST_PROMPTS:
         key = "data.train_batch_size" if prompts == batch else f"{ACTOR}.ppo_mini_batch_size"
@@ -76,15 +76,7 @@ def risk_warnings(settings: Settings, parameters: float | None) -> Iterator[Code
             "few_prompts",
             f"each update uses only {count(prompts, 'prompt')}, so its gradient is noisy. Raise {key} to 8 or more.",
         )
-    active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
-    active["repetition_penalty"] = rollout.repetition_penalty != 1
-    if keys := [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]:
-        yield CodedWarning(
-            "off_policy_sampling",
-            f"with {' and '.join(keys)}, training is off-policy: responses are sampled from a modified "
-            "distribution, but the loss uses the model's unmodified one. "
-            f"Use the default sampling settings under {ROLLOUT}.",
-        )
+    yield from sampling_warnings(settings)
     yield from _learning_rate_warnings(settings, parameters)
     if algorithm.cut_off.mask and not (settings.reward.overlong_buffer.enable or algorithm.reward_discount < 1):
         yield CodedWarning(

@@ -21,7 +21,7 @@ class RolloutSpec:
         sampled = [self.sampling] * self.samples
         if not self.greedy:
             return sampled
-        return [*sampled, replace(self.sampling, temperature=0, top_p=1.0, top_k=-1)]
+        return [*sampled, replace(self.sampling, temperature=0, top_p=1.0, top_k=-1, replay=False)]
 
 
 def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function: RolloutFunction) -> RolloutSpec:
@@ -33,6 +33,7 @@ def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function
         top_k=rollout.top_k,
         repetition_penalty=rollout.repetition_penalty,
         for_training=True,
+        replay=rollout.replays,
         stop_ids=frozenset() if rollout.ignore_eos else stop_ids,
         stop=tuple(rollout.stop),
     )

@@ -31,7 +31,7 @@ from rlcore.settings.schema.algorithm import AlgorithmSettings
 from rlcore.settings.schema.correction import CorrectionSettings
 from rlcore.settings.schema.roles import CriticSettings, PolicyLossSettings, WorkerSettings
 from rlcore.types import Metrics
-from trainer.observability.metrics import critic_metrics, spread, truncated_share
+from trainer.observability.metrics import critic_metrics, kept_set_metrics, spread, truncated_share
 from trainer.observability.stopwatch import Stopwatch
 from trainer.rollout.step_episodes import StepEpisodes
 from trainer.update.agreement import PROBE_METRIC, AgreementGuard, probe_gaps
@@ -129,6 +129,11 @@ class PolicyGradientLearner:
             return {}
         actor_step = step - self._settings.critic_only_steps
         batch = Batch.from_episodes(episodes.trained)
+        rollout = settings.policy.rollout
+        if rollout.replays:
+            rows = [row for episode in episodes.trained for row in episode.rows]
+            batch = batch.with_replay(rows, rollout.repetition_penalty)
+        replay_metrics = kept_set_metrics(batch)
         if self._algorithm.cut_off.mask:
             is_finished = torch.tensor([not episode.truncated for episode in episodes.trained])
             batch = replace(batch, loss_mask=batch.loss_mask & batch.per_token(is_finished))
@@ -154,12 +159,12 @@ class PolicyGradientLearner:
         if self._critic and settings.critic:
             objective = CriticObjective(settings.critic, settings.response_limit)
             with self._timed("update_critic"):
-                metrics |= critic_metrics(batch) | self._critic.update(batch, chosen, objective, step)
+                metrics |= critic_metrics(batch) | self._critic.update(batch.without_replay(), chosen, objective, step)
         if actor_step > 0:
             with self._timed("update_actor"):
                 check_agreement = partial(self._guard.check, step)
                 metrics |= self._update_actor(batch, chosen, actor_step, episodes.probe, check_agreement)
-        return metrics | rejection_metrics
+        return metrics | rejection_metrics | replay_metrics
 
     def _reject(self, batch: Batch, step: int) -> tuple[Batch, Metrics]:
         """The gap to the engine is measured first, since rejection removes the tokens that would show a broken one."""
@@ -175,23 +180,25 @@ class PolicyGradientLearner:
         """Adds the old log-probs, the reference log-probs and the critic's values, each only if this step needs it."""
         settings = self._settings
         in_reward = self._algorithm.use_kl_in_reward
-        needs_old = needs_old_logprobs(
-            settings.policy.actor.policy_loss.loss_mode, self._correction, self._algorithm, actor_updates
-        )
-        if self._algorithm.adv_estimator in TOKEN_BASELINES:
+        loss_mode = settings.policy.actor.policy_loss.loss_mode
+        if needs_old_logprobs(loss_mode, self._correction, self._algorithm, actor_updates, batch.replays):
+            with_squares = self._algorithm.adv_estimator in TOKEN_BASELINES
             with self._timed(SCORING_PHASES["actor"]):
-                logprobs, squares = self._workers.call(Models.score_with_squares, batch)
-            batch = batch.with_columns(old_logprobs=logprobs, squared_probabilities=squares)
+                outputs = self._workers.call(Models.score_as_old_policy, batch, with_squares)
+            columns = dict(zip(("old_logprobs", "old_whole_logprobs", "squared_probabilities"), outputs, strict=False))
+            if not in_reward:
+                del columns["old_whole_logprobs"]
+            batch = batch.with_columns(**columns)
         needs_reference = in_reward or (actor_updates > 0 and settings.uses_reference)
         passes: list[tuple[ModelName, str, bool]] = [
-            ("actor", "old_logprobs", needs_old),
             ("reference", "ref_logprobs", needs_reference),
             ("critic", "values", settings.critic is not None),
         ]
         for model, column, is_needed in passes:
-            if is_needed and column not in batch.columns:
+            if is_needed:
                 with self._timed(SCORING_PHASES[model]):
-                    batch = batch.with_columns(**{column: self._workers.call(Models.score, batch, model)})
+                    scores = self._workers.call(Models.score, batch.without_replay(), model)
+                batch = batch.with_columns(**{column: scores})
         return batch
 
     def _add_advantages(
@@ -202,7 +209,7 @@ class PolicyGradientLearner:
         penalties = None
         metrics = Metrics()
         if self._algorithm.use_kl_in_reward:
-            logprobs = columns.get("old_logprobs", columns["sampler_logprobs"])
+            logprobs = columns.get("old_whole_logprobs", columns["sampler_logprobs"])
             penalties, metrics = self._kl_penalty(batch, logprobs, step)
         greedy_scores = {episode.group: episode.grade.score for episode in episodes.greedy}
         greedy_rewards = None
@@ -255,6 +262,7 @@ class PolicyGradientLearner:
             importance_divisor=importance_divisor(batch, self._correction),
             ratio_moments=self._settings.streams,
             distillation=self._teachers.divergence if self._teachers else None,
+            replays=batch.replays,
         )
         lags = self._settings.lags
         gaps = probe_gaps(probe, self._workers.call(Models.score, probe, "actor")) if probe else {}

@@ -75,7 +75,7 @@ class Teachers:
         columns = {"merges_stops": batch.per_token(torch.tensor([bool(each.student_stop_ids) for each in chosen]))}
         for teacher in dict.fromkeys(each.role for each in chosen):
             is_taught = torch.tensor([each.role == teacher for each in chosen])
-            rows = batch.select_episodes(is_taught.nonzero()[:, 0].tolist())
+            rows = batch.without_replay().select_episodes(is_taught.nonzero()[:, 0].tolist())
             outputs = self.workers.call(Models.score_as_teacher, rows, teacher, with_top_k)
             for name, output in zip(_COLUMNS, outputs, strict=False):
                 if name not in columns:

@@ -6,6 +6,7 @@ The roles differ only in the head and the loss, which are passed in as functions
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batching.batch import Batch
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.batching.partition import split_evenly
 from rlcore.errors import UserError, first_line
 from rlcore.patching import replaced_attribute
@@ -113,12 +115,17 @@ class ShardedModel:
         self._reshard()
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
-    def score_with_squares(self, batch: Batch, token_budget: int) -> tuple[Tensor, ...]:
-        """Returns a policy's log-probs, and the sum of the squares of all probabilities: each [response tokens]."""
+    def score_as_old_policy(self, batch: Batch, token_budget: int, with_squares: bool) -> tuple[Tensor, ...]:
+        """Returns a policy's log-probs as sampled, and over the whole vocabulary: each [response tokens].
+
+        With `with_squares`, a third output is the sum of the squares of all probabilities as sampled.
+        """
         head = self._root.head
         assert isinstance(head, PolicyHead)
-        with replaced_attribute(self._root, "head", head.with_squares):
-            return self.outputs(batch, token_budget, count=2)
+        with replaced_attribute(self._root, "head", head.with_squares if with_squares else head):
+            whole, squares, *replayed = self.outputs(batch, token_budget, count=3)
+        logprobs = (replayed[0] if replayed else whole, whole)
+        return (*logprobs, squares) if with_squares else logprobs
 
     def forward_backward(self, batch: Batch, objective: Objective, size: UpdateSize, backward: bool) -> Metrics:
         """Computes the objective in micro-batches, and returns this rank's share of the metrics.
@@ -265,6 +272,8 @@ class ShardedModel:
         # A rank that has run out of rows still takes part in the collectives. Its gradient is zero.
         columns = {name: column.new_zeros(1, *column.shape[1:]) for name, column in micro_batch.columns.items()}
         stand_in = Batch.from_rows([[0, 0]], [[0]], [0]).with_columns(**columns)
+        if micro_batch.replays:  # the objective expects that output too
+            stand_in = replace(stand_in, kept_sets=KeptSets.unrecorded(1))
         return tuple(output[:0] for output in self._root(stand_in, self.device))
 
     def _reset_fsdp(self) -> None:

@@ -13,14 +13,15 @@ from transformers import PreTrainedModel
 from rlcore.batching.batch import EXTRA_LABELS, Batch, spans
 from rlcore.batching.packing import pack
 from rlcore.batching.partition import split_by_budget, split_padded
+from rlcore.batching.replay import ReplayMasks
 from rlcore.errors import UserError
 from workers.model.attention import route_attention
 from workers.model.head import run_body
 from workers.model.packed_attention import PackedAttention
 
 # Takes the output layer, its input [tokens, hidden] and the next tokens [tokens]. Returns outputs, each [tokens]
-# or [tokens, k]. The policy's head also takes further labels for each token, as [tokens, 1 + k].
-Head = Callable[[nn.Linear, Tensor, Tensor], tuple[Tensor, ...]]
+# or [tokens, k]. The policy's head also takes further labels for each token, as [tokens, 1 + k], and `ReplayMasks`.
+Head = Callable[..., tuple[Tensor, ...]]
 
 
 class TokenScorer(nn.Module):
@@ -52,14 +53,16 @@ class TokenScorer(nn.Module):
             _check_padding_is_exact(self.model, batch)
             token_ids, predictors, labels = _pad(batch)
         self.last_pass_tokens = token_ids.numel()
-        if EXTRA_LABELS in batch.columns:  # tokens with the same predictor and label may differ in these
+        if EXTRA_LABELS in batch.columns:
             labels = torch.cat([labels[:, None], batch.columns[EXTRA_LABELS].long()], dim=1)
+        replay = [ReplayMasks(batch, device)] if batch.replays else []
+        if EXTRA_LABELS in batch.columns or replay:  # tokens with the same predictor and label may differ in these
             pairs = (predictors, labels, torch.arange(len(labels)))
         else:
             pairs = _unique_pairs(predictors, labels)
         token_ids, predictors, labels, pair_of_token = (tensor.to(device) for tensor in (token_ids, *pairs))
         hidden, _ = run_body(self.model, token_ids, use_cache=False, **attention_arguments)
-        outputs = self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels)
+        outputs = self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels, *replay)
         return tuple(output.index_select(0, pair_of_token) for output in outputs)
 
 

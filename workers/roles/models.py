@@ -73,10 +73,10 @@ class Models:
             return model.score(batch, budget)
 
     @dispatch(split=by_tokens, join=_concatenate_each)
-    def score_with_squares(self, batch: Batch) -> tuple[Tensor, ...]:
-        """Returns the actor's log-probs, and the sum of its squared probabilities: each [response tokens]."""
+    def score_as_old_policy(self, batch: Batch, with_squares: bool) -> tuple[Tensor, ...]:
+        """Returns the outputs of the actor's `ShardedModel.score_as_old_policy`."""
         model, budget = self._begin_scoring(SCORING_PHASES["actor"])
-        return model.score_with_squares(batch, budget)
+        return model.score_as_old_policy(batch, budget, with_squares)
 
     @dispatch(split=by_tokens, join=_concatenate_each)
     def score_as_teacher(self, batch: Batch, role: str, with_top_k: bool) -> tuple[Tensor, ...]:

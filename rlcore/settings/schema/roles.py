@@ -23,7 +23,7 @@ from rlcore.settings.schema.kinds import (
     one_or_more,
     spelled,
 )
-from rlcore.types import SamplingParams
+from rlcore.types import MOST_KEPT_IDS, SamplingParams
 
 
 class WeightsSettings(Section):
@@ -229,6 +229,10 @@ class RolloutSettings(Section):
     """Sample from this many of the most likely tokens. Below 1: all."""
     repetition_penalty: Positive = 1.0
     """Penalises the tokens of the prompt and of the response so far. SGLang ignores the prompt's tokens."""
+    replay_sampling: bool = True
+    """Train on [the distribution that was sampled](algorithms.md#top-p-top-k-and-the-repetition-penalty), after
+    `top_p`, `top_k` and `repetition_penalty`. Off: on the model's unmodified one, as verl does.
+    """
     stop: Annotated[list[str], one_or_more, AfterValidator(_within_stop_limits)] = []
     """Strings that end a turn. The response keeps the token that completes one."""
     ignore_eos: bool = False
@@ -267,11 +271,22 @@ class RolloutSettings(Section):
         return {name: value for name, value in getattr(self.engine_kwargs, self.name, {}).items() if value is not None}
 
     @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+    @property
+    def replays(self) -> bool:
+        """Whether sampling changes the model's distribution, and the trainer makes the same change."""
+        return self.replay_sampling and (self.truncates or self.repetition_penalty != 1)
+
+    @property
     def exact_logprobs(self) -> bool:
-        """Whether the engine's log-probs are from before truncation and penalties, as the trainer's are."""
-        truncates = self.top_p < 1 or self.top_k > 0
+        """Whether the engine's log-probs are of the same distribution as the trainer's."""
+        if self.replay_sampling:
+            # Where a kept set is too large to record, vLLM's log-prob can be corrected for top-p alone.
+            return self.name != "vllm" or self.top_k <= MOST_KEPT_IDS
         penalises = self.repetition_penalty != 1
-        return {"native": True, "vllm": not (truncates or penalises), "sglang": not penalises}[self.name]
+        return {"native": True, "vllm": not (self.truncates or penalises), "sglang": not penalises}[self.name]
 
     def fit_sequence(self, tokens: int) -> int:
         """Caps `tokens`, the length of a prompt and its response, at `max_model_len`."""

@@ -43,3 +43,21 @@ def sample(model, prompt, sampling, seed):
         response.append(drawn if sampling.temperature else int(scores.argmax()))
         chosen_logprobs.append(float((logits[0] / temperature).log_softmax(0)[response[-1]]))
     return response, chosen_logprobs
+
+
+def sampled_distribution(model, prompt, response, sampling, penalised_from=0):
+    """Log-probs [tokens, vocabulary] after transformers' own processors. Over 1,024 kept tokens, all are kept."""
+    ids = torch.tensor([prompt + response])
+    rows = []
+    for place, logits in enumerate(model(ids, use_cache=False).logits[0, len(prompt) - 1 : -1], len(prompt)):
+        earlier = ids[0, penalised_from:place].unique()[None]  # the processor would repeat a repeated token's gradient
+        scores = logits[None].float()
+        if earlier.numel():
+            scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(earlier, scores)
+        whole = scores = scores / sampling.temperature
+        if sampling.top_k > 0:
+            scores = TopKLogitsWarper(sampling.top_k)(earlier, scores)
+        if sampling.top_p < 1:
+            scores = TopPLogitsWarper(sampling.top_p)(earlier, scores)
+        rows.append(scores if scores.isfinite().sum() <= 1024 else whole)
+    return torch.cat(rows).log_softmax(1)

@@ -11,6 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from tests.support.simulated_gpu.device import SimulatedGpu
 from workers.rollout.native.attention import kernels
+from workers.rollout.native.sampling import kernels as sampling_kernels
 
 _H100 = SimpleNamespace(major=9, minor=0, memory_clock_rate=2_619_000, memory_bus_width=5120)
 
@@ -24,6 +25,8 @@ def install(total, outside, workers):
     torch.compile = lambda function, **_: function
     for name in ("_store", "_attend", "_merge"):
         setattr(kernels, name, _Kernel(gpu, f"triton.{name}"))
+    for name in ("_tile_statistics", "_truncate", "_draw"):
+        setattr(sampling_kernels, name, _Kernel(gpu, f"triton.{name}"))
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=workers)
     new_group = dist.new_group
     dist.new_group = lambda *arguments, **options: new_group(*arguments, **options | {"backend": "fake"})

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -21,9 +22,10 @@ from rlcore.algorithms.distillation import Divergence, HeldOutKL
 from rlcore.algorithms.objective import ActorObjective, CriticObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.roofline import Rates
 from rlcore.settings.names import TOKEN_BASELINES
-from rlcore.types import Request, SamplingParams
+from rlcore.types import MOST_KEPT_IDS, Request, SamplingParams
 from tests.support.settings import settings_of
 from tests.support.simulated_gpu import runtime
 from tests.support.simulated_gpu.device import CUDA
@@ -150,7 +152,7 @@ def learn(worker, settings, thoroughly):
             for batch in fullest_batches(settings, plan.scoring_budgets[phase], micro_batches=1):
                 worker.models.score(_with_many_short_rows(batch) if name == "reward_model" else batch, name)
                 if name == "actor" and settings.algorithm.adv_estimator in TOKEN_BASELINES:
-                    worker.models.score_with_squares(batch)
+                    worker.models.score_as_old_policy(batch, with_squares=True)
     teachers = worker.device.roles.teachers
     for teacher in teachers if thoroughly else ():
         # A teacher's output layer is large, and only a second micro-batch runs its layers with that one gathered.
@@ -163,7 +165,14 @@ def learn(worker, settings, thoroughly):
         worker.trainer.forward(prepared(batch, held_out, divergence), held_out)
     objectives = {
         "critic": CriticObjective(settings.critic_like_actor, limit),
-        "actor": ActorObjective(actor, POLICY_LOSSES["vanilla"], limit, actor.kl_loss_coef, distillation=divergence),
+        "actor": ActorObjective(
+            actor,
+            POLICY_LOSSES["vanilla"],
+            limit,
+            actor.kl_loss_coef,
+            distillation=divergence,
+            replays=settings.actor_rollout_ref.rollout.replays,
+        ),
     }
     for role in sorted(plan.updates, reverse=True):
         # An optimizer that is offloaded comes back at a step, and so is there for the mini-batches after the first.
@@ -202,6 +211,9 @@ def prepared(batch, objective, divergence=None):
     if divergence and (divergence.settings.uses_top_k or isinstance(objective, HeldOutKL)):
         top = torch.ones(len(ones), divergence.settings.topk)
         batch = batch.with_columns(teacher_top_ids=top.int(), teacher_top_logprobs=top)
+    if isinstance(objective, ActorObjective) and objective.replays:  # the largest sets, and a penalty
+        sets = KeptSets(np.full(len(ones), MOST_KEPT_IDS, np.int16), np.zeros(len(ones) * MOST_KEPT_IDS, np.int32))
+        batch = replace(batch, kept_sets=sets, repetition_penalty=1.1)
     names = ("advantages", "sampler_logprobs", "old_logprobs", "ref_logprobs", "values", "returns")
     return objective.prepare(batch.with_columns(**dict.fromkeys(names, ones)), 0)
 

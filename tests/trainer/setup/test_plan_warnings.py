@@ -14,6 +14,7 @@ from trainer.plan.facts import gather_facts
 from workers.cluster.devices import Devices
 
 PARTIAL = "pipeline.partial_rollouts=true"
+NO_REPLAY = "rollout.replay_sampling=false"
 BYPASS = "algorithm.rollout_correction.bypass_mode=true"
 BATCH_REWARD = "custom_reward_function.path=r.py reward.reward_manager.name=batch"
 NO_SAVES = "trainer.save_freq=-1 trainer.autosave_minutes=0"
@@ -62,11 +63,21 @@ def real_run_warnings(tmp_path, model_path):
         ("model.path=HuggingFaceTB/SmolLM2-135M-Instruct actor.optim.lr=2e-5", {}),
         ("model.path=mine actor.optim.lr=1e-3", {"high_learning_rate": "100"}),
         ("model.lora_rank=8", {"low_lora_learning_rate": "actor.optim.lr"}),
-        ("rollout.top_p=0.95", {"off_policy_sampling": "top_p=0.95"}),
-        ("rollout.name=vllm rollout.top_p=0.8", {"processed_logprobs": "vllm top_p", "off_policy_sampling": ""}),
-        ("rollout.name=sglang rollout.top_p=0.8", {"off_policy_sampling": ""}),
+        ("rollout.top_p=0.95 rollout.top_k=50 rollout.repetition_penalty=1.1", {}),
+        ("rollout.name=vllm rollout.top_p=0.8 rollout.repetition_penalty=1.1", {}),
+        ("rollout.name=sglang rollout.top_p=0.8 rollout.top_k=50 rollout.repetition_penalty=1.1", {}),
+        ("rollout.name=sglang rollout.top_p=0.8", {"off_policy_sampling": "SGLang rollout.top_k=1024"}),
+        ("rollout.top_k=2000", {"off_policy_sampling": "top_k=2000"}),
+        ("rollout.name=vllm rollout.top_p=0.8 rollout.top_k=2000", {"processed_logprobs": "vllm top_k"}),
+        ("rollout.top_k=1000 data.max_response_length=4096", {"large_kept_sets": "top_k=1000 GiB"}),
+        (f"{NO_REPLAY} rollout.top_p=0.95", {"off_policy_sampling": "top_p=0.95"}),
         (
-            "rollout.name=sglang rollout.repetition_penalty=1.1",
+            f"{NO_REPLAY} rollout.name=vllm rollout.top_p=0.8",
+            {"processed_logprobs": "vllm top_p", "off_policy_sampling": ""},
+        ),
+        (f"{NO_REPLAY} rollout.name=sglang rollout.top_p=0.8", {"off_policy_sampling": ""}),
+        (
+            f"{NO_REPLAY} rollout.name=sglang rollout.repetition_penalty=1.1",
             {"processed_logprobs": "sglang repetition_penalty", "off_policy_sampling": "repetition_penalty=1.1"},
         ),
         ("algorithm.cut_off.mask=true", {"no_length_penalty": "reward.overlong_buffer.enable"}),

@@ -2,10 +2,15 @@
 
 import copy
 import math
+import random
 
 import pytest
 import torch
 
+from rlcore.batching.batch import Batch
+from rlcore.batching.kept_sets import KeptSets
+from rlcore.batching.replay import ReplayMasks
+from rlcore.types import TrainingRow
 from tests.support.tensors import LargestTensor
 from workers.model.head import LogitTransform
 from workers.model.policy_head import PolicyHead
@@ -99,3 +104,66 @@ def test_the_full_logits_are_neither_made_nor_kept(block_rows, monkeypatch):
     whole = torch.distributions.Categorical(logits=layer(hidden))
     (want,) = torch.autograd.grad((whole.log_prob(labels) + whole.entropy()).sum(), layer.weight)
     torch.testing.assert_close(got, want)
+
+
+def replayed_rows(truncates):
+    """Some sets are not recorded, some lack their sampled token, and the last row's penalty starts anew twice."""
+    rng, rows = random.Random(0), []
+    for length, starts in [(9, None), (1, None), (14, [4] * 5 + [0] * 2 + [11] * 7)]:
+        ids = rng.choices(range(0, 50, 4), k=4 + length)
+        sets = KeptSets.from_lists([rng.sample(range(50), rng.choice([0, 1, 7])) for _ in range(length)])
+        per_token = [True] * length, [0.0] * length, [0] * length
+        rows.append(TrainingRow(ids[:4], ids[4:], *per_token, sets if truncates else None, starts))
+    return rows
+
+
+def plain_replay(logits, rows, penalty):
+    """The log-probs [tokens, vocabulary] as sampled, a token at a time."""
+    results = []
+    for row in rows:
+        for place, token in enumerate(row.response_ids):
+            own = logits[len(results)]
+            earlier = (row.prompt_ids + row.response_ids[:place])[
+                row.penalty_starts[place] if row.penalty_starts else 0 :
+            ]
+            kept = (row.kept_sets and row.kept_sets.to_lists()[place]) or range(50)
+            factors = [1 if i not in earlier else penalty if own[i] < 0 else 1 / penalty for i in range(50)]
+            dropped = [0 if i in kept or i == token else -math.inf for i in range(50)]
+            results.append((own * own.new_tensor(factors) + own.new_tensor(dropped)).log_softmax(0))
+    return torch.stack(results)
+
+
+@pytest.mark.parametrize(
+    ("truncates", "penalty", "compiled", "device"),
+    [
+        (True, 1, False, "cpu"),
+        (False, 1.3, False, "cpu"),
+        (True, 0.8, False, "cpu"),
+        pytest.param(True, 1.3, True, "cpu", marks=pytest.mark.slow),
+        pytest.param(True, 1.3, True, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_replay_adds_the_logprobs_as_sampled(truncates, penalty, compiled, device, monkeypatch):
+    monkeypatch.setattr("workers.model.policy_head.CPU_BLOCK_LOGITS", 4 * 50)
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    rows = replayed_rows(truncates)
+    batch = Batch.from_training_rows([[row] for row in rows[::-1]], range(3)).with_replay(rows[::-1], penalty)
+    batch = batch.select([2, 1, 0])
+    labels, replay = batch.response_ids.to(device), ReplayMasks(batch, torch.device(device))
+    layer, hidden = torch.nn.Linear(8, 50).to(device), (4 * torch.randn(24, 8)).to(device).requires_grad_()
+    head = PolicyHead(LogitTransform(2, 5.0), 0.7, chunk_logits=20 * 50, compiled=compiled)
+
+    sampled = plain_replay(5 * torch.tanh(2 * layer(hidden).double() / 5) / 0.7, rows, penalty)
+    want = (*plain_head(layer, hidden, labels, 2, 5.0, 0.7), sampled[range(24), labels].float())
+    weights = torch.randn(3, 24).to(device)
+    for terms in ([2], [0, 1, 2], [0]):
+        got = head(layer, hidden, labels, replay)
+        torch.testing.assert_close(got, want, atol=2e-5, rtol=1e-5)
+        losses = [sum(outputs[term] @ weights[term] for term in terms) for outputs in (got, want)]
+        gradients = [torch.autograd.grad(loss, [hidden, *layer.parameters()], retain_graph=True) for loss in losses]
+        torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+    squares = sampled.exp().square().sum(1).float()
+    torch.testing.assert_close(
+        head.with_squares(layer, hidden, labels, replay), (want[0], squares, want[2]), atol=2e-5, rtol=1e-5
+    )

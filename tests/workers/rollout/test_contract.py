@@ -41,7 +41,7 @@ def started(request, cluster, tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("policy"), policy(9))
     byte_tokenizer().save_pretrained(folder)
     GenerationConfig(do_sample=True, top_k=1, repetition_penalty=1.5, max_new_tokens=2).save_pretrained(folder)
-    with running(*request.param, folder) as engine:
+    with running(*request.param, folder, "rollout.top_p=0.9") as engine:  # so that vLLM starts ready to record
         engine.name = request.param[0]
         yield engine
 
@@ -134,6 +134,84 @@ def test_truncation_and_the_penalty_act(engine):
         engine, [Request(i, [5], SamplingParams(60, 0, repetition_penalty=1 + i), 0) for i in (0, 1)]
     )
     assert len(set(penalised.token_ids)) > len(set(free.token_ids))
+
+
+def assert_replayable(engine, model, request, completion):
+    """The log-probs are those of the distribution that was sampled, as far as the engine reports it."""
+    sampling, tokens = request.sampling, completion.token_ids
+    starts = completion.penalty_starts or [0] * len(tokens)
+    assert bool(completion.penalty_starts) == (engine.name == "sglang" and sampling.repetition_penalty != 1)
+    if engine.name == "sglang" and sampling.top_k < 1:
+        sampling = replace(sampling, top_p=1.0)
+    with torch.no_grad():
+        by_start = {s: plain.sampled_distribution(model, request.prompt_ids, tokens, sampling, s) for s in set(starts)}
+    want = torch.stack([by_start[start][place] for place, start in enumerate(starts)])
+    assert completion.logprobs == pytest.approx(
+        want[range(len(tokens)), tokens].tolist(), abs=max(ROUNDING, 1e-3 * (want.shape[1] > 1024))
+    )
+    if request.sampling.truncates:
+        kept = [[] if row.isfinite().all() else row.isfinite().nonzero()[:, 0].tolist() for row in want]
+        assert completion.kept_sets.to_lists() == kept
+    else:
+        assert completion.kept_sets is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_p": 0.8},
+        {"top_k": 5},
+        {"repetition_penalty": 1.1},
+        {"top_k": 5, "repetition_penalty": 1.5, "temperature": 0.7},
+    ],
+    ids=str,
+)
+def test_a_replay_has_the_kept_sets_and_the_logprobs_that_were_sampled_from(engine, options):
+    requests = requests_of(SamplingParams(12, replay=True, **options), count=2)
+    unrecorded = [Request(2, prompt(9), SamplingParams(12), 0), Request(3, prompt(9), SamplingParams(12, 0), 0)]
+    completions = answers(engine, requests + unrecorded)
+    for request, completion in zip(requests, completions, strict=False):
+        assert_replayable(engine, policy(0), request, completion)
+    assert_scored_by(policy(0), unrecorded, completions[2:])
+
+
+def test_a_replay_spans_a_sleep_and_ends_with_a_stop_string(engine):
+    sampling = SamplingParams(120, top_k=5, repetition_penalty=1.3, replay=True)
+
+    async def interrupted():
+        tasks = await under_way(engine, requests)
+        await engine.sleep()
+        await engine.load_weights(weights_of(policy(0)), 0)
+        await engine.wake()
+        return await asyncio.gather(*tasks)
+
+    requests = requests_of(sampling, count=1)
+    completions = asyncio.run(interrupted())
+    requests.append(Request(1, prompt(9), replace(sampling, stop=(".",)), 0))
+    completions += answers(engine, requests[1:])
+    assert completions[1].finish_reason == "stop"
+    for request, completion in zip(requests, completions, strict=True):
+        assert_replayable(engine, policy(0), request, completion)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(("native", 1), id="native"), on("vllm", slow=True)])
+def test_a_kept_set_of_over_1024_ids_is_not_recorded(kind, cluster, tmp_path):
+    model = make_model("qwen2", 0, **SIZES | {"vocab_size": 2048})
+    # The same top-p keeps a few tokens at the low temperature, and most of them at the high one.
+    requests = [Request(i, prompt(9), SamplingParams(6, t, top_p=0.9, replay=True), i) for i, t in enumerate([0.2, 20])]
+
+    async def start():
+        await engine.load_weights(weights_of(model), 0)
+        await engine.wake()
+        await engine.resume()
+
+    with running(*kind, save_model(tmp_path, model), "rollout.top_p=0.9") as engine:
+        engine.name = kind[0]
+        asyncio.run(start())
+        sharp, flat = answers(engine, requests)
+    assert sharp.kept_sets.sizes.all() and not flat.kept_sets.sizes.any()
+    for request, completion in zip(requests, (sharp, flat), strict=True):
+        assert_replayable(engine, model, request, completion)
 
 
 def test_a_response_ends_at_the_requests_stop_tokens_and_no_other(engine):

@@ -96,11 +96,8 @@ def _native_working_memory(
     prefill = settings.max_num_batched_tokens * each.forward_temporaries + each.attention_scores
     prefill += longest_sequence * 2 * FLOAT32 * shape.kv_width
 
-    # Logits, their scaled copy, log-probs, probabilities and a padded copy. Top-k and top-p also sort them.
-    copies = 5 + (settings.repetition_penalty != 1)
-    if any(draw.top_p < 1 or draw.top_k > 0 for draw in (settings, settings.val_kwargs)):
-        copies += 7
-    sampling = min(rows, ROWS_SAMPLED_AT_ONCE) * shape.vocabulary * FLOAT32 * copies
+    # The output layer's result and the logits, with the temporaries of a soft cap or the sampler's list of candidates.
+    sampling = min(rows, ROWS_SAMPLED_AT_ONCE) * shape.vocabulary * (width + 4 * FLOAT32)
     if settings.enforce_eager:
         return 0, max(prefill, decode + sampling)
     return decode, max(prefill, decode, sampling)

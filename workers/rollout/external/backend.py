@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.errors import UserError, suggest
 from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
@@ -50,6 +51,8 @@ class PartialOutput:
     logprobs: list[float]
     weight_versions: list[int]
     cached_tokens: int  # of the prompt, which were not prefilled
+    kept_sets: KeptSets | None = None  # these two are as in `Completion`
+    penalty_starts: list[int] | None = None
 
 
 class Backend(Protocol):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
+from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import Completion, FinishReason, Request
 from workers.rollout.external.backend import Backend
 from workers.rollout.stop_strings import StopMatcher, StopMatchers
@@ -46,6 +47,8 @@ class ResumableRequests:
         tokens: list[int] = []
         logprobs: list[float] = []
         versions: list[int] = []
+        kept_sets: list[KeptSets] = []
+        penalty_starts: list[int] = []
         cached_tokens = 0
         try:
             while not (reason := _finish_reason(request, tokens, matcher, state.aborted)):
@@ -70,12 +73,23 @@ class ResumableRequests:
                 tokens += attempt.token_ids
                 logprobs += attempt.logprobs
                 versions += attempt.weight_versions
+                penalty_starts += attempt.penalty_starts or []
+                kept_sets.append(attempt.kept_sets or KeptSets.unrecorded(len(attempt.token_ids)))
                 if matcher and matcher.read(tokens[matcher.length :]):
                     del tokens[matcher.length :], logprobs[matcher.length :], versions[matcher.length :]
         finally:
             state.attempt = None
             del self._requests[request.id]
-        return Completion(request.id, tokens, logprobs, versions, reason, cached_tokens)
+        return Completion(
+            request_id=request.id,
+            token_ids=tokens,
+            logprobs=logprobs,
+            weight_versions=versions,
+            finish_reason=reason,
+            cached_tokens=cached_tokens,
+            kept_sets=KeptSets.join(kept_sets).head(len(tokens)) if request.sampling.records_kept_sets else None,
+            penalty_starts=penalty_starts[: len(tokens)] or None,
+        )
 
     async def abort(self, request_id: int) -> None:
         if state := self._requests.get(request_id):

@@ -16,7 +16,8 @@ from sglang.srt.managers import io_struct as io
 from sglang.srt.server_args import ServerArgs
 from torch import Tensor, nn
 
-from rlcore.types import SamplingParams
+from rlcore.batching.kept_sets import KeptSets
+from rlcore.types import MOST_KEPT_IDS, SamplingParams
 from workers.memory.device import GIB
 from workers.rollout.external.backend import EngineLaunch, OnTokens, PartialOutput
 from workers.rollout.external.ipc_buckets import nameless_file
@@ -117,10 +118,13 @@ class SglangBackend:
             "ignore_eos": not sampling.stop_ids,  # it would switch stop_token_ids off too
             "sampling_seed": seed,
         }
+        # SGLang returns kept sets only under a top-k, and copies that many ids from the GPU for every token.
+        records = sampling.records_kept_sets and 0 < sampling.top_k <= MOST_KEPT_IDS
         request = io.GenerateReqInput(
             input_ids=prompt_ids,
             sampling_params=parameters,
             return_logprob=True,
+            return_sampling_mask=records,
             rid=name,
             cache_salt=salt,
             stream=on_tokens is not None,
@@ -135,9 +139,18 @@ class SglangBackend:
         scored = metadata.get("output_token_logprobs", [])
         spans = metadata.get("weight_versions", [])
         versions = [int(span["version"]) for span in spans for _ in range(span["start"], span["end"])]
+        logprobs = [logprob for logprob, _, _ in scored]  # after the penalty, and over the whole vocabulary
+        kept_sets = None
+        if records and scored:
+            kept_sets = KeptSets.from_lists(metadata["output_token_sampling_mask"])
+            choices = zip(kept_sets.sizes, metadata["output_token_sampling_logprobs"], logprobs, strict=True)
+            logprobs = [truncated if size else whole for size, truncated, whole in choices]
+        penalises = sampling.replay and sampling.repetition_penalty != 1
         return PartialOutput(
             token_ids=[token for _, token, _ in scored],
-            logprobs=[logprob for logprob, _, _ in scored],
+            logprobs=logprobs,
+            kept_sets=kept_sets,
+            penalty_starts=[len(prompt_ids)] * len(scored) if penalises else None,  # it leaves the prompt out
             weight_versions=versions,
             cached_tokens=metadata.get("cached_tokens", 0),
         )

@@ -1,6 +1,7 @@
 """vLLM, through its `AsyncLLM`. Only the engine's own processes import this."""
 
 import dataclasses
+import math
 from typing import Any
 
 from vllm import SamplingParams as VllmSamplingParams
@@ -10,7 +11,8 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rlcore.types import SamplingParams
+from rlcore.batching.kept_sets import KeptSets
+from rlcore.types import MOST_KEPT_IDS, SamplingParams
 from workers.rollout.external.backend import EngineLaunch, OnTokens, PartialOutput
 from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
 
@@ -25,6 +27,7 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
         "language_model_only": True,
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # the others leave the temperature out
+        "return_sampling_mask": settings.replays and settings.truncates,
         "dtype": launch.dtype,
         "hf_overrides": {"head_dtype": "float32"} if launch.model.fp32_output_layer else {},
         "max_model_len": launch.longest_sequence,
@@ -57,6 +60,9 @@ class VllmBackend:
 
     def __init__(self, launch: EngineLaunch) -> None:
         self._llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**engine_arguments(launch)))
+        # To bound the masks, vLLM's front end refuses any request that is greedy or has no top-k. The workers have
+        # their own copy of this option, and `_bound_kept_sets` bounds the masks there.
+        self._llm.model_config.return_sampling_mask = False
 
     async def generate(
         self,
@@ -89,7 +95,14 @@ class VllmBackend:
         logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)]
         spans = output.weight_versions or []
         versions = [int(span.version) for span in spans for _ in range(span.start, span.end)]
-        return PartialOutput(tokens, logprobs, versions, cached_tokens=result.num_cached_tokens or 0)
+        kept_sets = None
+        if sampling.records_kept_sets and tokens:
+            kept_sets = KeptSets.from_lists(output.sampling_mask.token_ids)
+            # Where a set is too large to record, the log-prob must be over the whole vocabulary. The set holds top_p
+            # of the probability plus part of its least likely token's, which is under a thousandth.
+            shift = math.log(sampling.top_p)
+            logprobs = [value if size else value + shift for value, size in zip(logprobs, kept_sets.sizes, strict=True)]
+        return PartialOutput(tokens, logprobs, versions, result.num_cached_tokens or 0, kept_sets)
 
     async def abort(self, names: list[str]) -> None:
         await self._llm.abort(names)
@@ -135,6 +148,8 @@ class WeightReceiver:
 
     def rlcore_begin_sync(self: Any) -> str | None:
         model = self.model_runner.get_model()
+        if self.model_config.return_sampling_mask:  # every engine has a sync before its first request
+            _bound_kept_sets(self.model_runner.sampler)
         with set_current_vllm_config(self.vllm_config):
             return error_of(lambda: mark_parameters(model)) or error_of(lambda: start_reload(model))
 
@@ -151,3 +166,23 @@ class WeightReceiver:
 
         with set_current_vllm_config(self.vllm_config):
             return error_of(finish)
+
+
+def _bound_kept_sets(sampler: Any) -> None:
+    """Makes vLLM's sampler report an empty set in place of one of over `MOST_KEPT_IDS` ids. Repeating it does nothing.
+
+    Otherwise each token of a greedy or untruncated request would come with the ids of the whole vocabulary.
+    """
+    sampler_class = type(sampler)
+    if hasattr(sampler_class.__call__, "bounds_kept_sets"):
+        return
+    sample = sampler_class.__call__
+
+    def sample_and_bound(*arguments: Any, **keywords: Any) -> Any:
+        output = sample(*arguments, **keywords)
+        counts = output.sampling_mask_tensors.counts
+        counts.masked_fill_(counts > MOST_KEPT_IDS, 0)
+        return output
+
+    sample_and_bound.bounds_kept_sets = True  # type: ignore[attr-defined]
+    sampler_class.__call__ = sample_and_bound

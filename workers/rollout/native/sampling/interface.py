@@ -34,6 +34,8 @@ Sampler = Callable[[Tensor, SamplerInputs], Sampled]
 
 
 def sampler_for(device: torch.device) -> Sampler:
-    from workers.rollout.native.sampling import plain
-
-    return plain.sample
+    if device.type == "cuda":
+        from workers.rollout.native.sampling.kernels import sample  # only CUDA builds of torch have Triton
+    else:
+        from workers.rollout.native.sampling.plain import sample
+    return sample

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rlcore.batching.kept_sets import MOST_KEPT_IDS
+from rlcore.types import MOST_KEPT_IDS
 from workers.rollout.native.sampling.interface import Sampled, SamplerInputs
 
 _BLOCK = 128
