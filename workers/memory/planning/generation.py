@@ -96,8 +96,9 @@ def _native_working_memory(
     prefill = settings.max_num_batched_tokens * each.forward_temporaries + each.attention_scores
     prefill += longest_sequence * 2 * FLOAT32 * shape.kv_width
 
-    # The output layer's result and the logits, with the temporaries of a soft cap or the sampler's list of candidates.
-    sampling = min(rows, ROWS_SAMPLED_AT_ONCE) * shape.vocabulary * (width + 4 * FLOAT32)
+    # The output layer's result, the logits and the sampler's list of candidates. A scale or a soft cap makes copies.
+    copies = 4 if shape.transforms_logits else 2
+    sampling = min(rows, ROWS_SAMPLED_AT_ONCE) * shape.vocabulary * (width + copies * FLOAT32)
     if settings.enforce_eager:
         return 0, max(prefill, decode + sampling)
     return decode, max(prefill, decode, sampling)
