@@ -40,6 +40,8 @@ class Progress(_Record):
     epoch: int = 0
     place: int = 0  # the next prompt's position in that epoch
     pending: list[tuple[int, int]] = []  # (epoch, place) of earlier prompts that were started but not trained on
+    length_quantiles: list[int] = []  # this and the next are the state of a `LengthHistory`
+    relative_lengths: str = ""
     kl_coefficient: float | None = None  # if a controller adapts it
     rollbacks: int = 0  # each one has lowered the actor's learning rate
     unvalidated: dict[str, int | float] | None = {}  # the step's metrics, until it has been validated and logged

@@ -55,6 +55,8 @@ class SamplingParams:
     stop: tuple[str, ...] = ()  # the token that completes one of these strings is the last
     for_training: bool = False  # the native engine then reuses no prefix that a validation has cached
     replay: bool = False  # the trainer will apply the same truncation and penalty. See `Completion`
+    # Equally likely lengths of the response, if any are known. The native engine plans by them. They change no sample.
+    expected_lengths: tuple[int, ...] = ()
 
     @property
     def truncates(self) -> bool:

@@ -143,6 +143,7 @@ def _switched_off(settings: Settings) -> Iterator[tuple[str, str]]:
             (name != roles.rollout.name, f"{ROLLOUT}.engine_kwargs.", name, f"the engine is {roles.rollout.name}")
             for name in TESTED_VERSIONS
         ),
+        (roles.rollout.name != "native", f"{ROLLOUT}.", "speculative_drafts", f"the engine is {roles.rollout.name}"),
         (
             not multi_turn.has_tools and not agent.agent_loop_config_path,
             f"{ROLLOUT}.multi_turn.",

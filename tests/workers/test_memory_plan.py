@@ -74,7 +74,7 @@ def test_adapters_are_counted_and_a_mixture_counts_the_experts_that_a_token_uses
     [
         ("qwen3-1.7b", 1, 80, [REFERENCE], set(), True),
         ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.63"], {"reference weights"}, True),
-        ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.75"], {"actor optimizer"}, True),
+        ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.74"], {"actor optimizer"}, True),
         ("qwen3-1.7b", 1, 80, [REFERENCE, "rollout.gpu_memory_utilization=0.99"], set(), True),
         ("qwen2.5-7b", 8, 80, [], set(), False),
         ("qwen2.5-7b", 1, 80, [], {"actor optimizer"}, False),

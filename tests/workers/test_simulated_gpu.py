@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from benchmarks.counts.simulated import count_launches
 from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
@@ -248,6 +249,12 @@ def generate_beside_an_intruder(case):
 
 def test_generation_goes_on_when_another_program_takes_its_memory(simulate, case_of):
     assert simulate(generate_beside_an_intruder, case_of("qwen2.5-1.5b", 1, 12, layers=1)) > 0
+
+
+def test_the_host_never_waits_for_the_gpu_to_run_out_of_work(simulate, tmp_path):
+    launches = simulate(count_launches, save_zeros(tmp_path, "qwen2.5-0.5b", num_hidden_layers=2))
+    assert 1 < launches.steps_with_prefill < launches.steps
+    assert (launches.synchronisations, launches.copy_kernels) == (0, 1)
 
 
 def budgets_over_updates(case):

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from rlcore.algorithms.selection import RewardShaping
 from rlcore.checkpoint import Checkpoint, Progress
+from rlcore.pipeline.length_history import LengthHistory
 from rlcore.settings.names import GROUP_ESTIMATORS
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
@@ -93,7 +94,7 @@ class ReinforcementLearning:
                 engines=engines,
                 collector=collector,
                 tasks=TaskSource(inputs.training, settings.data.train_batch_size, settings.data_seed, start),
-                spec=training_spec(settings, inputs.stop_ids, inputs.agents.roll_out),
+                spec=training_spec(settings, inputs.stop_ids, inputs.agents.roll_out, LengthHistory(start)),
                 group_filter=GroupFilter.of(settings),
                 shaping=RewardShaping.of(settings),
                 settings=BufferSettings.of(settings),

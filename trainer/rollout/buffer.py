@@ -126,14 +126,16 @@ class RolloutBuffer:
         if redraw.attempts > 1:
             metrics["training/redraws"] = self._attempt
 
+        if self._spec.lengths:
+            self._spec.lengths.record(episodes)
         self._attempt = 0
         self._steps_done += 1
         self._engines.sleep()
         return StepEpisodes.of(episodes, self._shaping, metrics, probe, self._settings.needs_rewards)
 
     def place(self) -> dict[str, Any]:
-        """The place in the data as of the last `take`, as fields of `Progress`."""
-        return self._place
+        """The place in the data and the responses' lengths as of the last `take`, as fields of `Progress`."""
+        return self._place | (self._spec.lengths.state() if self._spec.lengths else {})
 
     def _report_out_of_memory(self, errors: int) -> Metrics:
         """Warns if an engine has run out of memory since the last report. `errors` counts from the engines' start."""

@@ -120,7 +120,7 @@ class Collector:
         running = {
             position: [
                 asyncio.create_task(self._roll_out(task, position, number, sampling, spec))
-                for number, sampling in enumerate(spec.sampling_of_episodes())
+                for number, sampling in enumerate(spec.sampling_of_episodes(task))
             ]
             for position, task in tasks.items()
         }

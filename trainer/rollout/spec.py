@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 
 from rlcore.algorithms.advantages import ESTIMATORS
+from rlcore.pipeline.length_history import LengthHistory
 from rlcore.settings.schema import Settings
-from rlcore.types import SamplingParams
+from rlcore.types import SamplingParams, Task
 from trainer.rollout.client import RolloutFunction
 
 
@@ -15,16 +16,23 @@ class RolloutSpec:
     samples: int  # episodes for each task
     purpose: str = "sample"  # each purpose has seeds of its own
     greedy: bool = False  # each task gets one more episode, which is greedy
+    lengths: LengthHistory | None = None  # tells the engines how long the responses are likely to be
 
-    def sampling_of_episodes(self) -> list[SamplingParams]:
-        """The sampling parameters of each episode of a group. Any greedy one is last."""
-        sampled = [self.sampling] * self.samples
+    def sampling_of_episodes(self, task: Task) -> list[SamplingParams]:
+        """The sampling parameters of each episode of the task's group. Any greedy one is last."""
+        sampling = replace(self.sampling, expected_lengths=self.lengths.expected(task) if self.lengths else ())
+        sampled = [sampling] * self.samples
         if not self.greedy:
             return sampled
-        return [*sampled, replace(self.sampling, temperature=0, top_p=1.0, top_k=-1, replay=False)]
+        return [*sampled, replace(sampling, temperature=0, top_p=1.0, top_k=-1, replay=False)]
 
 
-def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function: RolloutFunction) -> RolloutSpec:
+def training_spec(
+    settings: Settings,
+    stop_ids: frozenset[int],
+    rollout_function: RolloutFunction,
+    lengths: LengthHistory | None = None,
+) -> RolloutSpec:
     rollout = settings.actor_rollout_ref.rollout
     sampling = SamplingParams(
         max_tokens=settings.data.max_response_length,
@@ -38,7 +46,7 @@ def training_spec(settings: Settings, stop_ids: frozenset[int], rollout_function
         stop=tuple(rollout.stop),
     )
     has_greedy_baseline = settings.uses_advantages and ESTIMATORS[settings.algorithm.adv_estimator].greedy
-    return RolloutSpec(rollout_function, sampling, rollout.n, greedy=has_greedy_baseline)
+    return RolloutSpec(rollout_function, sampling, rollout.n, greedy=has_greedy_baseline, lengths=lengths)
 
 
 def validation_spec(settings: Settings, stop_ids: frozenset[int], rollout_function: RolloutFunction) -> RolloutSpec:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.batching.packing import Segments
+from workers.memory.transfers import upload
 from workers.model.attention import AttentionCall, ScoreRule
 from workers.model.flash import FlashRow, flash_applies
 from workers.model.plain_attention import StackedSegments
@@ -115,9 +116,9 @@ class _Part:
         self.query_count = sum(segments.query_lengths)
         self._segments = segments
         self._device = device
-        self._keys = None if segments.keys is None else segments.keys.to(device)
+        self._keys = None if segments.keys is None else upload(segments.keys, device)
         query_offsets, key_offsets = (
-            torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+            upload(torch.tensor([0, *accumulate(lengths)], dtype=torch.int32), device)
             for lengths in (segments.query_lengths, segments.key_lengths)
         )
         self.flash = FlashRow(query_offsets, key_offsets, max(segments.query_lengths), max(segments.key_lengths))

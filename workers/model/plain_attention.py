@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlcore.batching.packing import Segments
+from workers.memory.transfers import upload
 from workers.model.attention import AttentionCall, ScoreRule
 
 QUERY_BLOCK = 512  # A segment with more keys than this attends in blocks of this many queries.
@@ -98,7 +99,7 @@ class StackedSegments:
             query_offsets = _padded_offsets(query_lengths[members])
             key_offsets = _padded_offsets(key_lengths[members])
             positions = prefix_lengths[members, None] + query_offsets
-            self._stacks.append(_Stack(positions.to(device), key_count=key_offsets.shape[1]))
+            self._stacks.append(_Stack(upload(positions, device), key_count=key_offsets.shape[1]))
             query_parts.append((query_starts[members, None] + query_offsets).flatten())
             key_parts.append((key_starts[members, None] + key_offsets).flatten())
 
@@ -106,11 +107,11 @@ class StackedSegments:
         key_indices = torch.cat(key_parts)
         if segments.keys is not None:
             key_indices = segments.keys[key_indices]
-        self.query_indices = query_indices.to(device)
-        self.key_indices = key_indices.to(device)
+        self.query_indices = upload(query_indices, device)
+        self.key_indices = upload(key_indices, device)
         # The first occurrence of a token is the real one. Any later ones are padding.
         _, first_occurrences = np.unique(query_indices.numpy(), return_index=True)
-        self._output_indices = torch.from_numpy(first_occurrences).to(device)
+        self._output_indices = upload(first_occurrences, device)
 
     def __call__(self, call: AttentionCall) -> Tensor:
         """Returns the packed row's attention: [tokens, heads, value dim].

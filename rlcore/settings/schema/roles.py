@@ -247,6 +247,10 @@ class RolloutSettings(Section):
     """Tokens in one prefill pass. A longer prompt is prefilled in chunks."""
     enforce_eager: bool = False
     """On CUDA, decode with no compilation and no CUDA graphs."""
+    speculative_drafts: bool | None = None
+    """When few responses are left, the native engine [drafts](engines.md#speculative-drafts) tokens from the group's
+    other responses. The samples are the same, up to rounding. Unset: on a GPU, for as long as it pays.
+    """
     tensor_model_parallel_size: Count = 1
     """Devices per engine. It must divide the number of workers. The native engine always uses one."""
     free_cache_engine: bool = True

@@ -37,6 +37,7 @@ class SimulatedGpu(TorchDispatchMode):
         self.pinned = 0  # host bytes, rounded up as torch's allocator does
         self.out_of_memory_errors = 0
         self.operations = Counter()
+        self.synchronisations = 0  # the times that the host has waited for all the work that it had queued
         self.forbids_syncs = False
         self.captured_reads = None  # while a CUDA graph is captured: the allocations that it uses
         self._fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
@@ -66,6 +67,17 @@ class SimulatedGpu(TorchDispatchMode):
             self._sizes[key] = size
             self._allocations += 1
             self._addresses[key] = self._allocations
+
+    def pin(self, tensor):
+        """A copy that can be uploaded with no wait. torch reuses such small blocks, so `pinned` leaves them out."""
+        copy = tensor.clone()
+        copy.is_staged = True
+        return copy
+
+    def synchronise(self):
+        self.synchronisations += 1
+        if self.forbids_syncs:
+            raise RuntimeError("called a synchronizing CUDA operation")
 
     def tracks(self, storage):
         return storage._cdata in self._sizes
@@ -116,14 +128,19 @@ class SimulatedGpu(TorchDispatchMode):
         if func.overloadpacket.__name__ in _RETURN_THEIR_INPUT:
             return args[0]
         if func is aten._local_scalar_dense.default:
+            self.synchronise()
             return self._read(args[0]).item()
         if func is aten._to_copy.default and target == "cpu":
+            if not kwargs.get("non_blocking"):
+                self.synchronise()
             return self._read(args[0]).to(kwargs.get("dtype") or args[0].dtype)
+        if func is aten.copy_.default and args[0].is_cuda != args[1].is_cuda and not any(args[2:]):
+            self.synchronise()
         if func is aten.copy_.default and not args[0].is_cuda:
             return args[0]
         is_upload = func is aten._to_copy.default and not args[0].is_cuda
-        if is_upload:
-            self._synchronise()
+        if is_upload and not (kwargs.get("non_blocking") and hasattr(args[0], "is_staged")):
+            self.synchronise()
         detaches_freed = func is aten.detach.default and not args[0].untyped_storage().nbytes()
         with self._fake_mode:
             result = func(*args, **kwargs)
@@ -147,15 +164,10 @@ class SimulatedGpu(TorchDispatchMode):
 
     def _read(self, tensor):
         """Ones, unless the tensor is a small one from the host."""
-        self._synchronise()
         known = self._values.get(tensor.untyped_storage()._cdata)
         if known is not None and known.shape == tensor.shape:
             return known
         return torch.ones((), dtype=tensor.dtype).expand(tensor.shape)
-
-    def _synchronise(self):
-        if self.forbids_syncs:
-            raise RuntimeError("called a synchronizing CUDA operation")
 
     def _forget(self, key):
         self.allocated -= self._sizes.pop(key)

@@ -23,7 +23,7 @@ def install(total, outside, workers):
     _track_storages(gpu)
     torch.nn.functional.scaled_dot_product_attention = _fused_attention
     torch.compile = lambda function, **_: function
-    for name in ("_store", "_attend", "_merge"):
+    for name in ("_store", "_attend", "_merge", "_copy"):
         setattr(kernels, name, _Kernel(gpu, f"triton.{name}"))
     for name in ("_tile_statistics", "_truncate", "_draw"):
         setattr(sampling_kernels, name, _Kernel(gpu, f"triton.{name}"))
@@ -54,6 +54,20 @@ class _Idle:
 
     def __getattr__(self, _):
         return _Idle
+
+
+class _Event(_Idle):
+    """Waiting for it leaves the GPU idle, unless a graph has been launched since it was recorded."""
+
+    gpu = None
+    _replays = 0
+
+    def record(self, *_):
+        self._replays = self.gpu.operations["graph replay"]
+
+    def synchronize(self):
+        if self.gpu.operations["graph replay"] == self._replays:
+            self.gpu.synchronise()
 
 
 class _Kernel:
@@ -101,13 +115,17 @@ def _replace_cuda(gpu):
     def set_sync_debug_mode(mode):
         gpu.forbids_syncs = mode == "error"
 
+    _Event.gpu = gpu
+    torch.Tensor.pin_memory = lambda tensor: gpu.pin(tensor)
     torch._C._set_only_lift_cpu_tensors(True)  # torch.tensor(list, device="cuda") is then a copy that the GPU sees
     replacements = {
-        **dict.fromkeys(["Stream", "Event", "current_stream", "set_device", "synchronize"], _Idle),
+        **dict.fromkeys(["Stream", "current_stream", "set_device"], _Idle),
         **dict.fromkeys(["_lazy_init", "empty_cache", "ipc_collect", "manual_seed_all"], _Idle),
         **dict.fromkeys(["stream", "device"], lambda _: nullcontext()),
         **dict.fromkeys(["memory_allocated", "memory_reserved"], lambda *_: gpu.allocated),
         **dict.fromkeys(["is_initialized", "is_bf16_supported"], lambda **_: True),
+        "Event": _Event,
+        "synchronize": lambda *_: gpu.synchronise(),
         "current_device": lambda: 0,
         "device_count": lambda: 1,
         "get_device_capability": lambda *_: (9, 0),

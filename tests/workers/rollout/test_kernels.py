@@ -7,11 +7,15 @@ import sys
 import pytest
 import torch
 
+from rlcore.types import Request, SamplingParams
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, ScoreRule
 from workers.rollout.native.attention import paged_attention as reference
-from workers.rollout.native.cache import LayerCache
-from workers.rollout.native.graphs import pad_inputs, padded_rows
+from workers.rollout.native.cache import LayerCache, copy_slots
+from workers.rollout.native.decoding.graphs import pad_tokens, padded_rows
+from workers.rollout.native.decoding.state import DeviceState, PassKind, pack_tokens
+from workers.rollout.native.scheduling.running import RunningBatch
+from workers.rollout.native.scheduling.sequence import Sequence
 
 triton = pytest.importorskip("triton")
 from workers.rollout.native.attention import kernels  # noqa: E402
@@ -23,6 +27,7 @@ CASES = {
     "window": {"window": 70},
     "soft cap and sinks": {"softcap": 1.5, "sinks": True, "window": 3},
 }
+KERNELS = ("_store", "_attend", "_merge", "_copy")
 INTERPRETED = pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels run for real here")
 
 
@@ -64,11 +69,67 @@ def test_paged_attention_matches_its_reference(case, splits, device, dtype, tole
         torch.testing.assert_close(getattr(ours[1], name), getattr(theirs[1], name), atol=0, rtol=0, equal_nan=True)
 
 
+def copy_problem(device, dtype):
+    """Layers of unlike widths, one of which is no power of two. Some tokens are copied twice."""
+    torch.manual_seed(0)
+    shapes = [CacheShape(2, 16, 16), CacheShape(3, 24, 40), CacheShape(8, 128, 128)]
+    caches = [LayerCache(shape, 16, dtype, torch.device(device)) for shape in shapes]
+    for cache in caches:
+        cache.allocate(4)
+        cache.keys.normal_()
+        cache.values.normal_()
+    return caches, *torch.tensor([[16, 17, 18, 16, 63], [32, 33, 34, 48, 0]], device=device)
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [
+        pytest.param("cpu", torch.float32, marks=INTERPRETED),
+        pytest.param("cpu", torch.float16, marks=INTERPRETED),
+        pytest.param("cuda", torch.float32, marks=pytest.mark.gpu),
+        pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu(bfloat16=True)),
+    ],
+)
+def test_the_copy_of_slots_matches_its_reference(device, dtype):
+    ours, theirs = (copy_problem(device, dtype) for _ in range(2))
+    kernels.copy_slots(*ours)
+    copy_slots(*theirs)
+    for got, want in zip(ours[0], theirs[0], strict=True):
+        assert torch.equal(got.keys, want.keys) and torch.equal(got.values, want.values)
+        assert torch.equal(got.values[48], got.values[16])
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_a_drafts_tokens_attend_in_one_pass_as_they_do_one_at_a_time(device, monkeypatch):
+    """The four tokens are of one sequence, and cross into a new page."""
+    monkeypatch.setattr(kernels, "_MOST_SPLITS", 1)
+    (call, ours, paged), (_, theirs, _) = (problem(device, torch.float32) for _ in range(2))
+    table, lengths = paged.table[3:].repeat(4, 1), torch.arange(63, 67, device=device)
+    got = kernels.paged_attention(call, ours, reference.PagedRows(table, lengths, 64))
+    for at in range(4):
+        one = AttentionCall(call.query[at : at + 1], call.key[at : at + 1], call.value[at : at + 1], call.rule)
+        want = reference.paged_attention(one, theirs, reference.PagedRows(table[:1], lengths[at : at + 1], 64))
+        torch.testing.assert_close(got[at], want[0], atol=1e-4, rtol=1e-4)
+
+
 def test_a_graphs_padding_rows_touch_only_the_scratch_page():
     call, cache, paged = problem("cpu", torch.float32)
     want = reference.paged_attention(call, cache, paged)
     before = cache.keys.clone()
-    _, lengths, table = pad_inputs(paged.lengths, paged.lengths, paged.table, pages=5)
+    batch, state = RunningBatch(4), DeviceState(4, 320, 64, torch.device("cpu"))
+    for pages, length in zip(paged.table.tolist(), paged.lengths.tolist(), strict=True):
+        sequence = Sequence(Request(length, [3] * length, SamplingParams(1), 0))
+        sequence.pages = pages
+        batch.add(sequence)
+    decode = batch.plan_pass(batch.unfinished_rows(), None)
+    state.update(decode)
+    packed, kind = torch.from_numpy(pad_tokens(pack_tokens(decode))), PassKind(320, truncates=False, penalises=False)
+    inputs = state.read(packed, kind)
+    lengths, table = inputs.lengths, inputs.table
+    state.advance(inputs, torch.ones(8, dtype=torch.int64))
+    assert state.read(packed, kind).lengths.tolist() == [2, 65, 66, 191, 1, 1, 1, 1]
     padded = [torch.cat([tensor, tensor]) for tensor in (call.query, call.key, call.value)]
     got = reference.paged_attention(AttentionCall(*padded, call.rule), cache, reference.PagedRows(table, lengths, 64))
     assert got.isfinite().all() and torch.allclose(got[:4], want)
@@ -99,11 +160,12 @@ class CompileInsteadOfLaunch:
 
 
 def compile_kernels():
-    for name in ("_store", "_attend", "_merge"):
+    for name in KERNELS:
         setattr(kernels, name, CompileInsteadOfLaunch(getattr(kernels, name)))
     qwen3 = {"heads": 16, "kv_heads": 8, "key_dim": 128, "value_dim": 128}
     for dtype, case in [(torch.bfloat16, qwen3), (torch.bfloat16, CASES["soft cap and sinks"])]:
         kernels.paged_attention(*problem("cpu", dtype, **case))
+    kernels.copy_slots(*copy_problem("cpu", torch.bfloat16))
     kernels._MOST_SPLITS = 1
     for dtype, case in [(torch.bfloat16, CASES["wide heads"]), (torch.float32, CASES["odd sizes"])]:
         kernels.paged_attention(*problem("cpu", dtype, **case))
@@ -114,4 +176,4 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
     command = [sys.executable, "-c", f"from {__name__} import compile_kernels; compile_kernels()"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert [done.stdout.split().count(name) for name in ("_store", "_attend", "_merge")] == [8, 4, 2]
+    assert [done.stdout.split().count(name) for name in KERNELS] == [8, 4, 2, 1]

@@ -19,8 +19,8 @@ from workers.rollout.native.build import build_native_engine
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.runners import PagedRunner
-from workers.rollout.native.scheduler import Scheduler
-from workers.rollout.native.sequence import Sequence
+from workers.rollout.native.scheduling.scheduler import Scheduler
+from workers.rollout.native.scheduling.sequence import Sequence
 from workers.rollout.native.sizing import CacheSizer
 from workers.weight_sync.buckets import in_buckets
 

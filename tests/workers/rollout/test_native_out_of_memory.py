@@ -7,6 +7,7 @@ import weakref
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,8 @@ from tests.support.modeling import plain
 from tests.support.modeling.models import open_plain
 from tests.workers.rollout.test_native_engine import DEVICES, answers, build, requests_of
 from workers.rollout.native.cache import LayerCache
-from workers.rollout.native.graphs import GraphedDecode
+from workers.rollout.native.decoding.graphs import GraphedDecode
+from workers.rollout.native.decoding.state import PassKind
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.runners import PagedRunner
@@ -77,7 +79,7 @@ def unwritten_cache_is_nan(monkeypatch):
     ("owner", "name", "fails", "limit", "value"),
     [
         (PrefillPass, "attend", lambda row, *_: len(row.token_ids) > 30, "prefill_tokens", 29),
-        (PagedRunner, "decode", lambda _, sequences, copies: len(sequences) > 4, "sequences", 4),
+        (PagedRunner, "decode", lambda _, inputs: len(inputs.rows) > 4, "sequences", 4),
         (plain_sampler, "_inverse_cdf", lambda weights, _: len(weights) > 2, "sampled_rows", 2),
     ],
     ids=["prefill", "decoding", "sampling"],
@@ -138,7 +140,7 @@ def test_failures_at_random_moments_change_no_sample(model_path, monkeypatch, ca
     places = [
         (first_layer, "forward"),
         (LayerCache, "store"),
-        (LayerCache, "copy_slots"),
+        (PagedRunner, "prepare"),
         (plain_sampler, "_inverse_cdf"),
     ]
     failures = [inject(monkeypatch, owner, name, fails) for owner, name in places]
@@ -215,19 +217,19 @@ def test_no_capture_uses_a_memory_pool_whose_graphs_are_gone(monkeypatch):
         finally:
             capturing = False
 
-    def decode(token_ids, lengths, table):
+    def decode(packed, kind):
         if capturing and out_of_memory:
             raise torch.OutOfMemoryError
-        return token_ids
+        return packed
 
     def run(rows):
-        graphed(torch.ones(rows), torch.ones(rows), torch.ones(rows, 1))
+        graphed(np.ones((4, rows)), PassKind(2, truncates=False, penalises=False))
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    graphed = GraphedDecode(decode, 2, torch.device("cpu"))
+    graphed = GraphedDecode(decode, torch.device("cpu"))
     for _ in range(2):
         out_of_memory = True
         with pytest.raises(torch.OutOfMemoryError):
@@ -252,4 +254,4 @@ def test_running_out_of_memory_inside_a_graph_capture_changes_no_sample(model_pa
     inject(monkeypatch, engine.core.runner, "_attention", fails)
     assert_answers_are_plain(engine, model_path("qwen3"))
     assert engine.core.limits.cache_pages is not None
-    assert list(engine.core.runner._decode._graphs) == [8]
+    assert [tokens for tokens, _ in engine.core.decoder._graphs._graphs] == [8]

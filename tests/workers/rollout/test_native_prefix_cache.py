@@ -20,7 +20,7 @@ from workers.rollout.native.engine import NativeEngine
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.runners import PagedRunner
-from workers.rollout.native.scheduler import Scheduler
+from workers.rollout.native.scheduling.scheduler import Scheduler
 from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.stop_strings import StopMatchers
 
@@ -92,7 +92,7 @@ def test_the_triton_kernel_decodes_from_shared_and_copied_pages(model_path):
 
     model = make_model("mistral", num_hidden_layers=1).requires_grad_(False)
     architecture = inspect_architecture(model, 128)
-    runner = PagedRunner(model, architecture.cache_shapes, 16, kernels.paged_attention)
+    runner = PagedRunner(model, architecture.cache_shapes, 16, kernels.paged_attention, kernels.copy_slots)
     sizer = CacheSizer(DeviceMemory(model.device, 1), runner.token_bytes, 16, 128, 2)
     core = EngineCore(model, architecture.logits, runner, Scheduler(Limits(2, 128)), sizer)
     engine = NativeEngine(

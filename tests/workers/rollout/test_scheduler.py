@@ -6,24 +6,36 @@ import pytest
 
 from rlcore.types import Request, SamplingParams
 from workers.rollout.native.limits import Limits
-from workers.rollout.native.pages import SCRATCH_PAGE, PagePool
-from workers.rollout.native.scheduler import Scheduler
-from workers.rollout.native.sequence import Sequence
+from workers.rollout.native.scheduling.drafts import Drafter
+from workers.rollout.native.scheduling.pages import SCRATCH_PAGE, PagePool
+from workers.rollout.native.scheduling.scheduler import Scheduler
+from workers.rollout.native.scheduling.sequence import Sequence
+from workers.rollout.native.scheduling.step import SampledTokens
 
 
-def group(first_id, prompt, samples, max_tokens=4):
-    return [Sequence(Request(first_id + i, prompt, SamplingParams(max_tokens), 0)) for i in range(samples)]
+def group(first_id, prompt, samples, max_tokens=4, **sampling):
+    return [
+        Sequence(Request(first_id + i, prompt, SamplingParams(max_tokens, **sampling), first_id + i))
+        for i in range(samples)
+    ]
 
 
 class Player:
-    """Runs a scheduler's steps on a cache whose slots hold the history of a token, and the weights that made it."""
+    """Runs a scheduler's steps on a cache whose slots hold the history of a token, and the weights that made it.
 
-    def __init__(self, pages, page_size, limits, soft_limit=None):
-        self.scheduler = Scheduler(limits)
+    Like a device, it knows a row's tokens and pages only from what the steps tell it.
+    """
+
+    def __init__(self, pages, page_size, limits, soft_limit=None, drafter=None, runs_ahead=False):
+        self.scheduler = Scheduler(limits, drafter=drafter)
         self.sizes = (pages, page_size, soft_limit)
+        self.runs_ahead = runs_ahead
         self.version = 0
         self.prefilled = 0
-        self.started_under = {}
+        self.started_under = {}  # by admission
+        self.tokens = {}  # by row
+        self.table = {}  # by row and column
+        self.launched = None
         self.sleep()
 
     def sleep(self):
@@ -35,10 +47,11 @@ class Player:
         self.scheduler.drop_prefixes()
         self.version += 1
 
-    def slots(self, sequence):
+    def slots(self, row, length):
         size = self.pool.page_size
-        assert SCRATCH_PAGE not in sequence.pages
-        return [sequence.pages[at // size] * size + at % size for at in range(sequence.length)]
+        pages = [self.table[row, at // size] for at in range(length)]
+        assert SCRATCH_PAGE not in pages
+        return [page * size + at % size for at, page in enumerate(pages)]
 
     def compute(self, slots, token):
         """A key is as old as the oldest key that it was computed from."""
@@ -48,31 +61,48 @@ class Player:
         self.cache[slots[-1]] = ((*history, token), min([self.version, *(version for _, version in earlier)]))
 
     def step(self, next_token):
-        """Returns the sequences that finished."""
-        had_pages = {sequence: sequence.pages for sequence in self.started_under}
+        """`next_token` takes a random number. Returns the completions."""
+        finished = []
+        if self.launched and (self.launched[0].is_drafting or self.scheduler.would_draft):
+            finished += self.record()
         step = self.scheduler.schedule()
-        assert step.decode, "a deadlock"
-        for prefills in step.prefill_passes:
+        assert step or self.launched or finished, "a deadlock"
+        launched = step and (step, self.launch(step, next_token), self.version)
+        finished += self.record()
+        self.launched = launched
+        return finished if self.runs_ahead else finished + self.record()
+
+    def record(self):
+        launched, self.launched = self.launched, None
+        return self.scheduler.record(*launched) if launched else []
+
+    def launch(self, step, next_token):
+        for prefills in step.admission.prefill_passes:
             assert 0 < sum(len(prefill.token_ids) for prefill in prefills) <= self.scheduler.limits.prefill_tokens
             for prefill in prefills:
                 for end, token in enumerate(prefill.token_ids.tolist(), prefill.start + 1):
                     self.compute(prefill.slots[:end].tolist(), token)
                     self.prefilled += 1
-        self.cache |= {target: self.cache[source] for source, target in step.copied_slots().T.tolist()}
-        for sequence in step.decode:
-            self.compute(self.slots(sequence), sequence.last_token)
-        finished = []
-        for sequence in step.decode:
-            if had_pages.get(sequence) is not sequence.pages:
-                self.started_under[sequence] = self.version
-            tokens = tuple(sequence.tokens.tolist())
-            held = [self.cache[slot] for slot in self.slots(sequence)]
+        self.cache |= {target: self.cache[source] for source, target in step.admission.copied_slots().T.tolist()}
+
+        decode = step.decode
+        assert len(decode.rows) <= self.scheduler.limits.sequences
+        self.tokens |= {row: sequence.tokens.tolist() for row, sequence in decode.new_rows.items()}
+        self.table |= {(row, column): page for row, column, page in decode.new_pages.T.tolist()}
+        fed = []
+        for row, offset, draft_token in zip(decode.rows, decode.offsets, decode.draft_tokens.tolist(), strict=True):
+            fed.append((*fed[-1], draft_token) if offset else tuple(self.tokens[row]))
+            self.compute(self.slots(row, len(fed[-1])), fed[-1][-1])
+        assert max(map(len, fed)) == decode.longest
+        sampled = [next_token(uniform) for uniform in decode.uniforms]
+        for row, admission, tokens, token in zip(decode.rows, decode.admissions, fed, sampled, strict=True):
+            slots = self.slots(row, len(tokens))
+            held = [self.cache[slot] for slot in slots]
             assert [history for history, _ in held] == [tokens[: at + 1] for at in range(len(tokens))]
-            assert {version for _, version in held} == {self.started_under[sequence]}
-            assert max(sequence.pages) < step.pages_needed <= self.sizes[0]
-            if sequence.record(next_token(), 0.0, None, self.version):
-                finished.append(self.scheduler.remove(sequence.request.id))
-        return finished
+            assert {version for _, version in held} == {self.started_under.setdefault(admission, self.version)}
+            assert max(slots) // self.pool.page_size < step.pages_needed <= self.sizes[0]
+            self.tokens[row] = [*tokens, token]
+        return SampledTokens(np.array(sampled), np.zeros(len(sampled)))
 
     def run(self, *prompts, max_tokens=1):
         """Returns how many tokens it prefilled."""
@@ -81,17 +111,20 @@ class Player:
             self.scheduler.add(*group(number, prompt, 1, max_tokens))
         left = len(prompts)
         while left:
-            left -= len(self.step(lambda: 0))
+            left -= len(self.step(lambda _: 0))
         return self.prefilled - before
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that_it_started_with(seed):
-    """Arrivals, further turns, aborts, sleeps and weight syncs come at random."""
+def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that_it_started_with(seed, monkeypatch):
+    """Arrivals, further turns, aborts, sleeps and weight syncs come at random, with or without drafts."""
+    monkeypatch.setattr("workers.rollout.native.scheduling.running._BUFFERED_TOKENS", 3)
     rng = random.Random(seed)
     page_size = rng.choice([1, 2, 4, 8])
     pages = -(-20 // page_size) + 2 + rng.randint(0, 12)
-    player = Player(pages, page_size, Limits(rng.randint(1, 8), rng.randint(1, 20)), rng.choice([None, 0]))
+    limits = Limits(rng.randint(1, 8), rng.randint(1, 20))
+    drafter = rng.choice([None, Drafter(), Drafter(spare_reads=30)])
+    player = Player(pages, page_size, limits, rng.choice([None, 0]), drafter, runs_ahead=rng.random() < 0.7)
     words = rng.choice([2, 3, 1000])
     prompts = [rng.choices(range(words), k=rng.randint(1, 10)) for _ in range(8)]
     ids = itertools.count(step=10)
@@ -99,16 +132,22 @@ def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that
     while prompts or live:
         while prompts and (not live or rng.random() < 0.4):
             prompt = prompts.pop()
-            for sequence in group(next(ids), prompt, rng.randint(1, 4), rng.randint(1, min(20 - len(prompt), 10))):
+            max_tokens = rng.randint(1, min(20 - len(prompt), 10))
+            expected = tuple(rng.choices(range(1, 12), k=rng.choice([0, 1, 5])))
+            sampling = {"stop_ids": frozenset([2]), "expected_lengths": expected}
+            for sequence in group(next(ids), prompt, rng.randint(1, 4), max_tokens, **sampling):
                 live[sequence.request.id] = sequence
                 player.scheduler.add(sequence)
         if rng.random() < 0.03:
             player.sleep()
         if rng.random() < 0.1:
             player.sync()
-        ended = player.step(lambda: rng.randrange(words))
-        for sequence in ended:
-            assert live.pop(sequence.request.id) is sequence
+        ended = []
+        for completion in player.step(lambda uniform: int(uniform * words)):
+            ended.append(live.pop(completion.request_id))
+            own = random.Random(ended[-1].request.seed)
+            whole = [int(own.random() * words) for _ in range(ended[-1].sampling.max_tokens)]
+            assert completion.token_ids == whole[: [*whole, 2].index(2) + 1]
         if live and rng.random() < 0.1:
             aborted = rng.choice(list(live))
             ended.append(live.pop(aborted))
@@ -142,7 +181,7 @@ def test_a_full_prefix_cache_makes_no_request_wait():
     player.run(*prompts)
     for number, prompt in enumerate(prompts[:4]):
         player.scheduler.add(*group(number, prompt, 1, max_tokens=1))
-    assert len(player.step(lambda: 0)) == 4  # as many as an empty cache admits, with a spare page for each
+    assert len(player.step(lambda _: 0)) == 4  # as many as an empty cache admits, with a spare page for each
 
 
 def test_a_preempted_sequence_prefills_only_what_was_evicted():
@@ -164,10 +203,11 @@ def test_a_group_has_one_prefill_even_when_it_is_admitted_over_several_steps():
     for sequence in group(0, list(range(11)), samples=8, max_tokens=1):
         scheduler.add(sequence)
     prefills, decoded = 0, []
-    while (step := scheduler.schedule()).decode:
-        prefills += sum(map(len, step.prefill_passes))
-        decoded.append(len(step.decode))
-        assert len({tuple(sequence.pages[:2]) for sequence in step.decode}) == 1
-        for sequence in step.decode:
+    while step := scheduler.schedule():
+        sequences = step.decode.new_rows.values()
+        prefills += sum(map(len, step.admission.prefill_passes))
+        decoded.append(len(sequences))
+        assert len({tuple(sequence.pages[:2]) for sequence in sequences}) == 1
+        for sequence in sequences:
             scheduler.remove(sequence.request.id)
     assert (prefills, decoded) == (1, [3, 3, 2])

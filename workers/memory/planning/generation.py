@@ -5,16 +5,20 @@ from typing import Self
 
 from rlcore.settings.schema.roles import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
+from rlcore.types import MOST_KEPT_IDS
 from workers.memory.device import GIB
 from workers.memory.planning.activations import FLOAT32, Activations
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.shapes import ModelShape
 from workers.rollout.external.footprint import external_footprint
-from workers.rollout.native.limits import ROWS_SAMPLED_AT_ONCE
+from workers.rollout.native.limits import PAGE_SIZE, ROWS_SAMPLED_AT_ONCE
 
 _USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
 _PAGE_TOKENS = 192  # what rounding up to pages may add to a sequence
 _GRAPH_OUTPUTS = 8  # each CUDA graph keeps its result. All sizes together have this many times the largest one's rows
+_INT32 = 4
+_INT64 = 8
+_PENALTY_BYTES = 28  # for each earlier token of a sampled row: its position, its id and its score, in a few copies
 
 
 @dataclass(frozen=True)
@@ -87,10 +91,13 @@ class EngineNeeds:
 def _native_working_memory(
     shape: ModelShape, settings: RolloutSettings, width: int, longest_sequence: int
 ) -> tuple[int, int]:
-    """The memory of the CUDA graphs, and the larger of a prefill's and the sampler's."""
+    """What stays allocated with the weights, and the larger of what a prefill and a decode pass need beside it.
+
+    The first is the sequences' state and the CUDA graphs. A pass also runs once outside them before it is captured.
+    """
     each = Activations(shape, width, longest_sequence, group_size=0, on_gpu=True)
     rows = settings.max_num_seqs
-    decode = rows * (each.forward_temporaries + _GRAPH_OUTPUTS * each.layer_input)
+    decode = rows * (each.forward_temporaries + each.layer_input)
 
     # A long prompt's later chunks read the earlier ones' keys from the cache.
     prefill = settings.max_num_batched_tokens * each.forward_temporaries + each.attention_scores
@@ -98,7 +105,15 @@ def _native_working_memory(
 
     # The output layer's result, the logits and the sampler's list of candidates. A scale or a soft cap makes copies.
     copies = 4 if shape.transforms_logits else 2
-    sampling = min(rows, ROWS_SAMPLED_AT_ONCE) * shape.vocabulary * (width + copies * FLOAT32)
-    if settings.enforce_eager:
-        return 0, max(prefill, decode + sampling)
-    return decode, max(prefill, decode, sampling)
+    sampled_rows = min(rows, ROWS_SAMPLED_AT_ONCE)
+    sampling = sampled_rows * shape.vocabulary * (width + copies * FLOAT32)
+    if any(draw.top_p < 1 or draw.top_k > 0 for draw in (settings, settings.val_kwargs)):
+        sampling += rows * (1 + _GRAPH_OUTPUTS) * MOST_KEPT_IDS * _INT32
+
+    state = rows * -(-longest_sequence // PAGE_SIZE["cuda"]) * _INT64
+    decode += state  # a pass gathers its rows of the page table
+    if settings.repetition_penalty != 1:
+        state += rows * longest_sequence * _INT32
+        sampling += sampled_rows * longest_sequence * _PENALTY_BYTES
+    graphs = 0 if settings.enforce_eager else decode + sampling
+    return state + graphs, max(prefill, decode + sampling)

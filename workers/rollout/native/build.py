@@ -13,13 +13,12 @@ from workers.model.loading import compute_type, convert
 from workers.rollout.native.attention.paged_attention import paged_attention
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
-from workers.rollout.native.limits import Limits
+from workers.rollout.native.limits import PAGE_SIZE, Limits
 from workers.rollout.native.runners import PagedRunner, Runner, SequentialRunner
-from workers.rollout.native.scheduler import Scheduler
+from workers.rollout.native.scheduling.drafts import Drafter
+from workers.rollout.native.scheduling.scheduler import Scheduler
 from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.stop_strings import StopMatchers
-
-PAGE_SIZE = {"cuda": 64, "cpu": 16}
 
 
 @torch.no_grad()
@@ -41,19 +40,38 @@ def build_native_engine(
     device = memory.device
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
-    runner = _build_runner(model, architecture, longest_sequence, settings.enforce_eager)
+    uses_graphs = device.type == "cuda" and architecture.packs and not settings.enforce_eager
+    runner = _build_runner(model, architecture, compiles=uses_graphs)
     limits = Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens)
-    scheduler = Scheduler(limits, caches_prefixes=architecture.packs)
+    drafter = _build_drafter(settings.speculative_drafts, model, runner)
+    scheduler = Scheduler(limits, caches_prefixes=architecture.packs, drafter=drafter)
     sizer = CacheSizer(memory, runner.token_bytes, PAGE_SIZE[device.type], longest_sequence, settings.max_num_seqs)
     core = EngineCore(model, architecture.logits, runner, scheduler, sizer)
+    stop_matchers = StopMatchers(tokenizer_of or ModelSettings(path=model.name_or_path))
+    engine = NativeEngine(core, sizer, device_thread, keeps_weights, stop_matchers)
+    if uses_graphs and not core.decoder.use_graphs():
+        engine.notes.append("The model waits for the GPU inside a step, so it decodes without CUDA graphs.")
+    if settings.speculative_drafts and not drafter:
+        engine.notes.append("rollout.speculative_drafts has no effect: this model cannot take back a wrong draft.")
     if not keeps_weights:
         core.release_weights()
         memory.release()
-    stop_matchers = StopMatchers(tokenizer_of or ModelSettings(path=model.name_or_path))
-    return NativeEngine(core, sizer, device_thread, keeps_weights, stop_matchers), architecture
+    return engine, architecture
 
 
-def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_sequence: int, eager: bool) -> Runner:
+def _build_drafter(is_wanted: bool | None, model: PreTrainedModel, runner: Runner) -> Drafter | None:
+    """Automatically, only a GPU drafts. On a CPU a pass takes longer for each further token."""
+    if not runner.verifies_drafts or is_wanted is False:
+        return None
+    if is_wanted:
+        return Drafter()
+    if model.device.type != "cuda":
+        return None
+    # Drafts may read as many bytes from the cache as a pass reads of the weights.
+    return Drafter(spare_reads=sum(parameter.nbytes for parameter in model.parameters()) // runner.token_bytes)
+
+
+def _build_runner(model: PreTrainedModel, architecture: Architecture, compiles: bool) -> Runner:
     if not architecture.packs:
         # With no prefix cache, the pages only count tokens.
         return SequentialRunner(model, architecture.cache_width * model.dtype.itemsize)
@@ -63,10 +81,9 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, longest_se
 
     from workers.rollout.native.attention import kernels  # only CUDA builds of torch have Triton
 
-    if not eager:
+    if compiles:
         compile_layers(model)
         if model.config._experts_implementation == "auto":
             # "auto" goes by the row count, so one trial could not tell whether every size can be captured.
             model.set_experts_implementation("grouped_mm")
-    pages_per_row = None if eager else -(-longest_sequence // page_size)
-    return PagedRunner(model, architecture.cache_shapes, page_size, kernels.paged_attention, pages_per_row)
+    return PagedRunner(model, architecture.cache_shapes, page_size, kernels.paged_attention, kernels.copy_slots)

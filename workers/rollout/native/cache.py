@@ -1,5 +1,7 @@
 """The paged key-value cache."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -41,7 +43,15 @@ class LayerCache:
         """Copies out the keys and the values at `slots` [tokens], each [tokens, kv heads, dim]."""
         return self.keys.index_select(0, slots), self.values.index_select(0, slots)
 
-    def copy_slots(self, sources: Tensor, targets: Tensor) -> None:
-        """Copies the token in each slot of `sources` [tokens] to the slot in `targets` [tokens]."""
-        for tensor in (self.keys, self.values):
+
+CopySlots = Callable[[list[LayerCache], Tensor, Tensor], None]
+
+
+def copy_slots(caches: list[LayerCache], sources: Tensor, targets: Tensor) -> None:
+    """In every layer, copies the token in each slot of `sources` [tokens] to the slot in `targets` [tokens].
+
+    No slot may be among both.
+    """
+    for cache in caches:
+        for tensor in (cache.keys, cache.values):
             tensor.index_copy_(0, targets, tensor.index_select(0, sources))

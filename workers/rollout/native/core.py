@@ -1,11 +1,11 @@
-"""The native engine's device side. A step is schedule, run, record."""
+"""The native engine's device side. A step is schedule, launch, record."""
 
 import logging
 import traceback
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
 import torch
 from transformers import PreTrainedModel
 
@@ -13,23 +13,37 @@ from rlcore.errors import UserError, first_line
 from rlcore.types import Completion
 from workers.cluster import heartbeat
 from workers.cluster.causes import is_out_of_memory
+from workers.memory.transfers import Download
 from workers.model.head import LogitTransform
-from workers.rollout.native.limits import Stage
-from workers.rollout.native.pages import PagePool
+from workers.rollout.native.decoding.decoder import Decoder
+from workers.rollout.native.limits import Work
 from workers.rollout.native.runners import Runner
-from workers.rollout.native.sampling.interface import SamplerInputs, sampler_for
-from workers.rollout.native.scheduler import Scheduler
-from workers.rollout.native.sequence import Sequence
+from workers.rollout.native.scheduling.pages import PagePool
+from workers.rollout.native.scheduling.scheduler import Scheduler
+from workers.rollout.native.scheduling.sequence import Sequence
+from workers.rollout.native.scheduling.step import SampledTokens, Step
 from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.native.weights import EngineWeights
 from workers.weight_sync.buckets import Bucket
 
 _Result = TypeVar("_Result")
-_SampledToken = tuple[Sequence, int, float, np.ndarray]  # a sequence, its next token, its log-prob and its kept set
+
+
+@dataclass(frozen=True)
+class _Launched:
+    """A step that the device has queued, and whose tokens have not been recorded."""
+
+    step: Step
+    sampled: Download
+    weight_version: int
 
 
 class EngineCore:
-    """Generates tokens for a batch of requests. Not thread-safe: every call comes from the device's thread."""
+    """Generates tokens for a batch of requests. Not thread-safe: every call comes from the device's thread.
+
+    On a GPU the host runs ahead: it launches a step before it reads the tokens of the one before, so the GPU always has
+    work. All of that work is on one stream, so new weights and a freed cache take effect after the launched step.
+    """
 
     def __init__(
         self, model: PreTrainedModel, transform: LogitTransform, runner: Runner, scheduler: Scheduler, sizer: CacheSizer
@@ -39,17 +53,18 @@ class EngineCore:
         self.scheduler = scheduler
         self.limits = scheduler.limits
         self.weights = EngineWeights(model)
+        self.runs_ahead = model.device.type == "cuda"  # A CPU has done a step when its launch returns.
         self.out_of_memory_errors = 0
         self.prefilled_tokens = 0  # so far. A prompt's last token is not among them, since decoding feeds it in
-        self._transform = transform
+        self.decode_passes = 0
+        self._work = Work()
+        self.decoder = Decoder(model, transform, runner, sizer, self.limits, self._work)
         self._sizer = sizer
-        self._device = model.device
-        self._sample = sampler_for(model.device)
+        self._launched: _Launched | None = None
         self._weight_version = 0
         self._has_had_training_request = False  # since the last weight sync
         self._planned_pages = 0
         self._has_cache = False
-        self._stage: tuple[Stage, int] = ("cache allocation", 0)  # the work in progress, and its tokens or rows
 
     def add(self, sequence: Sequence) -> None:
         if sequence.sampling.for_training and not self._has_had_training_request:
@@ -60,23 +75,36 @@ class EngineCore:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Gives every running sequence one token. Returns those that finished. An error drops every request."""
+        """Launches a pass over every running sequence. Returns those that finished. An error drops every request."""
         try:
             self.weights.check_loaded()
-            sampled = self._shrink_until_it_fits(self._run_step)
+            finished = []
+            if self._launched and (self._launched.step.is_drafting or self.scheduler.would_draft):
+                finished += self.finish_step()  # A draft starts from the newest tokens.
+            launched = self._shrink_until_it_fits(self._launch)
+            finished += self.finish_step()
+            self._launched = launched
+            if not self.runs_ahead or not self.scheduler.running:
+                finished += self.finish_step()
+            return finished
         except Exception:
+            self._launched = None
             self.scheduler.clear()
             raise
 
-        finished = []
-        for sequence, token, logprob, kept_ids in sampled:
-            if reason := sequence.record(token, logprob, kept_ids, self._weight_version):
-                self.scheduler.remove(sequence.request.id)
-                finished.append(sequence.completion(reason))
-        return finished
+    def finish_step(self) -> list[Completion]:
+        """Waits for the launched step, if there is one, and records its tokens. Returns the sequences that finished."""
+        launched = self._launched
+        if launched is None:
+            return []
+        self._launched = None
+        return self.scheduler.record(launched.step, SampledTokens(*launched.sampled.wait()), launched.weight_version)
 
     def abort(self, request_id: int) -> list[Completion]:
+        """The request ends with the tokens that have been recorded."""
         sequence = self.scheduler.remove(request_id)
+        if not self.scheduler.running:
+            self._launched = None
         return [sequence.completion("abort")] if sequence else []
 
     def allocate_cache(self, pages: int) -> None:
@@ -87,6 +115,7 @@ class EngineCore:
 
     def free_cache(self) -> None:
         """Frees the KV cache and its prefixes. Every running sequence goes back to the queue, to be prefilled again."""
+        self._launched = None
         self.scheduler.replace_pool(PagePool(0, self._sizer.page_size))
         self.runner.allocate(0)
         self._has_cache = False
@@ -100,73 +129,39 @@ class EngineCore:
 
     def release_weights(self) -> None:
         """Frees the parameters, and the CUDA graphs that hold their addresses."""
-        self.runner.drop_graphs()
+        self.decoder.release()
         self.weights.release()
 
     def _ensure_cache(self) -> None:
         if self._has_cache:
             return
-        self._stage = ("cache allocation", 0)
+        self._work.begin("cache allocation")
         pages = min(self._planned_pages, self.limits.cache_pages or self._planned_pages)
         self.runner.allocate(pages)
         self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size, self._sizer.soft_limit))
         self._has_cache = True
 
-    def _run_step(self) -> list[_SampledToken]:
-        """Samples the next tokens without changing any sequence's tokens or random state, so it can be retried."""
+    def _launch(self) -> _Launched | None:
+        """Schedules a step and queues its work. It changes no sequence's tokens, so it can be retried."""
         heartbeat.beat()
         self._ensure_cache()
-        self._stage = ("cache allocation", 0)
+        self._work.begin("cache allocation")
         step = self.scheduler.schedule()
-        sequences = step.decode
-        if not sequences:
-            return []
+        if step is None:
+            return None
         self.runner.reserve(step.pages_needed)
 
-        rows = min(len(sequences), self.limits.sampled_rows)
-        self._stage = ("sampling", rows)
-        inputs = [self._sampler_inputs(sequences[start : start + rows]) for start in range(0, len(sequences), rows)]
-
-        for prefills in step.prefill_passes:
-            heartbeat.beat()  # A long prompt may take many passes.
-            self._stage = ("prefill", sum(len(prefill.token_ids) for prefill in prefills))
+        for prefills in step.admission.prefill_passes:
+            heartbeat.beat()  # A batch of prompts may take many passes.
+            self._work.begin("prefill", sum(len(prefill.token_ids) for prefill in prefills))
             self.runner.prefill(prefills, keys_at_once=self.limits.prefill_tokens)
-        self.prefilled_tokens += step.prefill_tokens
+        self.prefilled_tokens += step.admission.prefill_tokens
 
-        self._stage = ("decoding", len(sequences))
-        hidden = self.runner.decode(sequences, step.copied_slots())
-
-        self._stage = ("sampling", rows)
-        sampled = [self._sample(self._logits(part), own) for own, part in zip(inputs, hidden.split(rows), strict=True)]
-        tokens = torch.cat([part.tokens for part in sampled]).tolist()
-        logprobs = torch.cat([part.logprobs for part in sampled]).tolist()
-        kept = []
-        for part in sampled:
-            sizes = part.kept_sizes.tolist()
-            ids = np.zeros((len(sizes), 0), np.int32) if part.kept_ids is None else part.kept_ids.cpu().numpy()
-            kept += [row[:size].copy() for row, size in zip(ids, sizes, strict=True)]
-        return list(zip(sequences, tokens, logprobs, kept, strict=True))
-
-    def _sampler_inputs(self, sequences: list[Sequence]) -> SamplerInputs:
-        settings = [sequence.sampling for sequence in sequences]
-        seen = None
-        if any(s.repetition_penalty != 1 for s in settings):
-            longest = max(sequence.length for sequence in sequences)
-            seen = torch.from_numpy(np.stack([np.resize(s.tokens, longest) for s in sequences])).to(self._device)
-        return SamplerInputs(
-            uniform=torch.tensor([s.uniform for s in sequences], dtype=torch.float64, device=self._device),
-            temperature=torch.tensor([s.temperature for s in settings], dtype=torch.float32, device=self._device),
-            top_p=torch.tensor([s.top_p for s in settings], dtype=torch.float32, device=self._device),
-            top_k=torch.tensor([min(s.top_k, 2**30) for s in settings], dtype=torch.int32, device=self._device),
-            penalty=torch.tensor([s.repetition_penalty for s in settings], dtype=torch.float32, device=self._device),
-            replays=torch.tensor([s.replay for s in settings], device=self._device),
-            seen=seen,
-            truncates=any(s.truncates for s in settings),
-        )
-
-    def _logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        """From `hidden` [rows, hidden] to [rows, vocabulary]."""
-        return self._transform(self._transform.project(self.model.get_output_embeddings(), hidden))
+        self._work.begin("decoding", step.decode.sequences)
+        self.runner.prepare(step)
+        sampled = self.decoder.launch(step.decode)
+        self.decode_passes += 1
+        return _Launched(step, sampled, self._weight_version)
 
     def _shrink_until_it_fits(self, work: Callable[[], _Result]) -> _Result:
         while True:
@@ -181,16 +176,16 @@ class EngineCore:
     def _shrink(self, error: Exception) -> None:
         """Lowers one limit, and throws away all that the failed work may have left half written."""
         self.out_of_memory_errors += 1
-        stage, size = self._stage
+        stage = self._work.stage
         change = self.limits.shrink(
             stage,
-            size,
+            self._work.size,
             sequences=self.scheduler.running,
             cache_pages=self.runner.allocated_pages,
             fewest_pages=self._sizer.fewest_pages,
         )
         self.free_cache()
-        self.runner.drop_graphs()  # Their memory pool is as large as the largest batch so far needed.
+        self.decoder.release()  # Their memory pool is as large as the largest batch so far needed.
         self._sizer.memory.release()
         if change is None:
             raise UserError(

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from rlcore.types import Completion, Request
 from workers.rollout.interface import Footprint, check_request
 from workers.rollout.native.core import EngineCore
-from workers.rollout.native.sequence import Sequence
+from workers.rollout.native.scheduling.sequence import Sequence
 from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.stop_strings import StopMatchers
 from workers.weight_sync.buckets import Bucket
@@ -29,7 +29,7 @@ class NativeEngine:
         self._stop_matchers = stop_matchers
         self._device_thread = device_thread
         self.dtype = core.model.dtype
-        self.notes = core.runner.notes
+        self.notes: list[str] = []
         self.footprint = Footprint(core.weights.nbytes, core.runner.token_bytes, keeps_weights)
         self._cache_bytes = 0
         self._arrivals: list[Sequence] = []
@@ -57,18 +57,20 @@ class NativeEngine:
 
     async def pause(self) -> None:
         self._paused = True
-        await self._on_device(lambda: None)  # Waits for the step in progress to end.
+        await self._on_device(self.core.finish_step)
 
     async def resume(self) -> None:
         self._paused = False
         self._keep_stepping()
 
     async def sleep(self) -> None:
-        def free_memory() -> None:
+        def free_memory() -> list[Completion]:
+            finished = self.core.finish_step()
             self.core.free_cache()
             if not self.footprint.keeps_weights:
                 self.core.release_weights()
             self._sizer.memory.release()
+            return finished
 
         self._awake = False
         await self._on_device(free_memory)

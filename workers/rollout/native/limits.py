@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+PAGE_SIZE = {"cuda": 64, "cpu": 16}  # tokens
+
 # Bounds the logits, and the sampler's copies of them, that exist at once.
 ROWS_SAMPLED_AT_ONCE = 256
 
@@ -10,6 +12,18 @@ Stage = Literal["cache allocation", "prefill", "decoding", "sampling"]
 
 # Work of this size or less needs little memory, and halving it for the rest of a run costs more than a smaller cache.
 _SMALL_SIZE: dict[Stage, int] = {"prefill": 512, "decoding": 32, "sampling": 16}
+
+
+@dataclass
+class Work:
+    """What the engine is doing, and on how many tokens or rows."""
+
+    stage: Stage = "cache allocation"
+    size: int = 0
+
+    def begin(self, stage: Stage, size: int = 0) -> None:
+        self.stage = stage
+        self.size = size
 
 
 @dataclass

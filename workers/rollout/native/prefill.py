@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from rlcore.batching.packing import Segments
+from workers.memory.transfers import upload
 from workers.model.attention import AttentionCall
 from workers.model.packed_attention import PackedAttention
 from workers.rollout.native.cache import LayerCache
-from workers.rollout.native.scheduler import Prefill
+from workers.rollout.native.scheduling.step import Prefill
 
 
 class PrefillPass:
@@ -21,9 +22,11 @@ class PrefillPass:
 
     def __init__(self, prefills: list[Prefill], keys_at_once: int, device: torch.device) -> None:
         """Attention copies at most `keys_at_once` keys out of the cache at a time, unless one sequence has more."""
-        self.token_ids = _concatenate([prefill.token_ids for prefill in prefills]).to(device)
-        self.positions = _concatenate([np.arange(prefill.start, len(prefill.slots)) for prefill in prefills]).to(device)
-        self._new_slots = _concatenate([prefill.slots[prefill.start :] for prefill in prefills]).to(device)
+        self.token_ids = upload(_concatenate([prefill.token_ids for prefill in prefills]), device)
+        self.positions = upload(
+            _concatenate([np.arange(prefill.start, len(prefill.slots)) for prefill in prefills]), device
+        )
+        self._new_slots = upload(_concatenate([prefill.slots[prefill.start :] for prefill in prefills]), device)
         segments = Segments(
             query_lengths=[len(prefill.token_ids) for prefill in prefills],
             key_lengths=[len(prefill.slots) for prefill in prefills],

@@ -1,33 +1,30 @@
 """Runs a scheduled step through the model."""
 
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from workers.memory.transfers import upload
 from workers.model.architecture import CacheShape
 from workers.model.attention import AttentionCall, route_attention
 from workers.model.head import run_body
 from workers.rollout.native.attention.paged_attention import PagedAttention, PagedRows
-from workers.rollout.native.cache import LayerCache
-from workers.rollout.native.graphs import Decode, GraphedDecode
+from workers.rollout.native.cache import CopySlots, LayerCache, copy_slots
+from workers.rollout.native.decoding.state import DecodeInputs
 from workers.rollout.native.prefill import PrefillPass
-from workers.rollout.native.scheduler import Prefill
-from workers.rollout.native.sequence import Sequence
+from workers.rollout.native.scheduling.step import Prefill, Step
 
 
 class Runner(Protocol):
     token_bytes: int  # the KV cache that one token takes
     allocated_pages: int  # how many pages the cache takes now, or was growing to when memory ran out
-    notes: list[str]
+    verifies_drafts: bool  # a pass may have several tokens of a sequence, and the next may go back to any of them
 
     def allocate(self, pages: int) -> None:
         """Makes an empty cache. With 0 pages, frees it."""
-
-    def drop_graphs(self) -> None:
-        """Frees any CUDA graphs. They are captured again when they are next needed."""
 
     def reserve(self, pages: int) -> None:
         """Makes sure that the cache's first `pages` pages exist."""
@@ -35,15 +32,17 @@ class Runner(Protocol):
     def prefill(self, prefills: list[Prefill], keys_at_once: int) -> None:
         """Runs one prefill pass, which writes to the cache, and reads about `keys_at_once` of its keys at a time."""
 
-    def decode(self, sequences: list[Sequence], copies: np.ndarray) -> Tensor:
-        """Feeds in each sequence's last token, and returns [sequences, hidden].
+    def prepare(self, step: Step) -> None:
+        """Does what lies between the step's prefills and its decode pass."""
 
-        First it copies tokens within the cache. `copies` [2, tokens] has the slots that they come from and go to.
-        """
+    def decode(self, inputs: DecodeInputs) -> Tensor:
+        """Feeds in a pass's tokens, and returns [tokens, hidden]."""
 
 
 class PagedRunner:
-    """Prefills in packed passes, and decodes all of a step's sequences in one pass."""
+    """Prefills in packed passes, and decodes all of a step's sequences in one pass, which a CUDA graph can hold."""
+
+    verifies_drafts = True
 
     def __init__(
         self,
@@ -51,23 +50,19 @@ class PagedRunner:
         shapes: tuple[CacheShape, ...],
         page_size: int,
         attention: PagedAttention,
-        graph_pages_per_row: int | None = None,
+        copy_slots: CopySlots = copy_slots,
     ) -> None:
-        """With `graph_pages_per_row`, the most pages that a sequence can have, it decodes under CUDA graphs."""
         route_attention(model)
         self._model = model
         self._device = model.device
         self._page_size = page_size
         self._attention = attention
+        self._copy_slots = copy_slots
         self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
         self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
-        self.notes: list[str] = []
         self.allocated_pages = 0
         self._page_limit = 0
         self._grown_to = 1
-        self._decode: Decode = self._decode_eagerly
-        if graph_pages_per_row is not None:
-            self._use_graphs(graph_pages_per_row)
 
     def allocate(self, pages: int) -> None:
         self._page_limit = pages
@@ -76,10 +71,6 @@ class PagedRunner:
         self.allocated_pages = min(self._grown_to, pages) if self._device.type == "cpu" else pages
         for cache in self._caches:
             cache.allocate(self.allocated_pages)
-
-    def drop_graphs(self) -> None:
-        if isinstance(self._decode, GraphedDecode):
-            self._decode.drop()
 
     def reserve(self, pages: int) -> None:
         if pages > self.allocated_pages:
@@ -97,36 +88,29 @@ class PagedRunner:
 
         run_body(self._model, row.token_ids, position_ids=row.positions[None], use_cache=False, attend=attend)
 
-    def decode(self, sequences: list[Sequence], copies: np.ndarray) -> Tensor:
-        if copies.size:
-            sources, targets = torch.from_numpy(copies).to(self._device).unbind()
-            for cache in self._caches:
-                cache.copy_slots(sources, targets)
-        table = np.zeros((len(sequences), max(len(s.pages) for s in sequences)), np.int64)
-        for row, sequence in zip(table, sequences, strict=True):
-            row[: len(sequence.pages)] = sequence.pages
-        token_ids = torch.tensor([sequence.last_token for sequence in sequences])
-        lengths = torch.tensor([sequence.length for sequence in sequences])
-        return self._decode(token_ids, lengths, torch.from_numpy(table))
+    def prepare(self, step: Step) -> None:
+        if step.admission.copies:
+            sources, targets = upload(step.admission.copied_slots(), self._device).unbind()
+            self._copy_slots(self._caches, sources, targets)
 
-    def _use_graphs(self, pages_per_row: int) -> None:
-        graphed = GraphedDecode(self._decode_eagerly, pages_per_row, self._device)
-        self.allocate(1)
-        if graphed.can_capture():
-            self._decode = graphed
-        else:
-            self.notes.append("The model waits for the GPU inside a step, so it decodes without CUDA graphs.")
-        self.allocate(0)
-
-    def _decode_eagerly(self, token_ids: Tensor, lengths: Tensor, table: Tensor) -> Tensor:
-        token_ids, lengths, table = (tensor.to(self._device) for tensor in (token_ids, lengths, table))
+    def decode(self, inputs: DecodeInputs) -> Tensor:
+        """Each layer stores all the new keys before it attends, so a draft token sees those before it."""
         caches = iter(self._caches)
-        rows = PagedRows(table, lengths, self._page_size)
+        rows = PagedRows(inputs.table, inputs.lengths, self._page_size)
 
         def attend(call: AttentionCall) -> Tensor:
             return self._attention(call, next(caches), rows)
 
-        return run_body(self._model, token_ids, position_ids=lengths[None] - 1, use_cache=False, attend=attend)[0]
+        positions = inputs.lengths[None] - 1
+        return run_body(self._model, inputs.token_ids, position_ids=positions, use_cache=False, attend=attend)[0]
+
+
+@dataclass
+class _OwnCache:
+    """How far a model has read one sequence."""
+
+    unread: Tensor  # [tokens], those before the sequence's last token that the cache lacks
+    argument: dict[str, Any] = field(default_factory=dict)  # the cache, by the name under which the model takes it
 
 
 class SequentialRunner:
@@ -136,6 +120,7 @@ class SequentialRunner:
     several tokens on top of a cache, and LongRoPE picks its frequencies by the last position of a pass.
     """
 
+    verifies_drafts = False
     _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
     def __init__(self, model: PreTrainedModel, token_bytes: int) -> None:
@@ -143,15 +128,11 @@ class SequentialRunner:
         self._model = model
         self.token_bytes = token_bytes
         self.allocated_pages = 0
-        self.notes: list[str] = []
-        self._caches: dict[Sequence, tuple[int, dict[str, Any]]] = {}  # tokens held, and the model's argument
+        self._caches: dict[int, _OwnCache] = {}  # by row, in the order of the coming pass
 
     def allocate(self, pages: int) -> None:
         self._caches = {}
         self.allocated_pages = 0
-
-    def drop_graphs(self) -> None:
-        pass
 
     def reserve(self, pages: int) -> None:
         self.allocated_pages = pages
@@ -159,16 +140,22 @@ class SequentialRunner:
     def prefill(self, prefills: list[Prefill], keys_at_once: int) -> None:
         """Does nothing, because `decode` feeds in all the tokens that a sequence's own cache lacks."""
 
-    def decode(self, sequences: list[Sequence], copies: np.ndarray) -> Tensor:
-        self._caches = {s: self._caches.get(s, (0, {})) for s in sequences}
-        return torch.stack([self._advance(sequence) for sequence in sequences])
+    def prepare(self, step: Step) -> None:
+        for row, sequence in step.decode.new_rows.items():
+            self._caches[row] = _OwnCache(upload(sequence.tokens[:-1], self._model.device))
+        self._caches = {row: self._caches[row] for row in step.decode.rows.tolist()}
 
-    def _advance(self, sequence: Sequence) -> Tensor:
-        held, cache = self._caches[sequence]
-        new_tokens = torch.from_numpy(sequence.tokens[held:]).to(self._model.device)
-        hidden, outputs = run_body(self._model, new_tokens, use_cache=True, **cache)
+    def decode(self, inputs: DecodeInputs) -> Tensor:
+        tokens = inputs.token_ids.split(1)
+        return torch.stack([self._advance(*each) for each in zip(self._caches.values(), tokens, strict=True)])
+
+    def _advance(self, cache: _OwnCache, last_token: Tensor) -> Tensor:
+        """Feeds in the unread tokens and `last_token` [1], and returns the latter's hidden state [hidden]."""
+        cache.unread = torch.cat([cache.unread, last_token])
+        hidden, outputs = run_body(self._model, cache.unread, use_cache=True, **cache.argument)
         # A model that returns no cache reads the whole sequence again.
         name = next((name for name in self._CACHE_NAMES if name in outputs), None)
         if name:
-            self._caches[sequence] = (sequence.length, {name: outputs[name]})
+            cache.unread = cache.unread[:0]
+            cache.argument = {name: outputs[name]}
         return hidden[-1]

@@ -1,4 +1,4 @@
-"""Decoding attention over the paged cache in Triton. `paged_attention.py` is its reference."""
+"""The paged cache's kernels in Triton. Their references are in `paged_attention.py` and `cache.py`."""
 
 # Triton takes a kernel's annotations for its own, and no Python type describes a block of pointers.
 # ruff: noqa: ANN001, ANN202
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from workers.memory.transfers import upload
 from workers.model.attention import AttentionCall
 from workers.rollout.native.attention.paged_attention import PagedRows
 from workers.rollout.native.cache import LayerCache
@@ -95,6 +96,16 @@ def _merge(PARTS, LSE, OUT, DIM: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.c
     tl.store(OUT + head * DIM + d, tl.sum(parts * weight[:, None], 0) / tl.sum(weight, 0), mask=d < DIM)
 
 
+@triton.jit
+def _copy(LIKE, addresses, widths, sources, targets, BLOCK: tl.constexpr):
+    """Copies one token within one layer's keys or values."""
+    token, tensor = tl.program_id(0), tl.program_id(1)
+    cache, width = _pointer(addresses + tensor, LIKE), tl.load(widths + tensor)
+    d = tl.arange(0, BLOCK)
+    values = tl.load(cache + tl.load(sources + token) * width + d, mask=d < width)
+    tl.store(cache + tl.load(targets + token) * width + d, values, mask=d < width)
+
+
 def _block(size: int) -> int:
     return max(triton.next_power_of_2(size), 16)  # tl.dot takes nothing smaller
 
@@ -126,3 +137,11 @@ def paged_attention(call: AttentionCall, cache: LayerCache, paged: PagedRows) ->
     if splits > 1:
         _merge[(rows * heads,)](parts, lse, output, DIM=value_dim, BLOCK=_block(value_dim), SPLITS=splits)
     return output
+
+
+def copy_slots(caches: list[LayerCache], sources: Tensor, targets: Tensor) -> None:
+    """Copies from the slots `sources` [tokens] to `targets` [tokens] in all layers with one launch. Both are int64."""
+    tensors = [tensor for cache in caches for tensor in (cache.keys, cache.values)]
+    widths = [tensor.stride(0) for tensor in tensors]
+    layout = upload(torch.tensor([[tensor.data_ptr() for tensor in tensors], widths]), sources.device)
+    _copy[(len(sources), len(tensors))](tensors[0], *layout.unbind(), sources, targets, BLOCK=_block(max(widths)))

@@ -52,7 +52,7 @@ class PagePool:
         """Beyond `soft_limit` pages and twice the most in use, it evicts a page rather than fill one more."""
         self.page_size = page_size
         self.high_water_mark = SCRATCH_PAGE + 1  # no page from here on has been used, so a CPU need not allocate it
-        self._pages = pages
+        self.size = pages
         self._least_soft_limit = pages if soft_limit is None else min(soft_limit, pages)
         self._soft_limit = self._least_soft_limit
         self._reference_counts = [0] * pages
@@ -63,7 +63,11 @@ class PagePool:
 
     @property
     def free(self) -> int:
-        return max(self._pages - self.high_water_mark, 0) + len(self._empty) + len(self._idle)
+        return max(self.size - self.high_water_mark, 0) + len(self._empty) + len(self._idle)
+
+    @property
+    def in_use(self) -> int:
+        return self.size - self.free
 
     def is_idle(self, page: int) -> bool:
         return page in self._idle
@@ -73,8 +77,7 @@ class PagePool:
 
     def take(self, count: int) -> list[int]:
         """Hands out `count` pages to write to. At least as many must be free."""
-        in_use = self._pages - self.free + count
-        self._soft_limit = min(max(self._soft_limit, 2 * in_use), self._pages)
+        self._soft_limit = min(max(self._soft_limit, 2 * (self.in_use + count)), self.size)
         return self.share([self._take_one() for _ in range(count)])
 
     def share(self, pages: list[int]) -> list[int]:

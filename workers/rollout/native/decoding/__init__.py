@@ -1,0 +1,1 @@
+"""The device's side of a decode pass, from the sequences' state to their next tokens."""
