@@ -198,7 +198,7 @@ def test_a_replay_spans_a_sleep_and_ends_with_a_stop_string(engine):
 def test_a_kept_set_of_over_1024_ids_is_not_recorded(kind, cluster, tmp_path):
     model = make_model("qwen2", 0, **SIZES | {"vocab_size": 2048})
     # The same top-p keeps a few tokens at the low temperature, and most of them at the high one.
-    requests = [Request(i, prompt(9), SamplingParams(6, t, top_p=0.9, replay=True), i) for i, t in enumerate([0.2, 20])]
+    requests = [Request(i, prompt(9), SamplingParams(6, t, top_p=0.9, replay=True), i) for i, t in enumerate([0.2, 2])]
 
     async def start():
         await engine.load_weights(weights_of(model), 0)
