@@ -6,7 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcore.checkpoint import Checkpoint
 from rlcore.errors import UserError
@@ -15,7 +15,7 @@ from rlcore.settings.schema.roles import ModelSettings
 from tests.support.checkpoints import figures
 from tests.support.inputs import inputs_of
 from tests.support.modeling import plain
-from tests.support.modeling.models import CHAT_TEMPLATE, make_tokenizer, open_plain, save_model
+from tests.support.modeling.models import CHAT_TEMPLATE, COMMON, make_tokenizer, open_plain, save_model
 from tests.support.modeling.vision_models import (
     PROCESSOR_FILES,
     assert_came_out_as_it_went_in,
@@ -69,6 +69,16 @@ def test_final_best_and_an_exported_checkpoint_are_the_whole_model(run, tmp_path
     for result in (folder / "final", folder / "best", export):
         assert_is_whole(result, original)
     torch.testing.assert_close(stored_tensors(export), stored_tensors(folder / "final"), atol=1e-7, rtol=0)
+
+
+@pytest.mark.slow
+def test_an_exported_checkpoint_stores_experts_as_the_starting_model_did(run, tmp_path):
+    config = AutoConfig.for_model("qwen3_moe", **COMMON, num_experts=2, num_experts_per_tok=1, moe_intermediate_size=8)
+    model = save_model(tmp_path / "model", AutoModelForCausalLM.from_config(config))
+    folder = run(f"model.path={model}", "trainer.save_freq=1")
+    export = stored_tensors(exported(folder / "global_step_1", tmp_path / "export"))
+    assert export.keys() == stored_tensors(model).keys() and "model.layers.0.mlp.experts.1.up_proj.weight" in export
+    torch.testing.assert_close(export, stored_tensors(folder / "final"), atol=0, rtol=0)
 
 
 @pytest.mark.slow

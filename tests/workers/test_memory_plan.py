@@ -14,6 +14,7 @@ from tests.support.modeling.shapes import save_config
 from tests.support.settings import settings_of
 from workers.memory.budget import MeasuredPass, TokenBudget
 from workers.memory.device import GIB, safety_margin
+from workers.memory.planning.empty_models import empty_policy
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.host import cgroup_limits
 from workers.memory.planning.needs import Needs, Shapes
@@ -21,7 +22,6 @@ from workers.memory.planning.planner import plan_memory
 from workers.memory.planning.shapes import ModelShape
 from workers.memory.planning.sizes import Kept, UpdateSize, size_update
 from workers.memory.planning.wording import overruled_settings
-from workers.model.empty import empty_policy
 from workers.model.loading import open_model
 from workers.roles.hosted import Roles
 

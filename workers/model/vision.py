@@ -63,10 +63,10 @@ def text_only_renames(model: PreTrainedModel) -> dict[str, str]:
     if not is_vision_language(model.config):
         return {}
     paths = {module: name for name, module in model.named_modules()}
-    decoder = model.get_decoder()
-    members = "|".join(sorted({name.partition(".")[0] for name in decoder.state_dict()}))
+    decoder = paths[model.get_input_embeddings()].rpartition(".")[0]  # Llama 4's `get_decoder` gives its parent
+    members = "|".join(sorted({name.partition(".")[0] for name in model.get_submodule(decoder).state_dict()}))
     return {
-        rf"^model\.(?=(?:{members})\b)": f"{paths[decoder]}.",
+        rf"^model\.(?=(?:{members})\b)": f"{decoder}.",
         r"^lm_head\.": f"{paths[model.get_output_embeddings()]}.",
     }
 

@@ -31,8 +31,8 @@ from tests.support.modeling.vision_models import (
 )
 from tests.support.workers import ReusableWorker, generate, gradients, weights
 from tests.workers.test_fsdp import OBJECTIVE, load, mini_batch, plain_gradients
+from workers.memory.planning.empty_models import empty_critic, empty_policy, empty_reward_model
 from workers.memory.planning.shapes import ModelShape
-from workers.model.empty import empty_critic, empty_policy, empty_reward_model
 from workers.model.loading import open_model
 from workers.model.lora import open_merged
 from workers.model.storage.saving import save_model as export_model

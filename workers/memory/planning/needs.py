@@ -7,12 +7,12 @@ from typing import Self
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.settings.verl_keys import ACTOR, REF
 from workers.memory.planning.activations import FLOAT32, Activations
+from workers.memory.planning.empty_models import empty_critic, empty_policy, empty_reward_model
 from workers.memory.planning.generation import EngineNeeds
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.passes import ModelMemory
 from workers.memory.planning.plan import Part
 from workers.memory.planning.shapes import ModelShape
-from workers.model.empty import empty_critic, empty_policy, empty_reward_model
 from workers.roles.hosted import Roles
 
 _SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
