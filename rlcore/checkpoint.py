@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from rlcore.errors import UserError, first_line
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+PASS_RATES = "pass_rates.bin"
 SHARD_SUFFIX = ".distcp"  # of the files that hold the tensors, one for each role and rank
 MODEL_FILES = "model"  # the actor's config and tokenizer
 ADAPTER_CONFIG = "lora/adapter_config.json"  # under MODEL_FILES; a subfolder, or transformers would load it
@@ -45,6 +46,7 @@ class Progress(_Record):
     kl_coefficient: float | None = None  # if a controller adapts it
     rollbacks: int = 0  # each one has lowered the actor's learning rate
     unvalidated: dict[str, int | float] | None = {}  # the step's metrics, until it has been validated and logged
+    pass_rates: bytes = Field(b"", exclude=True, repr=False)  # as `PassRates` stores them. They have their own file
 
 
 class Identity(_Record):
@@ -121,6 +123,13 @@ class Checkpoint:
     @property
     def has_adapters(self) -> bool:
         return f"{MODEL_FILES}/{ADAPTER_CONFIG}" in self.manifest.files
+
+    def read_pass_rates(self) -> bytes:
+        """Checkpoints of supervised runs and of earlier releases have none."""
+        try:
+            return (self.path / PASS_RATES).read_bytes() if PASS_RATES in self.manifest.files else b""
+        except OSError as error:
+            raise UserError(f"Cannot read the checkpoint: {error}") from error
 
     def verified(self) -> Self:
         """Hashes the remaining files in this process, and returns the checkpoint with none left to verify."""

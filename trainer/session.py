@@ -111,7 +111,7 @@ class Session:
             return Progress()
         group.call(Trainer.load_checkpoint, checkpoint, check_models(checkpoint, identity.models))
         logger.info(describe_resume(checkpoint, self.settings, identity))
-        return progress_of(checkpoint, self.settings)
+        return progress_of(checkpoint, self.settings, identity)
 
     def _saver(self, group: WorkerGroup, start: Progress, identity: Identity, timed: Stopwatch) -> Saver:
         """Refuses a run whose result would not fit on the disk."""

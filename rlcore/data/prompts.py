@@ -79,7 +79,7 @@ class PromptSet:
         return len(self.kept)
 
     def __getitem__(self, index: int) -> Task:
-        row = self._row(self.kept[index])
+        row = self.row(index)
         limit = self._settings.max_prompt_length
         (ids,) = self._tokenise([row])
         if len(ids) > limit:
@@ -87,6 +87,10 @@ class PromptSet:
             side = self._settings.truncation
             ids = self._chat_tokenizer.truncate(ids, limit, "left" if side == "error" else side)
         return row.as_task(ids, int(self.kept[index]))
+
+    def row(self, index: int) -> Row:
+        """The row from which `self[index]` is made, not tokenised."""
+        return self._row(self.kept[index])
 
     def _row(self, index: int) -> Row:
         fields: Any = self._rows[index]

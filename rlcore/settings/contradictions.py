@@ -67,11 +67,13 @@ def _reward_model_conflicts(settings: Settings) -> Iterator[str]:
         yield "reward.weights leaves out the reward model. Add reward.weights.reward_model=1, or turn the model off."
     if not model.enable and "reward_model" in weights:
         yield "reward.weights.reward_model needs reward.reward_model.enable=true and a model_path."
-    if model.enable and not settings.reward.function_weights and settings.algorithm.filter_groups.enable:
-        yield (
-            "algorithm.filter_groups uses the reward functions, but the reward comes only from the reward model. "
-            "Turn the filter off, or give accuracy a part in reward.weights."
-        )
+    selectors = {"filter_groups": settings.algorithm.filter_groups.enable, "curriculum": settings.algorithm.curriculum}
+    for name, is_on in selectors.items():
+        if is_on and settings.reward.is_from_model_alone:
+            yield (
+                f"algorithm.{name} uses the reward functions, but the reward comes only from the reward model. "
+                "Turn it off, or give accuracy a part in reward.weights."
+            )
 
 
 def _algorithm_conflicts(settings: Settings) -> Iterator[str]:
@@ -137,10 +139,10 @@ def _distillation_conflicts(settings: Settings) -> Iterator[str]:
         yield "distillation.distillation_loss.log_prob_min_clamp bounds log-probs, so it must be below 0."
     algorithm = settings.algorithm
     chooses_by_reward = algorithm.filter_groups.enable or algorithm.redraw.attempts > 1 or algorithm.use_pf_ppo
-    if chooses_by_reward and not loss.use_task_rewards:
+    if (chooses_by_reward or algorithm.curriculum) and not loss.use_task_rewards:
         yield (
-            "algorithm.filter_groups, algorithm.redraw and algorithm.use_pf_ppo choose samples by their rewards, but "
-            "distillation.distillation_loss.use_task_rewards is off. Turn them off too."
+            "algorithm.curriculum, algorithm.filter_groups, algorithm.redraw and algorithm.use_pf_ppo choose samples "
+            "by their rewards, but distillation.distillation_loss.use_task_rewards is off. Turn them off too."
         )
 
 

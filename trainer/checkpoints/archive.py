@@ -15,6 +15,7 @@ from trainer.checkpoints.run_layout import SAMPLE_KEYS, sample_folders, stored_t
 from trainer.checkpoints.store import LATEST, CheckpointStore
 from trainer.health.finding import FINDINGS
 from trainer.observability.answers import ANSWERS
+from trainer.observability.pass_rate_files import PASS_RATES_CSV, UNSOLVED
 from trainer.wording import listing
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ _ENTRIES = (
     LATEST,
     FINDINGS,
     ANSWERS,
+    PASS_RATES_CSV,
+    UNSOLVED,
     "report.html",
     "profile",
     *_MODELS,

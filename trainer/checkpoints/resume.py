@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlcore.checkpoint import Checkpoint, Identity, Progress
+from rlcore.checkpoint import PASS_RATES, Checkpoint, Identity, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
@@ -124,6 +124,8 @@ def describe_resume(checkpoint: Checkpoint, settings: Settings, identity: Identi
     changes += [f"  The content of {name}." for name in _changed_inputs(checkpoint, identity)]
     if changes_reward_meaning(checkpoint, settings, identity):
         changes.append("  Held-out rewards will not be comparable with the earlier ones, so best/ is reset.")
+    if PASS_RATES in checkpoint.manifest.files and _outdates_pass_rates(checkpoint, settings, identity):
+        changes.append("  The rows' pass rates are counted again from here.")
     if settings.uses_critic and "critic" not in checkpoint.manifest.identity.models:
         changes.append("  The critic is new, and starts from critic.model.path.")
     text = f"Resuming from step {checkpoint.step}, in {checkpoint.path}."
@@ -132,22 +134,35 @@ def describe_resume(checkpoint: Checkpoint, settings: Settings, identity: Identi
 
 def changes_reward_meaning(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> bool:
     """Whether the launch changes something that makes its rewards or lengths incomparable with the checkpoint's."""
-    if set(_changed_inputs(checkpoint, identity)) - {PLUGINS}:
-        return True
-    keys = set(_changes(checkpoint, settings))
-    if REWARD_FILE in checkpoint.manifest.identity.inputs and REWARD_FILE in identity.inputs:
-        keys.discard(_REWARD_PATH)  # the file has only moved
-    return any(key.startswith(KEYS_THAT_AFFECT_REWARDS) for key in keys)
+    return bool(_changes_to_rewards(checkpoint, settings, identity))
 
 
-def progress_of(checkpoint: Checkpoint, settings: Settings) -> Progress:
-    """Returns the checkpoint's progress. If the launch changes `kl_coef`, the adapted coefficient is dropped."""
-    changed = "algorithm.kl_ctrl.kl_coef" in _changes(checkpoint, settings)
-    return checkpoint.manifest.progress.model_copy(update={"kl_coefficient": None} if changed else {})
+def progress_of(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> Progress:
+    """Returns the checkpoint's progress, without an adapted KL coefficient or pass rates that the launch outdates."""
+    update: dict[str, Any] = {}
+    if "algorithm.kl_ctrl.kl_coef" in _changes(checkpoint, settings):
+        update["kl_coefficient"] = None
+    outdated = _outdates_pass_rates(checkpoint, settings, identity)
+    update["pass_rates"] = b"" if outdated else checkpoint.read_pass_rates()
+    return checkpoint.manifest.progress.model_copy(update=update)
 
 
 def flat_settings(settings: Settings) -> dict[str, Any]:
     return dict(_leaves(redacted_settings(settings)))
+
+
+def _changes_to_rewards(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> list[str]:
+    """Names the changed inputs and keys that affect a reward."""
+    inputs = [name for name in _changed_inputs(checkpoint, identity) if name != PLUGINS]
+    keys = set(_changes(checkpoint, settings))
+    if REWARD_FILE in checkpoint.manifest.identity.inputs and REWARD_FILE in identity.inputs:
+        keys.discard(_REWARD_PATH)  # the file has only moved
+    return inputs + [key for key in keys if key.startswith(KEYS_THAT_AFFECT_REWARDS)]
+
+
+def _outdates_pass_rates(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> bool:
+    changes = _changes_to_rewards(checkpoint, settings, identity)
+    return any(not name.startswith((_VALIDATION_DATA, f"{ROLLOUT}.val_kwargs.")) for name in changes)
 
 
 def _changed_inputs(checkpoint: Checkpoint, identity: Identity) -> list[str]:

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 
-from rlcore.checkpoint import MODEL_FILES, Manifest, Progress
+from rlcore.checkpoint import MODEL_FILES, PASS_RATES, Manifest, Progress
 from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError, WorkersLost, first_line, writing_files
 from rlcore.settings.schema.trainer import TrainerSettings
@@ -182,6 +182,8 @@ class Saver:
                     files = self._workers.call_aside(Trainer.write_checkpoint, unfinished)
                     with writing_files(unfinished):
                         self._save_tokenizer(unfinished / MODEL_FILES)
+                        if progress.pass_rates:
+                            (unfinished / PASS_RATES).write_bytes(progress.pass_rates)
                     self._folder.metrics.flush()
                     self._store.commit(unfinished, manifest.model_copy(update={"files": files}))
                 finally:

@@ -111,8 +111,9 @@ class Curves:
             self.latest[HELD_OUT], self.latest[HELD_OUT_ERROR] = held_out
         if (share := held_out_failure_share(metrics)) is not None:
             self.latest[HELD_OUT_FAILURE_SHARE] = share
-        # The groups that a filter keeps stay near the middle, however good the model gets.
-        self.latest[SCORE] = metrics.get("filter_groups/score_mean", metrics.get("critic/score/mean", math.nan))
+        # The groups that a curriculum draws or a filter keeps stay near the middle, however good the model gets.
+        scores = ("curriculum/score_mean", "filter_groups/score_mean", "critic/score/mean")
+        self.latest[SCORE] = next((metrics[name] for name in scores if name in metrics), math.nan)
         for name, value in self.latest.items():
             if math.isfinite(value):
                 (self.by_name.get(name) or self._new_curve(name)).add(step, value)

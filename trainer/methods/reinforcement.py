@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from rlcore.algorithms.selection import RewardShaping
 from rlcore.checkpoint import Checkpoint, Progress
+from rlcore.data.pass_rates import PassRates
 from rlcore.pipeline.length_history import LengthHistory
 from rlcore.settings.names import GROUP_ESTIMATORS
 from rlcore.settings.parse import Launch
@@ -18,6 +19,7 @@ from trainer.health.curves import HELD_OUT_KL
 from trainer.inference import Inference, open_rewards
 from trainer.methods.interface import RunServices, StepParts
 from trainer.observability.episode_observer import EpisodeObserver
+from trainer.observability.pass_rate_files import write_pass_rates
 from trainer.observability.recorder import Recorder
 from trainer.observability.speed import Speedometer
 from trainer.observability.stopwatch import Stopwatch
@@ -94,6 +96,7 @@ class ReinforcementLearning:
                 engines=engines,
                 collector=collector,
                 tasks=TaskSource(inputs.training, settings.data.train_batch_size, settings.data_seed, start),
+                pass_rates=PassRates(len(inputs.training), start.pass_rates),
                 spec=training_spec(settings, inputs.stop_ids, inputs.agents.roll_out, LengthHistory(start)),
                 group_filter=GroupFilter.of(settings),
                 shaping=RewardShaping.of(settings),
@@ -102,6 +105,10 @@ class ReinforcementLearning:
                 total_steps=self.total_steps,
                 balance=groups.balance,
             )
+            if not settings.reward.is_from_model_alone:  # its score does not say whether a row is solved
+                services.recorder.write_pass_rates = lambda folder: write_pass_rates(
+                    folder, buffer.pass_rates, inputs.training
+                )
             learner = PolicyGradientLearner(
                 workers=groups.workers,
                 settings=LearnerSettings.of(settings),

@@ -3,9 +3,10 @@
 import logging
 import random
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -92,6 +93,7 @@ class Recorder:
         self._validations: dict[int, Sequence[Episode]] = {}  # the first and the latest, by step
         self._answers = Answers(folder.path)
         self._validates = validates
+        self.write_pass_rates: Callable[[Path], None] = lambda folder: None  # reinforcement learning sets it
 
     def record_samples(self, step: int, episodes: Sequence[Episode]) -> None:
         """Writes a step's training samples. A run with no validation also keeps a few of them for the report."""
@@ -166,6 +168,7 @@ class Recorder:
         """Writes report.html and returns whether that worked. A failure is only a warning, so it cannot end the run."""
         try:
             self._answers.write()
+            self.write_pass_rates(self._folder.path)
             write_report([read_run(self._folder.path, ending=ending)], self._folder.path / REPORT)
         except Exception as error:
             traceback.print_exc(file=self.console.log)

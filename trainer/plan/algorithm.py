@@ -101,6 +101,8 @@ def _describe_sample_handling(settings: Settings) -> Iterator[str]:
         if algorithm.cut_off.mask:
             yield "truncated samples are masked"
         return
+    if algorithm.curriculum:
+        yield "from the second epoch on, prompts that are always or never solved are drawn less often"
     if algorithm.filter_groups.enable:
         most = algorithm.filter_groups.max_num_gen_batches * (data.gen_batch_size or data.train_batch_size)
         limit = f", from at most {count(most, 'prompt')} a step" if most > 0 else ""

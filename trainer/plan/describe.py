@@ -232,6 +232,8 @@ def describe_length(settings: Settings, training_rows: int | None) -> str:
         text = f"{count(steps, 'step')} in total" if steps else count(settings.trainer.total_epochs, "epoch")
     if settings.algorithm.filter_groups.enable and not settings.trainer.total_training_steps:
         text += ", counted as if no group were dropped"
+    elif settings.algorithm.curriculum and not settings.trainer.total_training_steps:
+        text += ", counted as if no prompt were skipped"
     warmup = warmup_steps(optim, steps or 0)
     after = f" after {count(warmup, 'step')} of warm-up" if warmup else ""
     if not steps and not warmup and optim.lr_warmup_steps_ratio:

@@ -14,6 +14,7 @@ from trainer.health.detectors import replay
 from trainer.health.finding import Finding, read_findings
 from trainer.observability.answers import TrackedPrompt, read_answers
 from trainer.observability.metrics_file import MetricsFile
+from trainer.observability.pass_rate_files import Unsolved, read_unsolved
 
 _MOST_BYTES = 2**30  # of metrics: about 300,000 steps
 
@@ -26,6 +27,7 @@ class RunRecord:
     findings: list[Finding]  # by step
     standing: set[str]  # the kinds of collapse that it has not recovered from
     answers: list[TrackedPrompt]
+    unsolved: Unsolved | None
     ending: str  # a sentence on how the run ended, or none
 
 
@@ -40,6 +42,7 @@ def read_run(folder: Path, name: str | None = None, ending: str = "") -> RunReco
         settings = stored_settings(folder)
         stored = read_findings(folder)
         answers = read_answers(folder)
+        unsolved = read_unsolved(folder)
         replayed = replay(sorted(dict(MetricsFile(metrics).read()).items()), settings)
     except OSError as error:
         raise UserError(f"Cannot read the run: {error}") from error
@@ -62,6 +65,7 @@ def read_run(folder: Path, name: str | None = None, ending: str = "") -> RunReco
         findings=findings,
         standing=replayed.standing,
         answers=answers,
+        unsolved=unsolved,
         ending=redact(ending),
     )
 

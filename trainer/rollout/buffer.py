@@ -11,6 +11,7 @@ from typing import Any, Self
 from rlcore.algorithms.selection import RewardShaping
 from rlcore.batching.batch import Batch
 from rlcore.coded_warning import CodedWarning
+from rlcore.data.pass_rates import PassRates
 from rlcore.pipeline.deadline_schedule import DeadlineSchedule
 from rlcore.pipeline.in_order_schedule import InOrderSchedule
 from rlcore.pipeline.schedule import Schedule
@@ -20,6 +21,7 @@ from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.types import Episode, Group, Metrics, Task
 from trainer.rollout.balance import Balance
 from trainer.rollout.collector import Collector
+from trainer.rollout.curriculum import Curriculum
 from trainer.rollout.engines import Engines
 from trainer.rollout.group_filter import GroupFilter
 from trainer.rollout.probe import PROBE_TASKS, ProbeSchedule, sample_probe
@@ -39,6 +41,7 @@ class BufferSettings:
     pipeline: PipelineSettings
     redraw: RedrawSettings
     exact_logprobs: bool  # the engine's log-probs can be compared with the trainer's
+    curriculum: bool
     needs_rewards: bool = True  # the loss depends on them
 
     @classmethod
@@ -50,6 +53,7 @@ class BufferSettings:
             pipeline=settings.pipeline,
             redraw=settings.algorithm.redraw,
             exact_logprobs=settings.actor_rollout_ref.rollout.exact_logprobs,
+            curriculum=settings.algorithm.curriculum,
             needs_rewards=settings.uses_advantages,
         )
 
@@ -66,6 +70,7 @@ class RolloutBuffer:
         engines: Engines,
         collector: Collector,
         tasks: TaskSource[Task],
+        pass_rates: PassRates,
         spec: RolloutSpec,
         group_filter: GroupFilter,
         shaping: RewardShaping,
@@ -77,6 +82,9 @@ class RolloutBuffer:
         self._engines = engines
         self._collector = collector
         self._tasks = tasks
+        self.pass_rates = pass_rates  # as of the last `take`
+        self._curriculum: Curriculum | None = None
+        self._discarded: list[Group] = []  # rejected or dropped since the last step
         self._spec = spec
         self._settings = settings
         self._first_step = steps_done
@@ -94,7 +102,7 @@ class RolloutBuffer:
         self._attempt = 0  # of the coming step; above 0 after a redraw
         self._changed = asyncio.Event()
         self._failure: BaseException | None = None
-        self._place = tasks.place()
+        self._place = tasks.place() | {"pass_rates": pass_rates.stored}
         self._out_of_memory_errors = 0
 
     def publish_weights(self, step: int) -> Metrics:
@@ -134,7 +142,7 @@ class RolloutBuffer:
         return StepEpisodes.of(episodes, self._shaping, metrics, probe, self._settings.needs_rewards)
 
     def place(self) -> dict[str, Any]:
-        """The place in the data and the responses' lengths as of the last `take`, as fields of `Progress`."""
+        """The place in the data, the pass rates and the lengths as of the last `take`, as fields of `Progress`."""
         return self._place | (self._spec.lengths.state() if self._spec.lengths else {})
 
     def _report_out_of_memory(self, errors: int) -> Metrics:
@@ -155,6 +163,9 @@ class RolloutBuffer:
 
     async def _use_weights(self, version: int) -> None:
         self._schedule.publish(version)
+        if self._settings.curriculum:  # it stays fixed within a step, so the order of finishing changes no draw
+            self._curriculum = Curriculum(self.pass_rates)
+            self._tasks.skip_where(self._curriculum.skips)
         if version < self._total_steps and self._probes.claim(version):
             probe = sample_probe(self._collector, self._tasks.peek(PROBE_TASKS), self._spec.sampling)
             self._probe = asyncio.create_task(probe)
@@ -194,9 +205,18 @@ class RolloutBuffer:
         await self._give_back(unused)
         self._count_discarded()
         metrics = self._filter.end_step(groups) | {"training/epoch": self._tasks.epoch}
-        self._place = self._tasks.place(self._schedule.pending)
+        metrics |= self._count_passes(groups)
+        self._place = self._tasks.place(self._schedule.pending) | {"pass_rates": self.pass_rates.stored}
         self._start_groups()
         return groups, metrics
+
+    def _count_passes(self, kept: list[Group]) -> Metrics:
+        """Adds all groups that the step sampled to the pass rates, whether or not it trains on them."""
+        in_order = sorted([*kept, *self._discarded], key=lambda group: group[0].group)
+        self._discarded = []
+        sampled = [(self._tasks.row_at(group[0].group), group) for group in in_order]
+        self.pass_rates = self.pass_rates.after(sampled)
+        return self._curriculum.metrics(sampled) if self._curriculum else {}
 
     async def _give_back(self, positions: list[int]) -> None:
         """Ends groups that the step did not need, so that a later step samples their tasks again."""
@@ -244,6 +264,7 @@ class RolloutBuffer:
 
     def _count_discarded(self) -> None:
         schedule = self._schedule
+        self._discarded += [*schedule.rejected, *schedule.dropped]
         while schedule.rejected:
             self._filter.count_rejected(schedule.rejected.popleft(), has_useful_group=schedule.queued > 0)
         while schedule.dropped:

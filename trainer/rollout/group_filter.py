@@ -107,6 +107,7 @@ class GroupFilter:
             )
         return {
             "filter_groups/drawn": sampled_groups,
+            "filter_groups/generated_tokens": sum(len(episode.sampled_ids) for episode in episodes),
             "filter_groups/dropped_share": 1 - len(kept) / sampled_groups,
             # Among the kept groups the mean score stays near the middle, however good the model gets.
             "filter_groups/score_mean": fmean(episode.grade.score for episode in sampled),

@@ -1,6 +1,7 @@
 """Tracks the run's position in its training data."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from itertools import count, islice
 from typing import Any, Generic, Protocol, TypeVar
 
 from rlcore.checkpoint import Progress
@@ -27,32 +28,50 @@ class TaskSource(Generic[Item]):
         self._epoch_size = epoch_size(len(prompts), batch_size)
         self._next = start.epoch * self._epoch_size + min(start.place, self._epoch_size)
         self._again = [epoch * self._epoch_size + place for epoch, place in start.pending if place < self._epoch_size]
+        self._skips: Callable[[int, int], bool] = lambda row, epoch: False
+        self._skipped_from: dict[int, int] = {}  # for a task that follows skipped positions, the first of those
 
     @property
     def epoch(self) -> int:
         """The epoch of the last task that was taken."""
         return (self._next - 1) // self._epoch_size
 
-    def peek(self, count: int) -> dict[int, Item]:
-        """The coming tasks, by position, in order."""
-        again = self._again[:count]
-        positions = [*again, *range(self._next, self._next + count - len(again))]
-        rows = len(self._prompts)
-        return {position: self._prompts[row_at(position, rows, self._batch_size, self._seed)] for position in positions}
+    def row_at(self, position: int) -> int:
+        return row_at(position, len(self._prompts), self._batch_size, self._seed)
 
-    def take(self, count: int) -> dict[int, Item]:
-        tasks = self.peek(count)
-        self._next += max(count - len(self._again), 0)
-        del self._again[:count]
+    def skip_where(self, skips: Callable[[int, int], bool]) -> None:
+        """From now on, passes over each position for which `skips(row, epoch)` is true."""
+        self._skips = skips
+        self._skipped_from.clear()
+
+    def peek(self, number: int) -> dict[int, Item]:
+        """The coming tasks, by position, in order."""
+        rows = {position: self.row_at(position) for position in self._again[:number]}
+        coming = ((position, self.row_at(position)) for position in count(self._next))
+        drawn = ((position, row) for position, row in coming if not self._skips(row, position // self._epoch_size))
+        rows.update(islice(drawn, number - len(rows)))
+        return {position: self._prompts[row] for position, row in rows.items()}
+
+    def take(self, number: int) -> dict[int, Item]:
+        tasks = self.peek(number)
+        for position in islice(tasks, len(self._again), None):
+            if position > self._next:
+                self._skipped_from[position] = self._next
+            self._next = position + 1
+        del self._again[:number]
         return tasks
 
     def give_back(self, positions: Collection[int]) -> None:
-        """Puts tasks that were taken in front of the coming ones."""
+        """Puts tasks that were taken in front of the coming ones.
+
+        The skips before them are undone too. So the place does not depend on how many tasks were started in vain.
+        """
         if not positions:
             return
         self._again = sorted({position for position in (*self._again, *positions) if position < self._next})
         while self._again and self._again[-1] == self._next - 1:
-            self._next = self._again.pop()
+            last = self._again.pop()
+            self._next = self._skipped_from.pop(last, last)
 
     def place(self, pending: Iterable[int] = ()) -> dict[str, Any]:
         """Returns the data position as fields of `Progress`. A resume samples the tasks at `pending` again."""

@@ -91,6 +91,8 @@ class AlgorithmSettings(Section):
     """In training, a positive reward is multiplied by this once for each token of its response."""
     zero_negative_advantages: bool = False
     """Set negative advantages to 0, so that only samples above their baseline are reinforced."""
+    curriculum: bool = False
+    """Skip a prompt in most epochs while it is always or never solved. See [the curriculum](curriculum.md)."""
     kl_ctrl: KLControlSettings = KLControlSettings()
     pf_ppo: ResamplingSettings = ResamplingSettings()
     filter_groups: FilterSettings = FilterSettings()

@@ -122,6 +122,10 @@ class RewardSettings(Section):
         return {name: weight for name, weight in self.weights.items() if name != "reward_model"}
 
     @property
+    def is_from_model_alone(self) -> bool:
+        return self.reward_model.enable and not self.function_weights
+
+    @property
     def needs_accuracy(self) -> bool:
         """Whether every data source needs a reward function. With a reward model alone, it does not."""
         return self.required and (not self.reward_model.enable or "accuracy" in self.weights)
