@@ -246,6 +246,8 @@ def test_the_run_folder(run, model_path):
         "final",
         "findings.jsonl",
         "answers.json",
+        "pass_rates.csv",
+        "unsolved.json",
         "report.html",
     }
     metrics = read_lines(folder / "metrics.jsonl")

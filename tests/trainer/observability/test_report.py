@@ -34,6 +34,8 @@ def make_run(folder, sick=False, steps=60, *overrides):
     (folder / "metrics.jsonl").write_text("".join(metrics_line(*entry) for entry in history))
     answers = [{"step": step, "text": MARKUP + "long" * 200, "score": 0, "cut_off": True} for step in (0, steps)]
     (folder / "answers.json").write_text(json.dumps([{"question": MARKUP, "expected": MARKUP, "answers": answers}]))
+    row = {"index": 0, "place": MARKUP, "samples": 8, "question": MARKUP + "long" * 80, "expected": MARKUP}
+    (folder / "unsolved.json").write_text(json.dumps({"sampled_rows": 9, "unsolved_rows": 2, "rows": [row]}))
     return folder
 
 
@@ -74,7 +76,7 @@ def test_the_page_is_quiet_and_readable_and_markup_stays_text(tmp_path, runs):
         assert (
             page.locator("img, script").count() == 0 and page.locator("body > *").first.get_attribute("id") == "verdict"
         )
-        for place in ("figcaption", ".finding", "h3", "pre"):
+        for place in ("figcaption", ".finding", "h3", "pre", ".unsolved td"):
             assert any(MARKUP in text for text in page.locator(place).all_inner_texts()), place
         assert page.locator("figure").first.locator(".mark").count() == 3
         assert ("actor_rollout_ref.actor.optim.lr" in page.locator("td").all_inner_texts()) == (runs == 2)
@@ -89,7 +91,7 @@ def test_a_long_runs_page_is_small_and_keeps_a_spike(tmp_path):
     assert len(page) < 50_000 and "grad_spike at step 7,001" in page and ",10.0 " in page  # 900 on a scale to 1,000
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "findings.jsonl", "answers.json", "config.yaml"])
+@pytest.mark.parametrize("name", ["metrics.jsonl", "findings.jsonl", "answers.json", "unsolved.json", "config.yaml"])
 def test_a_file_that_cannot_be_read_is_named(tmp_path, name):
     (make_run(tmp_path / "run") / name).write_bytes(b"\xff[nonsense\n")
     with pytest.raises(UserError, match=name):
