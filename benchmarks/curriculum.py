@@ -90,7 +90,7 @@ def measure(folder: Path, settings: dict[str, Any]) -> Cost | None:
     metrics = MetricsFile(folder / "metrics.jsonl")
     with subprocess.Popen(command(folder, settings), stdout=subprocess.DEVNULL) as run:
         while run.poll() is None:
-            time.sleep(0.5)
+            time.sleep(2)
             if cost := cost_to_target(list(metrics.read()), samples):
                 run.terminate()
                 return cost

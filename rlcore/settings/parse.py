@@ -43,6 +43,8 @@ from rlcore.settings.verl_keys import (
 )
 
 _ESTIMATOR = ("algorithm", "adv_estimator")
+_LOSS_MODE = ("actor_rollout_ref", "actor", "policy_loss", "loss_mode")
+_BYPASS_MODE = ("algorithm", "rollout_correction", "bypass_mode")
 _DISTILLS = ("distillation", "enabled")
 _USES_TASK_REWARDS = ("distillation", "distillation_loss", "use_task_rewards")
 _NULL_IS_A_VALUE = "trainer.rollout_data_dir"
@@ -125,6 +127,9 @@ class _Keys:
         self.acting = {path: self._choose(path, values) for path, values in self._spellings.items()}
         if _ESTIMATOR not in self.acting and ("critic", "model", "path") in self.acting:
             self.acting[_ESTIMATOR] = "gae"
+        if self.acting.get(_LOSS_MODE) == "bypass_mode":  # verl's name for the default loss in that mode
+            self.acting[_LOSS_MODE] = "vanilla"
+            self.acting[_BYPASS_MODE] = True
         distills_alone = self.acting.get(_DISTILLS) and self.acting.get(_USES_TASK_REWARDS) is False
         if distills_alone and "reward.required" not in self.stated:
             self.acting["reward", "required"] = False
@@ -201,6 +206,8 @@ class _Keys:
                     self.stated[given_key] = key
         elif not is_section(key):
             self.key_errors.append(f"{given_key} is not a setting.{self._in_dialect(suggest_key(key), given_key, key)}")
+        elif value == f"${{{key}}}" and canonical != path:
+            return  # verl needs a copy of the section under its other name
         elif self._resolve(path, value) not in (None, {}):
             message = f"{given_key} is a section, so it takes keys and not the value {_shown(key, value)}."
             self.bad_values.append(_BadValue(key, [given_key], message))

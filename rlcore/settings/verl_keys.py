@@ -38,6 +38,8 @@ OTHER_SPELLINGS = {
     **{f"{role}.optim.warmup_style": f"{role}.optim.lr_scheduler_type" for role in (ACTOR, "critic")},
     **{f"{role}.optim.clip_grad": f"{role}.grad_clip" for role in (ACTOR, "critic")},
     **{f"{fsdp}.mixed_precision.param_dtype": f"{fsdp}.dtype" for fsdp in _FSDP.split()},
+    f"{ACTOR}.policy_loss.rollout_correction": "algorithm.rollout_correction",
+    **{f"{ACTOR}.policy_loss.{name}": f"{ACTOR}.{name}" for name in ("tau_pos", "tau_neg")},
     f"{ACTOR}.use_rollout_log_probs": "algorithm.rollout_correction.bypass_mode",
     f"{ROLLOUT}.update_weights_bucket_megabytes": f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes",
     f"{ROLLOUT}.response_length": "data.max_response_length",

@@ -7,12 +7,14 @@ import pytest
 import yaml
 
 from data_prep import gsm8k
-from rlcore.settings.overrides import RECIPES
+from rlcore.settings.keys import nest_keys
+from rlcore.settings.overrides import RECIPES, override_values
 from rlcore.settings.parse import parse_launch
 from tests.support.engines import SIZES, on
 from tests.support.settings import launch_of
 from tests.support.shared import shared_data
 from tests.support.workers import read_lines
+from trainer.plan.describe import describe_plan
 
 EVERY_KEY = "launches/qwen3_1.7b_gsm8k_every_key.args"
 
@@ -69,6 +71,36 @@ def test_a_launch_is_refused_only_for_a_forks_keys(launcher, name, refused):
     output = dry_run(launcher, *arguments(f"launches/{name}.args"), status=2 if refused else 0)
     named = re.findall(r"^(?:Error: )?[\w.]+\.(\w+)[= ]", output, re.MULTILINE) if refused else []
     assert set(named) == set(refused.split()), output
+
+
+def test_verls_examples_are_accepted():
+    examples = sorted(shared_data("launches/verl_examples").glob("*.args"))
+    assert examples
+    for example in examples:
+        given = override_values(example.read_text().splitlines())
+        launch = parse_launch(nest_keys(given), list(given))
+        assert f"{given['data.train_batch_size']:,} prompts" in describe_plan(launch, None), example.name
+
+
+def test_sapos_temperatures_may_stand_under_policy_loss():
+    launch = launch_of("actor.policy_loss={loss_mode: sapo, tau_pos: 2, tau_neg: 3}")
+    actor = launch.settings.actor_rollout_ref.actor
+    assert (actor.tau_pos, actor.tau_neg) == (2, 3) and not launch.no_effect
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["actor.policy_loss.rollout_correction={loss_type: reinforce, rollout_is: token}"],
+        [
+            "algorithm.rollout_correction={bypass_mode: true, loss_type: reinforce, rollout_is: token}",
+            "actor.policy_loss.rollout_correction=${algorithm.rollout_correction}",
+        ],
+    ],
+)
+def test_bypass_mode_may_be_named_as_the_loss(overrides):
+    plain = launch_of("algorithm.rollout_correction={bypass_mode: true, loss_type: reinforce, rollout_is: token}")
+    assert launch_of("actor.policy_loss.loss_mode=bypass_mode", *overrides).settings == plain.settings
 
 
 @pytest.mark.slow
