@@ -12,6 +12,7 @@ from rlcore.algorithms.selection import RewardShaping
 from rlcore.batching.batch import Batch
 from rlcore.coded_warning import CodedWarning
 from rlcore.data.pass_rates import PassRates
+from rlcore.pipeline.curriculum import Curriculum
 from rlcore.pipeline.deadline_schedule import DeadlineSchedule
 from rlcore.pipeline.in_order_schedule import InOrderSchedule
 from rlcore.pipeline.schedule import Schedule
@@ -21,7 +22,6 @@ from rlcore.settings.schema.pipeline import PipelineSettings
 from rlcore.types import Episode, Group, Metrics, Task
 from trainer.rollout.balance import Balance
 from trainer.rollout.collector import Collector
-from trainer.rollout.curriculum import Curriculum
 from trainer.rollout.engines import Engines
 from trainer.rollout.group_filter import GroupFilter
 from trainer.rollout.probe import PROBE_TASKS, ProbeSchedule, sample_probe

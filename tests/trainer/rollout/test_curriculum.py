@@ -12,13 +12,13 @@ from rlcore.checkpoint import Progress
 from rlcore.data.pass_rates import PassRates
 from rlcore.data.records import make_row
 from rlcore.errors import UserError
+from rlcore.pipeline.curriculum import Curriculum
 from rlcore.types import Grade
 from tests.support.checkpoints import assert_same_run, flip_a_byte
 from tests.support.episodes import single_turn
 from tests.support.settings import settings_of, sums
 from tests.support.workers import read_lines, samples
 from trainer.observability.pass_rate_files import read_unsolved
-from trainer.rollout.curriculum import Curriculum
 from trainer.rollout.task_source import TaskSource
 from trainer.update.learner import PolicyGradientLearner
 
