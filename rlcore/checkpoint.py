@@ -46,7 +46,7 @@ class Progress(_Record):
     kl_coefficient: float | None = None  # if a controller adapts it
     rollbacks: int = 0  # each one has lowered the actor's learning rate
     unvalidated: dict[str, int | float] | None = {}  # the step's metrics, until it has been validated and logged
-    pass_rates: bytes = Field(b"", exclude=True, repr=False)  # as `PassRates` stores them. They have their own file
+    pass_rates: bytes = Field(default=b"", exclude=True, repr=False)  # `PassRates.stored`, in a file of its own
 
 
 class Identity(_Record):
