@@ -210,7 +210,7 @@ class _Score(torch.autograd.Function):
         return (logprobs, entropy, *replayed[:1])
 
     @staticmethod
-    def backward(  # type: ignore[override]
+    def backward(
         ctx: Any, logprobs_grad: Tensor | None, entropy_grad: Tensor | None, replayed_grad: Tensor | None = None
     ) -> tuple[Tensor | None, ...]:
         raw, labels, *saved = ctx.saved_tensors
