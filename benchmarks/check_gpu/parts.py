@@ -76,6 +76,7 @@ _PART_BY_PATH = {
     "tests/workers/model/test_model.py": "kernels",
     "tests/workers/model/test_policy_head.py": "kernels",
     "tests/workers/rollout/test_native_engine.py": "native-engine",
+    "tests/workers/rollout/test_native_drafts.py": "native-engine",
     "tests/workers/rollout/test_contract.py": "native-engine",
     "tests/workers/": "workers",
     "tests/trainer/test_run.py": "steps",

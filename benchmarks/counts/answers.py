@@ -26,7 +26,7 @@ def read_groups(path: Path, model: str) -> list[list[Answer]]:
     """Each line has a `response`, and the `problem` that it answers. The problems' own text is not used."""
     tokenizer = open_tokenizer(ModelSettings(path=model))
     responses = defaultdict(list)
-    for row in _read_rows(path, "problem", "response"):
+    for row in _read_rows(path, "response", "problem"):
         responses[str(row["problem"])].append(tokenizer.encode(row["response"], add_special_tokens=False))
     return [
         [Answer([number], [*tokens, tokenizer.eos_token_id]) for tokens in group]
@@ -62,11 +62,15 @@ def sample_groups(path: Path, model: str, prompts: int) -> list[list[Answer]]:
     return [answers[start : start + SAMPLES] for start in range(0, len(answers), SAMPLES)]
 
 
-def _read_rows(path: Path, *keys: str) -> list[dict[str, Any]]:
+def _read_rows(path: Path, text_key: str, *other_keys: str) -> list[dict[str, Any]]:
+    keys = (text_key, *other_keys)
     try:
         rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
     except (OSError, ValueError) as error:
         raise SystemExit(f"{path} cannot be read as JSON lines: {error}") from error
     if not rows or not all(isinstance(row, dict) and row.keys() >= set(keys) for row in rows):
         raise SystemExit(f"{path} needs one JSON object a line, with the keys {', '.join(keys)}.")
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row[text_key], str):
+            raise SystemExit(f"In row {number} of {path}, {text_key} is not a string.")
     return rows

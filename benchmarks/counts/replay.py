@@ -95,7 +95,7 @@ def recipe_steps(median: int | None, steps: int) -> list[tuple[Counts, int]]:
     history = LengthHistory(Progress())
     results = []
     for step in range(steps):
-        answers = []
+        answers: list[Answer] = []
         episodes = []
         for index in range(step * _PROMPTS, (step + 1) * _PROMPTS):
             task = Task([index] * _PROMPT_TOKENS, "", None, {}, index=index)

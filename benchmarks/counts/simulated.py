@@ -1,6 +1,7 @@
 """Counts the host's waits and the kernels that it launches, with the real engine on the simulated GPU."""
 
 import asyncio
+from collections import Counter
 from dataclasses import dataclass
 
 from rlcore.types import Request, SamplingParams
@@ -26,14 +27,14 @@ def count_launches(model_path: str) -> Launches:
     with simulated_worker(Case(overrides, gpus=1, gib=24), inference_worker) as (worker, gpu, _):
         asyncio.run(worker.generator.start_generating(0))
         core = worker.generator.engine.core
-        steps = []
+        steps: list[tuple[bool, int, Counter[str]]] = []
         for _ in range(2):  # The first rollout captures the graphs, which does wait for the GPU.
             core.scheduler.drop_prefixes()
             unfinished = 96
             for number in range(unfinished):
                 sampling = SamplingParams(3 + number % 4 * 4, top_p=0.9, repetition_penalty=1.1, replay=True)
                 core.add(Sequence(Request(number, [3 + number // 4] * 60, sampling, number)))
-            steps = []
+            steps.clear()
             while unfinished:
                 operations = gpu.operations.copy()
                 waits, prefilled = gpu.synchronisations, core.prefilled_tokens

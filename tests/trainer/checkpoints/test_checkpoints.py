@@ -60,6 +60,9 @@ def test_a_resume_at_or_beside_an_epochs_end_is_the_unbroken_run(run, tmp_path, 
         assert f"Resuming from step {step}" in capsys.readouterr().out
         assert_same_run(resumed, unbroken)  # the gap to the engine too, so it had the checkpoint's weights
         assert samples(resumed, 5) == samples(unbroken, 5)
+        ours, theirs = (Checkpoint.open(folder / "global_step_5").manifest.progress for folder in (resumed, unbroken))
+        assert ours.length_quantiles == theirs.length_quantiles != []
+        assert ours.relative_lengths == theirs.relative_lengths
         assert (resumed / "best/validation.json").read_text() == (unbroken / "best/validation.json").read_text()
 
 

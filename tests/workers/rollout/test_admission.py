@@ -11,6 +11,8 @@ from rlcore.checkpoint import Progress
 from rlcore.pipeline.length_history import LengthHistory
 from rlcore.types import Episode, Request, SamplingParams, Task, TrainingRow
 from tests.workers.rollout.test_scheduler import Player, group
+from trainer.rollout.client import single_turn
+from trainer.rollout.spec import RolloutSpec
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.scheduling.drafts import Drafter, look_up
 from workers.rollout.native.scheduling.reservations import Reservations
@@ -110,6 +112,8 @@ def test_the_history_scales_the_last_steps_lengths_by_each_rows_own_and_survives
     for index, scale in [(3, 2), (70, 0.5), (5, 1), (6, 1), (1000, 1)]:
         want = tuple(int(scale * length) for length in range(10, 170, 10))
         assert history.expected(task_of(index)) == restored.expected(task_of(index)) == want
+        spec = RolloutSpec(single_turn, SamplingParams(9), samples=2, greedy=True, lengths=restored)
+        assert [sampling.expected_lengths for sampling in spec.sampling_of_episodes(task_of(index))] == [want] * 3
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,9 @@ class Drafter:
         self._spare_reads = spare_reads
         self._groups: dict[bytes, _Group] = {}  # by prompt
         self._group_of: dict[Sequence, _Group] = {}
-        self._start_trial(after_passes=0)
+        self._pause = 0  # the passes until it drafts again
+        self._passes = 0  # in this trial
+        self._surplus = 0.0  # the tokens that this trial has gained beyond those that pay for it
 
     def add(self, sequence: Sequence) -> None:
         prompt = sequence.tokens[: sequence.prompt_length].tobytes()
