@@ -17,10 +17,9 @@ if not torch.cuda.is_available():
 from benchmarks.check_gpu.machine import Requirements, visible_gpus
 from tests.support.groups import SharedGroups
 from tests.support.modeling.models import make_model, save_model
-from tests.support.workers import ReusableWorker
+from tests.support.workers import ReusableGroup, ReusableWorker
 from workers.cluster.connection import connect
 from workers.cluster.devices import Devices
-from workers.cluster.group import WorkerGroup
 from workers.cluster.pool import ResourcePool
 
 torch.set_num_threads(1)  # the models are tiny, and workers need the other cores
@@ -44,7 +43,7 @@ def group_of(cluster):
     """`group_of(workers, kind)`: one group of each size for the whole session. A `number` gives another."""
 
     def start(workers, kind):
-        return WorkerGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120)
+        return ReusableGroup(ResourcePool(Devices(kind, 1, workers), 60), ReusableWorker, timeout_seconds=120)
 
     groups = SharedGroups(start, torch.cuda.device_count())
     yield groups.get

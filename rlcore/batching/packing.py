@@ -5,7 +5,7 @@ is a prompt, responses that begin alike, and the history that an episode's later
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
 
 import torch
@@ -54,6 +54,23 @@ class Packed:
     segments: Segments
     predictors: Tensor  # [response tokens], the index in the row whose output predicts each label
     labels: Tensor  # [response tokens]
+
+    def padded(self, token_count: int) -> "Packed":
+        """Fills the row up to `token_count` with a further segment, which no other attends to."""
+        extra = token_count - len(self.token_ids)
+        if not extra:
+            return self
+        zeros = self.token_ids.new_zeros(extra)
+        own_keys = torch.arange(len(self.token_ids), token_count)
+        old = self.segments
+        segments = Segments(
+            query_lengths=[*old.query_lengths, extra],
+            key_lengths=[*old.key_lengths, extra],
+            keys=None if old.keys is None else torch.cat([old.keys, own_keys]),
+            keys_at_once=old.keys_at_once and old.keys_at_once + extra,
+        )
+        token_ids = torch.cat([self.token_ids, zeros])
+        return replace(self, token_ids=token_ids, positions=torch.cat([self.positions, zeros]), segments=segments)
 
 
 def pack(batch: Batch) -> Packed:

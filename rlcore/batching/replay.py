@@ -15,19 +15,24 @@ class ReplayMasks:
     Making a mask does not wait for the device.
     """
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
+    def __init__(self, batch: Batch, device: torch.device, tokens: Tensor | None = None) -> None:
+        """With `tokens` [n], it holds only those response tokens, in order. Those of one row must be neighbours."""
         self.penalty = batch.repetition_penalty
         self._device = device
         self._kept_sizes = None
         if batch.kept_sets is not None:
-            self._kept_offsets = np.concatenate([[0], batch.kept_sets.sizes.cumsum(dtype=np.int64)])
-            self._kept_sizes = torch.tensor(batch.kept_sets.sizes).long().to(device)
-            self._kept_ids = torch.tensor(batch.kept_sets.ids).to(device)
+            kept_sets = batch.kept_sets if tokens is None else batch.kept_sets.runs(_runs_of(tokens))
+            self._kept_offsets = np.concatenate([[0], kept_sets.sizes.cumsum(dtype=np.int64)])
+            self._kept_sizes = torch.tensor(kept_sets.sizes).long().to(device)
+            self._kept_ids = torch.tensor(kept_sets.ids).to(device)
         if self.penalty != 1:
             # These are indices into the batch's token ids, with one entry for each response token.
             lengths = batch.response_lengths
             self._own_index = spans(batch.offsets[:-1] + batch.prompt_lengths, lengths).numpy()
             first_penalised = batch.offsets[:-1].repeat_interleave(lengths) + batch.columns.get(PENALTY_STARTS, 0)
+            if tokens is not None:
+                self._own_index = self._own_index[tokens.numpy()]
+                first_penalised = first_penalised[tokens]
             starts, run_lengths = first_penalised.unique_consecutive(return_counts=True)
             self._run_starts = starts.tolist()
             self._run_offsets = offsets_of(run_lengths).tolist()
@@ -62,3 +67,9 @@ class ReplayMasks:
             first_seen = positions.new_full((vocabulary,), len(context)).scatter_reduce_(0, context, positions, "amin")
             torch.lt(first_seen, positions[-count:, None], out=mask[first - start : first - start + count])
         return mask
+
+
+def _runs_of(indices: Tensor) -> list[tuple[int, int]]:
+    """The start and the end of each run of consecutive numbers in `indices` [n]."""
+    runs = indices.tensor_split((indices.diff() != 1).nonzero()[:, 0] + 1)
+    return [(int(run[0]), int(run[-1]) + 1) for run in runs]

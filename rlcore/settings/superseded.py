@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import OptimSettings
-from rlcore.settings.verl_keys import ACTOR, ROLLOUT
+from rlcore.settings.verl_keys import ACTOR, REF, ROLLOUT
 
 # For each engine, the options of engine_kwargs that replace a setting of the rollout's, with that setting.
 _ENGINE_OPTIONS = {
@@ -31,6 +31,7 @@ def superseded_settings(settings: Settings) -> Iterator[tuple[str, str]]:
     if settings.uses_critic:
         yield from _superseded_in_lr_schedule(settings.critic.optim, "critic.optim")
     yield from _superseded_in_sampling(settings)
+    yield from _superseded_in_sequence_parallelism(settings)
     yield from _superseded_in_data_and_rewards(settings)
 
     trainer = settings.trainer
@@ -86,3 +87,20 @@ def _superseded_in_data_and_rewards(settings: Settings) -> Iterator[tuple[str, s
     for name in settings.reward.reward_kwargs:
         if name in settings.custom_reward_function.reward_kwargs:
             yield f"reward.reward_kwargs.{name}", "custom_reward_function.reward_kwargs has the same argument"
+
+
+def _superseded_in_sequence_parallelism(settings: Settings) -> Iterator[tuple[str, str]]:
+    roles = settings.actor_rollout_ref
+    name = "ulysses_sequence_parallel_size"
+    for section, role, fsdp_name in [
+        (ACTOR, roles.actor, "fsdp_config"),
+        (REF, roles.ref, "fsdp_config"),
+        ("critic", settings.critic, "fsdp"),
+    ]:
+        fsdp = getattr(role, fsdp_name)
+        size = fsdp.sequence_parallel_size(getattr(role, name))
+        if getattr(fsdp, name) not in (None, 1, size):
+            yield f"{section}.{fsdp_name}.{name}", f"{section}.{name} takes precedence"
+        if section == REF and roles.model.uses_lora and size != settings.sequence_parallel_sizes.get("actor"):
+            for key in (f"{REF}.{name}", f"{REF}.fsdp_config.{name}"):
+                yield key, "with LoRA the reference is the actor, and has its size"

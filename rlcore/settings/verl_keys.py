@@ -51,7 +51,8 @@ OTHER_SPELLINGS = {
     "reward.reward_kwargs.max_resp_len": "reward.overlong_buffer.max_resp_len",
     "reward.reward_kwargs.overlong_buffer_cfg": "reward.overlong_buffer",
     **{
-        f"reward_model.{name}": f"{_JUDGE}.{name}" for name in ("enable", "max_length", "forward_max_token_len_per_gpu")
+        f"reward_model.{name}": f"{_JUDGE}.{name}"
+        for name in ("enable", "max_length", "forward_max_token_len_per_gpu", "ulysses_sequence_parallel_size")
     },
     "reward_model.model.path": f"{_JUDGE}.model_path",
     "reward_model.model.trust_remote_code": f"{_JUDGE}.trust_remote_code",
@@ -86,7 +87,6 @@ _KEYS_BY_REASON = {
         f"{ROLLOUT}.prompt_length",
         "trainer.balance_batch",
     ],
-    "a sequence stays on one device": _keys(f"{_TRAINED} critic {_FSDP}", "ulysses_sequence_parallel_size"),
     "the model is always sharded by FSDP2, a layer at a time": [
         *_keys(_FSDP, f"{_FSDP_TUNING} strategy use_no_sync_for_gradient_accumulation"),
         f"{REF}.strategy",
@@ -176,7 +176,6 @@ _KEYS_BY_REASON = {
             "reward_model.model",
             f"{_KERNELS} input_tokenizer use_shm use_remove_padding enable_gradient_checkpointing fsdp_config.*",
         ),
-        "reward_model.ulysses_sequence_parallel_size",
     ],
     "a teacher is sharded over the actor's devices, and needs no engine": [
         *_keys("distillation", "nnodes n_gpus_per_node"),

@@ -15,6 +15,8 @@ from tests.support.settings import FLOAT32, launch_of
 from trainer.observability.console import Console
 from trainer.signals import Signals
 from workers.cluster.dispatch import dispatch
+from workers.cluster.group import WorkerGroup
+from workers.cluster.parallel import ParallelDims
 from workers.roles.generator import EngineStatus, Generator
 from workers.roles.models import Models
 from workers.roles.worker import engine_worker, hybrid_worker
@@ -29,6 +31,7 @@ class ReusableWorker:
     @dispatch()
     def load(self, roles, build_worker=hybrid_worker, *arguments):
         self.worker = build_worker(self.context, roles, *arguments)
+        return getattr(self.worker, "parallel", ParallelDims(self.context.devices.workers))
 
     @dispatch()
     def unload(self):
@@ -44,6 +47,16 @@ class ReusableWorker:
     @property
     def parts(self):
         return [self.worker, *self.worker.parts] if self.worker else []
+
+
+class ReusableGroup(WorkerGroup):
+    """Divides batches as the worker that it loaded last asks, just as a new group would."""
+
+    def call(self, method, *arguments):
+        result = super().call(method, *arguments)
+        if method is ReusableWorker.load:
+            self.parallel = result
+        return result
 
 
 def weights(worker):

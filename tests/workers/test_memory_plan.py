@@ -109,6 +109,36 @@ def test_running_out_of_memory_first_gives_up_what_is_kept():
     assert budget.shrink(longest_row=2000) and budget.size == UpdateSize(4096, 0, Kept.NOTHING)
 
 
+def test_sequences_are_split_only_if_they_fit_no_other_way_and_as_little_as_fits(needs_of):
+    def plan_of(longest, *overrides):
+        return plan_memory(needs_of("qwen2.5-7b", 8, 79.1, REFERENCE, *overrides, longest=longest))
+
+    assert plan_of(32768).sequence_parallel_sizes == {"actor": 1, "reference": 1}
+    plan = plan_of(131072)
+    size = plan.sequence_parallel_sizes["actor"]
+    assert not plan.refusal and size > 1 and plan.sequence_parallel_sizes["reference"] == 1
+    assert plan_of(131072, f"actor.ulysses_sequence_parallel_size={size // 2}").refusal
+    too_long = plan_of(2**20)  # 8 does not divide the 28 heads
+    assert too_long.refusal and too_long.sequence_parallel_sizes["actor"] == 4
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "sizes"),
+    [
+        (8, ["actor.ulysses_sequence_parallel_size=2"], (2, 2)),
+        (8, ["actor.ulysses_sequence_parallel_size=1", "actor.fsdp_config.ulysses_sequence_parallel_size=4"], (4, 4)),
+        (8, ["actor.ulysses_sequence_parallel_size=2", "actor.fsdp_config.ulysses_sequence_parallel_size=1"], (2, 2)),
+        (8, ["actor.ulysses_sequence_parallel_size=2", "ref.ulysses_sequence_parallel_size=1"], (2, 1)),
+        (1, ["actor.ulysses_sequence_parallel_size=2"], (1, 1)),
+    ],
+)
+def test_verls_keys_set_the_sequence_parallel_sizes(needs_of, gpus, overrides, sizes):
+    needs = needs_of("qwen2.5-1.5b", gpus, 80, REFERENCE, *overrides)
+    plan = plan_memory(needs)
+    assert tuple(plan.sequence_parallel_sizes.values()) == sizes
+    assert bool(list(overruled_settings(plan, needs))) == (gpus == 1)
+
+
 def test_the_peak_is_the_largest_phase_and_not_their_sum(needs_of):
     plan = plan_memory(needs_of("qwen2.5-7b", 1, 24, lora_rank=32))
     engine, trainer = plan.phases["gen"], plan.phases["update_actor"]

@@ -239,6 +239,33 @@ def test_kept_weights_and_gradients_stay_within_the_plan(simulate, case_of, name
     assert peak <= plan.phases["update_actor"].total <= 1.2 * peak
 
 
+def train_on_the_longest_sequence(case):
+    """A whole worker, with its engine asleep and the optimizer's state in place."""
+    with simulated_worker(case) as (worker, gpu, settings):
+        objective = ActorObjective(settings.actor_rollout_ref.actor, POLICY_LOSSES["vanilla"], 1)
+        data = settings.data
+        asyncio.run(worker.generator.start_generating(0))
+        asyncio.run(worker.generator.sleep())
+        for prompt_length, response_length in [(1, 1), (data.max_prompt_length, data.max_response_length)]:
+            batch = Batch.from_rows([[5] * prompt_length], [[6] * response_length], [0])
+            worker.models.score(batch, "actor")
+            assert not worker.trainer.backward(prepared(batch, objective), objective).out_of_memory
+            worker.trainer.step(1e-6)
+        metrics = asyncio.run(worker.generator.start_generating(1)).metrics
+        return worker.device.plan, metrics, gpu.out_of_memory_errors
+
+
+@pytest.mark.slow
+def test_7b_trains_on_131072_tokens_on_eight_gpus_with_no_memory_setting(simulate, tmp_path):
+    path = save_zeros(tmp_path, "qwen2.5-7b", max_position_embeddings=131072)
+    lengths = ["data.max_prompt_length=1024", "data.max_response_length=130048", "rollout.n=8"]
+    plan, metrics, errors = simulate(train_on_the_longest_sequence, Case([f"model.path={path}", *lengths], 8, GB_80))
+    print(plan.sequence_parallel_sizes, plan.updates, plan.layout, metrics)
+    assert errors == 0 and plan.sequence_parallel_sizes["actor"] > 1
+    for phase in ("old_log_prob", "update_actor"):
+        assert metrics[f"perf/peak_memory_gb/{phase}"] <= metrics[f"perf/planned_memory_gb/{phase}"] < GB_80
+
+
 def generate_beside_an_intruder(case):
     with simulated_worker(case) as (worker, gpu, settings):
         asyncio.run(worker.generator.start_generating(0))

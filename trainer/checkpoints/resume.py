@@ -25,6 +25,8 @@ _IGNORED_KEYS = {
     "trainer.default_local_dir",
     "trainer.rollout_data_dir",
 }
+# It changes no result, and the first release accepted it without storing it.
+_IGNORED_ENDING = ".ulysses_sequence_parallel_size"
 _REWARD_PATH = "custom_reward_function.path"
 # Prefixes of the keys that change what a held-out reward means.
 KEYS_THAT_AFFECT_REWARDS = (
@@ -181,7 +183,8 @@ def _changes(checkpoint: Checkpoint, settings: Settings) -> dict[str, tuple[Any,
     return {
         key: (redacted_value(key, old.get(key)), new.get(key))
         for key in old | new
-        if key not in _IGNORED_KEYS and not is_same_setting(key, old.get(key), new.get(key))
+        if key not in _IGNORED_KEYS and not key.endswith(_IGNORED_ENDING)
+        if not is_same_setting(key, old.get(key), new.get(key))
     }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, product
+from operator import attrgetter
 from typing import Any
 
 from rlcore.errors import UserError
@@ -93,6 +94,7 @@ def _automatic_settings(fit: Fit) -> Iterator[Change]:
             values[f"{section}.fsdp_size"] = -1
         if fsdp.dtype == "float32":
             values[f"{section}.dtype"] = "bfloat16"
+    values |= _unset_sequence_parallel_sizes(fit)
     defaults = type(roles.rollout)()
     for name in ("max_num_seqs", "max_num_batched_tokens"):
         if getattr(roles.rollout, name) > getattr(defaults, name):
@@ -104,6 +106,20 @@ def _automatic_settings(fit: Fit) -> Iterator[Change]:
     yield from (Change({key: value}) for key, value in values.items())
     if len(values) > 1:
         yield Change(values)
+
+
+def _unset_sequence_parallel_sizes(fit: Fit) -> dict[str, None]:
+    sections = (
+        ACTOR,
+        f"{ACTOR}.fsdp_config",
+        REF,
+        f"{REF}.fsdp_config",
+        "critic",
+        "critic.fsdp",
+        "reward.reward_model",
+    )
+    keys = (f"{section}.ulysses_sequence_parallel_size" for section in sections)
+    return {key: None for key in keys if attrgetter(key)(fit.settings)}
 
 
 def _more_gpus(fit: Fit) -> Iterator[Change]:

@@ -18,6 +18,7 @@ from workers.memory.planning.wording import (
     in_step_order,
     overruled_settings,
     phase_name,
+    sequence_parallel_rows,
 )
 
 _COLUMNS = {
@@ -45,6 +46,7 @@ def to_json(estimate: Estimate) -> str:
             "host_gib": _in_gib(main_plan.host.least),
             "micro_batch_tokens": update.token_budget if update else None,
             "recomputed_layers": update.recomputed_layers if update else None,
+            "sequence_parallel_sizes": dict(main_plan.sequence_parallel_sizes),
             "gpu": fit.gpu.name,
             "gpu_gib": fit.gpu.gib,
             "gpus": fit.settings.trainer.nnodes * gpus_per_node(fit.settings),
@@ -110,6 +112,7 @@ def _rows(estimate: Estimate) -> Iterator[tuple[str, str]]:
     if fit.fits:
         yield from ((role.title(), str(size)) for role, size in group.plan.updates.items())
         yield "Memory", describe_layout(group.plan, group.needs)
+        yield from sequence_parallel_rows(group.plan, group.needs)
         if fit.generating is not group:
             yield "Engines", describe_layout(fit.generating.plan, fit.generating.needs)
         yield from (("Note", note) for note in overruled_settings(group.plan, group.needs))

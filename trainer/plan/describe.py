@@ -58,7 +58,7 @@ def total_steps(settings: Settings, training_prompts: int) -> int:
 
 
 def check_sharding(settings: Settings, per_node: int) -> None:
-    """Raises if an `fsdp_size` or the engine's tensor-parallel size does not divide the number of workers."""
+    """Raises if an `fsdp_size`, a sequence-parallel size or the engine's size does not divide the number of workers."""
     roles = settings.actor_rollout_ref
     workers = settings.trainer.nnodes * per_node
     if settings.pipelined:
@@ -76,6 +76,12 @@ def check_sharding(settings: Settings, per_node: int) -> None:
             raise UserError(
                 f"{section}.fsdp_size is {size}, which does not divide "
                 f"{workers} workers. Use a number that does, or -1 for all."
+            )
+    for role, size in settings.sequence_parallel_sizes.items():
+        if size < workers and workers % size:
+            raise UserError(
+                f"The {role.replace('_', ' ')}'s ulysses_sequence_parallel_size is {size}, which does not divide "
+                f"{workers} workers. Use a number that does, or leave it unset."
             )
 
 

@@ -11,7 +11,6 @@ import torch
 from rlcore.errors import UserError, first_line
 from rlcore.settings.schema.trainer import TrainerSettings
 from workers.cluster.connection import is_on_cluster
-from workers.cluster.parallel import ParallelDims
 
 _OR_CPU = "To train on the CPU instead, set trainer.device=cpu."
 _INSTALL = "Install a torch build that suits the GPU and its driver (https://pytorch.org/get-started/locally)."
@@ -28,10 +27,6 @@ class Devices:
     @property
     def workers(self) -> int:
         return self.nodes * self.per_node
-
-    @property
-    def parallel(self) -> ParallelDims:
-        return ParallelDims(self.workers)
 
     @property
     def on_node(self) -> int:

@@ -16,6 +16,7 @@ from workers.cluster.allocator import allocator_variables
 from workers.cluster.causes import first_cause, is_collective_failure
 from workers.cluster.dispatch import Dispatch
 from workers.cluster.host import Host
+from workers.cluster.parallel import ParallelDims
 from workers.cluster.pool import ResourcePool
 from workers.cluster.ray_defaults import ray_variables
 from workers.cluster.watchdog import StreamWatchdog, Watchdog
@@ -55,7 +56,8 @@ class WorkerGroup:
             (self.rendezvous,) = self._gather("start", [self._hosts[0].listen.remote()], None)
             shared = (pool.devices, self.rendezvous, timedelta(seconds=timeout_seconds), build_worker, *arguments)
             starts = [host.start.remote(rank, *shared) for rank, host in enumerate(self._hosts)]
-            self._gather("start", starts, self._watchdog, math.inf)  # no limit, since a model may be downloading
+            results = self._gather("start", starts, self._watchdog, math.inf)  # no limit: a model may be downloading
+            self.parallel: ParallelDims = results[0]  # the workers' memory plan decides it
         except BaseException:
             self.close()
             raise
@@ -139,13 +141,13 @@ class WorkerGroup:
         self.close()
 
     def _send(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> list[Any]:
-        shares = _dispatch_of(method).arguments_of_ranks(arguments, self.devices.parallel)
+        shares = _dispatch_of(method).arguments_of_ranks(arguments, self.parallel)
         return [host.call.remote(method.__qualname__, *share) for host, share in zip(self._hosts, shares, strict=True)]
 
     def _shares(self, method: Callable[..., Any], items: list[Any], ranks: Sequence[int] | None) -> list[list[Any]]:
         """Each rank's items of a stream."""
         if ranks is None:
-            return [share for (share,) in _dispatch_of(method).arguments_of_ranks((items,), self.devices.parallel)]
+            return [share for (share,) in _dispatch_of(method).arguments_of_ranks((items,), self.parallel)]
         shares: list[list[Any]] = [[] for _ in self._hosts]
         for item, rank in zip(items, ranks, strict=True):
             shares[rank].append(item)

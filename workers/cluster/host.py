@@ -24,6 +24,7 @@ import torch.distributed as dist
 from rlcore.spans import Span, Spans
 from workers.cluster import heartbeat
 from workers.cluster.devices import Devices, open_device
+from workers.cluster.parallel import ParallelDims
 
 _FRAMES_SHOWN = 12
 
@@ -76,8 +77,11 @@ class Host:
 
     async def start(
         self, rank: int, devices: Devices, rendezvous: tuple[str, int], timeout: timedelta, *worker: Any
-    ) -> None:
-        """Joins the process group and builds the worker. `worker` is what builds it, then the arguments."""
+    ) -> ParallelDims:
+        """Joins the process group and builds the worker. `worker` is what builds it, then the arguments.
+
+        Returns the worker's `parallel`, by which the driver divides batches. Without one, each rank has its own rows.
+        """
 
         def build(build_worker: Callable[..., Any], *arguments: Any) -> Any:
             device = open_device(devices.kind)
@@ -91,6 +95,7 @@ class Host:
         node_id = ray.get_runtime_context().get_node_id()
         with self._running("start"):
             self._worker = await self._on_device(build, *worker)
+        return getattr(self._worker, "parallel", ParallelDims(devices.workers))
 
     async def call(self, qualified_name: str, *arguments: Any) -> Any:
         method = self._find_method(qualified_name)

@@ -6,7 +6,7 @@ from rlcore.seeds import derive_seed
 from rlcore.settings.schema.reward import RewardModelSettings
 from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, WeightsSettings
 from workers.fsdp.model import ShardedModel
-from workers.fsdp.scorers import SequenceScorer, TokenScorer
+from workers.fsdp.scorers import LastTokenScorer, SequenceScorer, TokenScorer
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.compiling import compile_layers
 from workers.model.head import value_head
@@ -30,7 +30,7 @@ def build_policy(
         compile_layers(model)
     head = PolicyHead(architecture.logits, settings.rollout.temperature, chunk_logits, compiled)
     fsdp = (settings.actor if trainable else settings.ref).fsdp_config
-    return ShardedModel(TokenScorer(model, head, architecture.packs), fsdp, device, adapters, origin)
+    return ShardedModel(TokenScorer(model, head, architecture.packs, compiled), fsdp, device, adapters, origin)
 
 
 def build_critic(roles: Roles, settings: CriticSettings, device: torch.device) -> ShardedModel:
@@ -41,9 +41,11 @@ def build_critic(roles: Roles, settings: CriticSettings, device: torch.device) -
     seed = derive_seed(roles.seed, "critic lora")
     adapters = Adapters(model, settings.model, seed) if settings.model.uses_lora else None
     value_layer.requires_grad_()
-    if _compiles(roles, architecture, device):
+    compiled = _compiles(roles, architecture, device)
+    if compiled:
         compile_layers(model)
-    return ShardedModel(TokenScorer(model, value_head, architecture.packs), settings.fsdp, device, adapters, origin)
+    scorer = TokenScorer(model, value_head, architecture.packs, compiled)
+    return ShardedModel(scorer, settings.fsdp, device, adapters, origin)
 
 
 def build_teacher(
@@ -52,7 +54,8 @@ def build_teacher(
     model = open_model(teacher.model, teacher.path_key).requires_grad_(False)
     # It is inspected on the CPU, before it is sharded.
     architecture = inspect_architecture(model, roles.longest_sequence, roles.policy.model.fp32_output_layer)
-    if _compiles(roles, architecture, device):
+    compiled = _compiles(roles, architecture, device)
+    if compiled:
         compile_layers(model)
     head = TeacherHead(
         transform=architecture.logits,
@@ -62,12 +65,21 @@ def build_teacher(
         student_stop_ids=teacher.student_stop_ids,
         own_stop_ids=teacher.own_stop_ids,
     )
-    return ShardedModel(TokenScorer(model, head, architecture.packs), teacher.fsdp, device)
+    return ShardedModel(TokenScorer(model, head, architecture.packs, compiled), teacher.fsdp, device)
 
 
-def build_reward_model(settings: RewardModelSettings, device: torch.device) -> ShardedModel:
-    model = open_classifier(WeightsSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code))
-    return ShardedModel(SequenceScorer(model.requires_grad_(False)), FsdpSettings(dtype=settings.dtype), device)
+def build_reward_model(
+    settings: RewardModelSettings, device: torch.device, longest_sequence: int, splits_sequences: bool
+) -> ShardedModel:
+    weights = WeightsSettings(path=settings.model_path, trust_remote_code=settings.trust_remote_code)
+    fsdp = FsdpSettings(dtype=settings.dtype)
+    classifier = open_classifier(weights).requires_grad_(False)
+    if not splits_sequences:
+        return ShardedModel(SequenceScorer(classifier), fsdp, device)
+    model, _ = open_critic(weights)  # the same body as a language model, on which packing can be tried
+    packs = inspect_architecture(model, longest_sequence).packs
+    model.set_output_embeddings(classifier.score)
+    return ShardedModel(LastTokenScorer(model.requires_grad_(False), packs), fsdp, device)
 
 
 def _compiles(roles: Roles, architecture: Architecture, device: torch.device) -> bool:

@@ -1,6 +1,6 @@
 """Lets a rank whose pass has failed finish that pass's collectives, so that the others are not left waiting.
 
-Every pass with a gradient issues the same collectives in the same order, whatever its tokens. So after a failure, a
+Which collectives a pass with a gradient issues, and their order, do not depend on its tokens. So after a failure, a
 pass of two tokens that skips those already issued sends exactly the remaining ones.
 """
 
@@ -17,8 +17,9 @@ from rlcore.errors import UserError
 class CollectiveLog:
     """Notes which collectives of the current pass this rank has issued, and can skip them when the pass is repeated.
 
-    The shards' all-gathers and reduce-scatters come here from `collectives.py`, and are counted in order.
-    The replicas' all-reduce cannot be intercepted. FSDP calls a hook after each unit's, and can leave a unit's out.
+    The shards' all-gathers and reduce-scatters come here from `collectives.py`, and the all-to-alls from
+    `sequence_parallel.py`. All are counted in order. The replicas' all-reduce cannot be intercepted.
+    FSDP calls a hook after each unit's, and can leave a unit's out.
     """
 
     def __init__(self) -> None:

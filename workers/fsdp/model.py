@@ -29,6 +29,7 @@ from workers.cluster.causes import is_out_of_memory
 from workers.cluster.parallel import ParallelDims
 from workers.fsdp.collectives import Collectives
 from workers.fsdp.scorers import SequenceScorer, TokenScorer
+from workers.fsdp.sequence_parallel import SequenceGroup
 from workers.fsdp.sharding import keep_gathered, shard
 from workers.memory.offload import Offloader
 from workers.memory.planning.sizes import Kept, UpdateSize
@@ -45,8 +46,9 @@ class PassOutOfMemory(Exception):
 class ShardedModel:
     """A model that is sharded across the ranks, with methods to score batches and accumulate gradients.
 
-    Every rank must make the same calls in the same order, each with its own rows, or with none. The parameters that
-    require a gradient are trained. Until `place` is called, the model is unsharded and on the CPU.
+    Every rank must make the same calls in the same order, each with its own rows, or with none. Ranks of one
+    data-parallel rank get the same rows, and their results together count each row once. The parameters that require a
+    gradient are trained. Until `place` is called, the model is unsharded and on the CPU.
     """
 
     def __init__(
@@ -71,6 +73,8 @@ class ShardedModel:
         self._units = Units.of(self.model)
         self._reshards = True
         self._collectives = Collectives()
+        self._parallel = ParallelDims(1)
+        self._sequence_parallel_size = 1
         self._has_run = False  # FSDP creates its state in the first forward pass
         # Tokens in the last backward call's largest micro-batch, ignoring the first, which has no gradient in memory.
         self.largest_later_pass = 0
@@ -80,8 +84,18 @@ class ShardedModel:
         """Whether FSDP can recover from running out of memory in a backward pass. In torch 2.11 it cannot."""
         return hasattr(self._root, "reset_iter_state")
 
-    def place(self, parallel: ParallelDims, reshards: bool, offloads: bool) -> None:
+    def place(self, parallel: ParallelDims, reshards: bool, offloads: bool, sequence_parallel_size: int) -> None:
         """Shards the model. With `offloads`, call `offloader.onload` before each pass."""
+        self._parallel = parallel
+        self._sequence_parallel_size = sequence_parallel_size
+        if sequence_parallel_size > 1:
+            if not (isinstance(self._root, TokenScorer) and self._root.takes_several):
+                raise UserError(
+                    f"{type(self.model).__name__} cannot be packed, so workers cannot share its sequences exactly.\n"
+                    "Set its ulysses_sequence_parallel_size to 1, and lower the length limits if it then does not fit."
+                )
+            ranks = parallel.sequence_ranks(self.device.type, sequence_parallel_size)
+            self._root.sequence_group = SequenceGroup(ranks, self._collectives.log)
         mesh = parallel.fsdp_mesh(self.device.type, self.settings.shard_count(parallel.world_size))
         shard(self._root, self._units, mesh, reshards, self.device, self.compute_type)
         self._reshards = reshards
@@ -108,12 +122,14 @@ class ShardedModel:
     @torch.no_grad()
     def outputs(self, batch: Batch, token_budget: int, count: int) -> tuple[Tensor, ...]:
         """Returns the scorer's first `count` outputs on the CPU."""
+        batch = self._own_rows(batch)
         parts = [
             [output.cpu() for output in self._forward(batch.select(rows))[:count]]
             for rows in self._micro_batches(batch, token_budget)
         ]
         self._reshard()
-        return tuple(map(torch.cat, zip(*parts, strict=True)))
+        outputs = tuple(map(torch.cat, zip(*parts, strict=True)))
+        return outputs if self._reports else tuple(output.new_empty(0, *output.shape[1:]) for output in outputs)
 
     def score_as_old_policy(self, batch: Batch, token_budget: int, with_squares: bool) -> tuple[Tensor, ...]:
         """Returns a policy's log-probs as sampled, and over the whole vocabulary: each [response tokens].
@@ -133,6 +149,7 @@ class ShardedModel:
         With `backward`, the gradient of all ranks' rows is accumulated in the shards. A rank that then runs out of
         memory raises `PassOutOfMemory`.
         """
+        batch = self._own_rows(batch)
         parts = self._micro_batches(batch, size.token_budget)
         if backward:
             # FSDP prefetches by the order of all forward passes since the last backward pass. A rank that has to
@@ -214,8 +231,8 @@ class ShardedModel:
             if backward:
                 self.largest_later_pass = max(later_passes, default=0)
             self._reshard()
-            return {name: float(value) for name, value in totals.items()}
-        self._catch_up(passes_left)
+            return {name: float(value) for name, value in totals.items() if self._reports}
+        self._catch_up(batch, parts[number - 1 :])
         raise PassOutOfMemory
 
     def _prepare_pass(self, passes_left: int) -> None:
@@ -236,7 +253,7 @@ class ShardedModel:
     def _can_recover_from(self, error: Exception) -> bool:
         return is_out_of_memory(error) and self.survives_out_of_memory and not self._collectives.log.inside_collective
 
-    def _catch_up(self, passes_left: int) -> None:
+    def _catch_up(self, batch: Batch, parts: list[range]) -> None:
         """Runs two-token passes in place of the failed and remaining ones, so that the other ranks' collectives finish.
 
         The first also uses up any unsharded gradient that the failed pass left behind, which FSDP's reset may keep.
@@ -247,11 +264,11 @@ class ShardedModel:
         self._root.zero_grad()  # the gradients of the units that are still gathered
         self._reset_fsdp()
         try:
-            for left in range(passes_left, -1, -1):
+            for number, rows in enumerate(parts, 1):
                 self._root.zero_grad()
-                self._prepare_pass(left)
-                with self._collectives.log.skipping_issued() if left == passes_left else nullcontext():
-                    self._forward(Batch.from_rows([], [], []))[0].sum().backward()
+                self._prepare_pass(passes_left=len(parts) - number)
+                with self._collectives.log.skipping_issued() if number == 1 else nullcontext():
+                    self._forward(batch.select([]), in_place_of=batch.select(rows))[0].sum().backward()
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -264,17 +281,25 @@ class ShardedModel:
             ) from error
         self._reset_fsdp()  # drops the partial sums of the all-reduces that were skipped
 
-    def _forward(self, micro_batch: Batch) -> tuple[Tensor, ...]:
+    def _forward(self, micro_batch: Batch, in_place_of: Batch | None = None) -> tuple[Tensor, ...]:
         heartbeat.beat()
         self._has_run = True
-        if len(micro_batch):
-            return tuple(self._root(micro_batch, self.device))
-        # A rank that has run out of rows still takes part in the collectives. Its gradient is zero.
-        columns = {name: column.new_zeros(1, *column.shape[1:]) for name, column in micro_batch.columns.items()}
-        stand_in = Batch.from_rows([[0, 0]], [[0]], [0]).with_columns(**columns)
-        if micro_batch.replays:  # the objective expects that output too
-            stand_in = replace(stand_in, kept_sets=KeptSets.unrecorded(1))
-        return tuple(output[:0] for output in self._root(stand_in, self.device))
+        real_batch = None if in_place_of is None else _or_stand_in(in_place_of)
+        outputs = self._root(_or_stand_in(micro_batch), self.device, real_batch)
+        return tuple(output if len(micro_batch) else output[:0] for output in outputs)
+
+    def _own_rows(self, batch: Batch) -> Batch:
+        """The rows of this rank's sequence group. The driver divides a batch for the model with the largest groups."""
+        ranks = self._parallel.sequence_parallel_size
+        if ranks == self._sequence_parallel_size:
+            return batch
+        parts = split_evenly(batch, ranks // self._sequence_parallel_size)
+        return batch.select(parts[dist.get_rank() % ranks // self._sequence_parallel_size])
+
+    @property
+    def _reports(self) -> bool:
+        """All ranks of a sequence group have the same outputs and metrics, so only the first returns them."""
+        return dist.get_rank() % self._sequence_parallel_size == 0
 
     def _reset_fsdp(self) -> None:
         """Makes FSDP forget earlier passes and free the gathered weights. The gradient stays."""
@@ -294,7 +319,18 @@ class ShardedModel:
 
     def _micro_batches(self, batch: Batch, token_budget: int) -> list[range]:
         """Returns the rows of each micro-batch. All ranks get the same count, since each pass runs collectives."""
-        needed = self._root.split(batch, token_budget if self._root.takes_several else 0)
+        tokens = token_budget * self._sequence_parallel_size if self._root.takes_several else 0
+        needed = self._root.split(batch, tokens)
         count = torch.tensor(max(len(needed), 1), device=self.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)
         return split_evenly(batch, int(count), self._root.split)
+
+
+def _or_stand_in(micro_batch: Batch) -> Batch:
+    """A rank that has run out of rows still takes part in the collectives, with two tokens whose gradient is zero."""
+    if len(micro_batch):
+        return micro_batch
+    columns = {name: column.new_zeros(1, *column.shape[1:]) for name, column in micro_batch.columns.items()}
+    stand_in = Batch.from_rows([[0, 0]], [[0]], [0]).with_columns(**columns)
+    # The objective then expects the log-probs as sampled too.
+    return replace(stand_in, kept_sets=KeptSets.unrecorded(1)) if micro_batch.replays else stand_in

@@ -6,8 +6,9 @@ layer is one graph, and its code depends neither on the function nor on a batch'
 
 import itertools
 import weakref
-from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +43,12 @@ class AttentionCall:
     value: Tensor  # [tokens, kv heads, value dim]
     rule: ScoreRule
 
+    @classmethod
+    def of(cls, inputs: Sequence[Tensor], rule: ScoreRule) -> Self:
+        """The call that has these `inputs`."""
+        query, key, value, *sinks = inputs
+        return cls(query, key, value, replace(rule, sinks=sinks[0] if sinks else None))
+
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors that can have a gradient: the query, the key, the value, and any sinks."""
@@ -66,6 +73,26 @@ class TrainableAttend(Attend, Protocol):
 
 class UnsupportedAttention(Exception):
     """The model's attention needs something that `AttentionCall` cannot express."""
+
+
+def attend_with_autograd(attend: TrainableAttend, call: AttentionCall) -> Tensor:
+    """Connects `attend`'s two passes to autograd, in a layer that is not compiled. Returns [tokens, heads, dim]."""
+    return _TwoPasses.apply(attend, call.rule, *call.inputs)
+
+
+class _TwoPasses(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, attend: TrainableAttend, rule: ScoreRule, *inputs: Tensor) -> Tensor:
+        output, log_totals = attend.forward(AttentionCall.of(inputs, rule))
+        ctx.save_for_backward(*inputs, output, log_totals)
+        ctx.attend = attend
+        ctx.rule = rule
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, output, log_totals = ctx.saved_tensors
+        return None, None, *ctx.attend.backward(AttentionCall.of(inputs, ctx.rule), output, log_totals, output_grad)
 
 
 def route_attention(model: PreTrainedModel) -> None:

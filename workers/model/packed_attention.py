@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlcore.batching.packing import Segments
 from workers.memory.transfers import upload
-from workers.model.attention import AttentionCall, ScoreRule
+from workers.model.attention import AttentionCall, ScoreRule, attend_with_autograd
 from workers.model.flash import FlashRow, flash_applies
 from workers.model.plain_attention import StackedSegments
 
@@ -35,7 +34,7 @@ class PackedAttention:
     def __call__(self, call: AttentionCall) -> Tensor:
         """`call` has the row's queries, and the keys and values that the segments' indices refer to."""
         if flash_applies(call):
-            return _Flash.apply(self, call.rule, *call.inputs)
+            return attend_with_autograd(self, call)
         # The token budget does not count many copies of a shared prompt's keys, or explicit scores. So attention that
         # has either is recomputed in the backward pass.
         many_copies = len(self._parts) > 1 or self._key_count > MOST_KEYS_KEPT * len(call.query)
@@ -81,32 +80,11 @@ class PackedAttention:
             torch.enable_grad(),
         ):
             inputs = [tensor.detach().requires_grad_() for tensor in call.inputs]
-            query, key, value, *sinks = inputs
-            rule = replace(call.rule, sinks=sinks[0] if sinks else None)
-            return list(torch.autograd.grad(self(AttentionCall(query, key, value, rule)), inputs, output_grad))
+            return list(torch.autograd.grad(self(AttentionCall.of(inputs, call.rule)), inputs, output_grad))
 
     def _split(self, tensor: Tensor, dim: int = 0) -> Sequence[Tensor]:
         """Divides `tensor`, which has the row's tokens along `dim`, among the parts."""
         return [tensor] if len(self._parts) == 1 else tensor.split([part.query_count for part in self._parts], dim)
-
-
-class _Flash(torch.autograd.Function):
-    """Connects FlashAttention's two passes to autograd, in a layer that is not compiled."""
-
-    @staticmethod
-    def forward(ctx: Any, attention: PackedAttention, rule: ScoreRule, *inputs: Tensor) -> Tensor:
-        query, key, value = inputs
-        output, log_totals = attention.forward(AttentionCall(query, key, value, rule))
-        ctx.save_for_backward(*inputs, output, log_totals)
-        ctx.attention = attention
-        ctx.rule = rule
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_totals = ctx.saved_tensors
-        call = AttentionCall(query, key, value, ctx.rule)
-        return None, None, *ctx.attention.backward(call, output, log_totals, output_grad)
 
 
 class _Part:

@@ -1,6 +1,7 @@
 """Which models a run's workers host, and with what settings."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Self
 
 from rlcore.settings.schema import Settings
@@ -39,6 +40,7 @@ class Roles:
     seed: int
     teachers: tuple[Teacher, ...] = ()
     samples: bool = True  # false in supervised fine-tuning, where no worker has an engine
+    sequence_parallel_sizes: Mapping[str, int] = field(default_factory=dict)  # by role, where the user set one
 
     @classmethod
     def of(cls, settings: Settings, longest_sequence: int) -> Self:
@@ -56,6 +58,7 @@ class Roles:
             seed=settings.trainer.seed,
             teachers=_teachers(settings) if settings.distills else (),
             samples=not settings.sft.enable,
+            sequence_parallel_sizes=settings.sequence_parallel_sizes,
         )
 
 

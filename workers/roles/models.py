@@ -55,9 +55,10 @@ class Models:
             if name in device.needs.models:
                 self.sharded[name] = self._load(name)
                 self.sharded[name].place(
-                    device.context.devices.parallel,
+                    device.parallel,
                     reshards=device.needs.models[name].reshards(layout.reshards),
                     offloads=layout.offloads(name, "weights"),
+                    sequence_parallel_size=device.plan.sequence_parallel_sizes[name],
                 )
 
     @dispatch(split=by_tokens, join=concatenate)
@@ -116,7 +117,8 @@ class Models:
         device = self._device.context.device
         if name == "reward_model":
             assert roles.reward_model
-            return build_reward_model(roles.reward_model, device)
+            splits = self._device.plan.sequence_parallel_sizes[name] > 1
+            return build_reward_model(roles.reward_model, device, roles.longest_sequence, splits)
         if name == "critic":
             assert roles.critic
             return build_critic(roles, roles.critic, device)

@@ -1,10 +1,12 @@
 """A worker's device, with the memory plan that all of the worker's parts follow."""
 
+import math
 from dataclasses import replace
 
 from rlcore.errors import UserError
 from rlcore.seeds import derive_seed, seed_globals
 from workers.cluster.host import WorkerContext
+from workers.cluster.parallel import ParallelDims
 from workers.memory.device import DeviceMemory
 from workers.memory.peaks import Peaks
 from workers.memory.planning.hardware import Hardware
@@ -39,6 +41,7 @@ class PlannedDevice:
         self.plan = plan_memory(self.needs)
         if self.plan.refusal:
             raise UserError(self.plan.refusal)
+        self.parallel = ParallelDims(hardware.workers, math.lcm(*self.plan.sequence_parallel_sizes.values()))
         planned = {name: phase.total for name, phase in self.plan.phases.items()} if hardware.kind == "cuda" else {}
         self.peaks = Peaks(context.device, planned)
 

@@ -1,6 +1,7 @@
 """The part of a worker that trains the actor and any critic, and saves them."""
 
 import asyncio
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -114,7 +115,7 @@ class Trainer:
         model = self._models.sharded[role]
         trained.optimizer.adamw.zero_grad()
         self._device.memory.release()
-        if not trained.budget.shrink(longest_row):
+        if not trained.budget.shrink(math.ceil(longest_row / self._device.plan.sequence_parallel_sizes[role])):
             return None
         model.recompute_layers(trained.budget.size.recomputed_layers)
         return trained.budget.size
@@ -239,6 +240,8 @@ class Trainer:
             size,
             limit=settings.ppo_max_token_len_per_gpu or LARGEST_BUDGET[self._torch_device.type],
             layers=len(sharded.layers),
-            longest_sequence=self._device.roles.longest_sequence,
+            longest_sequence=math.ceil(
+                self._device.roles.longest_sequence / self._device.plan.sequence_parallel_sizes[role]
+            ),
         )
         return TrainingState(optimizer, budget)

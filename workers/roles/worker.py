@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from workers.cluster.dispatch import dispatch
 from workers.cluster.host import WorkerContext
+from workers.cluster.parallel import ParallelDims
 from workers.memory.planning.wording import plan_rows
 from workers.model.architecture import inspect_architecture
 from workers.model.lora import open_merged
@@ -32,6 +33,10 @@ class Worker:
     def parts(self) -> list[object]:
         weights = self.generator.weights if self.generator else None
         return [part for part in (self.models, self.trainer, self.generator, weights, self.sender) if part]
+
+    @property
+    def parallel(self) -> ParallelDims:
+        return self.device.parallel
 
     @dispatch(join=list)
     async def process_id(self) -> int:

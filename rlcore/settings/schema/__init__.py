@@ -102,6 +102,21 @@ class Settings(Section):
         return self.pipeline.weight_update_interval if self.pipelined else 1
 
     @property
+    def sequence_parallel_sizes(self) -> dict[str, int]:
+        """The sizes that are set for the sharded models of this run, by role."""
+        roles = self.actor_rollout_ref
+        actor = roles.actor.fsdp_config.sequence_parallel_size(roles.actor.ulysses_sequence_parallel_size)
+        sizes = {"actor": actor}
+        if self.uses_reference and not roles.model.uses_lora:
+            own = roles.ref.fsdp_config.sequence_parallel_size(roles.ref.ulysses_sequence_parallel_size)
+            sizes["reference"] = own or actor
+        if self.uses_critic:
+            sizes["critic"] = self.critic.fsdp.sequence_parallel_size(self.critic.ulysses_sequence_parallel_size)
+        if self.reward.reward_model.enable:
+            sizes["reward_model"] = self.reward.reward_model.ulysses_sequence_parallel_size
+        return {role: size for role, size in sizes.items() if size}
+
+    @property
     def uses_critic(self) -> bool:
         return self.uses_advantages and self.algorithm.adv_estimator == "gae"
 

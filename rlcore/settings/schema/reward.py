@@ -76,6 +76,8 @@ class RewardModelSettings(Section):
     """A conversation with more tokens is truncated from the left. Unset: the model's context length."""
     forward_max_token_len_per_gpu: Count = 8192
     """Tokens per micro-batch, including padding."""
+    ulysses_sequence_parallel_size: Count | None = None
+    """How many workers [share each sequence](memory.md#sequence-parallelism). Unset: 1, or as few as fit."""
     dtype: ComputeType = "bfloat16"
     """The compute dtype. A device without native bfloat16 uses float32."""
 

@@ -92,9 +92,15 @@ class FsdpSettings(Section):
     """Offload the weights to host memory while the model is idle. Unset: if the run would not fit otherwise."""
     optimizer_offload: bool | None = None
     """Offload Adam's moments to host memory while the model is idle. Unset: if the run would not fit otherwise."""
+    ulysses_sequence_parallel_size: Count | None = None
+    """The role's key of this name, in verl's newer place. If that one is over 1, it takes precedence."""
 
     def shard_count(self, workers: int) -> int:
         return workers if self.fsdp_size == -1 else min(self.fsdp_size, workers)
+
+    def sequence_parallel_size(self, of_role: int | None) -> int | None:
+        """The size that the user asks for, given the role's own key. Scripts often leave one of the two at 1."""
+        return of_role if of_role and of_role > 1 else self.ulysses_sequence_parallel_size or of_role
 
 
 class PolicyLossSettings(Section):
@@ -157,6 +163,8 @@ class ActorSettings(Section):
     """The gradient is clipped to this norm."""
     use_torch_compile: bool = True
     """On CUDA, compile the layers of the actor, the reference and the critic."""
+    ulysses_sequence_parallel_size: Count | None = None
+    """How many workers [share each sequence](memory.md#sequence-parallelism). Unset: 1, or as few as fit."""
     policy_loss: PolicyLossSettings = PolicyLossSettings()
     optim: OptimSettings = OptimSettings()
     fsdp_config: FsdpSettings = FsdpSettings()
@@ -175,6 +183,8 @@ class ActorSettings(Section):
 class RefSettings(Section):
     log_prob_max_token_len_per_gpu: Count | None = None
     """Tokens per micro-batch of the reference model. Unset: the actor's."""
+    ulysses_sequence_parallel_size: Count | None = None
+    """How many workers [share each sequence](memory.md#sequence-parallelism). Unset: the actor's setting."""
     fsdp_config: FsdpSettings = FsdpSettings()
 
 
@@ -341,6 +351,8 @@ class CriticSettings(Section):
     """How far a value may move from the old one within a step before its gradient stops."""
     grad_clip: Positive = 1.0
     """The gradient is clipped to this norm."""
+    ulysses_sequence_parallel_size: Count | None = None
+    """How many workers [share each sequence](memory.md#sequence-parallelism). Unset: 1, or as few as fit."""
     model: WeightsSettings = WeightsSettings()
     optim: CriticOptimSettings = CriticOptimSettings()
     fsdp: FsdpSettings = FsdpSettings()

@@ -186,6 +186,13 @@ def test_shards_must_divide_the_workers():
         check_sharding(settings_of("actor.fsdp_config.fsdp_size=2"), 3)
 
 
+def test_a_sequence_parallel_size_must_divide_the_workers():
+    settings = settings_of("actor.fsdp_config.ulysses_sequence_parallel_size=2")
+    check_sharding(settings, 4)
+    with pytest.raises(UserError, match="ulysses_sequence_parallel_size is 2, which does not divide 3 workers"):
+        check_sharding(settings, 3)
+
+
 def test_a_models_text_stays_text_on_the_console(capsys):
     Console().say("[bold]x[/nothing] :smile: \x1b[2J\r")
     assert capsys.readouterr().out == "[bold]x[/nothing] :smile: \\x1b[2J\\r\n"

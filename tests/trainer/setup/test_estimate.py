@@ -21,6 +21,12 @@ LONG_WITH_A_BUFFER = [
     "reward.overlong_buffer.enable=true",
     "reward.overlong_buffer.len=20000",
 ]
+LONGEST_CONTEXT = [
+    "trainer.n_gpus_per_node=8",
+    "data.max_response_length=130048",
+    "model.override_config.max_position_embeddings=131072",
+]
+UNSPLIT = "actor.ulysses_sequence_parallel_size=1"
 
 
 @pytest.fixture
@@ -62,6 +68,21 @@ def test_common_runs_fit_with_no_memory_setting(arguments, name, gpus, gpu, over
     assert 0 < result["estimated_step_seconds"][0] < result["estimated_step_seconds"][1]
 
 
+def test_7b_fits_on_131072_tokens_by_splitting_its_sequences(arguments):
+    given = arguments("qwen2.5-7b", *LONGEST_CONTEXT)
+    found = estimate(settings_of(*given), find_gpu("H100"))
+    result = json.loads(to_json(found))
+    assert result["fits"] and result["sequence_parallel_sizes"]["actor"] > 1 and "Ulysses" in to_text(found)
+
+
+@pytest.mark.slow
+def test_a_sequence_parallel_size_of_1_is_obeyed_and_named_if_it_does_not_fit(arguments):
+    key = "actor_rollout_ref.actor.ulysses_sequence_parallel_size"
+    given = arguments("qwen2.5-7b", *LONGEST_CONTEXT, f"{key}=1")
+    result = as_json("H100", given)
+    assert not result["fits"] and result["changes_that_fit"][0] == [f"{key}=null"]
+
+
 @pytest.mark.parametrize(
     ("name", "gpu", "overrides", "first"),
     [
@@ -69,7 +90,10 @@ def test_common_runs_fit_with_no_memory_setting(arguments, name, gpus, gpu, over
         ("qwen2.5-72b", "80", [], "tensor_model_parallel_size"),
         ("qwen2.5-7b", "80", ["actor.fsdp_config.optimizer_offload=false"], "optimizer_offload=null"),
         ("qwen2.5-7b", "4090", ["trainer.n_gpus_per_node=8", "rollout.gpu_memory_utilization=0.6"], "utilization=null"),
-        ("qwen2.5-7b", "4090", ["trainer.n_gpus_per_node=4", *LONG_WITH_A_BUFFER], "--gpu"),
+        ("qwen2.5-7b", "4090", ["trainer.n_gpus_per_node=4", UNSPLIT, *LONG_WITH_A_BUFFER], "--gpu"),
+        pytest.param(
+            "qwen2.5-7b", "4090", ["trainer.n_gpus_per_node=4", *LONG_WITH_A_BUFFER], "=8", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_change_that_is_offered_fits(arguments, name, gpu, overrides, first):

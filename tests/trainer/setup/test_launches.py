@@ -36,9 +36,8 @@ def test_the_recipe_is_the_experiment_of_the_public_launch():
 
     def experiment(settings):
         roles = settings.actor_rollout_ref
-        actor = roles.actor.model_dump(
-            exclude={"fsdp_config", "ppo_max_token_len_per_gpu", "clip_ratio_low", "clip_ratio_high"}
-        )
+        layout = {"fsdp_config", "ppo_max_token_len_per_gpu", "ulysses_sequence_parallel_size"}
+        actor = roles.actor.model_dump(exclude={*layout, "clip_ratio_low", "clip_ratio_high"})
         sampling = roles.rollout.model_dump(include={"n", "temperature", "top_p", "top_k", "ignore_eos"})
         length = settings.trainer.model_dump(include={"total_epochs", "total_training_steps", "test_freq"})
         reward = settings.reward.reward_model.enable, settings.reward.model_dump(exclude={"reward_model"})

@@ -60,6 +60,7 @@ def test_verls_keys_act_or_are_reported(keys):
     assert actor.fsdp_config.param_offload and actor.fsdp_config.optimizer_offload
     assert (trainer.total_epochs, trainer.seed, trainer.max_actor_ckpt_to_keep) == (3, 7, 2)
     assert "data.micro_batch_size_per_gpu" in launch.no_effect
+    assert settings.sequence_parallel_sizes == {"actor": 2} and not any("ulysses" in key for key in launch.no_effect)
     assert not {"optim.lr", "data.max_length", "data.prompt_key", "data.max_token_len_per_gpu"} & set(launch.no_effect)
     assert codes(describe_supervised_plan(launch)) == []
 

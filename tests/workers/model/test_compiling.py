@@ -1,5 +1,6 @@
 """Compiled layers. Tracing is the same on any device, so most tests leave out Inductor's code generation."""
 
+import asyncio
 import gc
 import os
 import stat
@@ -16,6 +17,7 @@ from benchmarks.graph_breaks import count_graph_breaks
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import pack
 from rlcore.settings.schema.roles import ModelSettings
+from rlcore.types import SamplingParams
 from tests.support.modeling.models import make_model, open_plain
 from tests.workers.model.test_model import (
     BATCH,
@@ -24,6 +26,7 @@ from tests.workers.model.test_model import (
     assert_same_values_and_gradients,
     packed_logprobs,
 )
+from tests.workers.rollout.test_native_engine import answers, assert_plain, build, requests_of
 from workers.model import plain_attention
 from workers.model.attention import route_attention
 from workers.model.compiling import compile_layers, keep_compiled_code, padded_token_count
@@ -112,6 +115,14 @@ def test_adapters_get_the_uncompiled_gradient_and_can_be_switched_off(compiled, 
         assert (logprobs - without).abs().mean() > 0.01
     torch.testing.assert_close(results[1], results[0], atol=1e-4, rtol=1e-4)
     assert graphs() > 0
+
+
+@pytest.mark.slow
+def test_the_engine_prefills_and_decodes_through_compiled_layers(compiled, model_path):
+    engine, requests = build(model_path("qwen3")), requests_of(SamplingParams(6))
+    compiled(engine.core.model)
+    assert_plain(open_plain(model_path("qwen3")), requests, asyncio.run(answers(engine, requests)))
+    assert graphs() == 1
 
 
 @pytest.mark.parametrize("compiles", [False, slow(True)])

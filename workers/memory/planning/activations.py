@@ -5,6 +5,7 @@ The counts are for eager PyTorch. Compiled layers keep less, and a token budget 
 
 from dataclasses import dataclass
 
+from workers.fsdp.sequence_parallel import kv_copies
 from workers.memory.planning.shapes import ModelShape
 from workers.model.packed_attention import MOST_KEYS_KEPT
 from workers.model.plain_attention import QUERY_BLOCK
@@ -19,6 +20,7 @@ class Activations:
     longest_sequence: int
     group_size: int  # responses that share a prompt, each of which gets a copy of its keys
     on_gpu: bool
+    sequence_parallel_size: int = 1  # the counts are then for each of a rank's own tokens
 
     @property
     def layer_input(self) -> int:
@@ -42,7 +44,7 @@ class Activations:
     @property
     def outside_layers(self) -> int:
         """The embeddings, the last norm, the head's input with its gradient, and the loss's columns."""
-        return (2 * FLOAT32 + 5 * self.width) * self.shape.hidden + 1024
+        return (2 * FLOAT32 + 5 * self.width) * self.shape.hidden + 1024 * self.sequence_parallel_size
 
     @property
     def forward_temporaries(self) -> int:
@@ -51,13 +53,15 @@ class Activations:
         # An adapted layer has its own output, the adapter's and their sum at once.
         mlp = self.width * ((4 if shape.has_adapters else 3) * shape.mlp_width)
         mlp += 3 * FLOAT32 * shape.experts_per_token * shape.hidden
-        attention = 3 * FLOAT32 * shape.query_width + FLOAT32 * (self._key_copies + 1) * shape.kv_width
+        attention = 3 * FLOAT32 * shape.query_width + FLOAT32 * (self._key_copies + 1) * self._attended_kv_width
+        if self.sequence_parallel_size > 1:  # an all-to-all's two buffers, which are largest in the backward pass
+            attention += 2 * self.width * (3 * shape.query_width + self._attended_kv_width)
         return max(mlp, attention) + 4 * self.width * shape.hidden
 
     @property
     def backward_temporaries(self) -> int:
         """The most that a layer's backward pass adds to what the layer has kept."""
-        key_gradients = self.width * self._key_copies * self.shape.kv_width
+        key_gradients = self.width * self._key_copies * self._attended_kv_width
         return self.forward_temporaries + key_gradients
 
     @property
@@ -65,7 +69,12 @@ class Activations:
         """Plain attention's scores or mask for one block of queries, with gradients. This is not per token."""
         if self._uses_flash:
             return 0
-        return 6 * FLOAT32 * self.shape.heads * QUERY_BLOCK * max(self.longest_sequence, 4 * QUERY_BLOCK)
+        heads = self.shape.heads // self.sequence_parallel_size
+        return 6 * FLOAT32 * heads * QUERY_BLOCK * max(self.longest_sequence, 4 * QUERY_BLOCK)
+
+    @property
+    def _attended_kv_width(self) -> int:
+        return self.shape.kv_width * kv_copies(self.shape.kv_heads, self.sequence_parallel_size)
 
     @property
     def _key_copies(self) -> int:

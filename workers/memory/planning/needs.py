@@ -1,9 +1,11 @@
 """What one worker hosts, and the memory that each part needs. It is worked out from config files alone."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from rlcore.errors import UserError
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.settings.verl_keys import ACTOR, REF
 from workers.memory.planning.activations import FLOAT32, Activations
@@ -53,6 +55,26 @@ class HostedModel:
         if self.settings.reshard_after_forward is not None:
             return self.settings.reshard_after_forward
         return self.memory.shards > 1 or if_not_sharded
+
+    @property
+    def sequence_parallel_size(self) -> int:
+        return self.memory.activations.sequence_parallel_size
+
+    @property
+    def longest_share(self) -> int:
+        """The tokens that one rank has of the longest sequence."""
+        return math.ceil(self.memory.activations.longest_sequence / self.sequence_parallel_size)
+
+    def cannot_split(self, size: int) -> str | None:
+        """Why `size` ranks cannot share its sequences, or None if they can."""
+        shape = self.memory.shape
+        if not shape.unsplittable_because and shape.heads % size:
+            return f"that does not divide its {shape.heads} attention heads"
+        return shape.unsplittable_because
+
+    def split(self, size: int) -> Self:
+        activations = replace(self.memory.activations, sequence_parallel_size=size)
+        return replace(self, memory=replace(self.memory, activations=activations))
 
     @property
     def may_stay_gathered(self) -> bool:
@@ -135,6 +157,15 @@ class Needs:
             scoring["reward_model"] = ScoringPass(
                 "reward_model", roles.reward_model.forward_max_token_len_per_gpu, None
             )
+        for role, asked in roles.sequence_parallel_sizes.items():
+            size = min(asked, hardware.workers)
+            if role in models and size > 1:
+                if reason := models[role].cannot_split(size):
+                    raise UserError(
+                        f"The {role.replace('_', ' ')} cannot share a sequence among {size} workers, because {reason}."
+                        "\nChange its ulysses_sequence_parallel_size, or leave that unset."
+                    )
+                models[role] = models[role].split(size)
         engine = EngineNeeds.of(shapes.policy, policy.rollout, roles.longest_sequence, hardware) if generates else None
         return cls(roles, hardware, models, scoring, engine, shapes.policy, validates_checkpoint)
 

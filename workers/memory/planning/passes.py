@@ -45,7 +45,7 @@ class ModelMemory:
         shape = self.shape
         each = self.activations
         held = self._gathered(reshards) + self._compute(shape.output_layer) + tokens * each.outside_layers
-        held += tokens * self.top_k_bytes
+        held += tokens * each.sequence_parallel_size * self.top_k_bytes
         in_layer = self._gathering(shape.largest_layer) + tokens * each.forward_temporaries + each.attention_scores
         return held + max(
             self._compute(shape.embedding) + self._gathering(self._largest_unit),
@@ -62,7 +62,7 @@ class ModelMemory:
         throughout = self._compute(shape.parameters) if kept.weights else self._gathered(reshards)
         throughout += FLOAT32 * shape.parameters.trained if kept.gradient else 0
         throughout += tokens * (each.outside_layers + recomputed_layers * each.layer_input)
-        throughout += tokens * self.top_k_bytes
+        throughout += tokens * each.sequence_parallel_size * self.top_k_bytes
         all_kept = tokens * kept_layers * each.kept_by_layer
         head = shape.output_layer if shape.output_layer.total else shape.root
 

@@ -6,6 +6,7 @@ from workers.fsdp.optimizer import PIECE_BYTES
 from workers.memory.planning.needs import Needs
 from workers.memory.planning.plan import Layout, Phase
 from workers.memory.planning.sizes import Kept
+from workers.model.compiling import padded_token_count
 
 # cuBLAS's workspaces, rotary tables, the padding of shards and the allocator's rounding.
 _SMALL_BUFFERS = 2**27
@@ -46,22 +47,30 @@ class Phases:
 
     def scoring(self, role: str, tokens: int) -> Phase:
         model = self.needs.models[role]
-        tokens = max(tokens, self.needs.roles.longest_sequence)
+        tokens = self._most_tokens(role, tokens)
         phase = self._at_rest(role)
         working = model.memory.scoring(tokens, model.reshards(self.layout.reshards))
-        if role == "reward_model":  # its own attention has a mask, as booleans and as a bias
+        if role == "reward_model" and model.sequence_parallel_size == 1:
+            # Its own attention has a mask, as booleans and as a bias.
             working += tokens * self.needs.roles.longest_sequence * (2 + 2 * model.memory.activations.width)
         return replace(phase, working=phase.working + working)
 
     def update(self, role: str, tokens: int, recomputed_layers: int, kept: Kept = Kept.NOTHING) -> Phase:
         model = self.needs.models[role]
         memory = model.memory
-        tokens = max(tokens, self.needs.roles.longest_sequence)
+        tokens = self._most_tokens(role, tokens)
         working = memory.training(tokens, recomputed_layers, model.reshards(self.layout.reshards), kept)
         if role in self.layout.streamed:
             working = max(working, 2 * max(PIECE_BYTES // memory.shards, memory.largest_shard))
         phase = self._at_rest(role)
         return replace(phase, optimizer=phase.optimizer + memory.gradient, working=phase.working + working)
+
+    def _most_tokens(self, role: str, budget: int) -> int:
+        """Of one rank in a pass, with the padding that compiled layers get."""
+        needs = self.needs
+        tokens = max(budget, needs.models[role].longest_share)
+        compiles = needs.hardware.kind == "cuda" and needs.roles.policy.actor.use_torch_compile
+        return padded_token_count(tokens) if compiles and role != "reward_model" else tokens
 
     def _exporting(self) -> int:
         """Gathering one tensor for best/ or final/, or onloading an offloaded one for a checkpoint."""

@@ -63,6 +63,7 @@ class MemoryPlan:
     updates: Mapping[str, UpdateSize]  # by the role that is trained
     scoring_budgets: Mapping[str, int]  # tokens a micro-batch, by phase
     phases: Mapping[str, Phase]  # by their names in the metrics
+    sequence_parallel_sizes: Mapping[str, int]  # by role
     host: HostPlan
     refusal: str | None  # why the run cannot fit. The rest is then the smallest plan that there is
 

@@ -19,7 +19,7 @@ _AMPLE_BUDGET = 8192
 
 
 def plan_memory(needs: Needs) -> MemoryPlan:
-    plan = _plan_on_gpu(needs) if needs.hardware.kind == "cuda" else _plan_on_cpu(needs)
+    plan = _plan_on_gpu(_with_sequences_split(needs)) if needs.hardware.kind == "cuda" else _plan_on_cpu(needs)
     if needs.engine and (refusal := needs.engine.refusal_of_share(needs.roles.longest_sequence)):
         return replace(plan, refusal=plan.refusal or refusal)
     return plan
@@ -51,9 +51,8 @@ def _plan_on_cpu(needs: Needs) -> MemoryPlan:
 def _plan_on_gpu(needs: Needs) -> MemoryPlan:
     """Plans a GPU run. It may use up to half of the safety margin, and is refused if it needs more."""
     total = needs.hardware.total
-    margin = safety_margin(total)
-    roomy = _Search(needs, total - margin)
-    tight = _Search(needs, total - margin // 2)
+    roomy = _Search(needs, total - safety_margin(total))
+    tight = _tight_search(needs)
     if plan := roomy.comfortable_plan() or roomy.last_resort() or tight.last_resort():
         return plan
     # The plan that the host would have to hold, if the GPUs are not the obstacle.
@@ -63,6 +62,33 @@ def _plan_on_gpu(needs: Needs) -> MemoryPlan:
         return replace(plan, host=host, refusal=host_refusal(host, plan.layout))
     plan = _Search(unlimited, tight.limit).smallest_plan()
     return replace(plan, refusal=device_refusal(plan, needs, tight.limit))
+
+
+def _tight_search(needs: Needs) -> "_Search":
+    total = needs.hardware.total
+    return _Search(needs, total - safety_margin(total) // 2)
+
+
+def _with_sequences_split(needs: Needs) -> Needs:
+    """Gives each model whose longest sequence fits no other way the smallest sequence-parallel size with which it does.
+
+    A model that fits with no size gets its largest, so that a refusal states the least that it needs.
+    """
+    workers = needs.hardware.workers
+    for size in (size for size in range(2, workers + 1) if workers % size == 0):
+        search = _tight_search(needs)
+        phases = search.smallest_plan().phases
+        role_of_phase = {name: scoring.role for name, scoring in needs.scoring.items()}
+        role_of_phase |= {f"update_{role}": role for role in needs.trained_roles}
+        too_large = {role for name, role in role_of_phase.items() if phases[name].total > search.limit}
+        if not too_large:
+            break
+        models = dict(needs.models)
+        for role in too_large - set(needs.roles.sequence_parallel_sizes):
+            if models[role].longest_share > BUDGET_STEP and not models[role].cannot_split(size):
+                models[role] = models[role].split(size)
+        needs = replace(needs, models=models)
+    return needs
 
 
 class _Search:
@@ -217,7 +243,7 @@ def _size_update(needs: Needs, role: str, fits: Callable[[Kept, int, int], bool]
             partial(fits, kept),
             layers=model.memory.shape.layers,
             device_type=needs.hardware.kind,
-            longest_sequence=needs.roles.longest_sequence,
+            longest_sequence=model.longest_share,
             budget=model.token_budget,
             recompute=model.recompute,
         )
@@ -253,4 +279,5 @@ def _assemble(phases: Phases, updates: dict[str, UpdateSize], scoring_budgets: d
     for role, size in updates.items():
         by_name[f"update_{role}"] = phases.update(role, size.token_budget, size.recomputed_layers, size.kept)
     host = plan_host(phases.needs, phases.layout)
-    return MemoryPlan(phases.layout, updates, scoring_budgets, by_name, host, refusal=None)
+    sizes = {role: model.sequence_parallel_size for role, model in phases.needs.models.items()}
+    return MemoryPlan(phases.layout, updates, scoring_budgets, by_name, sizes, host, refusal=None)

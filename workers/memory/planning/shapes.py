@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlcore.roofline import ModelCost
 from workers.model.loading import config_size
@@ -58,6 +59,7 @@ class ModelShape:
     normalises_heads: bool  # queries and keys have norms of their own
     needs_explicit_scores: bool  # attention has a soft cap or sinks
     transforms_logits: bool  # by a scale or a soft cap
+    unsplittable_because: str | None  # why no group of ranks can share its sequences, as far as its config shows
     cost: ModelCost  # of a token's arithmetic and traffic, in a 16-bit type
 
     @property
@@ -132,9 +134,24 @@ class ModelShape:
             norms=len(norms) - len(head_norms),
             normalises_heads=bool(head_norms),
             needs_explicit_scores=has_sinks or bool(getattr(config, "attn_logit_softcapping", None)),
+            unsplittable_because=_unsplittable_because(model),
             cost=model_cost(model, len(units.layers) * kv_heads * (key_dim + value_dim), torch.bfloat16),
             transforms_logits=any(getattr(config, name, None) not in (None, 1) for name in logit_settings),
         )
+
+
+def _unsplittable_because(model: PreTrainedModel) -> str | None:
+    """A split is exact if tokens meet only in attention, and none depends on which others a rank has."""
+    config = model.config.get_text_config(decoder=True)
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"its {' and '.join(sorted(other))} layers need the whole sequence"
+    if not model.is_backend_compatible():
+        return "it does not use transformers' attention interface"
+    if "dynamic" in (getattr(config, "rope_parameters", None) or {}).get("rope_type", ""):
+        return "its rotary frequencies depend on the last position that a rank has"
+    if model.get_output_embeddings() is None and not isinstance(model, GenericForSequenceClassification):
+        return "it is not a decoder that scores a sequence by its last token"
+    return None
 
 
 def _converted_bytes(model: PreTrainedModel) -> int:

@@ -35,13 +35,23 @@ def gib(size: float) -> str:
 
 def plan_rows(plan: MemoryPlan, needs: Needs) -> list[tuple[str, str]]:
     """Describes the memory plan for the summary that a run prints at start-up."""
-    rows = [("Memory", describe_layout(plan, needs))]
+    rows = [("Memory", describe_layout(plan, needs)), *sequence_parallel_rows(plan, needs)]
     if needs.hardware.kind == "cuda":
         peaks = ", ".join(f"{phase_name(name)} {phase.total / GIB:.1f}" for name, phase in plan.phases.items())
         rows.append(("GPU peaks", f"at most {plan.peak / GIB:.1f} of {gib(needs.hardware.total)}: {peaks}"))
     if needs.trained_roles and (needs.hardware.kind == "cuda" or plan.host.saves_in_pieces):
         rows.append(("Host memory", describe_host(plan.host)))
     return rows + [("Note", note) for note in overruled_settings(plan, needs)]
+
+
+def sequence_parallel_rows(plan: MemoryPlan, needs: Needs) -> list[tuple[str, str]]:
+    """One row if any model shares its sequences among workers, and otherwise none."""
+    clauses = []
+    for role, size in plan.sequence_parallel_sizes.items():
+        if size > 1:
+            why = "as set" if role in needs.roles.sequence_parallel_sizes else "or the longest would not fit"
+            clauses.append(f"the {role.replace('_', ' ', 1)} splits each sequence among {size} workers, {why}")
+    return [("Ulysses", "; ".join(clauses))] if clauses else []
 
 
 def describe_layout(plan: MemoryPlan, needs: Needs) -> str:
@@ -78,7 +88,7 @@ def describe_host(host: HostPlan) -> str:
 
 
 def overruled_settings(plan: MemoryPlan, needs: Needs) -> Iterator[str]:
-    """Settings that would run out of memory as they are. None of them changes the result."""
+    """Settings that cannot apply, or would run out of memory, as they are. None of them changes the result."""
     if needs.engine and not needs.roles.policy.rollout.free_cache_engine and not plan.layout.keeps_cache:
         yield "The engine sleeps in spite of free_cache_engine=false, or the update would not fit."
     for role, size in plan.updates.items():
@@ -93,6 +103,10 @@ def overruled_settings(plan: MemoryPlan, needs: Needs) -> Iterator[str]:
                 f"The {role}'s ppo_max_token_len_per_gpu={model.token_budget} is more than fits, "
                 f"so it starts at {size.token_budget}. The result is the same."
             )
+    for role, size in plan.sequence_parallel_sizes.items():
+        if size < needs.roles.sequence_parallel_sizes.get(role, 1):
+            name = role.replace("_", " ")
+            yield f"The {name}'s ulysses_sequence_parallel_size is lowered to {size}, the number of workers."
     for phase, budget in plan.scoring_budgets.items():
         if (wanted := needs.scoring[phase].token_budget) and budget < wanted:
             yield f"Micro-batches for {phase_name(phase)} have {budget} tokens, since {wanted} would not fit."
