@@ -118,9 +118,10 @@ def test_adapters_get_the_uncompiled_gradient_and_can_be_switched_off(compiled, 
 
 
 @pytest.mark.slow
-def test_the_engine_prefills_and_decodes_through_compiled_layers(compiled, model_path):
+def test_the_engine_decodes_through_compiled_layers_after_padded_prefills(compiled, model_path):
     engine, requests = build(model_path("qwen3")), requests_of(SamplingParams(6))
     compiled(engine.core.model)
+    engine.core.runner._pads_prefills = True  # as on a GPU
     assert_plain(open_plain(model_path("qwen3")), requests, asyncio.run(answers(engine, requests)))
     assert graphs() == 1
 

@@ -10,6 +10,7 @@ from workers.memory.device import GIB
 from workers.memory.planning.activations import FLOAT32, Activations
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.shapes import ModelShape
+from workers.model.compiling import padded_token_count
 from workers.rollout.external.footprint import external_footprint
 from workers.rollout.native.limits import PAGE_SIZE, ROWS_SAMPLED_AT_ONCE
 
@@ -100,7 +101,7 @@ def _native_working_memory(
     decode = rows * (each.forward_temporaries + each.layer_input)
 
     # A long prompt's later chunks read the earlier ones' keys from the cache.
-    prefill = settings.max_num_batched_tokens * each.forward_temporaries + each.attention_scores
+    prefill = padded_token_count(settings.max_num_batched_tokens) * each.forward_temporaries + each.attention_scores
     prefill += longest_sequence * 2 * FLOAT32 * shape.kv_width
 
     # The output layer's result, the logits and the sampler's list of candidates. A scale or a soft cap makes copies.

@@ -86,4 +86,6 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, compiles: 
         if model.config._experts_implementation == "auto":
             # "auto" goes by the row count, so one trial could not tell whether every size can be captured.
             model.set_experts_implementation("grouped_mm")
-    return PagedRunner(model, architecture.cache_shapes, page_size, kernels.paged_attention, kernels.copy_slots)
+    return PagedRunner(
+        model, architecture.cache_shapes, page_size, kernels.paged_attention, kernels.copy_slots, pads_prefills=compiles
+    )

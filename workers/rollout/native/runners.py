@@ -51,6 +51,7 @@ class PagedRunner:
         page_size: int,
         attention: PagedAttention,
         copy_slots: CopySlots = copy_slots,
+        pads_prefills: bool = False,
     ) -> None:
         route_attention(model)
         self._model = model
@@ -58,6 +59,7 @@ class PagedRunner:
         self._page_size = page_size
         self._attention = attention
         self._copy_slots = copy_slots
+        self._pads_prefills = pads_prefills
         self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
         self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
         self.allocated_pages = 0
@@ -80,7 +82,7 @@ class PagedRunner:
                 cache.grow(self.allocated_pages)
 
     def prefill(self, prefills: list[Prefill], keys_at_once: int) -> None:
-        row = PrefillPass(prefills, keys_at_once, self._device)
+        row = PrefillPass(prefills, keys_at_once, self._device, self._pads_prefills)
         caches = iter(self._caches)
 
         def attend(call: AttentionCall) -> Tensor:
