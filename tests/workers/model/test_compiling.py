@@ -85,6 +85,17 @@ def test_one_graph_serves_every_layer_and_layout_with_the_plain_gradient(compile
 
 
 @pytest.mark.slow
+def test_a_second_compilation_finds_both_passes_on_the_disk(compiled, model_path):
+    path = model_path("qwen2", num_hidden_layers=3)
+    for _ in range(2):
+        torch._dynamo.reset()
+        counters.clear()
+        model = compiled(open_model(ModelSettings(path=path)), "inductor")
+        assert_same_values_and_gradients(model, packed_logprobs(model, LogitTransform()), open_plain(path))
+    assert (counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]) == (2, 0)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["gemma2", "gpt_oss"])
 def test_recomputed_layers_with_windows_soft_caps_and_sinks(compiled, model_path, architecture, monkeypatch):
     monkeypatch.setattr(plain_attention, "QUERY_BLOCK", 3)

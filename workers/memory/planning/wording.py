@@ -103,10 +103,10 @@ def overruled_settings(plan: MemoryPlan, needs: Needs) -> Iterator[str]:
                 f"The {role}'s ppo_max_token_len_per_gpu={model.token_budget} is more than fits, "
                 f"so it starts at {size.token_budget}. The result is the same."
             )
-    for role, size in plan.sequence_parallel_sizes.items():
-        if size < needs.roles.sequence_parallel_sizes.get(role, 1):
+    for role, workers in plan.sequence_parallel_sizes.items():
+        if workers < needs.roles.sequence_parallel_sizes.get(role, 1):
             name = role.replace("_", " ")
-            yield f"The {name}'s ulysses_sequence_parallel_size is lowered to {size}, the number of workers."
+            yield f"The {name}'s ulysses_sequence_parallel_size is lowered to {workers}, the number of workers."
     for phase, budget in plan.scoring_budgets.items():
         if (wanted := needs.scoring[phase].token_budget) and budget < wanted:
             yield f"Micro-batches for {phase_name(phase)} have {budget} tokens, since {wanted} would not fit."
