@@ -28,6 +28,9 @@ from tests.workers.test_fsdp import (
     plain_gradients,
     rows_of,
 )
+from workers.cluster.devices import Devices
+from workers.cluster.group import WorkerGroup
+from workers.cluster.pool import ResourcePool
 from workers.memory.planning.sizes import Kept
 from workers.roles.hosted import Roles
 from workers.roles.models import Models
@@ -88,6 +91,15 @@ def test_each_rank_runs_half_of_a_sequence_even_if_it_has_no_label_or_its_group_
     assert_gradient_is_plain(group, model_path(), rows)
     tokens = group.call(ReusableWorker.run, lambda worker: worker.trainer.actor._root.last_pass_tokens)
     assert tokens == [21, 21, 1, 1][:workers]
+
+
+@pytest.mark.slow
+def test_new_workers_tell_the_driver_how_to_divide_a_batch(cluster, model_path):
+    settings = settings_of(*FLOAT32, f"model.path={model_path()}", "actor.ulysses_sequence_parallel_size=2")
+    with WorkerGroup(ResourcePool(Devices("cpu", 1, 2), 60), training_worker, Roles.of(settings, 128)) as group:
+        got = group.call(Models.score, mini_batch(ROWS), "actor")
+    want = torch.cat([plain.logprobs(open_plain(model_path()), *row[:2]) for row in ROWS]).detach()
+    torch.testing.assert_close(got, want, **CLOSE)
 
 
 def test_kept_sets_and_the_penalty_follow_their_tokens(group_of, model_path):
