@@ -36,7 +36,7 @@ _TIMED_ON_CPU = "--ignore-targets --workloads small --shapes small"
 
 # They run in this order, so that a broken kernel is reported before the whole runs that it would break.
 PARTS = {
-    "kernels": Part("The Triton kernels, FlashAttention and the compiled output layer, against plain torch"),
+    "kernels": Part("The Triton kernels, FlashAttention and the compiled layers, against plain torch"),
     "native-engine": Part("The native engine's samples, CUDA graphs and engine contract"),
     "workers": Part("The other tests of workers: bfloat16, LoRA and memory"),
     "steps": Part("GRPO and PPO steps, against a plain transformers loop"),
@@ -74,6 +74,7 @@ PARTS = {
 _PART_BY_PATH = {
     "tests/workers/rollout/test_kernels.py": "kernels",
     "tests/workers/model/test_model.py": "kernels",
+    "tests/workers/model/test_compiling.py": "kernels",
     "tests/workers/model/test_policy_head.py": "kernels",
     "tests/workers/rollout/test_native_engine.py": "native-engine",
     "tests/workers/rollout/test_native_drafts.py": "native-engine",

@@ -27,13 +27,15 @@ from tests.workers.model.test_model import (
     packed_logprobs,
 )
 from tests.workers.rollout.test_native_engine import answers, assert_plain, build, requests_of
+from workers.fsdp.scorers import TokenScorer
 from workers.model import plain_attention
 from workers.model.attention import route_attention
 from workers.model.compiling import compile_layers, keep_compiled_code, padded_token_count
 from workers.model.head import LogitTransform, run_body
-from workers.model.loading import decoder_layers, open_model
+from workers.model.loading import convert, decoder_layers, open_model
 from workers.model.lora import Adapters
 from workers.model.packed_attention import PackedAttention
+from workers.model.policy_head import PolicyHead
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -135,6 +137,22 @@ def test_the_engine_decodes_through_compiled_layers_after_padded_prefills(compil
     engine.core.runner._pads_prefills = True  # as on a GPU
     assert_plain(open_plain(model_path("qwen3")), requests, asyncio.run(answers(engine, requests)))
     assert graphs() == 1
+
+
+@pytest.mark.parametrize("device", [slow("cpu"), pytest.param("cuda", marks=pytest.mark.gpu(bfloat16=True))])
+def test_compiled_layers_in_bfloat16_stay_near_the_float32_gradient(compiled, model_path, device):
+    """On a GPU, this is FlashAttention inside the operator, between Inductor's kernels."""
+    results = []
+    for dtype in (torch.float32, torch.bfloat16):
+        model = open_model(ModelSettings(path=model_path("qwen2", head_dim=16))).to(device)
+        convert(model.parameters(), model.device, dtype)
+        if dtype == torch.bfloat16:
+            compiled(model, "inductor" if device == "cuda" else "aot_eager")
+        scorer = TokenScorer(model, PolicyHead(LogitTransform(), 1.0, 2**20), packs=True, compiled=True)
+        scorer(SHARED_PREFIX_BATCH, model.device)[0].sum().backward()
+        results.append(torch.cat([parameter.grad.float().flatten() for parameter in model.parameters()]))
+    want, got = results
+    assert (got - want).norm() < 0.1 * want.norm() and graphs() == 1
 
 
 @pytest.mark.parametrize("compiles", [False, slow(True)])
