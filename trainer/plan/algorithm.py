@@ -10,6 +10,7 @@ from rlcore.settings.schema.correction import bounds_of
 from rlcore.settings.schema.distillation import DistillationLossSettings, DistillationSettings
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings, WeightsSettings
 from rlcore.settings.verl_keys import ACTOR, ROLLOUT
+from trainer.plan.sampling import describe_replay
 from trainer.wording import count
 
 
@@ -169,6 +170,7 @@ def _describe_loss(settings: Settings) -> Iterator[str]:
     if loss in ("vanilla", "gspo", "cispo", "clip_cov"):
         yield f"ratio clipped to [{1 - low:g}, {1 + high:g}]"
     yield FIXED_AGGREGATION.get(loss, actor.loss_agg_mode)
+    yield from describe_replay(settings)
     if correction.bypass_mode:
         yield "against the sampler's log-probs"
     if correction.rollout_is:

@@ -17,12 +17,24 @@ def sampling_warnings(settings: Settings) -> Iterator[CodedWarning]:
     yield from _memory_warnings(settings)
 
 
+def describe_replay(settings: Settings) -> Iterator[str]:
+    """Yields a phrase for the plan's loss, if that uses a modified distribution exactly as it was sampled."""
+    if settings.actor_rollout_ref.rollout.replays and not list(_off_policy_warnings(settings)):
+        yield f"on the distribution that is sampled with {' and '.join(_modifications(settings))}"
+
+
+def _modifications(settings: Settings) -> list[str]:
+    """The settings that truncate or penalise the model's distribution, each with its value."""
+    rollout = settings.actor_rollout_ref.rollout
+    active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
+    active["repetition_penalty"] = rollout.repetition_penalty != 1
+    return [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]
+
+
 def _off_policy_warnings(settings: Settings) -> Iterator[CodedWarning]:
     rollout = settings.actor_rollout_ref.rollout
     if not rollout.replay_sampling:
-        active = {"top_p": rollout.top_p < 1, "top_k": rollout.top_k > 0}
-        active["repetition_penalty"] = rollout.repetition_penalty != 1
-        if keys := [f"{key}={getattr(rollout, key):g}" for key, is_on in active.items() if is_on]:
+        if keys := _modifications(settings):
             yield CodedWarning(
                 "off_policy_sampling",
                 f"with {' and '.join(keys)}, training is off-policy: responses are sampled from a modified "

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
@@ -25,7 +27,6 @@ PLANS = {
 }
 WARNINGS = {
     "qwen25_math_r1": [
-        "off_policy_sampling",
         "no_length_penalty",
         "many_updates_per_batch",
         "validation_length_mismatch",
@@ -64,3 +65,18 @@ def test_the_pipelined_remax_recipe_keeps_the_loss_of_the_run_that_it_repeats():
 )
 def test_the_plan_names_the_rollout_correction_in_effect(overrides, words):
     assert words in " ".join(describe_plan(launch_of(*overrides.split())).split())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "options"),
+    [
+        ("rollout.top_p=0.8 rollout.repetition_penalty=1.1", ["top_p=0.8 and repetition_penalty=1.1"]),
+        ("rollout.name=sglang rollout.top_k=50", ["top_k=50"]),
+        ("rollout.name=sglang rollout.top_p=0.8", []),
+        ("rollout.top_p=0.8 rollout.replay_sampling=false", []),
+        ("rollout.temperature=0.7", []),
+    ],
+)
+def test_the_plan_says_when_the_loss_uses_the_sampled_distribution(overrides, options):
+    plan = " ".join(describe_plan(launch_of(*overrides.split())).split())
+    assert re.findall(r"on the distribution that is sampled with ([^,]+),", plan) == options
