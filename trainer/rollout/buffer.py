@@ -167,7 +167,9 @@ class RolloutBuffer:
             self._curriculum = Curriculum(self.pass_rates)
             self._tasks.skip_where(self._curriculum.skips)
         if version < self._total_steps and self._probes.claim(version):
-            probe = sample_probe(self._collector, self._tasks.peek(PROBE_TASKS), self._spec.sampling)
+            probe = sample_probe(
+                self._collector, self._tasks.peek(PROBE_TASKS), self._spec.sampling, self._settings.exact_logprobs
+            )
             self._probe = asyncio.create_task(probe)
             await asyncio.sleep(0)  # so that it reaches the engines before the new groups
         self._start_groups()

@@ -1,10 +1,10 @@
 """Short samples from the newest weights, on which the engine's log-probs are compared with the trainer's."""
 
 from collections.abc import Mapping
-
-import torch
+from dataclasses import replace
 
 from rlcore.batching.batch import Batch
+from rlcore.turns import Turn, training_rows
 from rlcore.types import SamplingParams, Task
 from trainer.rollout.collector import Collector
 
@@ -35,14 +35,15 @@ class ProbeSchedule:
         return True
 
 
-async def sample_probe(collector: Collector, tasks: Mapping[int, Task], sampling: SamplingParams) -> Batch:
-    """Samples at the temperature of `sampling`, with no truncation or penalty."""
-    plain = SamplingParams(min(sampling.max_tokens, _PROBE_TOKENS), sampling.temperature, stop_ids=sampling.stop_ids)
-    completions = await collector.sample(tasks, plain, "probe")
-    batch = Batch.from_rows(
-        prompts=[task.prompt_ids for task in tasks.values()],
-        responses=[completion.token_ids for completion in completions],
-        groups=list(tasks),
-    )
-    logprobs = [value for completion in completions for value in completion.logprobs]
-    return batch.with_columns(sampler_logprobs=torch.tensor(logprobs))
+async def sample_probe(
+    collector: Collector, tasks: Mapping[int, Task], sampling: SamplingParams, exact_logprobs: bool
+) -> Batch:
+    """Samples as training does. Without `exact_logprobs` it leaves out truncation and the penalty."""
+    sampling = replace(sampling, max_tokens=min(sampling.max_tokens, _PROBE_TOKENS), stop=(), for_training=False)
+    if not exact_logprobs:
+        sampling = replace(sampling, top_p=1.0, top_k=-1, repetition_penalty=1.0, replay=False)
+    completions = await collector.sample(tasks, sampling, "probe")
+    turns = [Turn(task.prompt_ids, completion) for task, completion in zip(tasks.values(), completions, strict=True)]
+    rows = [training_rows([turn])[0] for turn in turns]
+    batch = Batch.from_training_rows([[row] for row in rows], groups=list(tasks))
+    return batch.with_replay(rows, sampling.repetition_penalty) if sampling.replay else batch

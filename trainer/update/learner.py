@@ -265,7 +265,10 @@ class PolicyGradientLearner:
             replays=batch.replays,
         )
         lags = self._settings.lags
-        gaps = probe_gaps(probe, self._workers.call(Models.score, probe, "actor")) if probe else {}
+        gaps = Metrics()
+        if probe:
+            logprobs, _ = self._workers.call(Models.score_as_old_policy, probe, False)
+            gaps = probe_gaps(probe, logprobs)
 
         def check_first_minibatch(first: Metrics) -> None:
             # Stale samples differ from the trainer by what it has learned since, so only the probe can show an error.

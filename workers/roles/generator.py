@@ -48,7 +48,7 @@ class Generator:
         self._engine_is_current = False
         self._device.seed(weight_version)
         await self.wake()
-        return EngineStatus(self._device.peaks.take(), self.engine.out_of_memory_errors)
+        return EngineStatus(self._device.peaks.take() | self.engine.take_metrics(), self.engine.out_of_memory_errors)
 
     @dispatch()
     async def wake(self) -> None:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 
-from rlcore.types import Completion, Request
+from rlcore.types import Completion, Metrics, Request
 from workers.weight_sync.buckets import Bucket
 
 
@@ -34,6 +34,9 @@ class RolloutEngine(Protocol):
     @property
     def out_of_memory_errors(self) -> int:
         """How often it has run out of memory and gone on with less."""
+
+    def take_metrics(self) -> Metrics:
+        """Describes its work since the last call."""
 
     def start(self, cache_bytes: int) -> None:
         """Called once, on the device's thread, when the trainer's models are in place. It ends asleep."""

@@ -6,6 +6,8 @@ from statistics import fmean
 import pytest
 import torch
 
+from rlcore.batching.batch import Batch
+from rlcore.errors import RunStopped
 from rlcore.types import SamplingParams
 from tests.support.modeling import plain
 from tests.support.modeling.models import make_model, open_plain, save_model
@@ -118,3 +120,21 @@ def test_one_key_gives_verls_behaviour(run, group_of, model_path):
     model = open_plain(model_path())
     assert_gradient_of(policy_loss(model, samples(folder), {}), model, group_of(1))
     assert "kept_set/mean_size" not in assert_ratio_is_one(folder)
+
+
+def test_under_lag_the_probe_checks_the_replay_too(run, monkeypatch):
+    lagging = [*keys_of(TOGETHER), "pipeline.partial_rollouts=true", "trainer.total_training_steps=2"]
+    for metrics in read_lines(run(*lagging) / "metrics.jsonl"):
+        assert metrics["pipeline/probe_logprobs_diff_mean"] < 1e-5
+    with_replay = Batch.with_replay
+    monkeypatch.setattr(Batch, "with_replay", lambda batch, rows, _: with_replay(batch, rows, 3.0))
+    with pytest.raises(RunStopped, match="log-probs differ"):
+        run(*lagging, name="another penalty")
+
+
+def test_drafts_change_no_sample_under_a_replay_and_their_share_is_logged(run):
+    folders = [run(*keys_of(TOGETHER), f"rollout.speculative_drafts={flag}", name=str(flag)) for flag in (True, False)]
+    drafted, undrafted = ([row["response_ids"] for row in samples(folder)] for folder in folders)
+    assert drafted == undrafted
+    assert 0 < assert_ratio_is_one(folders[0])["perf/accepted_draft_share"] < 1
+    assert "perf/accepted_draft_share" not in assert_ratio_is_one(folders[1])

@@ -22,7 +22,7 @@ from rlcore.paths import absolute
 from rlcore.settings.engines import TESTED_VERSIONS
 from rlcore.settings.schema.roles import WorkerSettings
 from rlcore.settings.verl_keys import ROLLOUT
-from rlcore.types import Completion, Request
+from rlcore.types import Completion, Metrics, Request
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import Architecture
 from workers.model.loading import compute_type
@@ -82,6 +82,9 @@ class ExternalEngine:
             kv_heads=min((shape.kv_heads for shape in architecture.cache_shapes), default=tp_group.size),
             vocabulary=model.get_output_embeddings().out_features,
         )
+
+    def take_metrics(self) -> Metrics:
+        return {}
 
     def start(self, cache_bytes: int) -> None:
         error_log = Path(self._tp_group.server.error_log.remote().future().result())

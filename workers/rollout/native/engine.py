@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 
-from rlcore.types import Completion, Request
+from rlcore.types import Completion, Metrics, Request
 from workers.rollout.interface import Footprint, check_request
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.scheduling.sequence import Sequence
@@ -32,6 +32,8 @@ class NativeEngine:
         self.notes: list[str] = []
         self.footprint = Footprint(core.weights.nbytes, core.runner.token_bytes, keeps_weights)
         self._cache_bytes = 0
+        self._reported_tokens = 0
+        self._reported_draft_tokens = 0
         self._arrivals: list[Sequence] = []
         self._results: dict[int, asyncio.Future[Completion]] = {}
         self._stepping: asyncio.Task[None] | None = None
@@ -41,6 +43,14 @@ class NativeEngine:
     @property
     def out_of_memory_errors(self) -> int:
         return self.core.out_of_memory_errors
+
+    def take_metrics(self) -> Metrics:
+        scheduler = self.core.scheduler
+        tokens = scheduler.recorded_tokens - self._reported_tokens
+        accepted = scheduler.accepted_draft_tokens - self._reported_draft_tokens
+        self._reported_tokens += tokens
+        self._reported_draft_tokens += accepted
+        return {"perf/accepted_draft_share": accepted / tokens} if scheduler.has_drafter and tokens else {}
 
     def start(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes

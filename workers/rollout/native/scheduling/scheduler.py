@@ -50,6 +50,9 @@ class Scheduler:
         self._steps_waited = 0
         self._steps_to_next_batch = 0  # while batches are staggered
         self.preemptions = 0
+        self.recorded_tokens = 0
+        self.accepted_draft_tokens = 0
+        self.has_drafter = drafter is not None
 
     @property
     def running(self) -> int:
@@ -112,8 +115,11 @@ class Scheduler:
         batch = self._batch
         length_before = batch.lengths.sum()
         finished = batch.record(step.decode, sampled, weight_version)
+        tokens = int(batch.lengths.sum() - length_before)
+        self.recorded_tokens += tokens
         if self._drafter and step.is_drafting:
-            self._drafter.count_drafting_pass(step.decode.sequences, tokens=int(batch.lengths.sum() - length_before))
+            self.accepted_draft_tokens += max(tokens - step.decode.sequences, 0)  # An aborted sequence gets no token.
+            self._drafter.count_drafting_pass(step.decode.sequences, tokens)
         elif self._drafter:
             self._drafter.count_plain_pass()
 
