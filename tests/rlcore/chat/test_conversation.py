@@ -310,11 +310,27 @@ def test_messages_that_the_model_would_not_get_whole_are_refused(name, messages,
         Conversation(chat_format(name)).prompt_ids(messages)
 
 
+ONLY_QUESTIONS = "{% for message in messages if message.role == 'user' %}{{ message.content }}{% endfor %}"
+
+
 @pytest.mark.parametrize(
-    ("name", "cause"), [(None, "no chat template"), ("smolvlm", "drops or refuses"), ("muse_spark", "text around it")]
+    ("name", "cause"),
+    [(None, "no chat template"), (ONLY_QUESTIONS, "drops or refuses"), ("muse_spark", "text around it")],
 )
 def test_a_template_whose_answers_would_be_lost_or_garbled_is_refused(name, cause):
     tokenizer = family_tokenizer("compact")
-    tokenizer.chat_template = name and template_source(name)
+    tokenizer.chat_template = template_source(name) if name == "muse_spark" else name
     with pytest.raises(UserError, match=cause):
         Conversation(format_for(tokenizer)).prompt_ids(ASK)
+
+
+def test_a_template_that_reads_only_content_parts_shows_every_turn():
+    tokenizer = family_tokenizer("compact")
+    tokenizer.chat_template = template_source("smolvlm")
+    episode = Scripted(format_for(tokenizer), tools=None)
+    messages = [*ASK, episode.say(ASK, " It is 42.", "length").message, user("Why?")]
+    plain = [*ASK, answer("It is 42."), user("Why?")]  # The template writes the space that the model sampled.
+    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in plain]
+    context = episode.context(messages)
+    assert context == episode.template(parts)
+    assert all(each["content"] in context for each in plain)
