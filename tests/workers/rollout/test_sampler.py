@@ -87,7 +87,7 @@ def test_both_samplers_draw_what_transformers_would(case, device):
 @pytest.mark.parametrize("vocabulary", [50, 1500, pytest.param(152_064, marks=pytest.mark.slow)])
 def test_ties_and_extreme_random_numbers_give_the_references_result(vocabulary, device):
     """Logits that were rounded to bfloat16 tie often."""
-    logits, inputs = problem([(1, 1, 4, 1), (1, 0.7, -1, 1), (0, 1, -1, 1)], vocabulary, device, seed=1)
+    logits, inputs = problem([(1, 1, 4, 1), (1, 0.4, -1, 1), (0, 1, -1, 1)], vocabulary, device, seed=1)
     logits = logits.round().clamp(max=3 if vocabulary == 1500 else 100)
     inputs.uniform[[0, 4]] = 0
     inputs.uniform[[1, 3]] = 1 - 2**-53

@@ -17,14 +17,13 @@ def sample(logits: Tensor, inputs: SamplerInputs) -> Sampled:
     """A `Sampler`. `logits` is [rows, vocabulary]."""
     is_greedy = inputs.temperature[:, None] == 0
     scores = logits.div_(torch.where(is_greedy, 1.0, inputs.temperature[:, None]))
-    logprobs = scores.log_softmax(1)
+    logprobs = _log_softmax(scores)
     penalised_logprobs = logprobs
     if inputs.seen is not None:
         seen = scores.gather(1, inputs.seen)
         penalty = inputs.penalty[:, None]
-        penalised_logprobs = scores.scatter_(
-            1, inputs.seen, torch.where(seen < 0, seen * penalty, seen / penalty)
-        ).log_softmax(1)
+        scores.scatter_(1, inputs.seen, torch.where(seen < 0, seen * penalty, seen / penalty))
+        penalised_logprobs = _log_softmax(scores)
     weights = penalised_logprobs.exp()
 
     sizes = torch.zeros_like(inputs.top_k)
@@ -43,6 +42,11 @@ def sample(logits: Tensor, inputs: SamplerInputs) -> Sampled:
     return Sampled(
         tokens[:, 0], torch.where(inputs.replays, replayed, logprobs.gather(1, tokens)[:, 0]), sizes, kept_ids
     )
+
+
+def _log_softmax(scores: Tensor) -> Tensor:
+    """Of `scores` [rows, vocabulary]. On a CPU, torch's own can be off by nearly 1e-4 over a large vocabulary."""
+    return scores - scores.logsumexp(1, keepdim=True)
 
 
 def _truncate(scores: Tensor, probabilities: Tensor, inputs: SamplerInputs) -> tuple[Tensor, Tensor]:
