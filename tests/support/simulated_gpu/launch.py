@@ -23,7 +23,7 @@ class SimulatedHost(workers.cluster.host.Host):
             workers.cluster.host.open_device = lambda _: CUDA
 
         await self._on_device(install)
-        await super().start(*arguments)
+        return await super().start(*arguments)
 
     def _join_ranks(self, *_):
         """The simulation has made its own process group."""
