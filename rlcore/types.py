@@ -28,6 +28,33 @@ MOST_KEPT_IDS = 1024
 
 
 @dataclass(frozen=True)
+class PromptImage:
+    """An image at its place in a sequence of tokens. For example, the diagram that a question is about.
+
+    `start` and `end` enclose all that the model's processor writes for it: the placeholder tokens, whose embeddings
+    the vision tower supplies, and any markers between its tiles. A sequence has no placeholder outside its images.
+    """
+
+    file: bytes = field(repr=False, compare=False)  # as it was stored, such as a PNG. Workers decode it
+    digest: str  # the file's SHA-256 in hexadecimal
+    start: int
+    end: int
+
+
+Images = tuple[PromptImage, ...]  # of one sequence, in order
+
+
+@dataclass(frozen=True)
+class ImageUse:
+    """What workers must know about a run's images before they load a model. A run on text alone has none."""
+
+    processor_options: dict[str, Any] = field(default_factory=dict)  # `data.mm_processor_kwargs`
+    in_training_data: bool = True  # if false, the vision tower is not trained
+    most_tokens: int | None = None  # of one image. None if the data has not been read
+    most_in_sequence: int | None = None  # images. None if the data has not been read
+
+
+@dataclass(frozen=True)
 class Task:
     """One row of data, with its prompt tokenised. For example, a question and its ground truth."""
 
@@ -40,6 +67,7 @@ class Task:
     index: int = 0  # the row's number among all rows of the data files, from 0, before any are dropped
     columns: dict[str, Any] = field(default_factory=dict)  # the row's own columns, with its prompt under "prompt"
     agent: str = SINGLE_TURN  # the name of the rollout function that makes its episodes
+    images: Images = ()
 
 
 @dataclass(frozen=True)
@@ -84,6 +112,7 @@ class Request:
     sampling: SamplingParams
     seed: int
     episode: int | None = None  # the requests of one episode go to one engine, which has their prefix in its cache
+    images: Images = ()
 
 
 @dataclass(frozen=True)
@@ -167,6 +196,7 @@ class TrainingRow:
     weight_versions: list[int]  # of the weights that sampled each token, or that first read a masked one
     kept_sets: "KeptSets | None" = None  # these two are as in `Completion`, with sizes and positions of 0 where masked
     penalty_starts: list[int] | None = None
+    images: Images = ()  # in the prompt, or among the response's masked tokens. Their places count from the row's start
 
     def head(self, tokens: int) -> "TrainingRow":
         """The row with only the first `tokens` tokens of its response."""
@@ -178,6 +208,7 @@ class TrainingRow:
             weight_versions=self.weight_versions[:tokens],
             kept_sets=None if self.kept_sets is None else self.kept_sets.head(tokens),
             penalty_starts=None if self.penalty_starts is None else self.penalty_starts[:tokens],
+            images=tuple(image for image in self.images if image.start < len(self.prompt_ids) + tokens),
         )
 
 

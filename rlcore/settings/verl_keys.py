@@ -149,7 +149,6 @@ _KEYS_BY_REASON = {
         *_keys("data", "image_patch_size mm_processor_kwargs.*"),
         "data.return_multi_modal_inputs",
         f"{ROLLOUT}.limit_images",
-        f"{ACTOR}.freeze_vision_tower",
     ],
     "a row's agent_name and the tool settings decide whether tools are used": [
         f"{ROLLOUT}.multi_turn.enable",

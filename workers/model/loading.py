@@ -18,16 +18,19 @@ from transformers.utils import logging
 from rlcore.errors import UserError, first_line
 from rlcore.pretrained import open_config
 from rlcore.settings.schema.roles import WeightsSettings
-from workers.model.vision import language_model_class, remove_vision
+from workers.model.vision import language_model_class, remove_vision, vision_modules
 
 
-def open_model(settings: WeightsSettings, key: str = "actor_rollout_ref.model.path") -> PreTrainedModel:
+def open_model(
+    settings: WeightsSettings, key: str = "actor_rollout_ref.model.path", with_vision: bool = False
+) -> PreTrainedModel:
     """Loads a causal language model on the CPU, in eval mode, which turns every kind of dropout off.
 
     Its weights keep the type they are stored in, so they stay mapped from the files: the workers of a node
-    share one copy, and each converts only what it keeps. A vision-language model comes without its vision tower.
+    share one copy, and each converts only what it keeps. A vision-language model has its vision tower only
+    `with_vision`.
     """
-    return _open(settings, key, "causal language model")[0]
+    return _open(settings, key, "causal language model", with_vision=with_vision)[0]
 
 
 def open_classifier(settings: WeightsSettings) -> PreTrainedModel:
@@ -36,14 +39,14 @@ def open_classifier(settings: WeightsSettings) -> PreTrainedModel:
     return model
 
 
-def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
+def open_critic(settings: WeightsSettings, with_vision: bool = False) -> tuple[PreTrainedModel, nn.Linear]:
     """Loads a language model, and the value layer that will replace its output layer.
 
     That is the `score` layer of a reward model or an earlier critic, if the files have one, and zero otherwise.
     """
     key = "critic.model.path"
     kind = "causal language model, or a classifier made from one"
-    model, unused = _open(settings, key, kind, may_lack=("lm_head.weight",))
+    model, unused = _open(settings, key, kind, may_lack=("lm_head.weight",), with_vision=with_vision)
     if "score.weight" in unused:
         auto_class = AutoModelForTokenClassification if "score.bias" in unused else AutoModelForSequenceClassification
         layer = _open(settings, key, kind, auto_class)[0].score
@@ -56,7 +59,12 @@ def open_critic(settings: WeightsSettings) -> tuple[PreTrainedModel, nn.Linear]:
 
 
 def _open(
-    settings: WeightsSettings, key: str, kind: str, auto_class: Any = None, may_lack: tuple[str, ...] = ()
+    settings: WeightsSettings,
+    key: str,
+    kind: str,
+    auto_class: Any = None,
+    may_lack: tuple[str, ...] = (),
+    with_vision: bool = False,
 ) -> tuple[PreTrainedModel, set[str]]:
     """Loads a model, by default as a language model. Also returns the names of the stored tensors that it skipped."""
     logging.disable_progress_bar()
@@ -76,7 +84,8 @@ def _open(
             f"Cannot load the weights of {settings.path}: {first_line(error)}\n"
             f"Check {key}, and that its files are complete."
         ) from error
-    remove_vision(model)
+    if not with_vision:
+        remove_vision(model)
     needed = {name for name in model.state_dict() if not name.endswith(may_lack)}
     if missing := sorted(needed.intersection(report["missing_keys"])):
         raise UserError(
@@ -124,6 +133,17 @@ def config_size(config: Any, *names: str) -> int:
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
-    """Finds the transformer layers, as the members of the module list with the most parameters."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters())))
+    """Finds the transformer layers of the language model."""
+    in_tower = {module for part in vision_modules(model).values() for module in part.modules()}
+    return _longest_stack(module for module in model.modules() if module not in in_tower)
+
+
+def vision_layers(model: PreTrainedModel) -> list[nn.Module]:
+    """Finds the transformer layers of the vision tower, if the model has kept one."""
+    return _longest_stack(module for part in vision_modules(model).values() for module in part.modules())
+
+
+def _longest_stack(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The members of the module list with the most parameters."""
+    lists = [module for module in modules if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))

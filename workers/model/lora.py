@@ -97,9 +97,9 @@ def add_empty_adapters(model: PreTrainedModel, settings: WeightsSettings) -> Non
         peft.inject_adapter_in_model(_lora_config(model, settings), model)
 
 
-def open_merged(settings: WeightsSettings) -> PreTrainedModel:
+def open_merged(settings: WeightsSettings, with_vision: bool = False) -> PreTrainedModel:
     """Loads the model that a run starts from, with any stored adapter merged into its weights."""
-    model = open_model(settings)
+    model = open_model(settings, with_vision=with_vision)
     if settings.lora_adapter_path:
         Adapters(model, settings, seed=0).fold_in()
     return model

@@ -1,6 +1,6 @@
-"""Runs a vision-language model on text: as its own class, with its own parameter names, and without its vision tower.
+"""Tells a vision-language model's tower from its decoder. The model keeps its own class and parameter names.
 
-On text these models never call the tower, and an image's placeholder is a token like any other.
+A run on text alone removes the tower, which is then never called, and an image's placeholder is a token like any other.
 """
 
 import re
@@ -30,29 +30,62 @@ def language_model_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_vision_language(config) else AutoModelForCausalLM
 
 
+def vision_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The vision tower and its projector, by name: the modules with weights beside the decoder and the head."""
+    found = {}
+    for path, parent in _above_decoder(model).items():
+        for name, child in parent.named_children():
+            has_weights = any(True for _ in child.parameters())
+            if has_weights and _text_modules(model).isdisjoint(child.modules()):
+                found[f"{path}.{name}" if path else name] = child
+    return found
+
+
 def remove_vision(model: PreTrainedModel) -> None:
     """Leaves a vision-language model with only its decoder and its head. Any other model is unchanged.
 
     So the vision tower and its projector are not sharded, adapted, decayed, synced to an engine or in the memory plan.
     """
-    if not is_vision_language(model.config):
-        return
-    head = model.score if hasattr(model, "score") else model.get_output_embeddings()
-    kept = {model.get_decoder(), model.get_input_embeddings(), head}
-
-    def prune(parent: nn.Module) -> None:
+    for parent in _above_decoder(model).values():
         for name, _ in list(parent.named_parameters(recurse=False)):
             setattr(parent, name, None)
-        for name, child in list(parent.named_children()):
-            if child in kept:
-                continue
-            if not kept.isdisjoint(child.modules()):
-                prune(child)
-            elif child.state_dict():
-                setattr(parent, name, RemovedModule(f"The module {name} of {type(model).__name__}"))
+    for name in vision_modules(model):
+        model.set_submodule(name, RemovedModule(f"The module {name} of {type(model).__name__}"))
 
-    if model not in kept:
-        prune(model)
+
+def freeze_vision(model: PreTrainedModel) -> None:
+    for module in vision_modules(model).values():
+        module.requires_grad_(False)
+
+
+def vision_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
+    return [parameter for module in vision_modules(model).values() for parameter in module.parameters()]
+
+
+def placeholder_ids(model: PreTrainedModel) -> tuple[int, ...]:
+    """The tokens that stand for a part of an image or a video, in a model that has kept its vision tower."""
+    if not vision_modules(model):
+        return ()
+    ids = (getattr(model.config, name, None) for name in ("image_token_id", "video_token_id"))
+    return tuple(token for token in ids if token is not None)
+
+
+def _text_modules(model: PreTrainedModel) -> set[nn.Module]:
+    head = model.score if hasattr(model, "score") else model.get_output_embeddings()
+    return {model.get_decoder(), model.get_input_embeddings(), head}
+
+
+def _above_decoder(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The modules of a vision-language model that hold its decoder or its head, and are neither, by name."""
+    if not is_vision_language(model.config):
+        return {}
+    text = _text_modules(model)
+    inside = {module for part in text for module in part.modules()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module not in inside and not text.isdisjoint(module.modules())
+    }
 
 
 def text_only_renames(model: PreTrainedModel) -> dict[str, str]:

@@ -8,6 +8,7 @@ from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import RewardModelSettings
 from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, RolloutSettings, WeightsSettings, WorkerSettings
 from rlcore.settings.verl_keys import TEACHERS
+from rlcore.types import ImageUse
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,15 @@ class Roles:
     teachers: tuple[Teacher, ...] = ()
     samples: bool = True  # false in supervised fine-tuning, where no worker has an engine
     sequence_parallel_sizes: Mapping[str, int] = field(default_factory=dict)  # by role, where the user set one
+    images: ImageUse | None = None  # with them, the policy, the critic and the teachers keep their vision towers
+
+    @property
+    def trains_vision_tower(self) -> bool:
+        """Whether a trained model without LoRA trains its vision tower too."""
+        return bool(self.images and self.images.in_training_data and not self.policy.actor.freeze_vision_tower)
 
     @classmethod
-    def of(cls, settings: Settings, longest_sequence: int) -> Self:
+    def of(cls, settings: Settings, longest_sequence: int, images: ImageUse | None = None) -> Self:
         """Picks the roles out of `settings`, whose paths must already be valid on a worker."""
         reward_model = settings.reward.reward_model
         policy = settings.actor_rollout_ref
@@ -59,6 +66,7 @@ class Roles:
             teachers=_teachers(settings) if settings.distills else (),
             samples=not settings.sft.enable,
             sequence_parallel_sizes=settings.sequence_parallel_sizes,
+            images=images,
         )
 
 

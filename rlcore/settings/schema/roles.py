@@ -161,6 +161,8 @@ class ActorSettings(Section):
     """The KL estimator for the KL loss. A trailing `+` uses the gradient of `k2`."""
     grad_clip: Positive = 1.0
     """The gradient is clipped to this norm."""
+    freeze_vision_tower: bool = False
+    """On [images](images.md), do not train the vision tower and its projector, in the critic too. LoRA never does."""
     use_torch_compile: bool = True
     """On CUDA, compile the layers of the actor, the reference and the critic."""
     ulysses_sequence_parallel_size: Count | None = None
