@@ -12,7 +12,8 @@ import torch
 
 from benchmarks.counts.replay import Answer
 from rlcore.pretrained import open_tokenizer
-from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.types import Completion, Request, SamplingParams
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.loading import open_model

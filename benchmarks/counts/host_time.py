@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.types import Request, SamplingParams
 from workers.memory.device import GIB, DeviceMemory
 from workers.rollout.native import build

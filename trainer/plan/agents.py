@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rlcore.coded_warning import CodedWarning
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import SINGLE_TURN, TOOL_AGENT
 from trainer.wording import count, listing

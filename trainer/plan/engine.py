@@ -8,7 +8,7 @@ from rlcore.coded_warning import CodedWarning
 from rlcore.errors import UserError
 from rlcore.settings.engines import TESTED_VERSIONS
 from rlcore.settings.schema import Settings
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
 
 _SPAN_KEY = f"{ROLLOUT}.tensor_model_parallel_size"

@@ -6,7 +6,8 @@ from typing import Self
 
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.reward import RewardModelSettings
-from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, RolloutSettings, WeightsSettings, WorkerSettings
+from rlcore.settings.schema.roles import CriticSettings, FsdpSettings, WeightsSettings, WorkerSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.settings.verl_keys import TEACHERS
 from rlcore.types import ImageUse
 

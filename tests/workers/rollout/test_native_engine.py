@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.types import Request, SamplingParams
 from tests.support.modeling import plain
 from tests.support.modeling.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import MOST_KEPT_IDS
 from workers.memory.device import GIB

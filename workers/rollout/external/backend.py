@@ -6,7 +6,8 @@ from typing import Any, Protocol
 
 from rlcore.batching.kept_sets import KeptSets
 from rlcore.errors import UserError, suggest
-from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import SamplingParams
 

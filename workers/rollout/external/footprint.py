@@ -1,6 +1,6 @@
 """The GPU memory that vLLM or SGLang takes. The plan needs it before either is imported."""
 
-from rlcore.settings.schema.roles import RolloutSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from workers.memory.device import GIB
 from workers.rollout.interface import Footprint
 

@@ -5,7 +5,8 @@ from concurrent.futures import Executor
 import torch
 from transformers import PreTrainedModel
 
-from rlcore.settings.schema.roles import ModelSettings, RolloutSettings
+from rlcore.settings.schema.roles import ModelSettings
+from rlcore.settings.schema.rollout import RolloutSettings
 from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.compiling import compile_layers
