@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlcore.batching.content import content_ids
 from rlcore.batching.kept_sets import KeptSets
-from rlcore.types import Episode, TrainingRow
+from rlcore.types import Episode, Images, TrainingRow
 
 # A column of token ids, [response tokens, k]. The policy then also gives its log-probs of those at each position.
 EXTRA_LABELS = "extra_labels"
@@ -61,6 +62,7 @@ class Batch:
     # With either of these, the policy also gives each token's log-prob under the distribution that it was sampled from.
     kept_sets: KeptSets | None = None  # one for each response token
     repetition_penalty: float = 1.0
+    images: tuple[Images, ...] = ()  # of each row, or empty if no row has any
 
     @classmethod
     def from_rows(
@@ -99,6 +101,7 @@ class Batch:
             starts_episode=torch.tensor(starts_episode, dtype=torch.bool),
             loss_mask=torch.from_numpy(loss_mask),
             columns={"sampler_logprobs": torch.from_numpy(logprobs)},
+            images=_if_any([row.images for row in rows]),
         )
 
     def with_replay(self, rows: Sequence[TrainingRow], repetition_penalty: float) -> Self:
@@ -136,6 +139,11 @@ class Batch:
         """[response tokens]"""
         return self.token_ids[spans(self.offsets[:-1] + self.prompt_lengths, self.response_lengths)]
 
+    def content_rows(self) -> list[np.ndarray]:
+        """Each row's `content_ids` [length], by which a shared prefix is found."""
+        rows = np.split(self.token_ids.numpy(), self.offsets[1:-1].tolist())
+        return list(map(content_ids, rows, self.images)) if self.images else rows
+
     @cached_property
     def repeated_lengths(self) -> Tensor:
         """How many tokens at the start of each row's prompt the row before has too: [rows].
@@ -143,7 +151,7 @@ class Batch:
         It is 0 for a group's first row, even if two groups have one prompt. Each row takes a copy of the keys that it
         shares, and the memory plan allows for one group's worth of copies.
         """
-        rows = np.split(self.token_ids.numpy(), self.offsets[1:-1].tolist())
+        rows = self.content_rows()
         groups = self.groups.tolist()
         lengths = [
             common_length(rows[row][:length], rows[row - 1]) if row and groups[row] == groups[row - 1] else 0
@@ -214,4 +222,9 @@ class Batch:
             columns={name: column[response_tokens] for name, column in self.columns.items()},
             kept_sets=kept_sets,
             repetition_penalty=self.repetition_penalty,
+            images=_if_any([self.images[row] for row in rows]) if self.images else (),
         )
+
+
+def _if_any(images: list[Images]) -> tuple[Images, ...]:
+    return tuple(images) if any(images) else ()

@@ -14,6 +14,7 @@ from torch import Tensor
 from rlcore.batching.batch import Batch, common_length
 
 SHORTEST_SHARED_PREFIX = 16  # for a shorter prefix, gathering its keys costs more than sharing it saves
+PADDING = -1
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Packed:
 
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
+    sources: Tensor  # [tokens], each token's index in the batch's `token_ids`, or `PADDING`
     segments: Segments
     predictors: Tensor  # [response tokens], the index in the row whose output predicts each label
     labels: Tensor  # [response tokens]
@@ -69,13 +71,19 @@ class Packed:
             keys=None if old.keys is None else torch.cat([old.keys, own_keys]),
             keys_at_once=old.keys_at_once and old.keys_at_once + extra,
         )
-        token_ids = torch.cat([self.token_ids, zeros])
-        return replace(self, token_ids=token_ids, positions=torch.cat([self.positions, zeros]), segments=segments)
+        return replace(
+            self,
+            token_ids=torch.cat([self.token_ids, zeros]),
+            positions=torch.cat([self.positions, zeros]),
+            sources=torch.cat([self.sources, torch.full_like(zeros, PADDING)]),
+            segments=segments,
+        )
 
 
 def pack(batch: Batch) -> Packed:
     """Packs a batch that has at least one row, each with a prompt and a response."""
-    rows = batch.token_ids.split(batch.offsets.diff().tolist())
+    rows = list(map(torch.from_numpy, batch.content_rows()))
+    offsets = batch.offsets.tolist()
     prompt_lengths = batch.prompt_lengths.tolist()
     groups = batch.groups.tolist()
     starts_episode = batch.starts_episode.tolist()
@@ -83,31 +91,34 @@ def pack(batch: Batch) -> Packed:
     common_prompts = [_common_prefix([rows[row][: prompt_lengths[row]] for row in run]) for run in rows_by_group]
 
     layout = _Layout()
-    prefix_indices = layout.add(shared_prefix(common_prompts), torch.arange(0))
+    prefix_indices = layout.add(0, len(shared_prefix(common_prompts)), torch.arange(0))
     predictors = {}
     keys_at_once = 0
     for common_prompt, members in zip(common_prompts, rows_by_group, strict=True):
         size_before = layout.size
         indices = prefix_indices
         if len(members) > 1:
-            indices = layout.add(common_prompt, indices)
+            indices = layout.add(offsets[members[0]], len(common_prompt), indices)
         previous = common_prompt[: len(indices)]
         inputs = {member: rows[member][:-1] for member in members}
         # After sorting, each row shares its longest prefix with the row just before it.
         for member, tokens in sorted(inputs.items(), key=lambda entry: entry[1].numpy().tobytes()):
-            indices = layout.add(tokens, indices[: common_length(previous.numpy(), tokens.numpy())])
+            shared = indices[: common_length(previous.numpy(), tokens.numpy())]
+            indices = layout.add(offsets[member], len(tokens), shared)
             previous = tokens
             predictors[member] = indices[prompt_lengths[member] - 1 :]
         # The memory plan allows for a group's keys, and for one copy of them for each episode, whatever its rows.
         episodes = sum(starts_episode[member] for member in members)
         keys_at_once += (episodes + 1) * (len(prefix_indices) + layout.size - size_before)
 
+    sources = torch.cat(layout.sources)
     return Packed(
-        token_ids=torch.cat(layout.tokens),
+        token_ids=batch.token_ids[sources],
         positions=torch.cat(layout.positions),
+        sources=sources,
         segments=layout.segments(keys_at_once),
         predictors=torch.cat([predictors[member] for member in range(len(batch))]),
-        labels=torch.cat([tokens[length:] for tokens, length in zip(rows, prompt_lengths, strict=True)]),
+        labels=batch.response_ids,
     )
 
 
@@ -115,27 +126,27 @@ class _Layout:
     """Builds a packed row, one segment at a time."""
 
     def __init__(self) -> None:
-        self.tokens: list[Tensor] = []
+        self.sources: list[Tensor] = []
         self.positions: list[Tensor] = []
         self.size = 0
         self._keys: list[Tensor] = []
 
-    def add(self, sequence: Tensor, shared: Tensor) -> Tensor:
-        """Appends `sequence` [n], except for its first m tokens, which are already in the row at `shared` [m].
+    def add(self, offset: int, length: int, shared: Tensor) -> Tensor:
+        """Appends `length` tokens from the batch's `offset`, except the first m, which are in the row at `shared` [m].
 
-        Returns the index in the row of each of its tokens: [n].
+        Returns the index in the row of each of the tokens: [length].
         """
-        token_ids = sequence[len(shared) :]
-        indices = torch.cat([shared, torch.arange(self.size, self.size + len(token_ids))])
-        if len(token_ids):
-            self.tokens.append(token_ids)
-            self.positions.append(torch.arange(len(shared), len(indices)))
+        positions = torch.arange(len(shared), length)
+        indices = torch.cat([shared, torch.arange(self.size, self.size + len(positions))])
+        if len(positions):
+            self.sources.append(offset + positions)
+            self.positions.append(positions)
             self._keys.append(indices)
-            self.size += len(token_ids)
+            self.size += len(positions)
         return indices
 
     def segments(self, keys_at_once: int) -> Segments:
-        query_lengths = [len(tokens) for tokens in self.tokens]
+        query_lengths = [len(positions) for positions in self.positions]
         key_lengths = [len(keys) for keys in self._keys]
         keys = None if key_lengths == query_lengths else torch.cat(self._keys)
         return Segments(query_lengths, key_lengths, keys, keys_at_once)

@@ -15,9 +15,9 @@ from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
 from rlcore.user_code.code_digest import code_digest
 from rlcore.user_code.provided import is_provided
-from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, REWARD_FUNCTION
+from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, REWARD_FUNCTION, VISION_TOWER
 from trainer.setup.preflight import Inputs
-from workers.model.loading import fingerprint, open_critic, open_model
+from workers.model.loading import fingerprint, open_critic, open_model, tower_fingerprint
 from workers.roles.hosted import Roles
 
 _WEIGHT_FILES = (".safetensors", ".bin")
@@ -53,6 +53,8 @@ def policy_digests(roles: Roles, tokenizer: Any) -> dict[str, str]:
     digests = {"the tokenizer or its chat template": _hash_values([tokenizer.get_vocab(), tokenizer.chat_template])}
     if adapter := roles.policy.model.lora_adapter_path:
         digests[ADAPTER] = _of_weight_files(Path(adapter))
+    if roles.images:
+        digests[VISION_TOWER] = tower_fingerprint(open_model(roles.policy.model, with_vision=True))
     return digests
 
 

@@ -13,6 +13,7 @@ from trainer.wording import listing
 
 # These name digests in checkpoints, and appear in messages.
 ADAPTER = "the starting adapter"
+VISION_TOWER = "the starting vision tower"
 REWARD_FILE = "the reward file"
 REWARD_FUNCTION = "the reward function"  # one that was given in Python
 PLUGINS = "the plugins"
@@ -72,6 +73,11 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity,
         raise UserError(
             f"{checkpoint.path} was trained from another adapter than the one that is now at "
             f"{MODEL}.lora_adapter_path.\n{_NEW_RUN_HINT}"
+        )
+    if VISION_TOWER in checkpoint.manifest.identity.inputs and VISION_TOWER in _changed_inputs(checkpoint, identity):
+        raise UserError(
+            f"{checkpoint.path} was trained from a model with another vision tower than the one that is now at "
+            f"{MODEL}.path.\n{_NEW_RUN_HINT}"
         )
     if checkpoint.step > total_steps:
         raise UserError(

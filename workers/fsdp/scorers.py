@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from rlcore.batching.batch import EXTRA_LABELS, Batch, spans
-from rlcore.batching.packing import Packed, pack
+from rlcore.batching.packing import PADDING, Packed, pack
 from rlcore.batching.partition import split_by_budget, split_padded
 from rlcore.batching.replay import ReplayMasks
 from rlcore.errors import UserError
@@ -22,7 +22,10 @@ from workers.fsdp.sequence_parallel import RowSplit, SequenceGroup, SplitAttenti
 from workers.model.attention import route_attention
 from workers.model.compiling import padded_token_count
 from workers.model.head import run_body
+from workers.model.images.encoder import ImageEncoder
+from workers.model.images.layout import ImageLayout
 from workers.model.packed_attention import PackedAttention
+from workers.model.vision import placeholder_ids
 
 # Takes the output layer, its input [tokens, hidden] and the next tokens [tokens]. Returns outputs, each [tokens]
 # or [tokens, k]. The policy's head also takes further labels for each token, as [tokens, 1 + k], and `ReplayMasks`.
@@ -38,6 +41,7 @@ class _Row:
     predictors: Tensor  # [labels], the index of the token whose output predicts each label
     labels: Tensor  # [labels] or [labels, 1 + k]
     label_of_token: Tensor  # [response tokens]
+    images: ImageLayout | None  # of `token_ids`, with any rows end to end
 
 
 class TokenScorer(nn.Module):
@@ -47,7 +51,14 @@ class TokenScorer(nn.Module):
     make the same number of passes.
     """
 
-    def __init__(self, model: PreTrainedModel, head: Head, packs: bool, compiled: bool = False) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        head: Head,
+        packs: bool,
+        compiled: bool = False,
+        image_encoder: ImageEncoder | None = None,
+    ) -> None:
         """With `compiled`, a packed row is padded to one of a few sizes."""
         super().__init__()
         self.model = model
@@ -57,6 +68,8 @@ class TokenScorer(nn.Module):
         self.split = split_by_budget
         self.sequence_group: SequenceGroup | None = None  # its ranks all get the same batch, and share the work
         self._compiled = compiled
+        self._image_encoder = image_encoder
+        self._placeholders = torch.tensor(placeholder_ids(model), dtype=torch.long)
         if packs:
             route_attention(model)
 
@@ -81,15 +94,23 @@ class TokenScorer(nn.Module):
             ranks = self.sequence_group.size if self.sequence_group else 1
             tokens_each = math.ceil(len(packed.token_ids) / ranks)
             packed = packed.padded(ranks * (padded_token_count(tokens_each) if self._compiled else tokens_each))
-            token_ids, predictors, labels = packed.token_ids, packed.predictors, packed.labels
+            sources, predictors = packed.sources, packed.predictors
         else:
             _check_padding_is_exact(self.model, batch)
-            token_ids, predictors, labels = _pad(batch)
+            sources, predictors = _pad(batch)
+        token_ids = batch.token_ids[sources].masked_fill(sources == PADDING, 0)
+        # A placeholder in a response is never trained on, and its log-prob would be too low to compute with.
+        labels = batch.response_ids
+        labels = labels.masked_fill(torch.isin(labels, self._placeholders), 0)
+        images = None
+        if batch.images:
+            assert self._image_encoder
+            images = self._image_encoder.lay_out_batch(batch).select(sources.flatten())
         if EXTRA_LABELS in batch.columns:
             labels = torch.cat([labels[:, None], batch.columns[EXTRA_LABELS].long()], dim=1)
         if EXTRA_LABELS in batch.columns or batch.replays:  # tokens with one predictor and label may differ in these
-            return _Row(token_ids, packed, predictors, labels, torch.arange(len(labels)))
-        return _Row(token_ids, packed, *_unique_pairs(predictors, labels))
+            return _Row(token_ids, packed, predictors, labels, torch.arange(len(labels)), images)
+        return _Row(token_ids, packed, *_unique_pairs(predictors, labels), images)
 
     def _split_of(self, row: _Row, in_place_of: RowSplit | None = None) -> RowSplit:
         assert self.sequence_group
@@ -101,7 +122,7 @@ class TokenScorer(nn.Module):
             positions = row.packed.positions.to(device)[None]
             arguments = {"position_ids": positions, "attend": PackedAttention(row.packed.segments, device)}
         replay = [ReplayMasks(batch, device)] if batch.replays else []
-        return self._score(row.token_ids, row.predictors, row.labels, replay, device, arguments)
+        return self._score(row.token_ids, row.images, row.predictors, row.labels, replay, device, arguments)
 
     def _score_share(self, batch: Batch, row: _Row, split: RowSplit, device: torch.device) -> tuple[Tensor, ...]:
         """Runs this rank's tokens, and returns the outputs for the labels of all ranks."""
@@ -112,12 +133,16 @@ class TokenScorer(nn.Module):
         }
         replay = [ReplayMasks(batch, device, split.own_labels)] if batch.replays else []
         token_ids = row.token_ids[split.own_tokens]
-        outputs = self._score(token_ids, split.own_predictors, row.labels[split.own_labels], replay, device, arguments)
+        images = row.images and row.images.select(torch.arange(len(row.token_ids))[split.own_tokens])
+        outputs = self._score(
+            token_ids, images, split.own_predictors, row.labels[split.own_labels], replay, device, arguments
+        )
         return tuple(map(split.gather, outputs))
 
     def _score(
         self,
         token_ids: Tensor,
+        images: ImageLayout | None,
         predictors: Tensor,
         labels: Tensor,
         replay: list[ReplayMasks],
@@ -127,8 +152,16 @@ class TokenScorer(nn.Module):
         """The tensors are shaped as in `_Row`. Returns the head's outputs, each [labels]."""
         self.last_pass_tokens = token_ids.numel()
         token_ids, predictors, labels = (tensor.to(device) for tensor in (token_ids, predictors, labels))
+        encoder = self._image_encoder
+        if encoder and images:
+            model_arguments = model_arguments | encoder.model_arguments(
+                images, len(torch.atleast_2d(token_ids)), device
+            )
         hidden, _ = run_body(self.model, token_ids, use_cache=False, **model_arguments)
-        return self.head(self.model.get_output_embeddings(), hidden.index_select(0, predictors), labels, *replay)
+        hidden = hidden.index_select(0, predictors)
+        if encoder:
+            hidden = encoder.with_tower_gradient(hidden)
+        return self.head(self.model.get_output_embeddings(), hidden, labels, *replay)
 
 
 class LastTokenScorer(TokenScorer):
@@ -175,17 +208,17 @@ class SequenceScorer(nn.Module):
         return (logits[:, -1].float(),)
 
 
-def _pad(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+def _pad(batch: Batch) -> tuple[Tensor, Tensor]:
     """Pads the rows, less their last tokens, on the right, where a causal model needs no mask.
 
-    Returns the token ids [rows, longest], the index among them of the token that predicts each label
-    [response tokens], and the labels [response tokens].
+    Returns each token's index in the batch, or `PADDING` [rows, longest], and the index among them of the token that
+    predicts each label [response tokens].
     """
-    rows = batch.token_ids.split(batch.offsets.diff().tolist())
-    token_ids = pad_sequence([row[:-1] for row in rows], batch_first=True)
-    row_starts = torch.arange(len(batch)) * token_ids.shape[1]
+    rows = torch.arange(len(batch.token_ids)).split(batch.offsets.diff().tolist())
+    sources = pad_sequence([row[:-1] for row in rows], batch_first=True, padding_value=PADDING)
+    row_starts = torch.arange(len(batch)) * sources.shape[1]
     predictors = spans(row_starts + batch.prompt_lengths - 1, batch.response_lengths)
-    return token_ids, predictors, batch.response_ids
+    return sources, predictors
 
 
 def _check_padding_is_exact(model: PreTrainedModel, batch: Batch) -> None:

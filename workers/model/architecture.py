@@ -15,6 +15,7 @@ from workers.model.flash import suits_flash
 from workers.model.head import LogitTransform, run_body
 from workers.model.loading import decoder_layers
 from workers.model.packed_attention import PackedAttention
+from workers.model.vision import placeholder_ids
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ def inspect_architecture(
     model: PreTrainedModel, longest_sequence: int, float32_output_layer: bool = False
 ) -> Architecture:
     """Finds out what an unsharded model needs by running a few tokens through it. The model is left unchanged."""
-    logits = replace(LogitTransform.measure(model), float32_layer=float32_output_layer)
+    logits = replace(
+        LogitTransform.measure(model), float32_layer=float32_output_layer, masked_ids=placeholder_ids(model)
+    )
     own_attention = model.config._attn_implementation
     try:
         _check_config(model, longest_sequence)

@@ -96,8 +96,12 @@ class _TwoPasses(torch.autograd.Function):
 
 
 def route_attention(model: PreTrainedModel) -> None:
-    """From now on the model takes one row of tokens and an `attend` argument, and builds no mask."""
-    model.config._attn_implementation = _NAME
+    """From now on the model takes one row of tokens and an `attend` argument, and builds no mask.
+
+    A vision tower keeps its own attention.
+    """
+    parts = [name for name in model.config.sub_configs if name != "vision_config"]
+    model.config._attn_implementation = dict.fromkeys(["", *parts], _NAME)
 
 
 def attend_handle(attend: Attend) -> Tensor:

@@ -11,6 +11,8 @@ from rlcore.errors import UserError
 from workers.model.attention import Attend, attend_handle
 from workers.model.float32_linear import float32_linear
 
+_MASKED_LOGIT = -1e9  # with minus infinity, the entropy would be NaN
+
 
 def run_body(
     model: PreTrainedModel, token_ids: Tensor, attend: Attend | None = None, **arguments: Any
@@ -39,6 +41,7 @@ class LogitTransform:
     scale: float = 1.0
     softcap: float | None = None
     float32_layer: bool = False
+    masked_ids: tuple[int, ...] = ()  # tokens that the policy cannot sample, such as an image's placeholder
 
     def project(self, layer: nn.Linear, hidden: Tensor) -> Tensor:
         """Runs the output layer on `hidden` [tokens, hidden]: [tokens, vocabulary].
@@ -46,7 +49,10 @@ class LogitTransform:
         The layer's hooks are skipped. FSDP's would communicate for each chunk, and ranks differ in their chunk counts.
         """
         widens = self.float32_layer and hidden.dtype != torch.float32
-        return float32_linear(layer, hidden) if widens else layer.forward(hidden)
+        raw = float32_linear(layer, hidden) if widens else layer.forward(hidden)
+        for token in self.masked_ids:  # Autograd need not know, since a token of probability 0 gets no gradient.
+            raw.detach()[:, token].fill_(_MASKED_LOGIT)
+        return raw
 
     def __call__(self, raw: Tensor) -> Tensor:
         """From the output layer's [tokens, vocabulary] to logits in float32."""

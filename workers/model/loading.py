@@ -18,7 +18,7 @@ from transformers.utils import logging
 from rlcore.errors import UserError, first_line
 from rlcore.pretrained import open_config
 from rlcore.settings.schema.roles import WeightsSettings
-from workers.model.vision import language_model_class, remove_vision, vision_modules
+from workers.model.vision import language_model_class, remove_vision, vision_modules, vision_parameters
 
 
 def open_model(
@@ -96,12 +96,22 @@ def _open(
 
 
 def fingerprint(model: PreTrainedModel) -> str:
-    """Hashes the shapes and a sample of the values of an unsharded model. The file layout does not affect it."""
+    """Identifies an unsharded model, apart from any vision tower. The file layout does not affect it."""
+    in_tower = set(map(id, vision_parameters(model)))
+    return _hash_sample(parameter for parameter in model.parameters() if id(parameter) not in in_tower)
+
+
+def tower_fingerprint(model: PreTrainedModel) -> str:
+    return _hash_sample(vision_parameters(model))
+
+
+def _hash_sample(parameters: Iterable[nn.Parameter]) -> str:
+    """Hashes the shapes and a sample of the values."""
     digest = hashlib.sha256()
-    for parameter in model.parameters():
+    for parameter in parameters:
         values = parameter.detach().flatten()
         digest.update(str(list(parameter.shape)).encode())
-        digest.update(values[:: max(len(values) // 61, 1)].float().contiguous().numpy().tobytes())
+        digest.update(values[:: max(len(values) // 61, 1)].float().cpu().contiguous().numpy().tobytes())
     return digest.hexdigest()
 
 

@@ -14,7 +14,7 @@ from rlcore.errors import UserError, first_line
 from rlcore.pretrained import is_vision_language
 from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.loading import open_model
-from workers.model.vision import renamed, text_only_renames
+from workers.model.vision import renamed, text_only_renames, vision_set_aside
 
 _NAME = "default"
 FullTensor = Callable[[Tensor], Tensor]  # gathers a parameter that may be sharded
@@ -22,12 +22,12 @@ FullTensor = Callable[[Tensor], Tensor]  # gathers a parameter that may be shard
 
 class Adapters:
     def __init__(self, model: PreTrainedModel, settings: WeightsSettings, seed: int) -> None:
-        """Adds adapters to `model` in place, and freezes the rest. Every rank initialises them identically."""
+        """Adds adapters to the decoder in place, and freezes the rest. Every rank initialises them identically."""
         import peft  # The import takes seconds, and most runs do not need it.
 
         output_layer = model.get_output_embeddings()
         torch.manual_seed(seed)
-        with _explaining_errors(settings):
+        with _explaining_errors(settings), vision_set_aside(model):
             config = _lora_config(model, settings)
             if settings.lora_adapter_path:
                 _check_text_only(model, settings.lora_adapter_path)
@@ -93,7 +93,7 @@ def add_empty_adapters(model: PreTrainedModel, settings: WeightsSettings) -> Non
     """Gives a model on the meta device the adapters' shapes, and freezes the rest. No weights are read."""
     import peft
 
-    with _explaining_errors(settings), torch.device("meta"):
+    with _explaining_errors(settings), vision_set_aside(model), torch.device("meta"):
         peft.inject_adapter_in_model(_lora_config(model, settings), model)
 
 

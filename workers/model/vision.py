@@ -4,7 +4,8 @@ A run on text alone removes the tower, which is then never called, and an image'
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -51,6 +52,25 @@ def remove_vision(model: PreTrainedModel) -> None:
             setattr(parent, name, None)
     for name in vision_modules(model):
         model.set_submodule(name, RemovedModule(f"The module {name} of {type(model).__name__}"))
+
+
+@contextmanager
+def vision_set_aside(model: PreTrainedModel) -> Iterator[None]:
+    """Inside the block the model has no vision tower. It gets it back frozen."""
+    modules = vision_modules(model)
+    for name in modules:
+        model.set_submodule(name, RemovedModule(name))
+    try:
+        yield
+    finally:
+        for name, module in modules.items():
+            model.set_submodule(name, module.requires_grad_(False))
+
+
+def frozen_vision_prefixes(model: PreTrainedModel) -> tuple[str, ...]:
+    """How the names of a frozen tower's tensors begin. An export takes those from the starting model's files."""
+    is_trained = any(parameter.requires_grad for parameter in vision_parameters(model))
+    return () if is_trained else tuple(f"{name}." for name in vision_modules(model))
 
 
 def freeze_vision(model: PreTrainedModel) -> None:

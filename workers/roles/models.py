@@ -115,15 +115,16 @@ class Models:
     def _load(self, name: str) -> ShardedModel:
         roles = self._device.roles
         device = self._device.context.device
+        images = self._device.images
         if name == "reward_model":
             assert roles.reward_model
             splits = self._device.plan.sequence_parallel_sizes[name] > 1
             return build_reward_model(roles.reward_model, device, roles.longest_sequence, splits)
         if name == "critic":
             assert roles.critic
-            return build_critic(roles, roles.critic, device)
+            return build_critic(roles, roles.critic, device, images)
         chunk = chunk_logits(self._device.needs.hardware)
         for teacher in roles.teachers:
             if name == teacher.role:
-                return build_teacher(roles, teacher, device, chunk, self._device.needs.policy.vocabulary)
-        return build_policy(roles, self.architecture, device, chunk, trainable=name == "actor")
+                return build_teacher(roles, teacher, device, chunk, self._device.needs.policy.vocabulary, images)
+        return build_policy(roles, self.architecture, device, chunk, trainable=name == "actor", images=images)

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from rlcore.errors import UserError
+from rlcore.images.processor import ImageProcessor
 from rlcore.seeds import derive_seed, seed_globals
 from workers.cluster.host import WorkerContext
 from workers.cluster.parallel import ParallelDims
@@ -12,6 +13,7 @@ from workers.memory.peaks import Peaks
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.needs import Needs, Shapes
 from workers.memory.planning.planner import plan_memory
+from workers.model.images.cache import ImageCache
 from workers.roles.hosted import Roles
 
 
@@ -44,6 +46,9 @@ class PlannedDevice:
         self.parallel = ParallelDims(hardware.workers, math.lcm(*self.plan.sequence_parallel_sizes.values()))
         planned = {name: phase.total for name, phase in self.plan.phases.items()} if hardware.kind == "cuda" else {}
         self.peaks = Peaks(context.device, planned)
+        self.images: ImageCache | None = None  # the engine and all models share it
+        if roles.images:
+            self.images = ImageCache(ImageProcessor(roles.policy.model, roles.images.processor_options))
 
     def seed(self, weight_version: int) -> None:
         """Seeds the process's global generators, so that a resumed run draws what an uninterrupted one would."""

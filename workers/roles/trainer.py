@@ -192,7 +192,7 @@ class Trainer:
         if tensors := self._untrained.tensors:
             values = sum(tensor.numel() for tensor in tensors.values())
             choices.append(
-                ("Untrained", f"{values:,} more stored parameters, such as {min(tensors)}, are exported unchanged")
+                ("Untrained", f"{values:,} stored parameters, such as {min(tensors)}, are exported unchanged")
             )
         kernels = describe_kernels(self._torch_device, self.actor.compute_type, self._models.architecture.suits_flash)
         speed = f"{self._rates.flops / 1e12:.3g} TFLOP/s and {self._rates.bandwidth / 1e9:,.0f} GB/s"

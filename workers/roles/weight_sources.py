@@ -18,7 +18,7 @@ from workers.cluster.host import WorkerContext
 from workers.model.loading import fingerprint, open_model
 from workers.model.lora import open_merged
 from workers.model.storage.trained import open_trained
-from workers.model.vision import renamed, text_only_renames
+from workers.model.vision import remove_vision, renamed, text_only_renames
 from workers.roles.models import Models
 from workers.weight_sync.group import WeightSyncAddress, WeightSyncGroup
 
@@ -89,8 +89,9 @@ class StoredWeights:
     Otherwise those of the configured model itself, unless `trained` is required.
     """
 
-    def __init__(self, model: ModelSettings, trained: TrainedWeights | None) -> None:
+    def __init__(self, model: ModelSettings, trained: TrainedWeights | None, with_vision: bool = False) -> None:
         self._model = model
+        self._with_vision = with_vision
         self._trained = trained
         self._passed_over: Path | None = None
         self._renames: dict[str, str] = {}
@@ -120,8 +121,12 @@ class StoredWeights:
 
     def _open(self) -> PreTrainedModel:
         if self._trained is None:
-            return open_merged(self._model)
+            return open_merged(self._model, self._with_vision)
         if self._trained.checkpoint is None:  # any adapter is merged into a final model already
-            return open_model(self._model.model_copy(update={"path": str(self._trained.path)}))
+            final = self._model.model_copy(update={"path": str(self._trained.path)})
+            return open_model(final, with_vision=self._with_vision)
         with tempfile.TemporaryDirectory() as scratch:
-            return open_trained(self._trained.checkpoint, self._model, Path(scratch))
+            model = open_trained(self._trained.checkpoint, self._model, Path(scratch), self._with_vision)
+        if not self._with_vision:
+            remove_vision(model)
+        return model

@@ -71,7 +71,9 @@ def training_worker(context: WorkerContext, roles: Roles) -> Worker:
     device = PlannedDevice(context, roles, trains=True, generates=False)
     model = roles.policy.model
     # Without an engine no device holds the full model, so it is inspected on the CPU.
-    architecture = inspect_architecture(open_merged(model), roles.longest_sequence, model.fp32_output_layer)
+    # Only a model that has its tower masks the placeholders. SFT samples nothing, and its loss is transformers' own.
+    masks = bool(roles.images) and roles.samples
+    architecture = inspect_architecture(open_merged(model, masks), roles.longest_sequence, model.fp32_output_layer)
     rates = measure_training_rates(device)
     models = Models(device, architecture)
     return Worker(device, models, Trainer(device, models, rates), sender=WeightSender(device, models.sharded["actor"]))
@@ -92,5 +94,5 @@ def inference_worker(context: WorkerContext, roles: Roles, trained: TrainedWeigh
     device = PlannedDevice(context, roles, trains=False, generates=True, reads_checkpoint=reads_checkpoint)
     engine, architecture = build_engine(device)
     models = Models(device, architecture)
-    weights = StoredWeights(roles.policy.model, trained)
+    weights = StoredWeights(roles.policy.model, trained, with_vision=bool(roles.images))
     return Worker(device, models, generator=Generator(device, engine, weights, models))

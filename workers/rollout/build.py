@@ -19,7 +19,7 @@ def build_engine(device: PlannedDevice) -> tuple[RolloutEngine, Architecture]:
     longest = roles.longest_sequence
     thread = context.device_thread
     float32_layer = settings.model.fp32_output_layer
-    model = open_merged(settings.model)
+    model = open_merged(settings.model, with_vision=bool(roles.images))
     if settings.rollout.name == "native":
         keeps_weights = device.plan.layout.keeps_engine_weights or device.plan.layout.keeps_cache
         return build_native_engine(

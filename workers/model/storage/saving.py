@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.modeling_utils import load_state_dict
 
 from workers.model.storage.untrained import Untrained
+from workers.model.vision import frozen_vision_prefixes
 
 _INDEX = "model.safetensors.index.json"
 _UNTRAINED_SHARD = "model-untrained.safetensors"
@@ -22,7 +23,8 @@ def save_model(
 ) -> None:
     """Writes a folder for `from_pretrained`. `state` holds full tensors, with the parameters in `dtype`."""
     model.generation_config = _unvalidated(model.generation_config)
-    model.save_pretrained(folder, state_dict=state)
+    frozen = frozen_vision_prefixes(model)
+    model.save_pretrained(folder, state_dict={name: state[name] for name in state if not name.startswith(frozen)})
     save_config(model, folder, dtype)  # save_pretrained wrote the type of the model's own weights
     if untrained.tensors:
         _add_shard(untrained, folder)

@@ -16,11 +16,16 @@ from workers.fsdp.state import read_weights
 from workers.model.loading import fingerprint, open_model
 from workers.model.lora import Adapters, stored_name
 from workers.model.storage.untrained import Untrained
-from workers.model.vision import language_model_class, remove_vision
+from workers.model.vision import language_model_class, remove_vision, vision_modules
 
 
-def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: Path) -> PreTrainedModel:
-    """Loads the policy in float32. LoRA needs the `base` model, and also writes the adapter to `adapter_folder`."""
+def open_trained(
+    checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: Path, with_vision: bool = False
+) -> PreTrainedModel:
+    """Loads the policy in float32. LoRA needs the `base` model, and also writes the adapter to `adapter_folder`.
+
+    It has its vision tower if that was trained, or `with_vision`.
+    """
     checkpoint = checkpoint.verified()
     files = checkpoint.path / MODEL_FILES
     weights = read_weights(checkpoint.path / "actor")
@@ -38,15 +43,25 @@ def open_trained(checkpoint: Checkpoint, base: WeightsSettings, adapter_folder: 
         transformers.utils.logging.disable_progress_bar()
         generation = GenerationConfig.from_pretrained(files)
         untrained = Untrained.of_checkpoint(checkpoint)
+        trained_names = set(weights)
         if is_vision_language(config):  # or transformers would report the vision tower as missing, and initialise it
             weights = untrained.tensors | weights
-        model = model_class.from_pretrained(
-            None, config=config, state_dict=weights, dtype=torch.float32, generation_config=generation
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=weights,
+            dtype=torch.float32,
+            generation_config=generation,
+            output_loading_info=True,
         )
-        remove_vision(model)
+        tower = {name for path, part in vision_modules(model).items() for name, _ in part.named_parameters(path)}
+        if with_vision and (not tower or not tower.isdisjoint(report["missing_keys"])):
+            raise UserError(f"{checkpoint.path} has no vision tower, so its model cannot be given images.")
+        if not with_vision and tower.isdisjoint(trained_names):
+            remove_vision(model)
         untrained.restore_names(model)
         return model.eval()
-    model = open_model(base)
+    model = open_model(base, with_vision=with_vision)
     if fingerprint(model) != checkpoint.manifest.identity.models["actor"]:
         raise UserError(f"{base.path} is not the model that the adapters of {checkpoint.path} were trained on.")
     adapter_folder.mkdir(parents=True, exist_ok=True)

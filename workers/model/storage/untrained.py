@@ -1,4 +1,4 @@
-"""Carries the tensors that a run does not load from the starting model's files to its exports, bit for bit.
+"""Carries the tensors that a run does not train from the starting model's files to its exports, bit for bit.
 
 They are a vision tower, and whatever transformers has no place for, such as a multi-token prediction head.
 """
@@ -23,6 +23,7 @@ from rlcore.pretrained import find_file, open_config
 from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.loading import config_size, decoder_layers
 from workers.model.lora import plain_name
+from workers.model.vision import frozen_vision_prefixes
 
 # In the order in which transformers looks for them.
 _WEIGHT_FILES = (
@@ -51,6 +52,7 @@ class Untrained:
     def of_model(cls, model: PreTrainedModel, settings: WeightsSettings) -> Self:
         """Finds the tensors in the files of `settings` that are not in `model`, which was opened from them.
 
+        A frozen vision tower counts among them, so that a checkpoint has it and no export rounds it.
         They stay mapped from the files, so they take no memory until they are written.
         """
         files = {name: file for file in _weight_files(model, settings) for name in load_state_dict(file, "meta")}
@@ -58,7 +60,8 @@ class Untrained:
         own_names = {name for name in map(plain_name, model.state_dict(keep_vars=True)) if name}
         loaded_names = _loaded_names(model, own_names, files, copy.deepcopy(conversions))
         dropped = _layers_dropped_by_override(model, settings)
-        names = [name for name, as_loaded in loaded_names.items() if as_loaded not in own_names]
+        frozen = frozen_vision_prefixes(model)
+        names = [name for name, loaded in loaded_names.items() if loaded not in own_names or loaded.startswith(frozen)]
         names = [name for name in names if not loaded_names[name].startswith(dropped)]
         tensors: dict[str, Tensor] = {}
         for file in sorted({files[name] for name in names}):

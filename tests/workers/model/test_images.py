@@ -1,0 +1,172 @@
+"""Images on real FSDP2 ranks, against plain transformers with its own processor."""
+
+from functools import cache
+
+import pytest
+import torch
+
+from rlcore.batching.batch import Batch
+from rlcore.batching.packing import pack
+from rlcore.batching.partition import split_evenly
+from rlcore.types import ImageUse, TrainingRow
+from tests.support.modeling.image_models import picture, plain_prompt, save_image_model
+from tests.support.modeling.models import open_plain
+from tests.support.modeling.vision_models import IMAGE, VIDEO, VISION_ARCHITECTURES, is_text, stored_tensors
+from tests.support.settings import FLOAT32, settings_of
+from tests.support.workers import ReusableWorker, gradients, weights
+from tests.workers.test_fsdp import OBJECTIVE
+from workers.roles.hosted import Roles
+from workers.roles.models import Models
+from workers.roles.trainer import Trainer
+from workers.roles.worker import hybrid_worker
+
+CLOSE = {"atol": 3e-5, "rtol": 1e-4}
+QUESTION = "u:what is in this one <image> a:"
+PROMPTS = {
+    "first": (QUESTION, [picture(0)]),
+    "same text": (QUESTION, [picture(1)]),
+    "three images": ("u:<image><image> or <image> a:", [picture(2, 8, 20), picture(0), picture(3, 16, 16)]),
+    "text": ("u:one two a:", []),
+}
+# Each has a prompt, a response and a group. The third row is in the group of the first two, with another image.
+ROWS = [
+    ("first", [5, 6, 7], 0),
+    ("first", [5, 9], 0),
+    ("same text", [5, 6, 7], 0),
+    ("three images", [8, 62, 4, 3], 1),
+    ("text", [11, 12], 2),
+]
+# The text is so long that a second worker gets it alone.
+ONE_RANK_HAS_TEXT = [*ROWS[:3], ("text", list(range(3, 50)) * 2, 1)]
+
+
+@pytest.fixture(scope="module")
+def image_path(tmp_path_factory):
+    return cache(lambda architecture: save_image_model(tmp_path_factory.mktemp(architecture), architecture))
+
+
+def load(group, path, *overrides, use=None, worker=hybrid_worker):
+    settings = settings_of(*FLOAT32, f"model.path={path}", *overrides)
+    group.call(ReusableWorker.load, Roles.of(settings, 160, use or ImageUse()), worker)
+    return group
+
+
+def prompt_of(path, name):
+    return plain_prompt(path, *PROMPTS[name])
+
+
+def batch_of(path, rows):
+    """Row i has the advantage i - 0.7."""
+    episodes = []
+    for name, response, _ in rows:
+        prompt, length = prompt_of(path, name), len(response)
+        episodes.append(
+            [TrainingRow(prompt.ids, response, [True] * length, [0.0] * length, [0] * length, images=prompt.images)]
+        )
+    batch = Batch.from_training_rows(episodes, [group for *_, group in rows])
+    return OBJECTIVE.prepare(batch.with_columns(advantages=batch.per_token(torch.arange(len(rows)) - 0.7)), 0)
+
+
+def plain_logprobs(model, prompt, response, temperature=1.0):
+    logits = model(**prompt.forward_arguments(response), use_cache=False).logits[0, len(prompt.ids) - 1 : -1]
+    placeholders = [IMAGE] if model.config.model_type in ("idefics3", "smolvlm") else [IMAGE, VIDEO]
+    logits = logits.index_fill(1, torch.tensor(placeholders), -torch.inf)
+    return (logits / temperature).log_softmax(1)[range(len(response)), response]
+
+
+def plain_step(path, rows, model=None):
+    """The log-probs, and the gradient of each parameter."""
+    model = model or open_plain(path)
+    logprobs = [plain_logprobs(model, prompt_of(path, name), response) for name, response, _ in rows]
+    torch.cat([(0.7 - row) * each for row, each in enumerate(logprobs)]).mean().backward()
+    found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    return torch.cat(logprobs).detach(), found
+
+
+def assert_step_is_plain(group, path, rows, trains_tower=True):
+    logprobs, want = plain_step(path, rows)
+    assert any(gradient.abs().max() > 1e-3 for name, gradient in want.items() if not is_text(name))
+    want = {name: gradient if trains_tower or is_text(name) else 0 * gradient for name, gradient in want.items()}
+    batch = batch_of(path, rows)
+    torch.testing.assert_close(group.call(Models.score, batch, "actor"), logprobs, **CLOSE)
+    group.call(Trainer.backward, batch, OBJECTIVE)
+    for rank_gradients in group.call(ReusableWorker.run, gradients):
+        torch.testing.assert_close(rank_gradients, want, **CLOSE)
+
+
+def slow_unless(is_quick, *values):
+    return pytest.param(*values, marks=[] if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize("architecture", VISION_ARCHITECTURES)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_step_is_that_of_plain_transformers(group_of, image_path, architecture, workers):
+    path = image_path(architecture)
+    group = load(group_of(workers), path)
+    assert_step_is_plain(group, path, ROWS)
+    group.call(Trainer.step, 0.0)
+    assert_step_is_plain(group, path, ONE_RANK_HAS_TEXT)
+
+
+def test_the_second_worker_has_no_image_in_the_test_above(image_path):
+    for architecture in VISION_ARCHITECTURES:
+        batch = batch_of(image_path(architecture), ONE_RANK_HAS_TEXT)
+        assert [bool(batch.select(rows).images) for rows in split_evenly(batch, 2)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        slow_unless(True, "qwen3_vl", ["actor.ulysses_sequence_parallel_size=2"]),
+        slow_unless(False, "idefics3", ["actor.ulysses_sequence_parallel_size=2"]),
+        slow_unless(
+            False, "qwen3_vl", ["actor.ppo_max_token_len_per_gpu=1", "model.enable_gradient_checkpointing=true"]
+        ),
+        slow_unless(False, "qwen2_5_vl", ["actor.ppo_max_token_len_per_gpu=40", "actor.fsdp_config.fsdp_size=1"]),
+    ],
+)
+def test_the_layout_does_not_change_the_step(group_of, image_path, architecture, overrides):
+    path = image_path(architecture)
+    assert_step_is_plain(load(group_of(2), path, *overrides), path, ROWS)
+
+
+def test_rows_share_a_prefix_only_as_far_as_their_images_agree(image_path):
+    path = image_path("qwen3_vl")
+    prompt = prompt_of(path, "first")
+    same, other = (batch_of(path, [("first", [5], 0), (name, [6], 0)]) for name in ("first", "same text"))
+    assert torch.equal(same.token_ids, other.token_ids)
+    assert same.repeated_lengths.tolist() == [0, len(prompt.ids)]
+    assert other.repeated_lengths.tolist() == [0, prompt.images[0].start]
+    assert len(pack(same).token_ids) == len(prompt.ids)
+    assert len(pack(other).token_ids) == 2 * len(prompt.ids) - prompt.images[0].start
+
+
+@pytest.mark.parametrize(
+    ("architecture", "frozen_by"),
+    [
+        slow_unless(True, "qwen2_5_vl", None),
+        slow_unless(True, "qwen2_5_vl", "actor.freeze_vision_tower=true"),
+        slow_unless(False, "idefics3", None),
+        slow_unless(False, "idefics3", "actor.freeze_vision_tower=true"),
+        slow_unless(False, "qwen3_vl", "model.lora_rank=2"),
+    ],
+)
+def test_an_export_has_the_trained_tower_or_the_starting_one(group_of, image_path, tmp_path, architecture, frozen_by):
+    path = image_path(architecture)
+    group = load(group_of(2), path, *filter(None, [frozen_by]))
+    if frozen_by == "model.lora_rank=2":
+        group.call(Trainer.backward, batch_of(path, ROWS), OBJECTIVE)
+    else:
+        assert_step_is_plain(group, path, ROWS, trains_tower=not frozen_by)
+    group.call(Trainer.step, 0.01)
+    group.call(Trainer.export, tmp_path)
+
+    before, after = stored_tensors(path), stored_tensors(tmp_path)
+    assert before.keys() == after.keys()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert any(map(is_text, changed))
+    assert all(map(is_text, changed)) == bool(frozen_by)
+    exported = open_plain(tmp_path)
+    torch.testing.assert_close(dict(exported.named_parameters()), group.call(ReusableWorker.run, weights)[0])
+    logprobs = group.call(Models.score, batch_of(path, ROWS), "actor")
+    torch.testing.assert_close(logprobs, plain_step(path, ROWS, exported)[0], atol=1e-4, rtol=1e-4)
