@@ -16,6 +16,7 @@ if not torch.cuda.is_available():
 
 from benchmarks.check_gpu.machine import Requirements, visible_gpus
 from tests.support.groups import SharedGroups
+from tests.support.modeling.hybrid_models import make_hybrid
 from tests.support.modeling.models import make_model, save_model
 from tests.support.workers import ReusableGroup, ReusableWorker
 from workers.cluster.connection import connect
@@ -59,3 +60,14 @@ def model_path(tmp_path_factory):
         return save_model(tmp_path_factory.mktemp(architecture), make_model(architecture, **config))
 
     return model_path
+
+
+@pytest.fixture(scope="session")
+def hybrid_path(tmp_path_factory):
+    """`hybrid_path(architecture, **config)`: the folder of a tiny hybrid model and its tokenizer."""
+
+    @cache
+    def hybrid_path(architecture="qwen3_5_text", **config):
+        return save_model(tmp_path_factory.mktemp(architecture), make_hybrid(architecture, **config))
+
+    return hybrid_path

@@ -59,7 +59,7 @@ def host_milliseconds() -> float:
             return asyncio.run(measure())
 
 
-def _no_model(_: Any, token_ids: torch.Tensor, **__: Any) -> tuple[torch.Tensor, None]:
+def _no_model(_: Any, token_ids: torch.Tensor, *__: Any, **___: Any) -> tuple[torch.Tensor, None]:
     return torch.zeros(len(token_ids), 4), None
 
 

@@ -94,6 +94,11 @@ class ShardedModel:
                     f"{type(self.model).__name__} cannot be packed, so workers cannot share its sequences exactly.\n"
                     "Set its ulysses_sequence_parallel_size to 1, and lower the length limits if it then does not fit."
                 )
+            if self._root.is_hybrid:
+                raise UserError(
+                    f"{type(self.model).__name__} has recurrent layers, which need the whole sequence on one worker.\n"
+                    "Set its ulysses_sequence_parallel_size to 1, and lower the length limits if it then does not fit."
+                )
             ranks = parallel.sequence_ranks(self.device.type, sequence_parallel_size)
             self._root.sequence_group = SequenceGroup(ranks, self._collectives.log)
         mesh = parallel.fsdp_mesh(self.device.type, self.settings.shard_count(parallel.world_size))

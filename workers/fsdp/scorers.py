@@ -25,6 +25,8 @@ from workers.model.head import run_body
 from workers.model.images.encoder import ImageEncoder
 from workers.model.images.layout import ImageLayout
 from workers.model.packed_attention import PackedAttention
+from workers.model.recurrent.layers import recurrent_layers
+from workers.model.recurrent.packed import PackedRecurrence
 from workers.model.vision import placeholder_ids
 
 # Takes the output layer, its input [tokens, hidden] and the next tokens [tokens]. Returns outputs, each [tokens]
@@ -64,6 +66,7 @@ class TokenScorer(nn.Module):
         self.model = model
         self.head = head
         self.takes_several = packs
+        self.is_hybrid = bool(recurrent_layers(model))
         self.last_pass_tokens = 0  # of this rank, with each shared prefix counted once, and with any padding
         self.split = split_by_budget
         self.sequence_group: SequenceGroup | None = None  # its ranks all get the same batch, and share the work
@@ -121,6 +124,8 @@ class TokenScorer(nn.Module):
         if row.packed:
             positions = row.packed.positions.to(device)[None]
             arguments = {"position_ids": positions, "attend": PackedAttention(row.packed.segments, device)}
+            if self.is_hybrid:
+                arguments["recur"] = PackedRecurrence(row.packed.segments, device)
         replay = [ReplayMasks(batch, device)] if batch.replays else []
         return self._score(row.token_ids, row.images, row.predictors, row.labels, replay, device, arguments)
 

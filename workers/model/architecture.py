@@ -1,6 +1,7 @@
 """Finds out what a model needs by trying it, so that no list of architectures has to be kept."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,6 +16,8 @@ from workers.model.flash import suits_flash
 from workers.model.head import LogitTransform, run_body
 from workers.model.loading import decoder_layers
 from workers.model.packed_attention import PackedAttention
+from workers.model.recurrent.layers import LAYER_TYPES, RecurrentCall, recurrent_layers
+from workers.model.recurrent.packed import PackedRecurrence
 from workers.model.vision import placeholder_ids
 
 
@@ -32,12 +35,31 @@ class CacheShape:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """One of the tensors that a recurrent layer keeps for a sequence, whatever its length."""
+
+    name: str
+    size: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.size) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
 class Architecture:
     logits: LogitTransform
     cache_width: int  # elements per token in the KV cache, over all layers
     cache_shapes: tuple[CacheShape, ...] = ()
     suits_flash: bool = False
     notes: tuple[str, ...] = ()  # for the user, at start-up
+    state_shapes: tuple[tuple[StateShape, ...], ...] = ()  # for each recurrent layer of a hybrid model
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence, over all recurrent layers."""
+        return sum(shape.nbytes for layer in self.state_shapes for shape in layer)
 
     @property
     def packs(self) -> bool:
@@ -56,7 +78,7 @@ def inspect_architecture(
     own_attention = model.config._attn_implementation
     try:
         _check_config(model, longest_sequence)
-        calls = _try_packing(model)
+        calls, states = _try_packing(model)
         _check_windows(model, calls, longest_sequence)
     except UnsupportedAttention as reason:
         note = (
@@ -69,32 +91,44 @@ def inspect_architecture(
         model.config._attn_implementation = own_attention
     shapes = tuple(CacheShape(*call.key.shape[1:], call.value.shape[2]) for call in calls)  # type: ignore[call-arg]
     width = sum(shape.width for shape in shapes)
-    return Architecture(logits, width, shapes, all(map(suits_flash, calls)), _describe(calls))
+    return Architecture(logits, width, shapes, all(map(suits_flash, calls)), _describe(calls, len(states)), states)
 
 
 def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
     """Rejects features that prevent packing, but that a short trial would not reveal."""
     config = model.config.get_text_config(decoder=True)
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedAttention(f"it has {' and '.join(sorted(other))} layers")
+    kinds = getattr(config, "layer_types", None) or ()
+    other = [kind for kind in kinds if kind not in ("full_attention", "sliding_attention")]
+    if other and not (set(other) <= set(LAYER_TYPES) and len(other) == len(recurrent_layers(model)) < len(kinds)):
+        raise UnsupportedAttention(f"it has {' and '.join(sorted(set(other)))} layers")
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope" and longest_sequence > rope["original_max_position_embeddings"]:
         raise UnsupportedAttention("its rotary frequencies depend on the longest sequence of a batch")
 
 
-def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
-    """Checks that a short response, packed behind a sibling, gives the same hidden states as it does alone."""
+def _try_packing(model: PreTrainedModel) -> tuple[list[AttentionCall], tuple[tuple[StateShape, ...], ...]]:
+    """Checks that a short response, packed behind a sibling, gives the same hidden states as it does alone.
+
+    Returns each attention layer's call, and the shapes of each recurrent layer's states.
+    """
     ids = sorted((torch.arange(1, 16) * 7 % model.get_output_embeddings().out_features).tolist())  # as rows are packed
     prompt = ids[:3]
     sibling = ids[3:10]
     response = ids[10:]
     packed = pack(Batch.from_rows([prompt, prompt], [sibling, response], [0, 0]))
     attention = PackedAttention(packed.segments, model.device)
+    recurrence = PackedRecurrence(packed.segments, model.device, interval=len(prompt))
     calls = []
+    state_shapes = []
 
     def attend(call: AttentionCall) -> Tensor:
         calls.append(call)
         return attention(call)
+
+    def recur(call: RecurrentCall) -> Tensor:
+        _, states = call.run(call.hidden[None], {})
+        state_shapes.append(tuple(StateShape(name, state.shape[1:], state.dtype) for name, state in states.items()))
+        return recurrence(call)
 
     try:
         model.config._attn_implementation = "eager"  # the others may leave out soft caps and sinks
@@ -102,7 +136,8 @@ def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
         route_attention(model)
         token_ids = packed.token_ids.to(model.device)
         positions = packed.positions.to(model.device)
-        hidden, _ = run_body(model, token_ids, position_ids=positions[None], use_cache=False, attend=attend)
+        recur_if_hybrid = recur if recurrent_layers(model) else None
+        hidden, _ = run_body(model, token_ids, attend, recur_if_hybrid, position_ids=positions[None], use_cache=False)
     except UnsupportedAttention:
         raise
     except Exception as error:  # model code can raise any error on arguments that it does not expect
@@ -116,7 +151,7 @@ def _try_packing(model: PreTrainedModel) -> list[AttentionCall]:
     # In bfloat16, rounding alone can send a token to another expert, so the median error is checked there.
     if not (errors.max() < 1e-3 if model.dtype == torch.float32 else errors.median() < 0.1):
         raise UnsupportedAttention("a packed trial gave other results than a plain one")
-    return calls
+    return calls, tuple(state_shapes)
 
 
 def _check_windows(model: PreTrainedModel, calls: list[AttentionCall], longest_sequence: int) -> None:
@@ -128,7 +163,13 @@ def _check_windows(model: PreTrainedModel, calls: list[AttentionCall], longest_s
         raise UnsupportedAttention("it does not pass its sliding window to the attention function")
 
 
-def _describe(calls: list[AttentionCall]) -> tuple[str, ...]:
+def _describe(calls: list[AttentionCall], recurrent_count: int) -> tuple[str, ...]:
     features = {"a sliding window": "window", "soft-capped scores": "softcap", "sinks": "sinks"}
     found = [words for words, name in features.items() if any(getattr(c.rule, name) is not None for c in calls)]
-    return (f"The model's attention has {' and '.join(found)}, which is computed exactly.",) if found else ()
+    notes = [f"The model's attention has {' and '.join(found)}, which is computed exactly."] if found else []
+    if recurrent_count:
+        notes.append(
+            f"The model is a hybrid: {recurrent_count} of its layers keep a recurrent state for each sequence, which "
+            "is computed exactly."
+        )
+    return tuple(notes)

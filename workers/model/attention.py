@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from workers.model.recurrent.layers import route_recurrent_layers
+
 _NAME = "rlcore"
 _numbers = itertools.count()
 _functions: dict[int, "Attend"] = {}  # by the number in their handle
@@ -98,10 +100,11 @@ class _TwoPasses(torch.autograd.Function):
 def route_attention(model: PreTrainedModel) -> None:
     """From now on the model takes one row of tokens and an `attend` argument, and builds no mask.
 
-    A vision tower keeps its own attention.
+    A hybrid model takes `recur` too. A vision tower keeps its own attention.
     """
     parts = [name for name in model.config.sub_configs if name != "vision_config"]
     model.config._attn_implementation = dict.fromkeys(["", *parts], _NAME)
+    route_recurrent_layers(model, _NAME)
 
 
 def attend_handle(attend: Attend) -> Tensor:

@@ -10,19 +10,27 @@ from transformers import PreTrainedModel
 from rlcore.errors import UserError
 from workers.model.attention import Attend, attend_handle
 from workers.model.float32_linear import float32_linear
+from workers.model.recurrent.layers import Recur
 
 _MASKED_LOGIT = -1e9  # with minus infinity, the entropy would be NaN
 
 
 def run_body(
-    model: PreTrainedModel, token_ids: Tensor, attend: Attend | None = None, **arguments: Any
+    model: PreTrainedModel,
+    token_ids: Tensor,
+    attend: Attend | None = None,
+    recur: Recur | None = None,
+    **arguments: Any,
 ) -> tuple[Tensor, Any]:
-    """Runs `token_ids` [tokens] or [rows, length] up to the output layer. A routed model needs `attend`.
+    """Runs `token_ids` [tokens] or [rows, length] up to the output layer.
 
-    Returns that layer's input [tokens, hidden], with any rows laid end to end, and the model's outputs.
+    A routed model needs `attend`, and `recur` too if it is a hybrid.
+    Returns the output layer's input [tokens, hidden], with any rows laid end to end, and the model's outputs.
     """
     if attend is not None:
         arguments["attend"] = attend_handle(attend)
+    if recur is not None:
+        arguments["recur"] = recur
     captured = []
 
     def capture_and_skip(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

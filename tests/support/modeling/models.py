@@ -38,7 +38,8 @@ ARCHITECTURES = {
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {"state_size": 4},
 }
-UNPACKABLE = {"bloom", "lfm2", "mamba"}
+UNPACKABLE = {"bloom", "mamba"}
+HYBRID = {"lfm2"}  # hybrid_models.py has the others
 
 
 def make_tokenizer(adds_bos=False, chat_template=CHAT_TEMPLATE):

@@ -90,14 +90,14 @@ def assert_same_gradient(ours, model):
         ("llama", 2, 2048),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [("llama", 1, 2048), ("qwen3", 2, 48), ("lfm2", 1, 2048)]
+            for case in [("llama", 1, 2048), ("qwen3", 2, 48), ("lfm2", 1, 2048), ("bloom", 1, 2048)]
         ),
     ],
 )
 def test_loss_and_gradient_equal_plain_transformers(
     fine_tune, model_path, held_out, watch_gradients, architecture, workers, tokens
 ):
-    """The sequences are packed into one micro-batch or into several. lfm2 cannot be packed."""
+    """The sequences are packed into one micro-batch or into several. lfm2 is a hybrid, and bloom cannot be packed."""
     path = model_path(architecture)
     seen = watch_gradients(workers)
     folder = fine_tune(

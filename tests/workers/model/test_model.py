@@ -22,6 +22,7 @@ from workers.model.head import LogitTransform, run_body
 from workers.model.loading import open_model
 from workers.model.packed_attention import PackedAttention
 from workers.model.policy_head import PolicyHead
+from workers.model.recurrent.packed import PackedRecurrence
 from workers.model.storage import saving
 from workers.model.storage.untrained import Untrained
 
@@ -35,7 +36,8 @@ SHARED_PREFIX_BATCH = Batch.from_rows(OPENED_PROMPTS, RESPONSES, BATCH.groups.to
 def packed_logprobs(model, transform, batch=BATCH):
     packed = pack(batch)
     attend = PackedAttention(packed.segments, model.device)
-    hidden, _ = run_body(model, packed.token_ids, position_ids=packed.positions[None], use_cache=False, attend=attend)
+    recur = PackedRecurrence(packed.segments, model.device)
+    hidden, _ = run_body(model, packed.token_ids, attend, recur, position_ids=packed.positions[None], use_cache=False)
     head = PolicyHead(transform, 0.7, chunk_logits=4 * 64)
     return head(model.get_output_embeddings(), hidden[packed.predictors], packed.labels)[0]
 
@@ -84,7 +86,7 @@ def test_a_token_that_responses_begin_with_alike_is_scored_once_and_trains_for_e
 
 @pytest.mark.parametrize(
     ("architecture", "words"),
-    [("bloom", "one sequence at a time"), ("lfm2", "conv layers"), ("gemma2", "sliding window and soft-capped")],
+    [("bloom", "one sequence at a time"), ("lfm2", "recurrent state"), ("gemma2", "sliding window and soft-capped")],
 )
 def test_start_up_says_what_is_special_about_a_model(architecture, words):
     assert words in inspect_architecture(make_model(architecture), 64).notes[0]

@@ -73,7 +73,7 @@ def test_a_step_on_text_with_placeholders_is_that_of_plain_transformers(
     model = open_plain(path)
     group = load(group_of(workers), path, "actor.optim.weight_decay=0.5")
     packs = group.call(ReusableWorker.run, lambda worker: worker.models.architecture.packs)[0]
-    assert packs == (architecture != "qwen3_5")
+    assert packs
 
     group.call(Generator.start_generating, 0)
     requests = [Request(seed, [5, IMAGE, 7], SamplingParams(12, temperature=3.0), seed) for seed in range(8)]

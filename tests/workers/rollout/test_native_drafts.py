@@ -91,7 +91,7 @@ def test_the_penalty_covers_a_drafts_own_tokens(model_path, device):
 
 
 @pytest.mark.parametrize("architecture", ["mistral", "gpt_oss", "lfm2"])
-def test_windows_sinks_and_a_model_with_its_own_cache_give_the_plain_samples(model_path, architecture):
+def test_windows_sinks_and_a_model_with_a_recurrent_state_give_the_plain_samples(model_path, architecture):
     path = model_path(architecture, **SMALL_VOCABULARY)
     requests = requests_with([replace(kind, max_tokens=14) for kind in KINDS[:3]])
     engine = build_in("both", path)

@@ -11,7 +11,7 @@ from rlcore.settings.schema.roles import ModelSettings
 from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.types import Request, SamplingParams
 from tests.support.modeling import plain
-from tests.support.modeling.models import ARCHITECTURES, EOS, UNPACKABLE, make_model, open_plain
+from tests.support.modeling.models import ARCHITECTURES, EOS, HYBRID, UNPACKABLE, make_model, open_plain
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import inspect_architecture
 from workers.model.loading import open_model
@@ -104,7 +104,7 @@ def record_prefill_passes(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE - HYBRID))
 def test_chunked_prefills_keep_to_the_budget_and_change_no_sample(model_path, architecture, device, monkeypatch):
     """All prompts share 16 tokens, and the first two a pass. The others end in chunks of 40, 1 and 3 tokens."""
     path = model_path(architecture)

@@ -10,7 +10,7 @@ import torch
 from rlcore.settings.schema.roles import ModelSettings
 from rlcore.types import Request, SamplingParams
 from tests.support.modeling import plain
-from tests.support.modeling.models import ARCHITECTURES, UNPACKABLE, make_model, open_plain
+from tests.support.modeling.models import ARCHITECTURES, HYBRID, UNPACKABLE, make_model, open_plain
 from tests.workers.rollout.test_native_engine import DEVICES, answers, assert_plain, build, some_steps, weights_of
 from tests.workers.rollout.test_native_out_of_memory import inject, unwritten_cache_is_nan  # noqa: F401
 from workers.memory.device import GIB, DeviceMemory
@@ -59,7 +59,7 @@ def test_an_episode_of_eight_turns_prefills_its_prompt_and_tool_tokens_once(mode
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE))
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - UNPACKABLE - HYBRID))
 def test_episodes_that_take_turns_in_the_engine_keep_their_prefixes_and_samples(model_path, architecture, device):
     """The later passes read more keys than they may hold at once."""
     path = model_path(architecture)
@@ -70,9 +70,9 @@ def test_episodes_that_take_turns_in_the_engine_keep_their_prefixes_and_samples(
 
 
 def test_a_model_that_cannot_be_paged_prefills_every_turn_whole(model_path):
-    engine = build(model_path("lfm2"))
+    engine = build(model_path("mamba"))
     requests, completions, _ = run_episodes(engine, episodes=1, turns=3)
-    assert_plain(open_plain(model_path("lfm2")), requests, completions)
+    assert_plain(open_plain(model_path("mamba")), requests, completions)
     assert engine.core.prefilled_tokens == sum(len(request.prompt_ids) - 1 for request in requests)
 
 

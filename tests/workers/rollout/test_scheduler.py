@@ -10,6 +10,7 @@ from workers.rollout.native.scheduling.drafts import Drafter
 from workers.rollout.native.scheduling.pages import SCRATCH_PAGE, PagePool
 from workers.rollout.native.scheduling.scheduler import Scheduler
 from workers.rollout.native.scheduling.sequence import Sequence
+from workers.rollout.native.scheduling.states import FEWEST_STATES, RESERVED_STATES, ZERO_STATE, StatePool
 from workers.rollout.native.scheduling.step import SampledTokens
 
 
@@ -23,11 +24,14 @@ def group(first_id, prompt, samples, max_tokens=4, **sampling):
 class Player:
     """Runs a scheduler's steps on a cache whose slots hold the history of a token, and the weights that made it.
 
-    Like a device, it knows a row's tokens and pages only from what the steps tell it.
+    Like a device, it knows a row's tokens and pages only from what the steps tell it. With `states`, it is a
+    hybrid model, whose recurrent states are histories too.
     """
 
-    def __init__(self, pages, page_size, limits, soft_limit=None, drafter=None, runs_ahead=False):
+    def __init__(self, pages, page_size, limits, soft_limit=None, drafter=None, runs_ahead=False, states=0):
         self.scheduler = Scheduler(limits, drafter=drafter)
+        self.state_slots = states
+        self.slot_of_row = {}
         self.sizes = (pages, page_size, soft_limit)
         self.runs_ahead = runs_ahead
         self.version = 0
@@ -40,8 +44,10 @@ class Player:
 
     def sleep(self):
         self.pool = PagePool(*self.sizes)
-        self.scheduler.replace_pool(self.pool)
+        self.state_pool = StatePool(self.state_slots, self.sizes[2]) if self.state_slots else None
+        self.scheduler.replace_pool(self.pool, self.state_pool)
         self.cache = {}
+        self.states = {ZERO_STATE: ((), float("inf"))}
 
     def sync(self):
         self.scheduler.drop_prefixes()
@@ -59,6 +65,13 @@ class Player:
         history = tuple(tokens[-1] for tokens, _ in earlier)
         assert [tokens for tokens, _ in earlier] == [history[: at + 1] for at in range(len(history))]
         self.cache[slots[-1]] = ((*history, token), min([self.version, *(version for _, version in earlier)]))
+
+    def recur(self, source, target, slots, tokens):
+        """Feeds in `tokens`. The state must then be as the last of the keys in `slots` is."""
+        history, version = self.states[source]
+        self.states[target] = ((*history, *tokens), min(version, self.version))
+        assert self.states[target] == self.cache[slots[-1]]
+        assert RESERVED_STATES <= target < self.state_pool.high_water_mark <= self.state_slots
 
     def step(self, next_token):
         """`next_token` takes a random number. Returns the completions."""
@@ -83,16 +96,22 @@ class Player:
                 for end, token in enumerate(prefill.token_ids.tolist(), prefill.start + 1):
                     self.compute(prefill.slots[:end].tolist(), token)
                     self.prefilled += 1
+                if self.state_slots:
+                    self.recur(*prefill.states, prefill.slots.tolist(), prefill.token_ids.tolist())
+        self.states |= {target: self.states[source] for source, target in step.admission.state_copies}
         self.cache |= {target: self.cache[source] for source, target in step.admission.copied_slots().T.tolist()}
 
         decode = step.decode
         assert len(decode.rows) <= self.scheduler.limits.sequences
         self.tokens |= {row: sequence.tokens.tolist() for row, sequence in decode.new_rows.items()}
         self.table |= {(row, column): page for row, column, page in decode.new_pages.T.tolist()}
+        self.slot_of_row |= {row: sequence.state for row, sequence in decode.new_rows.items()}
         fed = []
         for row, offset, draft_token in zip(decode.rows, decode.offsets, decode.draft_tokens.tolist(), strict=True):
             fed.append((*fed[-1], draft_token) if offset else tuple(self.tokens[row]))
             self.compute(self.slots(row, len(fed[-1])), fed[-1][-1])
+            if self.state_slots:
+                self.recur(self.slot_of_row[row], self.slot_of_row[row], self.slots(row, len(fed[-1])), fed[-1][-1:])
         assert max(map(len, fed)) == decode.longest
         sampled = [next_token(uniform) for uniform in decode.uniforms]
         for row, admission, tokens, token in zip(decode.rows, decode.admissions, fed, sampled, strict=True):
@@ -116,7 +135,10 @@ class Player:
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that_it_started_with(seed, monkeypatch):
+@pytest.mark.parametrize("is_hybrid", [False, True])
+def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that_it_started_with(
+    seed, is_hybrid, monkeypatch
+):
     """Arrivals, further turns, aborts, sleeps and weight syncs come at random, with or without drafts."""
     monkeypatch.setattr("workers.rollout.native.scheduling.running._BUFFERED_TOKENS", 3)
     rng = random.Random(seed)
@@ -124,7 +146,9 @@ def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that
     pages = -(-20 // page_size) + 2 + rng.randint(0, 12)
     limits = Limits(rng.randint(1, 8), rng.randint(1, 20))
     drafter = rng.choice([None, Drafter(), Drafter(spare_reads=30)])
-    player = Player(pages, page_size, limits, rng.choice([None, 0]), drafter, runs_ahead=rng.random() < 0.7)
+    states = FEWEST_STATES + rng.choice([0, 1, 2, 6, 30]) if is_hybrid else 0
+    drafter = None if is_hybrid else drafter
+    player = Player(pages, page_size, limits, rng.choice([None, 0]), drafter, rng.random() < 0.7, states)
     words = rng.choice([2, 3, 1000])
     prompts = [rng.choices(range(words), k=rng.randint(1, 10)) for _ in range(8)]
     ids = itertools.count(step=10)
@@ -154,6 +178,7 @@ def test_every_sequence_finishes_and_reads_its_own_tokens_under_the_weights_that
             assert player.scheduler.remove(aborted) is ended[-1]
         prompts += [[*s.tokens.tolist(), rng.randrange(words)] for s in ended if s.length < 18 and rng.random() < 0.4]
     assert player.pool.free == pages - 1
+    assert not is_hybrid or player.state_pool.free == states - RESERVED_STATES
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 64])

@@ -28,7 +28,7 @@ from workers.model.architecture import Architecture
 from workers.model.loading import compute_type
 from workers.model.storage.saving import save_config
 from workers.rollout.external.backend import EngineLaunch
-from workers.rollout.external.footprint import external_footprint
+from workers.rollout.external.footprint import external_footprint, state_bytes_per_token
 from workers.rollout.external.ipc_buckets import IpcBucket, packed
 from workers.rollout.external.tensor_parallel import TensorParallelGroup
 from workers.rollout.interface import check_request
@@ -78,7 +78,8 @@ class ExternalEngine:
             settings.rollout,
             devices=tp_group.size,
             weight_bytes=sum(shape.numel() for shape in self._shapes.values()) * self.dtype.itemsize,
-            token_bytes=architecture.cache_width * self.dtype.itemsize,
+            token_bytes=architecture.cache_width * self.dtype.itemsize
+            + state_bytes_per_token(architecture.state_bytes, self._longest_sequence),
             kv_heads=min((shape.kv_heads for shape in architecture.cache_shapes), default=tp_group.size),
             vocabulary=model.get_output_embeddings().out_features,
         )

@@ -15,6 +15,7 @@ from workers.rollout.native.attention.paged_attention import paged_attention
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
 from workers.rollout.native.limits import PAGE_SIZE, Limits
+from workers.rollout.native.recurrent import RecurrentStates
 from workers.rollout.native.runners import PagedRunner, Runner, SequentialRunner
 from workers.rollout.native.scheduling.drafts import Drafter
 from workers.rollout.native.scheduling.scheduler import Scheduler
@@ -42,11 +43,18 @@ def build_native_engine(
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
     uses_graphs = device.type == "cuda" and architecture.packs and not settings.enforce_eager
-    runner = _build_runner(model, architecture, compiles=uses_graphs)
+    runner = _build_runner(model, architecture, settings.max_num_seqs, compiles=uses_graphs)
     limits = Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens)
     drafter = _build_drafter(settings.speculative_drafts, model, runner)
     scheduler = Scheduler(limits, caches_prefixes=architecture.packs, drafter=drafter)
-    sizer = CacheSizer(memory, runner.token_bytes, PAGE_SIZE[device.type], longest_sequence, settings.max_num_seqs)
+    sizer = CacheSizer(
+        memory,
+        runner.token_bytes,
+        PAGE_SIZE[device.type],
+        longest_sequence,
+        settings.max_num_seqs,
+        architecture.state_bytes,
+    )
     core = EngineCore(model, architecture.logits, runner, scheduler, sizer)
     stop_matchers = StopMatchers(tokenizer_of or ModelSettings(path=model.name_or_path))
     engine = NativeEngine(core, sizer, device_thread, keeps_weights, stop_matchers)
@@ -72,13 +80,16 @@ def _build_drafter(is_wanted: bool | None, model: PreTrainedModel, runner: Runne
     return Drafter(spare_reads=sum(parameter.nbytes for parameter in model.parameters()) // runner.token_bytes)
 
 
-def _build_runner(model: PreTrainedModel, architecture: Architecture, compiles: bool) -> Runner:
+def _build_runner(model: PreTrainedModel, architecture: Architecture, max_sequences: int, compiles: bool) -> Runner:
     if not architecture.packs:
         # With no prefix cache, the pages only count tokens.
         return SequentialRunner(model, architecture.cache_width * model.dtype.itemsize)
     page_size = PAGE_SIZE[model.device.type]
+    states = None
+    if architecture.state_shapes:
+        states = RecurrentStates(architecture.state_shapes, max_sequences, model.device)
     if model.device.type == "cpu":
-        return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention)
+        return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention, states=states)
 
     from workers.rollout.native.attention import kernels  # only CUDA builds of torch have Triton
 
@@ -88,5 +99,11 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, compiles: 
             # "auto" goes by the row count, so one trial could not tell whether every size can be captured.
             model.set_experts_implementation("grouped_mm")
     return PagedRunner(
-        model, architecture.cache_shapes, page_size, kernels.paged_attention, kernels.copy_slots, pads_prefills=compiles
+        model,
+        architecture.cache_shapes,
+        page_size,
+        kernels.paged_attention,
+        kernels.copy_slots,
+        pads_prefills=compiles,
+        states=states,
     )

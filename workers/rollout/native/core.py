@@ -21,6 +21,7 @@ from workers.rollout.native.runners import Runner
 from workers.rollout.native.scheduling.pages import PagePool
 from workers.rollout.native.scheduling.scheduler import Scheduler
 from workers.rollout.native.scheduling.sequence import Sequence
+from workers.rollout.native.scheduling.states import StatePool
 from workers.rollout.native.scheduling.step import SampledTokens, Step
 from workers.rollout.native.sizing import CacheSizer
 from workers.rollout.native.weights import EngineWeights
@@ -118,6 +119,9 @@ class EngineCore:
         self._launched = None
         self.scheduler.replace_pool(PagePool(0, self._sizer.page_size))
         self.runner.allocate(0)
+        if self.runner.states:
+            self.decoder.release()  # The CUDA graphs hold the states' addresses.
+            self.runner.states.allocate(0)
         self._has_cache = False
 
     def load_weights(self, buckets: Iterable[Bucket], version: int) -> None:
@@ -138,7 +142,11 @@ class EngineCore:
         self._work.begin("cache allocation")
         pages = min(self._planned_pages, self.limits.cache_pages or self._planned_pages)
         self.runner.allocate(pages)
-        self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size, self._sizer.soft_limit))
+        states = None
+        if self.runner.states:
+            states = StatePool(self._sizer.states(pages), self._sizer.soft_state_limit)
+            self.runner.states.allocate(states.size)
+        self.scheduler.replace_pool(PagePool(pages, self._sizer.page_size, self._sizer.soft_limit), states)
         self._has_cache = True
 
     def _launch(self) -> _Launched | None:
@@ -150,6 +158,8 @@ class EngineCore:
         if step is None:
             return None
         self.runner.reserve(step.pages_needed)
+        if self.runner.states:
+            self.runner.states.reserve(step.states_needed)
 
         for prefills in step.admission.prefill_passes:
             heartbeat.beat()  # A batch of prompts may take many passes.

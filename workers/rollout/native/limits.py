@@ -8,6 +8,9 @@ PAGE_SIZE = {"cuda": 64, "cpu": 16}  # tokens
 # Bounds the logits, and the sampler's copies of them, that exist at once.
 ROWS_SAMPLED_AT_ONCE = 256
 
+# Bounds the states that a recurrent layer works on at once. It makes a few copies of them.
+STATE_BYTES_AT_ONCE = 2**28
+
 Stage = Literal["cache allocation", "prefill", "decoding", "sampling"]
 
 # Work of this size or less needs little memory, and halving it for the rest of a run costs more than a smaller cache.

@@ -15,6 +15,7 @@ from workers.rollout.native.attention.paged_attention import PagedAttention, Pag
 from workers.rollout.native.cache import CopySlots, LayerCache, copy_slots
 from workers.rollout.native.decoding.state import DecodeInputs
 from workers.rollout.native.prefill import PrefillPass
+from workers.rollout.native.recurrent import RecurrentStates
 from workers.rollout.native.scheduling.step import Prefill, Step
 
 
@@ -22,6 +23,7 @@ class Runner(Protocol):
     token_bytes: int  # the KV cache that one token takes
     allocated_pages: int  # how many pages the cache takes now, or was growing to when memory ran out
     verifies_drafts: bool  # a pass may have several tokens of a sequence, and the next may go back to any of them
+    states: RecurrentStates | None  # of a hybrid model, beside the pages
 
     def allocate(self, pages: int) -> None:
         """Makes an empty cache. With 0 pages, frees it."""
@@ -42,8 +44,6 @@ class Runner(Protocol):
 class PagedRunner:
     """Prefills in packed passes, and decodes all of a step's sequences in one pass, which a CUDA graph can hold."""
 
-    verifies_drafts = True
-
     def __init__(
         self,
         model: PreTrainedModel,
@@ -52,6 +52,7 @@ class PagedRunner:
         attention: PagedAttention,
         copy_slots: CopySlots = copy_slots,
         pads_prefills: bool = False,
+        states: RecurrentStates | None = None,
     ) -> None:
         route_attention(model)
         self._model = model
@@ -60,6 +61,8 @@ class PagedRunner:
         self._attention = attention
         self._copy_slots = copy_slots
         self._pads_prefills = pads_prefills
+        self.states = states
+        self.verifies_drafts = states is None  # A recurrent state cannot go back.
         self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
         self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
         self.allocated_pages = 0
@@ -88,12 +91,15 @@ class PagedRunner:
         def attend(call: AttentionCall) -> Tensor:
             return row.attend(call, next(caches))
 
-        run_body(self._model, row.token_ids, position_ids=row.positions[None], use_cache=False, attend=attend)
+        recur = self.states.for_prefill(prefills, keys_at_once) if self.states else None
+        run_body(self._model, row.token_ids, attend, recur, position_ids=row.positions[None], use_cache=False)
 
     def prepare(self, step: Step) -> None:
         if step.admission.copies:
             sources, targets = upload(step.admission.copied_slots(), self._device).unbind()
             self._copy_slots(self._caches, sources, targets)
+        if self.states:
+            self.states.prepare(step)
 
     def decode(self, inputs: DecodeInputs) -> Tensor:
         """Each layer stores all the new keys before it attends, so a draft token sees those before it."""
@@ -104,7 +110,8 @@ class PagedRunner:
             return self._attention(call, next(caches), rows)
 
         positions = inputs.lengths[None] - 1
-        return run_body(self._model, inputs.token_ids, position_ids=positions, use_cache=False, attend=attend)[0]
+        recur = self.states.for_decode(inputs.rows) if self.states else None
+        return run_body(self._model, inputs.token_ids, attend, recur, position_ids=positions, use_cache=False)[0]
 
 
 @dataclass
@@ -123,6 +130,7 @@ class SequentialRunner:
     """
 
     verifies_drafts = False
+    states: RecurrentStates | None = None
     _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
     def __init__(self, model: PreTrainedModel, token_bytes: int) -> None:

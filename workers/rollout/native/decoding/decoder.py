@@ -13,6 +13,7 @@ from workers.rollout.native.decoding.state import DeviceState, PassKind, pack_to
 from workers.rollout.native.limits import Limits, Work
 from workers.rollout.native.runners import Runner
 from workers.rollout.native.sampling.interface import Sampled, sampler_for
+from workers.rollout.native.scheduling.states import SCRATCH_STATE
 from workers.rollout.native.scheduling.step import DecodePass
 from workers.rollout.native.sizing import CacheSizer
 
@@ -45,10 +46,15 @@ class Decoder:
     def use_graphs(self) -> bool:
         """Decodes under CUDA graphs from now on, if the model allows it. Call it while there is no cache."""
         graphs = GraphedDecode(self._run, self._device)
+        states = self._runner.states
         self._runner.allocate(1)
+        if states:
+            states.allocate(SCRATCH_STATE + 1)
         if graphs.can_capture(PassKind(self._longest_sequence, truncates=False, penalises=False)):
             self._graphs = graphs
         self._runner.allocate(0)
+        if states:
+            states.allocate(0)
         return self._graphs is not None
 
     def release(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 # Rows that only pad a CUDA graph's batch write here. It is never handed out.
 SCRATCH_PAGE = 0
 
-_TOKEN_BYTES = np.dtype(np.int64).itemsize
+TOKEN_BYTES = np.dtype(np.int64).itemsize
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Node:
         index = bisect_left(self.sorted_keys, key)
         best: tuple[int, int | None] = (0, None)
         for neighbour in self.sorted_keys[max(index - 1, 0) : index + 1]:
-            length = _common_tokens(key, neighbour)
+            length = common_tokens(key, neighbour)
             if length > best[0]:
                 best = (length, self.children[neighbour].page)
         return best
@@ -103,7 +103,7 @@ class PagePool:
         full_pages: list[int] = []
         for key in self._keys(token_ids):
             child = node.children.get(key)
-            if child is None or len(key) < self.page_size * _TOKEN_BYTES:
+            if child is None or len(key) < self.page_size * TOKEN_BYTES:
                 length, page = node.closest_page(key)
                 return CachedPrefix(len(full_pages) * self.page_size + length, full_pages, page)
             full_pages.append(child.page)
@@ -157,13 +157,13 @@ class PagePool:
     def _keys(self, token_ids: np.ndarray) -> Iterable[bytes]:
         """The bytes of each page's share of `token_ids` [tokens]."""
         data = token_ids.astype(np.int64, copy=False).tobytes()
-        size = self.page_size * _TOKEN_BYTES
+        size = self.page_size * TOKEN_BYTES
         return (data[start : start + size] for start in range(0, len(data), size))
 
 
-def _common_tokens(first: bytes, second: bytes) -> int:
+def common_tokens(first: bytes, second: bytes) -> int:
     """How many tokens two keys begin with alike."""
     size = min(len(first), len(second))
     differing_bits = int.from_bytes(first[:size], "big") ^ int.from_bytes(second[:size], "big")
     bytes_from_first_difference = -(-differing_bits.bit_length() // 8)
-    return (size - bytes_from_first_difference) // _TOKEN_BYTES
+    return (size - bytes_from_first_difference) // TOKEN_BYTES

@@ -1,11 +1,13 @@
 """Decides what each step runs: which sequences are admitted or preempted, and which tokens are prefilled or drafted."""
 
 from collections import deque
+from dataclasses import dataclass, field
 from itertools import islice
 from statistics import fmean
 
 import numpy as np
 
+from rlcore.batching.batch import common_length
 from rlcore.types import Completion
 from workers.rollout.native.limits import Limits
 from workers.rollout.native.scheduling.drafts import Drafter
@@ -13,6 +15,7 @@ from workers.rollout.native.scheduling.pages import PagePool
 from workers.rollout.native.scheduling.reservations import Reservations, common_lifetime
 from workers.rollout.native.scheduling.running import RunningBatch
 from workers.rollout.native.scheduling.sequence import Sequence
+from workers.rollout.native.scheduling.states import StatePool
 from workers.rollout.native.scheduling.step import Admission, SampledTokens, Step
 
 # Sequences start in batches of at least one for this many that run. So at most that share of the rows or of the cache
@@ -20,6 +23,14 @@ from workers.rollout.native.scheduling.step import Admission, SampledTokens, Ste
 _RUNNING_PER_NEWCOMER = 16
 _LONGEST_WAIT = 8  # steps, for more requests to fill a batch that there is room for
 _STAGGERED_BATCHES = 8  # share the cache, if the responses are all about as long
+
+
+@dataclass
+class _Held:
+    """The cached pages and the snapshots that a step starts from, which must not be evicted before it has run."""
+
+    pages: list[int] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)
 
 
 class Scheduler:
@@ -32,6 +43,9 @@ class Scheduler:
     copies the rest. Its own tokens enter the prefix cache as soon as their prefill is scheduled, so others in the
     same step reuse them, and its generated tokens when it stops running.
 
+    A hybrid model's sequence also has a slot for its recurrent state, and can reuse a prefix only up to a snapshot of
+    that state. Snapshots are taken where prompts part, and where a sequence stops.
+
     A step may be scheduled before the one before it is recorded. A sequence that turns out to have stopped has then
     been given one pass too many, whose token is discarded.
     """
@@ -41,6 +55,7 @@ class Scheduler:
         self._caches_prefixes = caches_prefixes
         self._drafter = drafter
         self._pool = PagePool(0, 1)
+        self._states: StatePool | None = None  # only for a hybrid model
         self._arrived: list[Sequence] = []  # since the last step
         self._waiting: deque[Sequence] = deque()
         self._batch = RunningBatch(limits.sequences)
@@ -86,16 +101,19 @@ class Scheduler:
         for request_id in [*self._rows, *(sequence.request.id for sequence in self._waiting)]:
             self.remove(request_id)
 
-    def replace_pool(self, pool: PagePool) -> None:
+    def replace_pool(self, pool: PagePool, states: StatePool | None = None) -> None:
         """Switches to a new, empty cache, so every running sequence goes back to the queue."""
         self.drop_prefixes()
         while self._rows:
             self._preempt_youngest()
         self._pool = pool
+        self._states = states
 
     def drop_prefixes(self) -> None:
         """No key that exists now is given to another sequence, nor any that a running sequence computes from them."""
         self._pool.forget_all()
+        if self._states:
+            self._states.forget_all()
         self._cacheable.clear()
 
     def schedule(self) -> Step | None:
@@ -108,7 +126,8 @@ class Scheduler:
             return None
         drafts = self._draft(rows)
         decode = self._batch.plan_pass(rows, drafts)
-        return Step(admission, decode, self._pool.high_water_mark, is_drafting=drafts is not None)
+        states_needed = self._states.high_water_mark if self._states else 0
+        return Step(admission, decode, self._pool.high_water_mark, states_needed, is_drafting=drafts is not None)
 
     def record(self, step: Step, sampled: SampledTokens, weight_version: int) -> list[Completion]:
         """Gives the sequences the tokens of the oldest unrecorded step. Returns those that have finished."""
@@ -157,12 +176,20 @@ class Scheduler:
         An unrecorded step may still write to those pages, but only after these tokens, and before any later step runs.
         """
         pool = self._pool
+        unread = int(self._batch.unread[row])
         sequence = self._batch.remove(row)
         del self._rows[sequence.request.id]
         cached_pages = []
         if sequence.request.id in self._cacheable:
             self._cacheable.remove(sequence.request.id)
-            cached_pages = pool.remember(sequence.tokens[:-1], sequence.pages)
+            token_ids = sequence.tokens[:-1]
+            if self._states:
+                # A state cannot go back, and an unrecorded step has fed in the last token too.
+                token_ids = sequence.tokens[: sequence.length - 1 + unread]
+                self._states.remember(token_ids, sequence.state)
+            cached_pages = pool.remember(token_ids, sequence.pages)
+        if self._states:
+            self._states.release([sequence.state])
         if cached_pages != sequence.pages[: len(cached_pages)]:
             # Another sequence left some of the same tokens. Its pages now count as recently used.
             pool.share(cached_pages)
@@ -188,7 +215,7 @@ class Scheduler:
 
         # While the cache is full, most steps end here, with no forecast for all the candidates.
         in_use_before = pool.in_use
-        held: list[int] = []
+        held = _Held()
         if not self._admit(admission, held, self._reserved_pages(candidates[:1])[1] if self.running else 0):
             return admission
 
@@ -201,14 +228,17 @@ class Scheduler:
             is_whole = lifetime and share_of_cache >= 1 / _STAGGERED_BATCHES
             if is_whole or reserved is None or not self._admit(admission, held, reserved):
                 break
-        pool.release(held)
+        pool.release(held.pages)
+        if self._states:
+            self._states.release(held.states)
         self._steps_to_next_batch = int(lifetime * share_of_cache)
         return admission
 
     def _candidates(self) -> list[Sequence]:
         """The first waiting sequences that there are rows for, or none while they should wait for more."""
         self._steps_waited = self._steps_waited + 1 if self._waiting else 0
-        free_rows = self.limits.sequences - self.running
+        rows = min(self.limits.sequences, self._states.most_running) if self._states else self.limits.sequences
+        free_rows = rows - self.running
         least = self.running // _RUNNING_PER_NEWCOMER
         if self._steps_waited > _LONGEST_WAIT:
             least = min(least, len(self._waiting))
@@ -229,18 +259,20 @@ class Scheduler:
         rows = np.flatnonzero(batch.admissions)
         return self._reservations.pages(rows, batch.lengths[rows] + batch.unread[rows], newcomers, self._pool.page_size)
 
-    def _admit(self, admission: Admission, held: list[int], reserved: int) -> bool:
-        """Starts the first waiting sequence. Returns False if that would leave fewer than `reserved` pages free.
-
-        `held` collects the idle pages that the step copies from, which must not be evicted before it has run.
-        """
+    def _admit(self, admission: Admission, held: _Held, reserved: int) -> bool:
+        """Starts the first waiting sequence. Returns False if that would leave fewer than `reserved` pages free."""
         pool = self._pool
         sequence = self._waiting[0]
         token_ids = sequence.tokens[:-1]
         prefix = pool.find(token_ids)
+        seen_before = prefix.length
+        if self._states:
+            if not self._states.free:
+                return False
+            prefix = pool.find(token_ids[: self._states.find(token_ids[:seen_before])[0]])
         new_pages = pool.pages_for(sequence.length) - len(prefix.full_pages)
         pages_left = pool.free - new_pages - sum(map(pool.is_idle, prefix.full_pages))
-        if pages_left < 0 or pages_left + len(held) < reserved:
+        if pages_left < 0 or pages_left + len(held.pages) < reserved:
             return False
 
         shared = len(prefix.full_pages) * pool.page_size
@@ -248,16 +280,20 @@ class Scheduler:
         if source is not None and pool.is_idle(source) and not pages_left:
             source = None  # The sequence needs that page itself.
         cached = shared if source is None else prefix.length
+        if self._states and cached < prefix.length:
+            return False  # No snapshot is at the page's start. Room comes, as a sequence alone has a page to spare.
 
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         sequence.pages = pool.share(prefix.full_pages)
         if source is not None and pool.is_idle(source):
-            held += pool.share([source])
+            held.pages += pool.share([source])
         sequence.pages += pool.take(new_pages)
         if source is not None:
             admission.add_copy(source, sequence.pages[len(prefix.full_pages)], cached - shared)
-        if cached < len(token_ids):
+        if self._states:
+            self._prefill_with_state(admission, held, token_ids, cached, seen_before)
+        elif cached < len(token_ids):
             admission.add_prefill(token_ids, cached, sequence.pages, self.limits.prefill_tokens)
         if self._caches_prefixes:
             self._cacheable.add(sequence.request.id)
@@ -267,6 +303,37 @@ class Scheduler:
         self._rows[sequence.request.id] = row
         self._reservations.start(row, sequence)
         return True
+
+    def _prefill_with_state(
+        self, admission: Admission, held: _Held, token_ids: np.ndarray, cached: int, seen_before: int
+    ) -> None:
+        """Brings the first waiting sequence from the snapshot after `cached` of its `token_ids` [tokens] to their end.
+
+        On the way it leaves snapshots for other requests: after the `seen_before` tokens that an earlier request had
+        too, and after those that the next request has too. So a group prefills its prompt once.
+        """
+        states = self._states
+        assert states
+        sequence = self._waiting[0]
+        _, start = states.find(token_ids[:cached])
+        held.states += states.hold(start)
+        sequence.state = states.take()
+        needed_next = common_length(token_ids, self._waiting[1].tokens[:-1]) if len(self._waiting) > 1 else 0
+        for end in sorted({seen_before, needed_next}):
+            is_worth_it = end - cached >= self._pool.page_size or cached < end == len(token_ids)
+            if is_worth_it and states.free:
+                snapshot = states.take()
+                held.states.append(snapshot)
+                states.remember(token_ids[:end], snapshot)
+                slots = (start, snapshot)
+                admission.add_prefill(token_ids[:end], cached, sequence.pages, self.limits.prefill_tokens, slots)
+                cached = end
+                start = snapshot
+        if cached < len(token_ids):
+            slots = (start, sequence.state)
+            admission.add_prefill(token_ids, cached, sequence.pages, self.limits.prefill_tokens, slots)
+        elif start != sequence.state:
+            admission.state_copies.append((start, sequence.state))
 
     def _draft_length(self, rows: np.ndarray) -> int:
         return self._drafter.draft_length(self._batch.lengths[rows], self.limits.sequences) if self._drafter else 0

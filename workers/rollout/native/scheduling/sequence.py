@@ -23,6 +23,7 @@ class Sequence:
         self.length = self.prompt_length
         self.max_length = self.prompt_length + self.sampling.max_tokens
         self.pages: list[int] = []
+        self.state = 0  # while it runs, the slot of a hybrid model's recurrent state
         self.cached_tokens: int | None = None  # of the prompt, when the sequence first started
         self._tokens = np.empty(self.max_length, np.int64)
         self._tokens[: self.length] = request.prompt_ids

@@ -13,6 +13,7 @@ class Prefill:
 
     token_ids: np.ndarray  # [tokens]
     slots: np.ndarray  # [start + tokens], the cache slots of the sequence's earlier tokens and then of these
+    states: tuple[int, int] | None = None  # for a hybrid model, the slots of the state before the tokens and after them
 
     @property
     def start(self) -> int:
@@ -29,12 +30,20 @@ class Admission:
     prefill_tokens: int = 0  # in all passes
     # For each page that begins with copied tokens, the slots [tokens] that they come from. No copy writes to those.
     copies: dict[int, np.ndarray] = field(default_factory=dict)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # from a snapshot to the slot of a sequence
     _tokens_in_last_pass: int = 0
 
-    def add_prefill(self, token_ids: np.ndarray, cached: int, pages: list[int], pass_size: int) -> None:
+    def add_prefill(
+        self,
+        token_ids: np.ndarray,
+        cached: int,
+        pages: list[int],
+        pass_size: int,
+        states: tuple[int, int] | None = None,
+    ) -> None:
         """Prefills all but the first `cached` of `token_ids` [tokens], in passes of at most `pass_size` tokens.
 
-        They join the last pass if all of them fit in it.
+        They join the last pass if all of them fit in it. `states` is as in `Prefill`, for all of them together.
         """
         slots = self._slots(pages)
         for start in range(cached, len(token_ids), pass_size):
@@ -42,7 +51,8 @@ class Admission:
             if not self.prefill_passes or self._tokens_in_last_pass + end - start > pass_size:
                 self.prefill_passes.append([])
                 self._tokens_in_last_pass = 0
-            self.prefill_passes[-1].append(Prefill(token_ids[start:end], slots[:end]))
+            self.prefill_passes[-1].append(Prefill(token_ids[start:end], slots[:end], states))
+            states = states and (states[1], states[1])
             self._tokens_in_last_pass += end - start
         self.prefill_tokens += len(token_ids) - cached
 
@@ -101,6 +111,7 @@ class Step:
     admission: Admission
     decode: DecodePass
     pages_needed: int  # every page that the step uses has a lower number
+    states_needed: int  # and so has every slot for a recurrent state
     is_drafting: bool  # it looked for drafts, so it must be recorded before the next step is scheduled
 
 
