@@ -4,7 +4,7 @@ from rlcore.settings.schema.rollout import RolloutSettings
 from workers.memory.device import GIB
 from workers.rollout.interface import Footprint
 
-_STATES_PER_SEQUENCE = 4
+_STATES_PER_SEQUENCE = 4  # an estimate
 _PROCESS_BYTES = 3 * GIB  # an estimate of an engine's CUDA context, graphs and communicators
 _WORKING_BYTES = 2 * GIB  # an estimate of its activations
 _SAMPLER_BYTES = {"vllm": 12, "sglang": 32}  # for each logit. SGLang does seeded sampling in float64
@@ -24,7 +24,7 @@ def external_footprint(
 
 
 def state_bytes_per_token(state_bytes: int, longest_sequence: int) -> int:
-    """A hybrid model's recurrent state, spread over a sequence's tokens, since these engines' caches are sized by those.
+    """A hybrid model's recurrent state, spread over a sequence's tokens, by which these engines' caches are sized.
 
     A sequence has a few states in them: its own, and snapshots for the prefix cache.
     """
