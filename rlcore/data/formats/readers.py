@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rlcore.data.built_in import arithmetic, products
+from rlcore.data.built_in import arithmetic, products, shapes
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats import hub, latex
 from rlcore.data.formats.columns import Columns, require_distinct, standard_names
@@ -23,6 +23,7 @@ from rlcore.user_code.provided import is_provided, provided
 _GENERATORS: dict[str, Callable[[], dict[str, Any]]] = {
     "arithmetic": arithmetic.make_splits,
     "products": products.make_splits,
+    "shapes": shapes.make_splits,
 }
 BUILT_IN = {f"builtin:{name}/{split}": (name, split) for name in _GENERATORS for split in ("train", "test")}
 MAX_JSON_BYTES = 256 * 2**20  # one JSON document is read whole

@@ -68,7 +68,7 @@ BY_DATA_SOURCE = {
     **dict.fromkeys(["math_dapo", "math_dapo_reasoning", "math"], "math_dapo"),
     "gsm8k_boxed": "math",
     "countdown": "countdown",
-    "arithmetic": "last_number",
+    **dict.fromkeys(["arithmetic", "shapes"], "last_number"),
     **dict.fromkeys(["codecontests", "apps", "codeforces", "taco"], "code"),
 }
 _MATHS_FAMILIES = ("aime", "numina_")
