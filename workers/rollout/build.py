@@ -1,6 +1,7 @@
 """Builds the engine that the settings name."""
 
 from workers.model.architecture import Architecture, inspect_architecture
+from workers.model.images.encoder import ImageEncoder
 from workers.model.lora import open_merged
 from workers.roles.planned_device import PlannedDevice
 from workers.rollout.external.engine import ExternalEngine
@@ -22,8 +23,20 @@ def build_engine(device: PlannedDevice) -> tuple[RolloutEngine, Architecture]:
     model = open_merged(settings.model, with_vision=bool(roles.images))
     if settings.rollout.name == "native":
         keeps_weights = device.plan.layout.keeps_engine_weights or device.plan.layout.keeps_cache
+        image_encoder = None
+        if device.images:
+            tower_changes = roles.trains_vision_tower and not settings.model.uses_lora
+            image_encoder = ImageEncoder(model.requires_grad_(False), device.images, weights_change=tower_changes)
         return build_native_engine(
-            model, settings.rollout, longest, memory, thread, float32_layer, keeps_weights, tokenizer_of=settings.model
+            model,
+            settings.rollout,
+            longest,
+            memory,
+            thread,
+            float32_layer,
+            keeps_weights,
+            tokenizer_of=settings.model,
+            image_encoder=image_encoder,
         )
     notes = keep_memory_shareable(context.device)
     tp_group = TensorParallelGroup.form(context, settings.rollout.engine_devices(context.devices.per_node))

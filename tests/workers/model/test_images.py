@@ -1,5 +1,6 @@
 """Images on real FSDP2 ranks, against plain transformers with its own processor."""
 
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -8,13 +9,15 @@ import torch
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import pack
 from rlcore.batching.partition import split_evenly
-from rlcore.types import ImageUse, TrainingRow
+from rlcore.types import ImageUse, Request, SamplingParams, TrainingRow
 from tests.support.modeling.image_models import picture, plain_prompt, save_image_model
 from tests.support.modeling.models import open_plain
 from tests.support.modeling.vision_models import IMAGE, VIDEO, VISION_ARCHITECTURES, is_text, stored_tensors
 from tests.support.settings import FLOAT32, settings_of
-from tests.support.workers import ReusableWorker, gradients, weights
+from tests.support.workers import ReusableWorker, generate, gradients, weights
 from tests.workers.test_fsdp import OBJECTIVE
+from workers.model.vision import vision_modules
+from workers.roles.generator import Generator
 from workers.roles.hosted import Roles
 from workers.roles.models import Models
 from workers.roles.trainer import Trainer
@@ -170,3 +173,81 @@ def test_an_export_has_the_trained_tower_or_the_starting_one(group_of, image_pat
     torch.testing.assert_close(dict(exported.named_parameters()), group.call(ReusableWorker.run, weights)[0])
     logprobs = group.call(Models.score, batch_of(path, ROWS), "actor")
     torch.testing.assert_close(logprobs, plain_step(path, ROWS, exported)[0], atol=1e-4, rtol=1e-4)
+
+
+def assert_samples_are_plain(group, path, model, names, temperature=3.0):
+    """So hot a policy would sample a placeholder within these many tokens, if it could."""
+    prompts = [prompt_of(path, name) for name in names]
+    sampling = SamplingParams(20, temperature=temperature)
+    requests = [Request(seed, prompt.ids, sampling, seed, images=prompt.images) for seed, prompt in enumerate(prompts)]
+    completions = generate(group, requests)
+    for prompt, completion in zip(prompts, completions, strict=True):
+        with torch.no_grad():
+            want = plain_logprobs(model, prompt, completion.token_ids, temperature)
+        assert completion.logprobs == pytest.approx(want.tolist(), abs=1e-4)
+    return completions
+
+
+def watch_images(worker):
+    """Counts from now on how often the worker processes an image, and how often any of its towers runs."""
+    worker.device.counts = counts = Counter()
+    processor = worker.device.images._processor
+    process = processor.pixel_inputs
+    processor.pixel_inputs = lambda file: counts.update(["processed"]) or process(file)
+    models = {name: sharded.model for name, sharded in worker.models.sharded.items()}
+    for name, model in (models | {"engine": worker.generator.engine.core.model}).items():
+        tower = next(iter(vision_modules(model).values()))
+        tower.register_forward_hook(lambda *_, name=name: counts.update([name]))
+
+
+def image_counts(group):
+    return group.call(ReusableWorker.run, lambda worker: dict(worker.device.counts))[0]
+
+
+@pytest.mark.parametrize("architecture", VISION_ARCHITECTURES)
+def test_the_native_engine_samples_as_plain_transformers_does(group_of, image_path, tmp_path, architecture):
+    path = image_path(architecture)
+    # A prefill pass of 9 tokens ends inside each image.
+    group = load(group_of(1), path, "rollout.max_num_batched_tokens=9", "rollout.speculative_drafts=true")
+    group.call(ReusableWorker.run, watch_images)
+    group.call(Generator.start_generating, 0)
+    names = ["first", "first", "first", "same text", "text", "three images", "three images"]
+    completions = assert_samples_are_plain(group, path, open_plain(path), names)
+    first = prompt_of(path, "first")
+    assert [each.cached_tokens for each in completions[1:3]] == [len(first.ids) - 1] * 2
+    assert completions[3].cached_tokens <= first.images[0].start
+    assert image_counts(group) == {"processed": 4, "engine": 4}
+
+    group.call(Generator.sleep)
+    group.call(Trainer.backward, batch_of(path, ROWS), OBJECTIVE)
+    group.call(Trainer.step, 0.02)
+    group.call(Trainer.export, tmp_path)
+    group.call(Generator.start_generating, 1)
+    assert_samples_are_plain(group, path, open_plain(tmp_path), ["same text", "first"])
+    assert image_counts(group) == {"processed": 4, "engine": 6, "actor": 4}
+
+
+def test_a_frozen_tower_encodes_an_image_once_for_all_of_a_workers_models(group_of, image_path):
+    path = image_path("qwen3_vl")
+    group = load(group_of(1), path, "actor.freeze_vision_tower=true", "actor.use_kl_loss=true")
+    group.call(ReusableWorker.run, watch_images)
+    group.call(Generator.start_generating, 0)
+    assert_samples_are_plain(group, path, open_plain(path), list(PROMPTS))
+    group.call(Generator.sleep)
+    reference = group.call(Models.score, batch_of(path, ROWS), "reference")
+    torch.testing.assert_close(reference, plain_step(path, ROWS)[0], **CLOSE)
+    assert_step_is_plain(group, path, ROWS, trains_tower=False)
+    assert image_counts(group) == {"processed": 4, "engine": 4}
+
+
+def test_a_sequence_with_images_goes_on_after_it_has_lost_its_cache(group_of, image_path):
+    def shrink_cache(worker):
+        core = worker.generator.engine.core
+        core.allocate_cache(core._sizer.fewest_pages)
+
+    path = image_path("qwen2_5_vl")
+    group = load(group_of(1), path)
+    group.call(Generator.start_generating, 0)
+    group.call(ReusableWorker.run, shrink_cache)
+    assert_samples_are_plain(group, path, open_plain(path), [*PROMPTS] * 3)
+    assert group.call(ReusableWorker.run, lambda worker: worker.generator.engine.core.scheduler.preemptions)[0]

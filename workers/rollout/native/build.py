@@ -5,15 +5,18 @@ from concurrent.futures import Executor
 import torch
 from transformers import PreTrainedModel
 
+from rlcore.errors import UserError
 from rlcore.settings.schema.roles import ModelSettings
 from rlcore.settings.schema.rollout import RolloutSettings
 from workers.memory.device import DeviceMemory
 from workers.model.architecture import Architecture, inspect_architecture
 from workers.model.compiling import compile_layers
+from workers.model.images.encoder import ImageEncoder
 from workers.model.loading import compute_type, convert
 from workers.rollout.native.attention.paged_attention import paged_attention
 from workers.rollout.native.core import EngineCore
 from workers.rollout.native.engine import NativeEngine
+from workers.rollout.native.images import EngineImages
 from workers.rollout.native.limits import PAGE_SIZE, Limits
 from workers.rollout.native.recurrent import RecurrentStates
 from workers.rollout.native.runners import PagedRunner, Runner, SequentialRunner
@@ -33,17 +36,20 @@ def build_native_engine(
     float32_output_layer: bool = False,
     keeps_weights: bool = True,
     tokenizer_of: ModelSettings | None = None,
+    image_encoder: ImageEncoder | None = None,
 ) -> tuple[NativeEngine, Architecture]:
     """Builds an engine that owns `model`. It is the only unsharded copy on the device, so it is inspected here.
 
     Without `keeps_weights`, the engine has no weights until `load_weights`, and frees them again at every `sleep`.
     Stop strings are matched with the tokenizer that `tokenizer_of` names, by default the one in the model's folder.
+    `image_encoder` is that of `model`, in a run with images.
     """
     device = memory.device
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
     uses_graphs = device.type == "cuda" and architecture.packs and not settings.enforce_eager
-    runner = _build_runner(model, architecture, settings.max_num_seqs, compiles=uses_graphs)
+    images = image_encoder and EngineImages(image_encoder, settings.max_num_seqs, device)
+    runner = _build_runner(model, architecture, settings.max_num_seqs, images, compiles=uses_graphs)
     limits = Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens)
     drafter = _build_drafter(settings.speculative_drafts, model, runner)
     scheduler = Scheduler(limits, caches_prefixes=architecture.packs, drafter=drafter)
@@ -80,8 +86,15 @@ def _build_drafter(is_wanted: bool | None, model: PreTrainedModel, runner: Runne
     return Drafter(spare_reads=sum(parameter.nbytes for parameter in model.parameters()) // runner.token_bytes)
 
 
-def _build_runner(model: PreTrainedModel, architecture: Architecture, max_sequences: int, compiles: bool) -> Runner:
+def _build_runner(
+    model: PreTrainedModel, architecture: Architecture, max_sequences: int, images: EngineImages | None, compiles: bool
+) -> Runner:
     if not architecture.packs:
+        if images:
+            raise UserError(
+                f"The native engine takes images only for a model that it can page. {' '.join(architecture.notes)}\n"
+                "Set actor_rollout_ref.rollout.name=vllm."
+            )
         # With no prefix cache, the pages only count tokens.
         return SequentialRunner(model, architecture.cache_width * model.dtype.itemsize)
     page_size = PAGE_SIZE[model.device.type]
@@ -89,7 +102,7 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, max_sequen
     if architecture.state_shapes:
         states = RecurrentStates(architecture.state_shapes, max_sequences, model.device)
     if model.device.type == "cpu":
-        return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention, states=states)
+        return PagedRunner(model, architecture.cache_shapes, page_size, paged_attention, states=states, images=images)
 
     from workers.rollout.native.attention import kernels  # only CUDA builds of torch have Triton
 
@@ -106,4 +119,5 @@ def _build_runner(model: PreTrainedModel, architecture: Architecture, max_sequen
         kernels.copy_slots,
         pads_prefills=compiles,
         states=states,
+        images=images,
     )

@@ -128,6 +128,8 @@ class EngineCore:
         """Running sequences go on with the keys that they have, but no other sequence gets any of the old ones."""
         self.scheduler.drop_prefixes()
         self._has_had_training_request = False
+        if self.runner.images:
+            self.runner.images.encoder.note_new_weights()
         self.weights.load(buckets)
         self._weight_version = version
 

@@ -57,6 +57,8 @@ class NativeEngine:
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._sizer.longest_sequence, self._results)
+        if request.images and not self.core.runner.images:
+            raise ValueError(f"Request {request.id} has images, and the engine was started without a vision tower.")
         self._arrivals.append(Sequence(request, self._stop_matchers.for_request(request.sampling)))
         result = self._results[request.id] = asyncio.get_running_loop().create_future()
         self._keep_stepping()

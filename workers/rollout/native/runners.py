@@ -14,6 +14,7 @@ from workers.model.head import run_body
 from workers.rollout.native.attention.paged_attention import PagedAttention, PagedRows
 from workers.rollout.native.cache import CopySlots, LayerCache, copy_slots
 from workers.rollout.native.decoding.state import DecodeInputs
+from workers.rollout.native.images import EngineImages
 from workers.rollout.native.prefill import PrefillPass
 from workers.rollout.native.recurrent import RecurrentStates
 from workers.rollout.native.scheduling.step import Prefill, Step
@@ -24,6 +25,7 @@ class Runner(Protocol):
     allocated_pages: int  # how many pages the cache takes now, or was growing to when memory ran out
     verifies_drafts: bool  # a pass may have several tokens of a sequence, and the next may go back to any of them
     states: RecurrentStates | None  # of a hybrid model, beside the pages
+    images: EngineImages | None  # in a run that has any
 
     def allocate(self, pages: int) -> None:
         """Makes an empty cache. With 0 pages, frees it."""
@@ -53,6 +55,7 @@ class PagedRunner:
         copy_slots: CopySlots = copy_slots,
         pads_prefills: bool = False,
         states: RecurrentStates | None = None,
+        images: EngineImages | None = None,
     ) -> None:
         route_attention(model)
         self._model = model
@@ -62,6 +65,7 @@ class PagedRunner:
         self._copy_slots = copy_slots
         self._pads_prefills = pads_prefills
         self.states = states
+        self.images = images
         self.verifies_drafts = states is None  # A recurrent state cannot go back.
         self._caches = [LayerCache(shape, page_size, model.dtype, model.device) for shape in shapes]
         self.token_bytes = model.dtype.itemsize * sum(shape.width for shape in shapes)
@@ -92,7 +96,10 @@ class PagedRunner:
             return row.attend(call, next(caches))
 
         recur = self.states.for_prefill(prefills, keys_at_once) if self.states else None
-        run_body(self._model, row.token_ids, attend, recur, position_ids=row.positions[None], use_cache=False)
+        arguments = {"position_ids": row.positions[None]}
+        if self.images:
+            arguments |= self.images.prefill_arguments(prefills, len(row.token_ids))
+        run_body(self._model, row.token_ids, attend, recur, use_cache=False, **arguments)
 
     def prepare(self, step: Step) -> None:
         if step.admission.copies:
@@ -100,6 +107,8 @@ class PagedRunner:
             self._copy_slots(self._caches, sources, targets)
         if self.states:
             self.states.prepare(step)
+        if self.images:
+            self.images.prepare(step)
 
     def decode(self, inputs: DecodeInputs) -> Tensor:
         """Each layer stores all the new keys before it attends, so a draft token sees those before it."""
@@ -110,6 +119,8 @@ class PagedRunner:
             return self._attention(call, next(caches), rows)
 
         positions = inputs.lengths[None] - 1
+        if self.images:
+            positions = positions + self.images.position_offsets(inputs.rows)
         recur = self.states.for_decode(inputs.rows) if self.states else None
         return run_body(self._model, inputs.token_ids, attend, recur, position_ids=positions, use_cache=False)[0]
 
@@ -131,6 +142,7 @@ class SequentialRunner:
 
     verifies_drafts = False
     states: RecurrentStates | None = None
+    images: EngineImages | None = None
     _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
     def __init__(self, model: PreTrainedModel, token_bytes: int) -> None:

@@ -55,7 +55,7 @@ class Drafter:
         self._surplus = 0.0  # the tokens that this trial has gained beyond those that pay for it
 
     def add(self, sequence: Sequence) -> None:
-        prompt = sequence.tokens[: sequence.prompt_length].tobytes()
+        prompt = sequence.content_ids[: sequence.prompt_length].tobytes()
         group = self._groups.setdefault(prompt, _Group(prompt))
         group.unfinished += 1
         self._group_of[sequence] = group

@@ -182,12 +182,12 @@ class Scheduler:
         cached_pages = []
         if sequence.request.id in self._cacheable:
             self._cacheable.remove(sequence.request.id)
-            token_ids = sequence.tokens[:-1]
+            content_ids = sequence.content_ids[:-1]
             if self._states:
                 # A state cannot go back, and an unrecorded step has fed in the last token too.
-                token_ids = sequence.tokens[: sequence.length - 1 + unread]
-                self._states.remember(token_ids, sequence.state)
-            cached_pages = pool.remember(token_ids, sequence.pages)
+                content_ids = sequence.content_ids[: sequence.length - 1 + unread]
+                self._states.remember(content_ids, sequence.state)
+            cached_pages = pool.remember(content_ids, sequence.pages)
         if self._states:
             self._states.release([sequence.state])
         if cached_pages != sequence.pages[: len(cached_pages)]:
@@ -263,13 +263,13 @@ class Scheduler:
         """Starts the first waiting sequence. Returns False if that would leave fewer than `reserved` pages free."""
         pool = self._pool
         sequence = self._waiting[0]
-        token_ids = sequence.tokens[:-1]
-        prefix = pool.find(token_ids)
+        content_ids = sequence.content_ids[:-1]
+        prefix = pool.find(content_ids)
         seen_before = prefix.length
         if self._states:
             if not self._states.free:
                 return False
-            prefix = pool.find(token_ids[: self._states.find(token_ids[:seen_before])[0]])
+            prefix = pool.find(content_ids[: self._states.find(content_ids[:seen_before])[0]])
         new_pages = pool.pages_for(sequence.length) - len(prefix.full_pages)
         pages_left = pool.free - new_pages - sum(map(pool.is_idle, prefix.full_pages))
         if pages_left < 0 or pages_left + len(held.pages) < reserved:
@@ -292,22 +292,22 @@ class Scheduler:
         if source is not None:
             admission.add_copy(source, sequence.pages[len(prefix.full_pages)], cached - shared)
         if self._states:
-            self._prefill_with_state(admission, held, token_ids, cached, seen_before)
-        elif cached < len(token_ids):
-            admission.add_prefill(token_ids, cached, sequence.pages, self.limits.prefill_tokens)
+            self._prefill_with_state(admission, held, content_ids, cached, seen_before)
+        elif cached < len(content_ids):
+            admission.add_prefill(sequence, cached, len(content_ids), self.limits.prefill_tokens)
         if self._caches_prefixes:
             self._cacheable.add(sequence.request.id)
-            if cached < len(token_ids):
-                pool.remember(token_ids, sequence.pages)
+            if cached < len(content_ids):
+                pool.remember(content_ids, sequence.pages)
         row = self._batch.add(self._waiting.popleft())
         self._rows[sequence.request.id] = row
         self._reservations.start(row, sequence)
         return True
 
     def _prefill_with_state(
-        self, admission: Admission, held: _Held, token_ids: np.ndarray, cached: int, seen_before: int
+        self, admission: Admission, held: _Held, content_ids: np.ndarray, cached: int, seen_before: int
     ) -> None:
-        """Brings the first waiting sequence from the snapshot after `cached` of its `token_ids` [tokens] to their end.
+        """Takes the first waiting sequence from the snapshot after `cached` of its `content_ids` [tokens] to the end.
 
         On the way it leaves snapshots for other requests: after the `seen_before` tokens that an earlier request had
         too, and after those that the next request has too. So a group prefills its prompt once.
@@ -315,23 +315,23 @@ class Scheduler:
         states = self._states
         assert states
         sequence = self._waiting[0]
-        _, start = states.find(token_ids[:cached])
+        _, start = states.find(content_ids[:cached])
         held.states += states.hold(start)
         sequence.state = states.take()
-        needed_next = common_length(token_ids, self._waiting[1].tokens[:-1]) if len(self._waiting) > 1 else 0
+        needed_next = common_length(content_ids, self._waiting[1].content_ids[:-1]) if len(self._waiting) > 1 else 0
         for end in sorted({seen_before, needed_next}):
-            is_worth_it = end - cached >= self._pool.page_size or cached < end == len(token_ids)
+            is_worth_it = end - cached >= self._pool.page_size or cached < end == len(content_ids)
             if is_worth_it and states.free:
                 snapshot = states.take()
                 held.states.append(snapshot)
-                states.remember(token_ids[:end], snapshot)
+                states.remember(content_ids[:end], snapshot)
                 slots = (start, snapshot)
-                admission.add_prefill(token_ids[:end], cached, sequence.pages, self.limits.prefill_tokens, slots)
+                admission.add_prefill(sequence, cached, end, self.limits.prefill_tokens, slots)
                 cached = end
                 start = snapshot
-        if cached < len(token_ids):
+        if cached < len(content_ids):
             slots = (start, sequence.state)
-            admission.add_prefill(token_ids, cached, sequence.pages, self.limits.prefill_tokens, slots)
+            admission.add_prefill(sequence, cached, len(content_ids), self.limits.prefill_tokens, slots)
         elif start != sequence.state:
             admission.state_copies.append((start, sequence.state))
 

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 
+from rlcore.batching.content import content_ids
 from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import Completion, FinishReason, Request
 from workers.rollout.stop_strings import StopMatcher
@@ -24,6 +25,7 @@ class Sequence:
         self.max_length = self.prompt_length + self.sampling.max_tokens
         self.pages: list[int] = []
         self.state = 0  # while it runs, the slot of a hybrid model's recurrent state
+        self.position_offset: int | None = None  # after its images, the rotary position less the index, once known
         self.cached_tokens: int | None = None  # of the prompt, when the sequence first started
         self._tokens = np.empty(self.max_length, np.int64)
         self._tokens[: self.length] = request.prompt_ids
@@ -37,6 +39,11 @@ class Sequence:
     @property
     def tokens(self) -> np.ndarray:
         return self._tokens[: self.length]
+
+    @property
+    def content_ids(self) -> np.ndarray:
+        """What the prefix cache compares: the tokens, with each image's content in place of its own."""
+        return content_ids(self.tokens, self.request.images) if self.request.images else self.tokens
 
     def uniforms(self, count: int) -> list[float]:
         """The random numbers of the next `count` tokens, or of as many as the response may still have."""

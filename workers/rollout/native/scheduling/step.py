@@ -11,6 +11,7 @@ from workers.rollout.native.scheduling.sequence import Sequence
 class Prefill:
     """Consecutive tokens of one sequence, to be written to the cache."""
 
+    sequence: Sequence
     token_ids: np.ndarray  # [tokens]
     slots: np.ndarray  # [start + tokens], the cache slots of the sequence's earlier tokens and then of these
     states: tuple[int, int] | None = None  # for a hybrid model, the slots of the state before the tokens and after them
@@ -35,26 +36,26 @@ class Admission:
 
     def add_prefill(
         self,
-        token_ids: np.ndarray,
+        sequence: Sequence,
         cached: int,
-        pages: list[int],
+        length: int,
         pass_size: int,
         states: tuple[int, int] | None = None,
     ) -> None:
-        """Prefills all but the first `cached` of `token_ids` [tokens], in passes of at most `pass_size` tokens.
+        """Prefills a sequence's tokens from `cached` up to `length`, in passes of at most `pass_size` tokens.
 
         They join the last pass if all of them fit in it. `states` is as in `Prefill`, for all of them together.
         """
-        slots = self._slots(pages)
-        for start in range(cached, len(token_ids), pass_size):
-            end = min(start + pass_size, len(token_ids))
+        slots = self._slots(sequence.pages)
+        for start in range(cached, length, pass_size):
+            end = min(start + pass_size, length)
             if not self.prefill_passes or self._tokens_in_last_pass + end - start > pass_size:
                 self.prefill_passes.append([])
                 self._tokens_in_last_pass = 0
-            self.prefill_passes[-1].append(Prefill(token_ids[start:end], slots[:end], states))
+            self.prefill_passes[-1].append(Prefill(sequence, sequence.tokens[start:end], slots[:end], states))
             states = states and (states[1], states[1])
             self._tokens_in_last_pass += end - start
-        self.prefill_tokens += len(token_ids) - cached
+        self.prefill_tokens += length - cached
 
     def add_copy(self, source_page: int, target_page: int, tokens: int) -> None:
         self.copies[target_page] = self._slots([source_page])[:tokens]
