@@ -18,6 +18,7 @@ from rlcore.data.files import find_files
 from rlcore.data.rows import read_rows
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
+from rlcore.images.store import with_image_sizes
 from rlcore.settings.overrides import is_override
 from rlcore.settings.schema import Settings
 
@@ -48,15 +49,16 @@ def inspect(settings: Settings, options: argparse.Namespace) -> Iterator[str]:
         if len(files) > 3:
             listing += f" and {len(files) - 3:,} more"
         yield f"== {title}: {listing}"
-        for row in islice(read_rows(files, data), options.show):
+        for row in with_image_sizes(islice(read_rows(files, data), options.show)):
             yield from report.prompt(row, chat_tokenizer, data)
         survey = Survey(data, chat_tokenizer, answers, options.check)
-        survey.read(islice(read_rows(files, data), options.max_rows), others, _show_progress)
+        survey.read(with_image_sizes(islice(read_rows(files, data), options.max_rows)), others, _show_progress)
         if not survey.sources:
             raise UserError(f"No row was read from {', '.join(files)}.")
         if survey.sources.total() == options.max_rows:
             yield f"\nStopped at --max_rows {options.max_rows}."
         yield from report.sources(survey, answers)
+        yield from report.images(survey)
         yield from report.lengths(survey, data)
         yield from report.prompts(survey, bool(others))
         yield from report.own_answers(survey, answers)
@@ -69,7 +71,7 @@ def _open_chat_tokenizer(settings: Settings) -> ChatTokenizer | None:
         return None
     from rlcore.pretrained import open_tokenizer  # transformers takes seconds to import
 
-    return ChatTokenizer(open_tokenizer(model), settings.data)
+    return ChatTokenizer(open_tokenizer(model), settings.data, model)
 
 
 def _show_progress(rows: int) -> None:
@@ -82,7 +84,7 @@ def main() -> None:
     add = parser.add_argument
     add("inputs", nargs="*", metavar="FILE|KEY=VALUE", help="data files, folders or globs, and the trainer's settings")
     add("--config-name", default="ppo_trainer", metavar="RECIPE", help="start from a built-in recipe's settings")
-    add("--model", help="a folder or a name on the hub. Only its tokenizer is opened")
+    add("--model", help="a folder or a name on the hub. No weights are opened")
     add("--val_files", action="append", metavar="FILE", help="validation data; give the flag again for more")
     add("--max_prompt_length", metavar="TOKENS", help="as data.max_prompt_length")
     add("--show", type=whole_number, default=1, metavar="N", help="prompts to print (default: %(default)s)")

@@ -20,10 +20,12 @@ from rlcore.data.formats.readers import read_records
 from rlcore.data.messages import Messages
 from rlcore.data.prompt_columns import AGENT_COLUMNS, PromptColumns
 from rlcore.errors import UserError
+from rlcore.images.rows import RowImages
 from rlcore.rewards.built_in.verdict import BadGroundTruth, accepted_answers
 from rlcore.settings.schema.data import DataSettings
 
 EXTRACTORS = {"hashes": final_number, "box": boxed_answer}
+_TEXT_ONLY = "and a converted table is text. The trainer reads a table with images as it is"
 _PROMPT_COLUMNS = PromptColumns(DataSettings())
 
 
@@ -86,7 +88,13 @@ def _messages(place: Place, record: Record, key: str) -> Messages:
     for name in AGENT_COLUMNS:
         if name != key and not is_empty(record.get(name)):
             raise Unusable(f"the column {name!r} is for agents, and a converted table is for single answers")
-    prompt = _PROMPT_COLUMNS.read_prompt(place, record, key)
+    for name in _PROMPT_COLUMNS.image_columns:
+        if not is_empty(record.get(name)):
+            raise Unusable(f"the column {name!r} has an image, {_TEXT_ONLY}")
+    images = RowImages(place)
+    prompt = _PROMPT_COLUMNS.read_prompt(place, record, key, images)
+    if images:
+        raise Unusable(f"{key!r} has an image, {_TEXT_ONLY}")
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if prompt[-1]["role"] != "user":

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlcore.batching.kept_sets import KeptSets
-from rlcore.types import Completion, TrainingRow
+from rlcore.types import Completion, Images, TrainingRow
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Turn:
 
     prompt_ids: list[int]
     completion: Completion
+    images: Images = ()
 
 
 def training_rows(turns: Sequence[Turn]) -> list[TrainingRow]:
@@ -23,13 +24,13 @@ def training_rows(turns: Sequence[Turn]) -> list[TrainingRow]:
     """
     rows: list[TrainingRow] = []
     for turn in turns:
-        extended = [(_length(row), index) for index, row in enumerate(rows) if _extends(turn.prompt_ids, row)]
+        extended = [(_length(row), index) for index, row in enumerate(rows) if _extends(turn, row)]
         if extended:
             _, index = max(extended)
             row = rows.pop(index)
         else:
             row = TrainingRow(turn.prompt_ids, response_ids=[], loss_mask=[], logprobs=[], weight_versions=[])
-        rows.append(_extended(row, turn.prompt_ids[_length(row) :], turn.completion))
+        rows.append(_extended(row, turn))
     return rows
 
 
@@ -42,13 +43,18 @@ def _length(row: TrainingRow) -> int:
     return len(row.prompt_ids) + len(row.response_ids)
 
 
-def _extends(ids: list[int], row: TrainingRow) -> bool:
+def _extends(turn: Turn, row: TrainingRow) -> bool:
+    """Two images of one size have the same tokens, so the images are compared too."""
+    ids = turn.prompt_ids
     start = len(row.prompt_ids)
-    return ids[start : _length(row)] == row.response_ids and ids[:start] == row.prompt_ids
+    has_tokens = ids[start : _length(row)] == row.response_ids and ids[:start] == row.prompt_ids
+    return has_tokens and turn.images[: len(row.images)] == row.images
 
 
-def _extended(row: TrainingRow, given_ids: list[int], completion: Completion) -> TrainingRow:
+def _extended(row: TrainingRow, turn: Turn) -> TrainingRow:
     """Appends tokens that the engine was given, which are masked, and then those that it sampled."""
+    given_ids = turn.prompt_ids[_length(row) :]
+    completion = turn.completion
     given = len(given_ids)
     kept_sets = None
     if completion.kept_sets is not None:
@@ -66,4 +72,5 @@ def _extended(row: TrainingRow, given_ids: list[int], completion: Completion) ->
         weight_versions=row.weight_versions + completion.weight_versions[:1] * given + completion.weight_versions,
         kept_sets=kept_sets,
         penalty_starts=penalty_starts,
+        images=turn.images,
     )

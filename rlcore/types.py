@@ -159,6 +159,7 @@ class Response:
     starts_in_thinking: bool = False  # the prompt ends inside a `<think>` block, which the response continues
     last_turn: "Response | None" = None  # of an episode of several turns: what the policy wrote last, and nothing else
     details: "ResponseDetails | None" = None  # it is sent only to a reward in TRL's form
+    images: Images = ()  # those of the prompt. One is sent only to a reward that asks for its column
 
 
 @dataclass(frozen=True)

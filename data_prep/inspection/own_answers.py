@@ -99,7 +99,8 @@ class OwnAnswers:
 
     def _grade(self, row: Row, text: str) -> Grade:
         seconds = self._reward.timeout_seconds
-        response = Response(text, row.data_source, row.ground_truth, row.extra_info, columns=row.columns)
+        images = tuple(image.unplaced for image in row.images)
+        response = Response(text, row.data_source, row.ground_truth, row.extra_info, columns=row.columns, images=images)
         with _quiet(), _deadline(seconds):
             (grade,) = self._scorer.grade([response])
         if _Overdue.__name__ in (grade.error or ""):  # every further row could take as long

@@ -1,7 +1,9 @@
 """Formats what `inspect` found as lines of text."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -12,23 +14,29 @@ from rlcore.coded_warning import CodedWarning
 from rlcore.data.errors import brief
 from rlcore.data.rows import Row
 from rlcore.data.tokenize import ChatTokenizer
+from rlcore.images.placeholders import BadPlaceholders
 from rlcore.settings.schema.data import DataSettings
 
 SHOWN_CHARACTERS = 4000
 SHOWN_SOURCES = 20
+_REPEATED_TOKEN = re.compile(r"(<[^<>\s]{1,40}>)\1{2,}")
 
 
 def prompt(row: Row, chat_tokenizer: ChatTokenizer | None, settings: DataSettings) -> Iterator[str]:
     if chat_tokenizer:
-        (ids,) = chat_tokenizer.encode([row])
+        ((ids, placed),) = chat_tokenizer.encode_with_images([row])
         state = f"as the model gets it, {counted(len(ids), 'token')}"
         limit = settings.max_prompt_length
         if len(ids) > limit:
             state = f"{counted(len(ids), 'token')}, over the limit"
             if settings.truncation != "error" and not settings.filter_overlong_prompts:
-                ids = chat_tokenizer.truncate(ids, limit, settings.truncation)
-                state = f"{state}, as cut to {limit:,}"
+                with suppress(BadPlaceholders):  # its images alone are over the limit
+                    kept, placed = chat_tokenizer.kept_positions(len(ids), placed, limit, settings.truncation)
+                    ids = [ids[position] for position in kept]
+                    state = f"{state}, as cut to {limit:,}"
         text = chat_tokenizer.tokenizer.decode(ids, clean_up_tokenization_spaces=False)  # with its BOS
+        if placed:
+            text = _REPEATED_TOKEN.sub(lambda run: f"{run[1]}[{len(run[0]) // len(run[1]):,} times]", text)
     else:
         state = "as stored"
         stored = row.prompt
@@ -40,6 +48,18 @@ def prompt(row: Row, chat_tokenizer: ChatTokenizer | None, settings: DataSetting
     yield f"\n{row.place}, {state}:"
     yield "\n".join(f"  | {line}" for line in text.split("\n"))  # the bar keeps data from passing for the report
     yield f"  ground truth: {brief(row.ground_truth)}"
+
+
+def images(survey: Survey) -> Iterator[str]:
+    if not survey.images_in_row:
+        return
+    total = sum(number * rows for number, rows in survey.images_in_row.items())
+    width, height = survey.largest_image
+    yield f"\n{counted(total, 'image')} in {counted(survey.images_in_row.total(), 'row')}:"
+    yield f"  at most {max(survey.images_in_row):,} in a row, and the largest has {width:,} x {height:,} pixels"
+    counts = survey.image_counts
+    if counts.images:
+        yield f"  {counts.tokens / counts.images:,.0f} tokens each on average, and at most {counts.most_tokens:,}"
 
 
 def sources(survey: Survey, answers: OwnAnswers) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """What one pass over some rows finds. It keeps a few numbers for each row, and not the rows."""
 
+import math
 import random
 import re
 from array import array
@@ -14,6 +15,7 @@ from rlcore.data.errors import brief
 from rlcore.data.rows import Row
 from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import ChatTokenizer
+from rlcore.images.placeholders import ImageCounts
 from rlcore.settings.schema.data import DataSettings
 
 EXAMPLES = 3
@@ -44,6 +46,9 @@ class Survey:
         self._sample_size = sample_size
         self.sources: Counter[str] = Counter()
         self.lengths = array("q")
+        self.images_in_row: Counter[int] = Counter()  # how many rows have each number of images
+        self.largest_image = (0, 0)
+        self.image_counts = ImageCounts()  # known only with a model
         self.overlong = Tally()
         self.templated = Tally()
         self.bad_truths = Tally()
@@ -64,15 +69,22 @@ class Survey:
                 if self._check_template:
                     self._check_template(row)
                 self.sources[row.data_source] += 1
+                self._note_images(row)
                 self._note_copies(row, held_out)
                 self._note_template(row)
                 self._note_answer(row)
-            encoded = self._chat_tokenizer.encode(batch) if self._chat_tokenizer else []
-            for row, ids in zip(batch, encoded, strict=False):
+            encoded = self._chat_tokenizer.encode_with_images(batch) if self._chat_tokenizer else []
+            for row, (ids, images) in zip(batch, encoded, strict=False):
+                self.image_counts.add(images)
                 self.lengths.append(len(ids))
                 if len(ids) > self._settings.max_prompt_length:
                     self.overlong.add(row, f"{len(ids):,} tokens")
             progress(self.sources.total())
+
+    def _note_images(self, row: Row) -> None:
+        if row.images:
+            self.images_in_row[len(row.images)] += 1
+            self.largest_image = max(self.largest_image, *(image.size for image in row.images), key=math.prod)
 
     def _note_copies(self, row: Row, held_out: Container[bytes]) -> None:
         key = fingerprint("\n".join(row.texts))

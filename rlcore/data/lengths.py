@@ -22,7 +22,7 @@ class LengthBound:
         """Returns the bound, which is over the limit if only tokenising can tell. Raises if the template fails."""
         if isinstance(row.prompt, str):
             roles: tuple[str, ...] = ()
-        elif sum(map(len, row.prompt)) > 2 * len(row.prompt):  # tool calls and the like
+        elif sum(map(len, row.prompt)) > 2 * len(row.prompt) or row.images:  # tool calls and the like
             return self._limit + 1
         else:
             roles = tuple([message["role"] for message in row.prompt])

@@ -5,12 +5,13 @@ from typing import Any
 
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats.columns import is_empty
+from rlcore.images.rows import IMAGE_PARTS, RowImages
 
 MAX_PROMPT_CHARACTERS = 10_000_000
-MEDIA_NAMES = (
-    *("image", "images", "image_url", "image_urls", "image_path", "image_paths"),
-    *("video", "videos", "video_url", "video_path", "audio", "audios", "audio_url", "audio_path", "multi_modal_data"),
-)
+IMAGE_NAMES = ("image", "images", "image_url", "image_urls", "image_path", "image_paths", "multi_modal_data")
+VIDEO_AND_AUDIO_NAMES = ("video", "videos", "video_url", "video_path", "audio", "audios", "audio_url", "audio_path")
+_MEDIA_NAMES = (*IMAGE_NAMES, *VIDEO_AND_AUDIO_NAMES)
+NO_VIDEO_OR_AUDIO = "videos and audio are not supported"
 # Text that is a list of messages, in JSON or Python's notation.
 SAVED_MESSAGES = re.compile(
     r"""\s*\[\s*\{\s*["'](?:role|content)["']\s*:"""
@@ -25,11 +26,11 @@ _WRONG_TYPE = "must be a string, or a list of messages that each have a role and
 Messages = list[dict[str, Any]]
 
 
-def normalise_prompt(place: Place, stored: Any) -> str | Messages:
-    """Refuses a prompt that is empty, too long or not text."""
+def normalise_prompt(place: Place, stored: Any, images: RowImages) -> str | Messages:
+    """Refuses a prompt that is empty or too long. `images` takes its image parts, and gives the text for each."""
     prompt = "" if stored is None else stored
     if isinstance(prompt, list):
-        prompt = [_normalise_message(place, message) for message in prompt]
+        prompt = [_normalise_message(place, message, images) for message in prompt]
         text = "".join([message["content"] for message in prompt])
     elif not isinstance(prompt, str):
         raise _bad_prompt(place, f"{_WRONG_TYPE}.")
@@ -48,7 +49,12 @@ def normalise_prompt(place: Place, stored: Any) -> str | Messages:
     return prompt
 
 
-def _normalise_message(place: Place, stored: Any) -> dict[str, Any]:
+def as_messages(prompt: str | Messages) -> Messages:
+    """A plain string becomes one user message."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _normalise_message(place: Place, stored: Any, images: RowImages) -> dict[str, Any]:
     if not isinstance(stored, dict):
         raise _bad_prompt(place, f"{_WRONG_TYPE}.")
     role = stored.get("role")
@@ -61,29 +67,34 @@ def _normalise_message(place: Place, stored: Any) -> dict[str, Any]:
         standard = _FIELDS.get(str(name).lower())
         if standard and standard not in message:
             message[standard] = message.pop(name)
-    for name in MEDIA_NAMES:
+    for name in _MEDIA_NAMES:
         if not is_empty(message.get(name)):
-            raise _bad_prompt(place, f"has a message with the field {name!r}, and a prompt can be text alone.")
+            reason = "images belong in content parts or a column" if name in IMAGE_NAMES else NO_VIDEO_OR_AUDIO
+            raise _bad_prompt(place, f"has a message with the field {name!r}, and {reason}.")
     if message.get("tool_calls"):
         message.setdefault("content", "")
     role = message.get("role")
     content = message.get("content")
     if isinstance(content, list):
-        content = "".join(_text_of_part(place, part) for part in content)
+        content = "".join(_text_of_part(place, part, images) for part in content)
     if not isinstance(role, str) or not isinstance(content, str):
         raise _bad_prompt(place, f"{_WRONG_TYPE}, and has {brief(stored)}.")
     return message | {"role": _ROLES.get(role.lower().strip(" .:"), role), "content": content}
 
 
-def _text_of_part(place: Place, part: Any) -> str:
+def _text_of_part(place: Place, part: Any, images: RowImages) -> str:
     """Takes one part of a content list in OpenAI's form, such as `{"type": "text", "text": "Hello"}`."""
     if isinstance(part, str):
         return part
+    if isinstance(part, dict) and part.get("type") in IMAGE_PARTS:
+        return images.take_part(part)
     if isinstance(part, dict) and isinstance(part.get("text"), str):
-        has_media = not all(is_empty(part.get(name)) for name in MEDIA_NAMES)
+        has_media = not all(is_empty(part.get(name)) for name in _MEDIA_NAMES)
         if part.get("type") in (None, "text", "input_text", "output_text") and not has_media:
             return str(part["text"])
-    raise _bad_prompt(place, f"has the content part {brief(part)}, and a prompt can be text alone. Remove the row.")
+    raise _bad_prompt(
+        place, f"has the content part {brief(part)}. A part is a text or an image, and {NO_VIDEO_OR_AUDIO}."
+    )
 
 
 def _bad_prompt(place: Place, problem: str) -> DataError:

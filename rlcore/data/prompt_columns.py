@@ -4,13 +4,21 @@ from typing import Any
 
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats.columns import is_empty
-from rlcore.data.messages import MEDIA_NAMES, Messages, normalise_prompt
+from rlcore.data.messages import (
+    IMAGE_NAMES,
+    NO_VIDEO_OR_AUDIO,
+    VIDEO_AND_AUDIO_NAMES,
+    Messages,
+    as_messages,
+    normalise_prompt,
+)
+from rlcore.images.rows import RowImages
 from rlcore.settings.schema.data import DataSettings
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 # These choose or configure a row's agent, and a run checks them against the agents and tools that it has.
 AGENT_COLUMNS = ("agent_name", "tools", "tools_kwargs", "interaction_kwargs", "tool_selection")
-_NO_MEDIA = "a prompt can be text alone, with no images, videos or audio"
+_OTHER_IMAGES = "images are read only from `image`, `images` and the column that data.image_key names"
 _SENTENCE_ENDS = (".", "!", "?", ":", "\u3002", "\uff01")
 _RENAME = "If the model does not need it, remove or rename it."
 
@@ -19,18 +27,29 @@ class PromptColumns:
     """Reads a row's prompt together with the columns that bear on it."""
 
     def __init__(self, settings: DataSettings) -> None:
-        media = (*MEDIA_NAMES, settings.image_key, settings.video_key, settings.audio_key)
-        self._reasons = dict.fromkeys(filter(None, media), _NO_MEDIA)
+        self.image_columns = frozenset(filter(None, ["image", "images", settings.image_key]))
+        others = (*VIDEO_AND_AUDIO_NAMES, settings.video_key, settings.audio_key)
+        self._reasons = dict.fromkeys([*IMAGE_NAMES, *self.image_columns], _OTHER_IMAGES)
+        self._reasons |= dict.fromkeys(filter(None, others), NO_VIDEO_OR_AUDIO)
         self._reasons["chat_template_kwargs"] = "only data.apply_chat_template_kwargs reaches the chat template"
         self.names = (*self._reasons, *SYSTEM_COLUMNS, *AGENT_COLUMNS)
         self._name_set = frozenset([*self._reasons, *SYSTEM_COLUMNS])
 
-    def read_prompt(self, place: Place, record: dict[str, Any], prompt_column: str) -> str | Messages:
-        """Returns the normalised prompt, after the row's system message if a column has one."""
-        prompt = normalise_prompt(place, record[prompt_column])
+    def read_prompt(
+        self, place: Place, record: dict[str, Any], prompt_column: str, images: RowImages
+    ) -> str | Messages:
+        """Returns the normalised prompt, after the row's system message if a column has one.
+
+        `images` takes the row's images, and has yet to place them.
+        """
+        prompt = normalise_prompt(place, record[prompt_column], images)
         for name, value in record.items():
-            if is_stored_media(value):
-                raise DataError(f"{place} has a media file in the column {brief(name)}, but {_NO_MEDIA}.\n{_RENAME}")
+            if is_stored_media(value) and name not in self.image_columns:
+                reason = self._reasons.get(name, f"{_OTHER_IMAGES}, and {NO_VIDEO_OR_AUDIO}")
+                raise DataError(
+                    f"{place} has a media file in the column {brief(name)}, but {reason}.\n"
+                    "If the model does not need it, remove the column."
+                )
         if self._name_set.isdisjoint(record):
             return prompt
         for name, value in record.items():
@@ -38,6 +57,8 @@ class PromptColumns:
                 continue
             if name in SYSTEM_COLUMNS:
                 prompt = _with_system_message(place, prompt, name, value)
+            elif name in self.image_columns:
+                images.take_column(name, value)
             else:
                 raise DataError(
                     f"{place} has {brief(value)} in the column {brief(name)}, but {self._reasons[name]}.\n{_RENAME}"
@@ -52,7 +73,7 @@ def is_stored_media(value: Any) -> bool:
 
 
 def _with_system_message(place: Place, prompt: str | Messages, column: str, text: Any) -> str | Messages:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = as_messages(prompt)
     if isinstance(text, str) and any(text.strip() in message["content"] for message in messages):
         return prompt  # the prompt was built from this column already
     # A column named `system` may also be a label, such as "Linux" or "nervous system".
@@ -65,7 +86,7 @@ def _with_system_message(place: Place, prompt: str | Messages, column: str, text
         raise DataError(
             f"{place} has one system message in its prompt and another in the column {column!r}. Remove one of them."
         )
-    return normalise_prompt(place, [{"role": "system", "content": text}, *messages])
+    return normalise_prompt(place, [{"role": "system", "content": text}, *messages], RowImages(place))
 
 
 def _is_sentence(text: str) -> bool:

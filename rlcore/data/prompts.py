@@ -15,8 +15,11 @@ from rlcore.data.rows import Row, read_rows
 from rlcore.data.store import RowStore
 from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import ChatTokenizer
+from rlcore.images.marks import SLOT
+from rlcore.images.placeholders import BadPlaceholders, ImageCounts, Placeholders
+from rlcore.images.store import ImageStore, with_image_sizes
 from rlcore.settings.schema.data import DataSettings
-from rlcore.types import SINGLE_TURN, Task
+from rlcore.types import SINGLE_TURN, Images, Task
 
 ROWS_AT_ONCE = 256
 ALWAYS_TOKENISED = 8192
@@ -48,6 +51,10 @@ class PromptSet:
         self.plain_strings = 0
         self.own_system_prompts = 0
         self.rows_without_ground_truth = 0
+        self.first_empty_slot: Place | None = None  # of a prompt with `<image>` and no image
+        self.image_counts = ImageCounts()
+        self.image_bytes = 0  # of all the rows in the files
+        self._image_store = ImageStore()
         check_template = TemplateCheck(chat_tokenizer)
         bound = LengthBound(chat_tokenizer, settings.max_prompt_length)
         bounds = array("q")
@@ -60,10 +67,11 @@ class PromptSet:
             self._count(row)
             bounds.append(bound(row))
             digests.add(row)
-            return row
+            return row._replace(images=self._image_store.put(row.images)) if row.images else row
 
         # Plain tuples pickle several times as fast as named ones.
-        self._rows = RowStore(row.place + row[1:] for row in map(check_and_record, read_rows(files, settings)))
+        rows = map(check_and_record, with_image_sizes(read_rows(files, settings)))
+        self._rows = RowStore(row.place + row[1:] for row in rows)
         self.rows_in_files = len(self._rows)
 
         chosen = choose_rows(len(self._rows), max_samples, seed)
@@ -81,15 +89,23 @@ class PromptSet:
     def __getitem__(self, index: int) -> Task:
         row = self.row(index)
         limit = self._settings.max_prompt_length
-        (ids,) = self._tokenise([row])
+        files = (image._replace(file=self._image_store.read(image, row.place)) for image in row.images)
+        ((ids, images),) = self._tokenise([row._replace(images=tuple(files))])
         if len(ids) > limit:
-            # With truncation=error, only a row that `LengthBound` underestimated gets here. It must not end the run.
-            side = self._settings.truncation
-            ids = self._chat_tokenizer.truncate(ids, limit, "left" if side == "error" else side)
-        return row.as_task(ids, int(self.kept[index]))
+            ids, images = self._truncate(row, ids, images)
+        return row.as_task(ids, int(self.kept[index]), images)
+
+    def refuse_stray_placeholders(self, placeholders: Placeholders) -> None:
+        """Checks the rows without images, once the run is known to have some. The others have been tokenised."""
+        for index in range(len(self)):
+            row = self.row(index)
+            try:
+                placeholders.check_text("" if row.images else str([row.prompt, row.tools]))
+            except BadPlaceholders as error:
+                raise DataError(f"{row.place}: {error}") from None
 
     def row(self, index: int) -> Row:
-        """The row from which `self[index]` is made, not tokenised."""
+        """The row from which `self[index]` is made, not tokenised and without its images' files."""
         return self._row(self.kept[index])
 
     def _row(self, index: int) -> Row:
@@ -100,6 +116,10 @@ class PromptSet:
         self.data_sources[row.data_source] += 1
         self.agents[row.agent] += 1
         self.column_names.update(row.columns)
+        if row.images:
+            self.image_bytes += sum(len(image.file) for image in row.images)
+        if not self.first_empty_slot and SLOT in row.question:
+            self.first_empty_slot = row.place
         if row.ground_truth is None:
             self.rows_without_ground_truth += 1
         if isinstance(row.prompt, str):
@@ -126,7 +146,7 @@ class PromptSet:
         settings = self._settings
         for start in range(0, len(indices), ROWS_AT_ONCE):
             rows = {index: self._row(index) for index in indices[start : start + ROWS_AT_ONCE].tolist()}
-            for (index, row), ids in zip(rows.items(), self._tokenise([*rows.values()]), strict=True):
+            for (index, row), (ids, images) in zip(rows.items(), self._tokenise([*rows.values()]), strict=True):
                 # A conversation is rendered again at each turn, so its tokens cannot be cut.
                 may_cut = row.agent == SINGLE_TURN
                 is_allowed = settings.filter_overlong_prompts or (may_cut and settings.truncation != "error")
@@ -137,15 +157,36 @@ class PromptSet:
                             "Raise the limit, drop such rows with data.filter_overlong_prompts=true, "
                             "or cut them with data.truncation=left, right or middle."
                         )
-                    with_tools = " with its tools" if row.tools else ""
+                    detail = " with its tools" if row.tools else ""
+                    if images:
+                        detail += f", {sum(image.end - image.start for image in images)} of them for images"
+                        remedy += " data.mm_processor_kwargs can make images smaller."
                     raise DataError(
-                        f"{row.place}: the prompt has {len(ids)} tokens{with_tools}, and data.max_prompt_length is "
+                        f"{row.place}: the prompt has {len(ids)} tokens{detail}, and data.max_prompt_length is "
                         f"{settings.max_prompt_length}.\n{remedy}"
                     )
+                if len(ids) <= settings.max_prompt_length:
+                    self.image_counts.add(images)
+                elif images and not settings.filter_overlong_prompts:
+                    self.image_counts.add(self._truncate(row, ids, images)[1])
                 yield index, len(ids)
 
-    def _tokenise(self, rows: Sequence[Row]) -> list[list[int]]:
-        encoded = self._chat_tokenizer.encode(rows)
-        if not all(encoded):
-            raise DataError(f"{rows[encoded.index([])].place}: the prompt has no tokens. Remove the row or fill it in.")
+    def _truncate(self, row: Row, ids: list[int], images: Images) -> tuple[list[int], Images]:
+        limit = self._settings.max_prompt_length
+        # With truncation=error, only a row that `LengthBound` underestimated gets here. It must not end the run.
+        side = "left" if self._settings.truncation == "error" else self._settings.truncation
+        try:
+            kept, images = self._chat_tokenizer.kept_positions(len(ids), images, limit, side)
+        except BadPlaceholders as error:
+            raise DataError(
+                f"{row.place}: {error}\nRaise data.max_prompt_length from {limit}, make images smaller with "
+                "data.mm_processor_kwargs, or drop such rows with data.filter_overlong_prompts=true."
+            ) from None
+        return [ids[position] for position in kept], images
+
+    def _tokenise(self, rows: Sequence[Row]) -> list[tuple[list[int], Images]]:
+        encoded = self._chat_tokenizer.encode_with_images(rows)
+        for row, (ids, _) in zip(rows, encoded, strict=True):
+            if not ids:
+                raise DataError(f"{row.place}: the prompt has no tokens. Remove the row or fill it in.")
         return encoded

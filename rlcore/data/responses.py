@@ -47,6 +47,7 @@ class ResponseReader:
             extra_info=task.extra_info,
             cut_off=episode.finish_reason != "stop",
             columns=task.columns,
+            images=task.images,
             starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids[:prompt_length]),
             details=ResponseDetails(
                 token_ids=earlier_turns + response_ids,
@@ -62,6 +63,7 @@ class ResponseReader:
             text=self._text(response_ids[start:end], episode),
             extra_info={},
             columns={},
+            images=(),
             details=None,
             starts_in_thinking=self._ends_in_thinking(last_row.prompt_ids + response_ids[:start]),
         )

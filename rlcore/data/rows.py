@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats.columns import Columns, missing_column
 from rlcore.data.formats.readers import default_source, read_records
-from rlcore.data.messages import Messages
+from rlcore.data.messages import Messages, as_messages
 from rlcore.data.prompt_columns import PromptColumns
+from rlcore.images.rows import RowImages
+from rlcore.images.sources import RowImage
 from rlcore.settings.schema.data import DataSettings
-from rlcore.types import SINGLE_TURN, Task
+from rlcore.types import SINGLE_TURN, Images, Task
 
 _EXAMPLE = "such as {'ground_truth': '42'}"
 
@@ -24,6 +26,7 @@ class Row(NamedTuple):
     columns: dict[str, Any]  # all that the file has for the row, with the normalised prompt under "prompt"
     agent: str = SINGLE_TURN  # the name of its rollout function
     tools: list[dict[str, Any]] | None = None  # the schemas that the chat template shows with the prompt
+    images: tuple[RowImage, ...] = ()  # in the order of their marks in the prompt. `columns` has only the marks
 
     @property
     def texts(self) -> list[str]:
@@ -36,17 +39,18 @@ class Row(NamedTuple):
             return self.prompt
         return str(next((m for m in reversed(self.prompt) if m["role"] == "user"), self.prompt[-1])["content"])
 
-    def as_task(self, prompt_ids: list[int], index: int) -> Task:
+    def as_task(self, prompt_ids: list[int], index: int, images: Images = ()) -> Task:
         return Task(
             prompt_ids=prompt_ids,
             data_source=self.data_source,
             ground_truth=self.ground_truth,
             extra_info=self.extra_info,
             question=self.question,
-            messages=[{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt,
+            messages=as_messages(self.prompt),
             index=index,
             columns=self.columns,
             agent=self.agent,
+            images=images,
         )
 
 
@@ -69,7 +73,12 @@ def read_rows(files: Iterable[str], settings: DataSettings) -> Iterator[Row]:
                 raise missing_column(place, record, prompt_key, remedy)
             if source_key not in record and source_key != "data_source":
                 raise missing_column(place, record, source_key, "Set data.reward_fn_key to the column of the task.")
-            prompt = prompt_columns.read_prompt(place, record, prompt_key)
+            found = RowImages(place)
+            prompt = prompt_columns.read_prompt(place, record, prompt_key, found)
+            images: tuple[RowImage, ...] = ()
+            if found:  # only a chat template knows what goes around an image, so a plain string becomes a message
+                prompt, images = found.placed(as_messages(prompt))
+                record = record | found.cells | {prompt_key: prompt}
             source = record.get(source_key)
             source_name = "" if source is None else str(source).strip()
             yield Row(
@@ -79,6 +88,7 @@ def read_rows(files: Iterable[str], settings: DataSettings) -> Iterator[Row]:
                 ground_truth=_ground_truth(place, record),
                 extra_info=record.get("extra_info") or {},
                 columns=record | {"prompt": prompt},
+                images=images,
             )
         if place is None and Path(file).suffix.lower() != ".parquet":  # Spark leaves empty shards
             raise DataError(f"{file} has no rows. Export it again, or leave it out.")

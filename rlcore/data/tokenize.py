@@ -3,18 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlcore.data.errors import DataError
+from rlcore.data.errors import DataError, Place
 from rlcore.data.messages import Messages
 from rlcore.data.rows import Row
-from rlcore.errors import first_line
+from rlcore.errors import UserError, first_line
+from rlcore.images.marks import with_image_parts
+from rlcore.images.placeholders import BadPlaceholders, Placeholders, truncated
+from rlcore.images.sources import RowImage
 from rlcore.settings.schema.data import DataSettings
+from rlcore.settings.schema.roles import ModelSettings
+from rlcore.types import Images
 
 
 class ChatTokenizer:
     """A model's tokenizer, together with the run's chat template options and system prompt."""
 
-    def __init__(self, tokenizer: Any, settings: DataSettings) -> None:
+    def __init__(self, tokenizer: Any, settings: DataSettings, model: ModelSettings | None = None) -> None:
+        """`model` is needed only for images."""
         self.tokenizer = tokenizer
+        self.placeholders: Placeholders | None = None  # from the first row with an image on
+        self._model = model
+        self._settings = settings
         self.system_message = {"role": "system", "content": settings.system_prompt} if settings.system_prompt else None
         self._template_options = settings.apply_chat_template_kwargs
         self._has_template = bool(tokenizer.chat_template or self._template_options.get("chat_template"))
@@ -35,9 +44,35 @@ class ChatTokenizer:
         options = self._template_options
         return str(self.tokenizer.get_chat_template(options.get("chat_template"), tools or options.get("tools")))
 
+    def expect_images(self, place: Place) -> Placeholders:
+        """Makes this a run with images, since the row at `place` has one. Refuses a model that takes none."""
+        if self.placeholders is None:
+            from rlcore.images.processor import ImageProcessor  # transformers takes seconds to import
+            from rlcore.pretrained import locate
+
+            if not (self._model and self._model.path):
+                raise DataError(f"{place} has an image, whose tokens depend on the model. Name the model's path.")
+            try:
+                processor = ImageProcessor(locate(self._model), self._settings.mm_processor_kwargs)
+            except UserError as error:
+                raise DataError(f"{place} has an image. {error}") from error
+            if self._settings.image_patch_size not in (None, processor.patch_size):
+                raise UserError(
+                    f"data.image_patch_size is {self._settings.image_patch_size}, and the model's patches have "
+                    f"{processor.patch_size} pixels a side. Leave the key out."
+                )
+            self.placeholders = Placeholders(processor, self.tokenizer)
+            try:
+                self.placeholders.check_text(self._settings.system_prompt or "")
+            except BadPlaceholders as error:
+                raise UserError(f"data.system_prompt: {error}") from None
+        return self.placeholders
+
     def messages_for_template(self, row: Row) -> Messages | None:
         """Returns the row's messages after `data.system_prompt`, or None for a plain string that gets no template."""
         messages = row.prompt
+        if row.images:
+            self.expect_images(row.place)
         if isinstance(messages, str):
             if not (self.system_message and self._has_template):
                 return None
@@ -76,6 +111,8 @@ class ChatTokenizer:
             if messages[-1]["role"] != "assistant":
                 options.pop("continue_final_message", None)
             options["add_generation_prompt"] = not options.get("continue_final_message")
+        if self.placeholders:
+            messages = list(map(with_image_parts, messages))
         return str(
             self.tokenizer.apply_chat_template(_in_parts(messages) if self._needs_parts else messages, **options)
         )
@@ -94,8 +131,22 @@ class ChatTokenizer:
         return not is_shown(question) and is_shown(_in_parts(question))
 
     def encode(self, rows: Sequence[Row]) -> list[list[int]]:
-        """Tokenises each row's prompt."""
+        """Tokenises each row's prompt. An image has one placeholder."""
         return [self.with_bos(ids) for ids in self.encode_texts([self.render(row) for row in rows])]
+
+    def encode_with_images(self, rows: Sequence[Row]) -> list[tuple[list[int], Images]]:
+        """Returns each prompt's tokens, with all those of its images, and the images at their places."""
+        return [self.expand(ids, row.images, row.place) for ids, row in zip(self.encode(rows), rows, strict=True)]
+
+    def expand(self, ids: list[int], images: Sequence[RowImage], place: Place) -> tuple[list[int], Images]:
+        """`ids` has one placeholder for each of `images`, whose sizes are known."""
+        if not images:
+            return ids, ()
+        placeholders = self.expect_images(place)
+        try:
+            return placeholders.expand(ids, placeholders.tokens_of(images))
+        except BadPlaceholders as error:
+            raise DataError(f"{place}: {error}") from None
 
     def encode_texts(self, texts: list[str]) -> list[list[int]]:
         """Tokenises each text as it is, with no BOS added."""
@@ -110,6 +161,10 @@ class ChatTokenizer:
         """Shortens `ids` to `limit` by removing tokens from the `left`, `right` or `middle`. A BOS is kept."""
         head = {"left": len(self._bos), "middle": max(limit // 2, len(self._bos)), "right": limit}[side]
         return ids[:head] + ids[len(ids) - (limit - head) :]
+
+    def kept_positions(self, length: int, images: Images, limit: int, side: str) -> tuple[list[int], Images]:
+        """What `truncate` leaves of a sequence, and where its images then are. Raises if they alone are too long."""
+        return truncated(length, images, limit, lambda text, count: self.truncate(text, count, side))
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """Decodes `ids`, skipping any that are beyond the vocabulary, from a padded output layer."""

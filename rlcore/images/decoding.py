@@ -1,7 +1,8 @@
 """Turns an image's file into pixels. The driver and every worker do it here, so they all see the same picture."""
 
 import io
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -20,15 +21,22 @@ class BadImage(UserError):
 def decode_image(file: bytes) -> Image.Image:
     """Returns the upright RGB picture, with anything transparent on white. Of an animation it is the first frame."""
     check_file_size(len(file))
+    with _as_bad_image():
+        return _upright_rgb(Image.open(io.BytesIO(file), formats=FORMATS))
+
+
+def encode_image(image: Image.Image) -> bytes:
+    """A PNG file of a picture that is in memory. `decode_image` gives for it what it would for the picture's file."""
+    file = io.BytesIO()
+    with _as_bad_image():
+        _upright_rgb(image).save(file, "PNG", compress_level=1)
+    return file.getvalue()
+
+
+@contextmanager
+def _as_bad_image() -> Iterator[None]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes that are refused below
-            image = Image.open(io.BytesIO(file), formats=FORMATS)
-            if image.width * image.height > MOST_PIXELS:
-                raise BadImage(f"has {image.width:,} x {image.height:,} pixels, and the limit is {MOST_PIXELS:,}")
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
+        yield
     except BadImage:
         raise
     except Image.DecompressionBombError as error:
@@ -44,7 +52,10 @@ def check_file_size(size: int) -> None:
         raise BadImage(f"has {size:,} bytes, and the limit is {MOST_BYTES // 2**20} MiB")
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MOST_PIXELS:  # the header tells, so such an image is never decoded
+        raise BadImage(f"has {image.width:,} x {image.height:,} pixels, and the limit is {MOST_PIXELS:,}")
+    image = ImageOps.exif_transpose(image)
     if image.mode in ("I", "F"):
         raise BadImage("has 32-bit values, whose range is unknown. Save it with 8 or 16 bits a channel")
     if image.mode.startswith("I;16"):  # `convert` would clip the values at 255
@@ -55,6 +66,6 @@ def _as_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray(grey)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    rgb = image.convert("RGB")
+    rgb = image if image.mode == "RGB" else image.convert("RGB")
     rgb.info.clear()  # so that nothing turns it a second time
     return rgb

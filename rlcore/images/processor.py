@@ -49,8 +49,8 @@ class ImageProcessor:
         self._config = open_config(model, key)
         if self._config.model_type not in IMAGE_MODELS:
             raise UserError(
-                f"The data has images, and {key}={model.path} is a {self._config.model_type} model. "
-                f"Images work with these types: {', '.join(IMAGE_MODELS)}."
+                f"{key}={model.path} is a {self._config.model_type} model, and "
+                f"images work only with these types: {', '.join(IMAGE_MODELS)}."
             )
         try:
             self._processor = getattr(transformers, IMAGE_MODELS[self._config.model_type]).from_pretrained(model.path)

@@ -9,6 +9,7 @@ from inspect import Parameter
 from typing import Any
 
 from rlcore.errors import suggest
+from rlcore.images.marks import mark_of, marks_in_cell
 from rlcore.types import Response
 
 VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -26,6 +27,18 @@ def check_list_of_results(returned: Any, count: int, who: str) -> None:
         raise TypeError(f"{who} needs a list of {count} results, and got {reprlib.repr(returned)}")
 
 
+def column_with_pictures(response: Response, name: str) -> Any:
+    """A column of the response's row. That of its images has Pillow images, as it does in TRL."""
+    cell = response.columns.get(name)
+    if not (response.images and marks_in_cell(cell)):
+        return cell
+    from rlcore.images.decoding import decode_image  # other rewards need neither Pillow nor numpy
+
+    files = {mark_of(image.digest): image.file for image in response.images}
+    pictures = [decode_image(files[mark]) for mark in marks_in_cell(cell)]
+    return pictures if isinstance(cell, list) else pictures[0]
+
+
 @dataclass(frozen=True)
 class _Source:
     """Where an argument comes from: one of `VERL_ARGUMENTS`, or a column of the row."""
@@ -39,7 +52,7 @@ class _Source:
         `further_info` has further entries for `extra_info`.
         """
         if self.is_column:
-            return deepcopy(response.columns.get(self.name))
+            return deepcopy(column_with_pictures(response, self.name))
         if self.name == "extra_info":
             # What verl adds for a single-turn rollout, in which it counts the prompt as a turn.
             added = {"num_turns": 2, "rollout_reward_scores": {}, "turn_scores": [], "tool_rewards": []}
@@ -79,6 +92,10 @@ class Arguments:
     @property
     def used_columns(self) -> set[str]:
         return {source.name for source in (*self._positional, *self._keywords.values()) if source.is_column}
+
+    @property
+    def asked_columns(self) -> set[str]:
+        return self.used_columns
 
     @property
     def takes_lists(self) -> bool:

@@ -29,6 +29,7 @@ class RewardNeeds:
     """What a run's reward functions take, which their signatures tell."""
 
     columns: set[str] = field(default_factory=set)
+    asked_columns: set[str] = field(default_factory=set)  # those among them whose images are sent, if they have any
     groups: bool = False  # a prompt's responses, in one call
     details: bool = False  # `Response.details`
     environments: bool = False
@@ -64,6 +65,7 @@ class Scorer:
         rewards = [*self._custom, *self._registered.values()]
         self.needs = RewardNeeds(
             columns={column for reward in rewards for column in reward.arguments.used_columns},
+            asked_columns={column for reward in rewards for column in reward.arguments.asked_columns},
             groups=any(reward.arguments.takes_lists for reward in self._custom),
             details=any(reward.has_trl_form for reward in rewards),
             environments=any(reward.arguments.takes_environments for reward in rewards),

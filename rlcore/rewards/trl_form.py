@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from rlcore.errors import suggest
-from rlcore.rewards.arguments import SignatureMismatch, check_list_of_results
+from rlcore.rewards.arguments import SignatureMismatch, check_list_of_results, column_with_pictures
 from rlcore.rewards.environment_copy import EnvironmentCopy
 from rlcore.types import NOT_APPLICABLE, Response, ResponseDetails
 
@@ -63,7 +63,9 @@ class TrlArguments:
         self._names = offered if takes_all else offered & parameters.keys()
         self._named = set(parameters)
         self.used_columns = {"prompt", *(self._names - set(_OWN_ARGUMENTS))}
-        constants = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_consts", ())
+        constants = _strings_in_code(function)
+        # Nearly every such reward has **kwargs, and few of them want the images.
+        self.asked_columns = self.used_columns & {*parameters, *constants}
         self.takes_environments = "environments" in parameters or (takes_all and "environments" in constants)
 
         for name, parameter in parameters.items():
@@ -84,6 +86,9 @@ class TrlArguments:
         details = [response.details or ResponseDetails() for response in responses]
         values: dict[str, Any] = {
             name: [response.columns.get(name) for response in responses] for name in self.used_columns
+        }
+        values |= {
+            name: [column_with_pictures(response, name) for response in responses] for name in self.asked_columns
         }
         values["prompts"] = values["prompt"]
         values["completions"] = list(map(_completion, responses, details))
@@ -147,6 +152,22 @@ class _UnknownIds:
         raise TypeError("these saved responses have only their text, so there are no completion_ids")
 
     __len__ = __iter__ = __getitem__ = _refuse
+
+
+def _strings_in_code(function: Any) -> set[str]:
+    function = inspect.unwrap(getattr(function, "func", function))  # a partial has its function there
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    return _strings_among(code.co_consts if code else ())
+
+
+def _strings_among(constants: Sequence[Any]) -> set[str]:
+    """The strings in a function's code, with those of its tuples and its inner functions."""
+    strings = {constant for constant in constants if isinstance(constant, str)}
+    for constant in constants:
+        inner = getattr(constant, "co_consts", constant)
+        if isinstance(inner, tuple):
+            strings |= _strings_among(inner)
+    return strings
 
 
 def _completion(response: Response, details: ResponseDetails) -> str | list[dict[str, Any]]:

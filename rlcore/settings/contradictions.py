@@ -1,8 +1,8 @@
 """Finds settings that are valid on their own, but conflict with each other."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from rlcore.settings.engines import RESERVED_OPTIONS
+from rlcore.settings.engines import NO_IMAGES_ON_SGLANG, RESERVED_OPTIONS
 from rlcore.settings.limits import too_many_samples
 from rlcore.settings.names import unknown_names
 from rlcore.settings.schema import Settings
@@ -11,12 +11,13 @@ from rlcore.settings.schema.distillation import MOST_TEACHERS
 from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT, TEACHERS
 
 
-def contradictions(settings: Settings) -> Iterator[str]:
-    """Yields an error message for each conflict."""
+def contradictions(settings: Settings, stated: Collection[str] = ()) -> Iterator[str]:
+    """Yields an error message for each conflict. `stated` has the settings that the launch names or changes."""
     if not settings.trainer.plugins:  # with plugins, the names are checked once those have loaded
         yield from unknown_names(settings)
     yield from _length_conflicts(settings)
     yield from _engine_conflicts(settings)
+    yield from _image_conflicts(settings, stated)
     yield from _reward_model_conflicts(settings)
     if settings.sft.enable and settings.trainer.val_only:
         yield "Supervised fine-tuning has no trainer.val_only. To grade a model, use python -m trainer.evaluate."
@@ -56,6 +57,13 @@ def _engine_conflicts(settings: Settings) -> Iterator[str]:
             yield f"{ROLLOUT}.{key}={temperature:g} is over 2, the most that vLLM takes."
     if rollout.name == "sglang" and rollout.repetition_penalty > 2:
         yield f"{ROLLOUT}.repetition_penalty={rollout.repetition_penalty:g} is over 2, the most that SGLang takes."
+
+
+def _image_conflicts(settings: Settings, stated: Collection[str]) -> Iterator[str]:
+    # A launch that spells out all of verl's config names the video column too, and says nothing about its data.
+    names_images = settings.data.image_key and "data.image_key" in stated and "data.video_key" not in stated
+    if names_images and settings.actor_rollout_ref.rollout.name == "sglang" and not settings.sft.enable:
+        yield f"data.image_key is set, and {NO_IMAGES_ON_SGLANG} If the data is all text, leave the key out."
 
 
 def _reward_model_conflicts(settings: Settings) -> Iterator[str]:

@@ -26,3 +26,8 @@ RESERVED_OPTIONS = {
         **dict.fromkeys(["tp_size", "pp_size", "dp_size", "nnodes"], _ONE_KIND),
     },
 }
+
+NO_IMAGES_ON_SGLANG = (
+    "images are not supported on SGLang, which tokenises such a prompt again. "
+    "Set actor_rollout_ref.rollout.name to vllm or native."
+)

@@ -90,7 +90,7 @@ def parse_launch(given: Mapping[Any, Any], overridden: Sequence[str] = (), diale
         else:
             value_errors.append(bad.message)
     # A bad value has been replaced by its default, which could contradict the rest where the user's would not.
-    errors = list(dict.fromkeys([*keys.key_errors, *(value_errors or contradictions(settings))]))
+    errors = list(dict.fromkeys([*keys.key_errors, *(value_errors or contradictions(settings, keys.stated.values()))]))
     if len(errors) > _MOST_ERRORS:
         errors[_MOST_ERRORS:] = [f"There are {len(errors) - _MOST_ERRORS:,} more errors."]
     if errors:

@@ -145,11 +145,7 @@ _KEYS_BY_REASON = {
         return_raw_chat return_raw_input_ids return_full_prompt""",
     ),
     "weights are mapped from their files": _keys(_MODELS, "use_shm"),
-    "only text prompts are supported": [
-        *_keys("data", "image_patch_size mm_processor_kwargs.*"),
-        "data.return_multi_modal_inputs",
-        f"{ROLLOUT}.limit_images",
-    ],
+    "workers always make the pixel values themselves, from each image's file": ["data.return_multi_modal_inputs"],
     "a row's agent_name and the tool settings decide whether tools are used": [
         f"{ROLLOUT}.multi_turn.enable",
         "data.need_tools_kwargs",

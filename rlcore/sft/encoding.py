@@ -21,7 +21,9 @@ from rlcore.data.rows import Row
 from rlcore.data.template_check import TemplateCheck
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
+from rlcore.images.marks import marks_in
 from rlcore.sft.formats import Demonstration
+from rlcore.types import Images
 
 _TEMPLATE_REMEDY = "or set model.custom_chat_template"
 _OTHER_MASK_FIELDS = ("loss", "loss_mask", "train", "training")  # what other trainers call `weight`
@@ -30,6 +32,7 @@ _OTHER_MASK_FIELDS = ("loss", "loss_mask", "train", "training")  # what other tr
 class MaskedSequence(NamedTuple):
     ids: list[int]
     mask: list[bool]  # true where a token is trained on
+    images: Images = ()
 
 
 class Encoded(NamedTuple):
@@ -60,6 +63,8 @@ class DemonstrationEncoder:
         if isinstance(prompt, str) and isinstance(completion, str):
             return Encoded([self._encode_text(demonstration, prompt, completion)])
         assert isinstance(prompt, list) and isinstance(completion, list)
+        if demonstration.images:
+            self._chat_tokenizer.expect_images(demonstration.place)
         try:
             return self._encode_conversation(demonstration, [*prompt, *completion], first_trained=len(prompt))
         except BadMessages as error:
@@ -127,6 +132,7 @@ class DemonstrationEncoder:
             return self._format.renderer.render(messages[:end], demonstration.tools, trusted, self._started, options)
 
         sequences: list[MaskedSequence] = []
+        image_counts: list[int] = []  # a sequence has the images of all the messages before its last turn
         has_unshown_text = False
         known: dict[str, list[int]] = {}
         earlier_text = ""  # of the last sequence
@@ -141,6 +147,7 @@ class DemonstrationEncoder:
             has_unshown_text |= not self._shows_all_of(message, prompt[-100:] + answer)
             if sequences and prompt.startswith(earlier_text):
                 earlier = sequences.pop()
+                image_counts.pop()
                 given = self._tokens.encode(prompt[len(earlier_text) :], known, after=earlier_stop)
             else:
                 earlier = MaskedSequence([], [])
@@ -149,9 +156,20 @@ class DemonstrationEncoder:
             self.turn_end_ids.add(written[-1])
             mask = earlier.mask + [False] * len(given) + [True] * len(written)
             sequences.append(MaskedSequence(earlier.ids + given + written, mask))
+            image_counts.append(len(marks_in(messages[:number])))
             earlier_text = prompt + answer + stop
             earlier_stop = stop
+        if demonstration.images:
+            sequences = [self._with_images(demonstration, *each) for each in zip(sequences, image_counts, strict=True)]
         return Encoded(sequences, has_unshown_text)
+
+    def _with_images(self, demonstration: Demonstration, sequence: MaskedSequence, count: int) -> MaskedSequence:
+        """Puts in the tokens of the first `count` images, none of which is trained on."""
+        ids, images = self._chat_tokenizer.expand(sequence.ids, demonstration.images[:count], demonstration.place)
+        mask = list(sequence.mask)
+        for image in images:
+            mask[image.start : image.start + 1] = [False] * (image.end - image.start)
+        return MaskedSequence(ids, mask, images)
 
     def _answer_after(self, prompt: str, with_answer: str, message: dict[str, Any]) -> tuple[str, str]:
         """What the model must write after `prompt` for the template to show `message`, and the token that ends it."""

@@ -6,12 +6,16 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rlcore.data.errors import DataError, Place
 from rlcore.data.order import choose_rows
 from rlcore.data.store import RowStore
 from rlcore.data.tokenize import ChatTokenizer
+from rlcore.images.placeholders import BadPlaceholders, ImageCounts, Placeholders
+from rlcore.images.sources import RowImage
+from rlcore.images.store import ImageStore, with_image_sizes
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.sft import SftSettings
 from rlcore.sft.encoding import DemonstrationEncoder, MaskedSequence
@@ -23,6 +27,12 @@ logger = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 30
 
 Example = list[TrainingRow]  # of one row of the data. A conversation may need several
+
+
+class _Stored(NamedTuple):
+    place: Place
+    sequences: list[MaskedSequence]
+    images: tuple[RowImage, ...]  # neither these nor the sequences have the files
 
 
 @dataclass
@@ -66,11 +76,14 @@ class ExampleSet:
         self.with_unshown_text = Affected()
         self.with_plain_prompt = Affected()  # which gets no chat template
         self.with_own_system_message = Affected()
-        demonstrations = RowStore(DemonstrationReader(data, settings, bool(chat_tokenizer.template)).read(files))
+        self.image_counts = ImageCounts()
+        self._image_store = ImageStore()
+        read = with_image_sizes(DemonstrationReader(data, settings, bool(chat_tokenizer.template)).read(files))
+        demonstrations = RowStore(each._replace(images=self._image_store.put(each.images)) for each in read)
         chosen = choose_rows(len(demonstrations), max_samples, seed)
         digest = hashlib.sha256()
 
-        def usable_examples() -> Iterator[list[MaskedSequence]]:
+        def usable_examples() -> Iterator[_Stored]:
             next_report = time.monotonic() + _PROGRESS_SECONDS
             for done, index in enumerate(chosen.tolist()):
                 demonstration = demonstrations[index]
@@ -79,9 +92,11 @@ class ExampleSet:
                     self.with_unshown_text.add(demonstration.place)
                 if sequences := self._within_limit(sequences, demonstration.place):
                     self._count_kind(demonstration)
-                    digest.update(json.dumps(demonstration[2:], sort_keys=True, default=str).encode())
+                    content = demonstration[2:6]  # the marks in its text stand for its images
+                    digest.update(json.dumps(content, sort_keys=True, default=str).encode())
                     self._count_tokens(sequences)
-                    yield sequences
+                    self.image_counts.add(sequences[-1].images)
+                    yield _Stored(demonstration.place, sequences, demonstration.images)
                 if time.monotonic() > next_report:
                     logger.info(f"Tokenised {done:,} of {len(chosen):,} rows.")
                     next_report = time.monotonic() + _PROGRESS_SECONDS
@@ -93,7 +108,19 @@ class ExampleSet:
         return len(self._examples)
 
     def __getitem__(self, index: int) -> Example:
-        return list(map(_training_row, self._examples[index]))
+        place, sequences, images = self._examples[index]
+        files = {image.digest: self._image_store.read(image, place) for image in images}
+        return [_training_row(sequence, files) for sequence in sequences]
+
+    def refuse_stray_placeholders(self, placeholders: Placeholders) -> None:
+        """Checks the sequences without images, once the run is known to have some."""
+        for index in range(len(self)):
+            place, sequences, _ = self._examples[index]
+            try:
+                for ids in (sequence.ids for sequence in sequences if not sequence.images):
+                    placeholders.check_text(self._chat_tokenizer.decode(ids, skip_special_tokens=False))
+            except BadPlaceholders as error:
+                raise DataError(f"{place}: {error}") from None
 
     def _within_limit(self, sequences: list[MaskedSequence], place: Place) -> list[MaskedSequence]:
         longest = max(len(sequence.ids) for sequence in sequences)
@@ -107,16 +134,24 @@ class ExampleSet:
                 f"{place} has {longest:,} tokens, and data.max_length is {self._limit:,}.\nRaise the limit, drop such "
                 "rows with data.filter_overlong_prompts=true, or cut them with data.truncation=left, right or middle."
             )
-        kept = [sequence for sequence in map(self._truncate, sequences) if any(sequence.mask)]
+        try:
+            kept = [sequence for sequence in map(self._truncate, sequences) if any(sequence.mask)]
+        except BadPlaceholders as error:
+            raise DataError(
+                f"{place}: {error}\nRaise data.max_length from {self._limit:,}, make images smaller with "
+                "data.mm_processor_kwargs, or drop such rows with data.filter_overlong_prompts=true."
+            ) from None
         (self.truncated if kept else self.emptied).add(place)
         return kept
 
     def _truncate(self, sequence: MaskedSequence) -> MaskedSequence:
         if len(sequence.ids) <= self._limit:
             return sequence
-        positions = self._chat_tokenizer.truncate(list(range(len(sequence.ids))), self._limit, self._data.truncation)
+        positions, images = self._chat_tokenizer.kept_positions(
+            len(sequence.ids), sequence.images, self._limit, self._data.truncation
+        )
         mask = [False, *(sequence.mask[position] for position in positions[1:])]  # nothing predicts the first token
-        return MaskedSequence([sequence.ids[position] for position in positions], mask)
+        return MaskedSequence([sequence.ids[position] for position in positions], mask, images)
 
     def _count_kind(self, demonstration: Demonstration) -> None:
         self.formats[demonstration.format] += 1
@@ -127,14 +162,15 @@ class ExampleSet:
             self.with_plain_prompt.add(demonstration.place)
 
     def _count_tokens(self, sequences: list[MaskedSequence]) -> None:
-        for ids, mask in sequences:
+        for ids, mask, _ in sequences:
             self.tokens += len(ids)
             self.trained_tokens += sum(mask)
             self.longest = max(self.longest, len(ids))
             self.largest_id = max(self.largest_id, *ids)
 
 
-def _training_row(sequence: MaskedSequence) -> TrainingRow:
+def _training_row(sequence: MaskedSequence, files: dict[str, bytes]) -> TrainingRow:
+    """`files` has the images' files by digest."""
     start = sequence.mask.index(True)
     length = len(sequence.ids) - start
     return TrainingRow(
@@ -143,4 +179,5 @@ def _training_row(sequence: MaskedSequence) -> TrainingRow:
         loss_mask=sequence.mask[start:],
         logprobs=[0.0] * length,
         weight_versions=[0] * length,
+        images=tuple(replace(image, file=files[image.digest]) for image in sequence.images),
     )

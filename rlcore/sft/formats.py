@@ -9,8 +9,10 @@ from rlcore.chat.messages import BadMessages, normalise_messages, normalise_tool
 from rlcore.data.errors import DataError, Place, brief
 from rlcore.data.formats.columns import Columns, is_empty, missing_column
 from rlcore.data.formats.readers import read_records
-from rlcore.data.messages import Messages, normalise_prompt
+from rlcore.data.messages import Messages, as_messages, normalise_prompt
 from rlcore.data.prompt_columns import PromptColumns, is_stored_media
+from rlcore.images.rows import RowImages
+from rlcore.images.sources import RowImage
 from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.sft import SftSettings
 
@@ -30,6 +32,7 @@ class Demonstration(NamedTuple):
     completion: str | Messages
     tools: list[dict[str, Any]]
     template_options: dict[str, Any]
+    images: tuple[RowImage, ...] = ()  # in the order of their marks in the messages
 
 
 class DemonstrationReader:
@@ -67,35 +70,39 @@ class DemonstrationReader:
             options = {"enable_thinking": thinking} | options
         tools = normalise_tools(_parsed(place, record, self._settings.tools_key))
         record = {name: value for name, value in record.items() if name != _TEMPLATE_OPTIONS}
-        format, prompt, completion = self._prompt_and_completion(place, record)
+        found = RowImages(place)
+        format, prompt, completion = self._prompt_and_completion(place, record, found)
 
-        needs_template = not isinstance(prompt, str) or not isinstance(completion, str)
+        needs_template = not isinstance(prompt, str) or not isinstance(completion, str) or found
         wants_template = format == "question + answer" or (self._has_system_prompt and format != "text")
         if not (needs_template or (wants_template and self._has_template)):
             if tools:
                 raise DataError(f"{place} has tools, but is plain text. Store it as messages, or remove the tools.")
             return Demonstration(place, format, prompt, completion, [], {})
-        prompt = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        prompt = as_messages(prompt)
         completion = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
         messages = normalise_messages([*prompt, *completion])
-        return Demonstration(place, format, messages[: len(prompt)], messages[len(prompt) :], tools, options)
+        messages, images = found.placed(messages) if found else (messages, ())
+        return Demonstration(place, format, messages[: len(prompt)], messages[len(prompt) :], tools, options, images)
 
     def _prompt_and_completion(
-        self, place: Place, record: dict[str, Any]
+        self, place: Place, record: dict[str, Any], images: RowImages
     ) -> tuple[str, str | Messages, str | Messages]:
         """Finds the row's format by the columns that it fills in."""
         settings = self._settings
 
         def read(column: str, fields: Sequence[str] = ()) -> str | Messages:
             value = _field(place, record, column, fields)
-            return self._prompt_columns.read_prompt(place, record | {column: value}, column)
+            return self._prompt_columns.read_prompt(place, record | {column: value}, column, images)
 
         def question_and_answer() -> tuple[str, str | Messages, str | Messages]:
-            answer = _answer(place, _field(place, record, self._answer, settings.response_dict_keys))
+            answer = _answer(place, _field(place, record, self._answer, settings.response_dict_keys), images)
             return "question + answer", read(self._question, settings.prompt_dict_keys), answer
 
         def plain_text() -> tuple[str, str, str]:
             text = read(settings.text_key)
+            if images:
+                raise DataError(f"{place} has an image beside a plain text. Store the row as messages.")
             if not isinstance(text, str):
                 raise DataError(f"{place}: {settings.text_key} must be one string, with no system message beside it.")
             return "text", "", text
@@ -109,10 +116,10 @@ class DemonstrationReader:
         if record.get("prompt") and record.get("completion") is not None and settings.messages_key == "messages":
             if str(record.get("label")).lower() == "false":
                 raise DataError(f"{place} has label=false, which marks a bad completion. Remove such rows.")
-            return "prompt + completion", read("prompt"), _answer(place, record["completion"])
+            return "prompt + completion", read("prompt"), _answer(place, record["completion"], images)
         if conversation:
             if not isinstance(record[conversation], list):
-                normalise_prompt(place, record[conversation])  # it has a better message for a list saved as text
+                normalise_prompt(place, record[conversation], images)  # it has a better message for a saved list
                 raise DataError(
                     f"{place}: {conversation} must be a list of messages, and is {brief(record[conversation])}."
                 )
@@ -127,7 +134,7 @@ class DemonstrationReader:
         if record.get(settings.text_key):
             return plain_text()
         if record.get("prompt") and "completion" in record:
-            _answer(place, None)
+            _answer(place, None, images)
         raise missing_column(
             place,
             record,
@@ -159,12 +166,12 @@ def _field(place: Place, record: dict[str, Any], column: str, fields: Sequence[s
     return value
 
 
-def _answer(place: Place, stored: Any) -> str | Messages:
+def _answer(place: Place, stored: Any, images: RowImages) -> str | Messages:
     is_whole_number = isinstance(stored, int) and not isinstance(stored, bool)
     if isinstance(stored, float):  # pandas turns 7 into 7.0 in a column that has an empty cell
         raise DataError(f"{place}: the answer is the number {stored}, whose spelling is unclear. Store it as text.")
     try:
-        return normalise_prompt(place, str(stored) if is_whole_number else stored)
+        return normalise_prompt(place, str(stored) if is_whole_number else stored, images)
     except DataError as error:
         raise DataError(str(error).replace(": the prompt ", ": the answer ", 1)) from None
 

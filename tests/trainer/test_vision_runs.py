@@ -135,7 +135,7 @@ def test_a_checkpoint_of_the_text_only_class_resumes_exactly_as_the_whole_model(
         )
 
 
-def test_a_row_with_an_image_is_refused_and_one_with_text_is_rendered_in_parts(tmp_path):
+def test_a_row_whose_image_is_missing_is_refused_and_one_with_text_is_rendered_in_parts(tmp_path):
     model = with_template_for_the_processor_alone(tmp_path / "model")
     row = {"prompt": [{"role": "user", "content": "1+1="}]}
 

@@ -108,6 +108,10 @@ class Agents:
             return self.toolbox.gives_reward
         return agent in self._by_name
 
+    def takes_images(self, agent: str) -> bool:
+        """A verl loop tokenises its prompts itself, with no processor."""
+        return not isinstance(self._by_name.get(agent), VerlLoopAgent)
+
     def has_reward_function(self, data_source: str, ground_truth: Any) -> bool:
         if self._has_custom_reward or not self._reward.needs_accuracy:
             return True

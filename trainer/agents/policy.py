@@ -11,9 +11,11 @@ from typing import Any
 
 from rlcore.chat.conversation import Conversation
 from rlcore.chat.format import ChatFormat
-from rlcore.chat.messages import normalise_messages
+from rlcore.chat.messages import BadMessages, normalise_messages
 from rlcore.errors import UserError
-from rlcore.types import Completion
+from rlcore.images.marks import mark_of, marks_in
+from rlcore.images.placeholders import BadPlaceholders
+from rlcore.types import Completion, Images
 from trainer.agents.token_budget import TokenBudget
 from trainer.endpoint.interface import ChatTurn, Message, TokenLimitReached
 from trainer.rollout.client import EpisodeClient
@@ -42,6 +44,7 @@ class Policy:
         self.last_turn_used_all_room = False
         self.fatal_error: Exception | None = None  # it ends the run, whatever the user's code makes of it
         self._chat_format = chat_format
+        self._placeholders = chat_format.chat_tokenizer.placeholders
         self._conversation = Conversation(chat_format, prompt)
         self._budget = budget
         self._vocabulary_size = vocabulary_size
@@ -65,6 +68,7 @@ class Policy:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
         stop_ids: Collection[int] = (),
+        images: Images = (),
     ) -> Completion:
         """Samples one turn after `prompt_ids`.
 
@@ -74,6 +78,8 @@ class Policy:
             raise ValueError(f"max_tokens must be a whole number of 1 or more, and is {max_tokens!r:.60}.")
         if not prompt_ids or min(prompt_ids) < 0 or max(prompt_ids) >= self._vocabulary_size:
             raise ValueError(f"A prompt must have one token or more, with ids below {self._vocabulary_size:,}.")
+        if self._placeholders and not images:
+            self._placeholders.expand(prompt_ids, [])  # it refuses a placeholder
         if not all(0 <= token < self._vocabulary_size for token in stop_ids):
             raise ValueError(f"stop_token_ids must be from 0 to {self._vocabulary_size - 1:,}.")
         try:
@@ -90,7 +96,7 @@ class Policy:
             refusals = self._refusals
             try:
                 with self._budget.reserve(prompt_ids, sampling.max_tokens):
-                    completion = await self._client.generate(prompt_ids, sampling)
+                    completion = await self._client.generate(prompt_ids, sampling, images)
             except Exception as error:
                 self.fatal_error = error
                 raise
@@ -134,7 +140,8 @@ class Policy:
             self.fatal_error = error
             raise
         number = next(self._chat_numbers)
-        completion = await self.generate(prompt_ids, max_tokens, stop)
+        expanded_ids, images = self._with_images(prompt_ids, messages)
+        completion = await self.generate(expanded_ids, max_tokens, stop, images=images)
         reply = self._conversation.add_reply(
             messages, tools, prompt_ids, completion.token_ids, completion.finish_reason, stop
         )
@@ -147,9 +154,25 @@ class Policy:
             message=reply.message,
             malformed_calls=reply.malformed,
             finish_reason=completion.finish_reason,
-            prompt_tokens=len(prompt_ids),
+            prompt_tokens=len(expanded_ids),
             completion_tokens=len(completion.token_ids),
         )
+
+    def _with_images(self, prompt_ids: list[int], messages: list[Message]) -> tuple[list[int], Images]:
+        """The conversation has one placeholder for each mark in `messages`. The model gets all the image's tokens."""
+        if self._placeholders is None:
+            return prompt_ids, ()
+        task = self._client.task
+        own = {mark_of(image.digest): (image, task.prompt_ids[image.start : image.end]) for image in task.images}
+        marks = marks_in(normalise_messages(messages))
+        if unknown := set(marks) - own.keys():
+            raise BadMessages(f"The messages have the mark {min(unknown)}, and the task has no such image.")
+        if len(marks) > len(task.images):  # the engines have room for as many as the data's prompts have
+            raise BadMessages(f"The messages show {len(marks)} images, and may show as many as the task has.")
+        try:
+            return self._placeholders.expand(prompt_ids, [own[mark] for mark in marks])
+        except BadPlaceholders as error:
+            raise BadMessages(f"In these messages, {error}") from None
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -9,13 +9,22 @@ from pathlib import Path
 from typing import Any
 
 from rlcore.checkpoint import MANIFEST, Identity, describe_file
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.pretrained import checkpoint_of
 from rlcore.rewards.registered import REWARDS
 from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
 from rlcore.user_code.code_digest import code_digest
 from rlcore.user_code.provided import is_provided
-from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, PLUGINS, REWARD_FILE, REWARD_FUNCTION, VISION_TOWER
+from trainer.checkpoints.resume import (
+    ADAPTER,
+    AGENT_FILES,
+    IMAGE_PROCESSOR,
+    PLUGINS,
+    REWARD_FILE,
+    REWARD_FUNCTION,
+    VISION_TOWER,
+)
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model, tower_fingerprint
 from workers.roles.hosted import Roles
@@ -48,9 +57,12 @@ def model_fingerprints(roles: Roles) -> dict[str, str]:
     return fingerprints
 
 
-def policy_digests(roles: Roles, tokenizer: Any) -> dict[str, str]:
+def policy_digests(roles: Roles, chat_tokenizer: ChatTokenizer) -> dict[str, str]:
     """Digests of what belongs to the policy beside its weights."""
+    tokenizer = chat_tokenizer.tokenizer
     digests = {"the tokenizer or its chat template": _hash_values([tokenizer.get_vocab(), tokenizer.chat_template])}
+    if chat_tokenizer.placeholders:
+        digests[IMAGE_PROCESSOR] = _hash_values(chat_tokenizer.placeholders.processor.description)
     if adapter := roles.policy.model.lora_adapter_path:
         digests[ADAPTER] = _of_weight_files(Path(adapter))
     if roles.images:
@@ -78,7 +90,7 @@ def model_digest(located: str) -> str:
 
 
 def _other_digests(settings: Settings, inputs: Inputs, reward_columns: Collection[str]) -> dict[str, str]:
-    digests = policy_digests(inputs.roles, inputs.chat_tokenizer.tokenizer) | reward_code_digests(settings)
+    digests = policy_digests(inputs.roles, inputs.chat_tokenizer) | reward_code_digests(settings)
     if files := inputs.agents.source_files:
         digests[AGENT_FILES] = _hash_files(files)
     rollout = settings.actor_rollout_ref.rollout

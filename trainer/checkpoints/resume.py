@@ -8,7 +8,7 @@ from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
 from rlcore.settings.secrets import is_same_setting, redacted_settings, redacted_value
-from rlcore.settings.verl_keys import MODEL, ROLLOUT
+from rlcore.settings.verl_keys import ACTOR, MODEL, ROLLOUT
 from trainer.wording import listing
 
 # These name digests in checkpoints, and appear in messages.
@@ -18,6 +18,7 @@ REWARD_FILE = "the reward file"
 REWARD_FUNCTION = "the reward function"  # one that was given in Python
 PLUGINS = "the plugins"
 AGENT_FILES = "the files of the tools and agents"
+IMAGE_PROCESSOR = "the image processor"  # only a run with images has it
 
 _NEW_RUN_HINT = "To start a new run, change trainer.default_local_dir, or set trainer.resume_mode=disable."
 _IGNORED_KEYS = {
@@ -46,6 +47,7 @@ KEYS_THAT_AFFECT_REWARDS = (
     "data.apply_chat_template_kwargs",
     "data.max_prompt_length",
     "data.max_response_length",
+    "data.mm_processor_kwargs",
     "data.system_prompt",
     "distillation.distillation_loss.topk",
     "sft.max_length",
@@ -87,6 +89,19 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity,
     models: dict[str, WeightsSettings] = {MODEL: settings.actor_rollout_ref.model}
     if settings.uses_critic and "critic" in checkpoint.manifest.identity.models:
         models["critic.model"] = settings.critic.model
+    has_images = IMAGE_PROCESSOR in identity.inputs
+    if has_images != (IMAGE_PROCESSOR in checkpoint.manifest.identity.inputs):
+        had, has = ("no images", "some") if has_images else ("images", "none")
+        raise UserError(
+            f"{checkpoint.path} is of a run with {had}, and this one's data has {has}. Only a run with images holds "
+            f"the vision tower.\n{_NEW_RUN_HINT}"
+        )
+    key = f"{ACTOR}.freeze_vision_tower"
+    if has_images and key in changes and not all(model.uses_lora for model in models.values()):
+        raise UserError(
+            f"{checkpoint.path} has {key}={changes[key][0]}, and its optimizer state is for other parameters than "
+            f"this launch would train.\n{_NEW_RUN_HINT}"
+        )
     for section, model in models.items():
         if model.lora_adapter_path:  # it brings its own rank and alpha
             continue

@@ -13,9 +13,11 @@ import numpy as np
 from rlcore.data.errors import DataError
 from rlcore.data.files import parquet_schema, write_parquet_stream
 from rlcore.data.formats.readers import read_records
+from rlcore.data.prompt_columns import PromptColumns
 from rlcore.data.prompts import PromptSet
 from rlcore.data.rows import wanted_columns
 from rlcore.errors import UserError
+from rlcore.images.rows import moved_to
 from rlcore.settings.schema.data import DataSettings
 from trainer.evaluation.output import ResumableOutput, read_lines
 from trainer.evaluation.requests import RESPONSES, GenerationRequest, GenerationResult
@@ -41,9 +43,9 @@ def run_generation(
         _check_output(target, prompts)
         schema = None
         if is_parquet:  # before the work, since some rows fit only one of the formats
-            schema = parquet_schema(row | {RESPONSES: [""]} for row in _input_rows(prompts, data))
+            schema = parquet_schema(row | {RESPONSES: [""]} for row in _input_rows(prompts, data, target))
         else:
-            _refuse_bytes(_input_rows(prompts, data))
+            _refuse_bytes(_input_rows(prompts, data, target))
         output = ResumableOutput(
             path=target.with_name(f"{target.name}.partial") if is_parquet else target,
             identity=sampler.identity,
@@ -57,7 +59,7 @@ def run_generation(
             console.log.attach(log_path)
             _generate(sampler, output, target, data, lambda: stack.enter_context(cluster))
         if schema and not output.is_converted:
-            rows = zip(_input_rows(prompts, data), read_lines(output.path), strict=True)
+            rows = zip(_input_rows(prompts, data, target), read_lines(output.path), strict=True)
             write_parquet_stream(target, (row | responses for row, responses in rows), schema)
         if is_parquet:
             output.path.unlink()
@@ -72,7 +74,7 @@ def _generate(
     """A row whose prompt is dropped as too long keeps its place, with no responses."""
     prompts = sampler.prompts
     has_columns = output.path == target
-    rows = islice(_input_rows(prompts, data), output.done, None)
+    rows = islice(_input_rows(prompts, data, target), output.done, None)
     endings = Counter[str]()
 
     def write(responses: list[str | None]) -> None:
@@ -98,12 +100,15 @@ def _generate(
         logger.info(f"{count(endings['failed'], 'episode')} failed. Their responses are null.")
 
 
-def _input_rows(prompts: PromptSet, data: DataSettings) -> Iterator[Record]:
-    """The chosen rows, as their files have them."""
+def _input_rows(prompts: PromptSet, data: DataSettings, target: Path) -> Iterator[Record]:
+    """The chosen rows, as their files have them, with paths to images that hold beside `target` too."""
     is_chosen = np.zeros(prompts.rows_in_files, dtype=bool)
     is_chosen[prompts.chosen] = True
-    records = (record for file in prompts.files for _, record in read_records(file, wanted_columns(data)))
-    return (record for record, chosen in zip(records, is_chosen, strict=True) if chosen)
+    image_columns = PromptColumns(data).image_columns
+    records = (entry for file in prompts.files for entry in read_records(file, wanted_columns(data)))
+    for (place, record), chosen in zip(records, is_chosen, strict=True):
+        if chosen:
+            yield moved_to(target.parent, place, record, image_columns) if prompts.image_bytes else record
 
 
 def _refuse_bytes(rows: Iterator[Record]) -> None:

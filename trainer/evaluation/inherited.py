@@ -24,6 +24,7 @@ _REWARD_FILE = "custom_reward_function.path"
 _PROMPTING = (
     *(f"data.{name}" for name in ("system_prompt", "apply_chat_template_kwargs", "max_prompt_length")),
     *("data.max_response_length", f"{_VALIDATION}.max_tokens", "data.prompt_key"),
+    *("data.image_key", "data.mm_processor_kwargs"),
     *(f"{MODEL}.{name}" for name in ("custom_chat_template", "fp32_output_layer")),
     *(f"{ROLLOUT}.{name}" for name in ("dtype", "stop", "max_model_len", "ignore_eos", "multi_turn.", "agent.")),
 )

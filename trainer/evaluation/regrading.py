@@ -14,6 +14,7 @@ from typing import Any
 from rlcore.data.errors import DataError
 from rlcore.data.files import find_files
 from rlcore.errors import UserError
+from rlcore.images.marks import marks_in_cell
 from rlcore.paths import absolute
 from rlcore.rewards.failures import final_grade
 from rlcore.types import Grade, Response
@@ -59,6 +60,7 @@ class Regrader:
         check = reward_check(settings)
         sources = Counter[str]()
         columns: set[str] = set()
+        columns_of_lost_images: set[str] = set()
         digest = hashlib.sha256()
         self.samples = 0
         for group in self._groups():
@@ -72,6 +74,8 @@ class Regrader:
                 check(group.row)
             sources[group.row.data_source] += 1
             columns.update(group.row.columns)
+            if not group.row.images:
+                columns_of_lost_images.update(name for name, cell in group.row.columns.items() if marks_in_cell(cell))
             digest.update(json.dumps(group.lines, default=str).encode())
         self.rows = sources.total()
         if not self.rows:
@@ -82,6 +86,11 @@ class Regrader:
         if self._pool.needs.environments:
             raise UserError(
                 "The reward reads each episode's environment, which is not saved. Evaluate the model again."
+            )
+        if lost := self._pool.needs.asked_columns & columns_of_lost_images:
+            raise UserError(
+                f"The reward reads the images in the column {min(lost)!r}, which are not saved. "
+                "Evaluate the model again."
             )
         self._events = stack.enter_context(background_loop())
         self.identity: dict[str, Any] = {

@@ -28,6 +28,7 @@ _AGENT_FIELDS = [
 _ANSWER_FIELDS = (
     *("input", "output", "gts", "data_source", "group", "index", "num_turns", "messages", "finish_reason"),
     *("prompt_ids", "response_ids", "response_mask", "logprobs", "response_length", "agent", "reward_input", "row"),
+    "images",
 )
 _LONGEST_VOTE = 1000  # characters
 
@@ -206,6 +207,7 @@ def _response_of(row: Row, line: Record) -> Response:
         extra_info=row.extra_info,
         cut_off=line["finish_reason"] != "stop",
         columns=row.columns,
+        images=tuple(image.unplaced for image in row.images),
         starts_in_thinking=given.get("starts_in_thinking", False),
         details=ResponseDetails(
             token_ids=given.get("completion_ids", line.get("response_ids")),
@@ -216,7 +218,7 @@ def _response_of(row: Row, line: Record) -> Response:
         return response
     text, starts_in_thinking = given["last_turn"]
     last_turn = replace(
-        response, text=text, extra_info={}, columns={}, starts_in_thinking=starts_in_thinking, details=None
+        response, text=text, extra_info={}, columns={}, images=(), starts_in_thinking=starts_in_thinking, details=None
     )
     extra_info = {"messages": line["messages"]} | row.extra_info | given["extra_info"]
     return replace(response, extra_info=extra_info, last_turn=last_turn)

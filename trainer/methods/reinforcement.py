@@ -1,6 +1,6 @@
 """Reinforcement learning as a training method: the rollout buffer is its source, and a policy gradient its loss."""
 
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from rlcore.algorithms.selection import RewardShaping
@@ -85,7 +85,7 @@ class ReinforcementLearning:
         if self.roles.teachers:
             teachers = Teachers.of(groups.workers, self.roles.teachers, settings.distillation, timed)
 
-        def measure(episodes: Sequence[Episode]) -> Metrics:
+        def measure(episodes: Iterable[Episode]) -> Metrics:
             if teachers is None:
                 return {}
             engines.sleep()
@@ -134,7 +134,7 @@ class ReinforcementLearning:
         collector: Collector,
         recorder: Recorder,
         timed: Stopwatch,
-        measure: Callable[[Sequence[Episode]], Metrics],
+        measure: Callable[[Iterable[Episode]], Metrics],
     ) -> Validator:
         inputs = self._inputs
         spec = validation_spec(self.settings, inputs.stop_ids, inputs.agents.roll_out)

@@ -11,6 +11,7 @@ from rlcore.batching.batch import Batch
 from rlcore.checkpoint import Identity, Progress
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
+from rlcore.images.placeholders import image_use
 from rlcore.pretrained import open_tokenizer
 from rlcore.settings.parse import Launch
 from rlcore.settings.schema import Settings
@@ -47,7 +48,7 @@ class SupervisedFineTuning:
         training_files, validation_files = find_data(data, trains=True)
         roles, config = locate_models(settings)
         model = roles.policy.model
-        self.chat_tokenizer = ChatTokenizer(open_tokenizer(model), data)
+        self.chat_tokenizer = ChatTokenizer(open_tokenizer(model), data, model)
         stop_ids = own_stop_ids(model, config, self.chat_tokenizer.tokenizer)
         encoder = DemonstrationEncoder(self.chat_tokenizer, stop_ids)
         load = partial(
@@ -67,6 +68,11 @@ class SupervisedFineTuning:
                 f"data.train_batch_size is {data.train_batch_size}, but the training data has {_size(self._training)}."
                 "\nLower the batch size, or add rows."
             )
+        if placeholders := self.chat_tokenizer.placeholders:
+            for examples in (self._training, self._validation):
+                examples.refuse_stray_placeholders(placeholders)
+            use = image_use(data.mm_processor_kwargs, self._training.image_counts, self._validation.image_counts)
+            roles = replace(roles, images=use)
         # A base model's config often lacks the token with which its chat template ends a turn.
         self._new_stop_ids = sorted(encoder.turn_end_ids - stop_ids)
         longest = max(self._training.longest, self._validation.longest)
@@ -92,7 +98,7 @@ class SupervisedFineTuning:
             training_data=self._training.digest,
             validation_data=self._validation.digest,
             models={},
-            inputs=policy_digests(roles, self.chat_tokenizer.tokenizer),
+            inputs=policy_digests(roles, self.chat_tokenizer),
         )
 
     def plan(self, launch: Launch, devices: Devices) -> str:
@@ -102,6 +108,7 @@ class SupervisedFineTuning:
             devices=describe_devices(devices.kind, devices.nodes, devices.per_node),
             chat_template=self.chat_tokenizer.template,
             unused_template_options=self.chat_tokenizer.unused_template_options(),
+            images=(self._training.image_counts, self._validation.image_counts) if self.roles.images else None,
         )
         return describe_supervised_plan(launch, facts)
 

@@ -1,13 +1,16 @@
 """answers.json: a few prompts' answers, early and late in a run."""
 
+import base64
+import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from rlcore.errors import UserError
+from rlcore.images.decoding import decode_image
 from rlcore.paths import replace_text
 from rlcore.types import Episode
 from trainer.wording import count, excerpt
@@ -16,6 +19,8 @@ ANSWERS = "answers.json"
 _MOST_PROMPTS = 6
 _MOST_CHARACTERS = 3000  # of an answer, or of one message
 _MOST_MESSAGES = 200
+_MOST_THUMBNAILS = 4  # of one prompt
+_THUMBNAIL_SIDE = 192  # pixels
 
 
 class ShownMessage(BaseModel):
@@ -35,6 +40,7 @@ class Answer(BaseModel):
 class TrackedPrompt(BaseModel):
     question: str
     expected: str
+    thumbnails: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]+$")]] = []  # JPEG files in base64
     answers: list[Answer] = []  # the first, and the latest
 
 
@@ -62,7 +68,11 @@ class Answers:
             question = excerpt(episode.task.question, _MOST_CHARACTERS)
             if question not in self._tracked and len(self._tracked) < _MOST_PROMPTS:
                 self._tracked[question] = TrackedPrompt(
-                    question=question, expected=excerpt(str(episode.task.ground_truth), 200)
+                    question=question,
+                    expected=excerpt(str(episode.task.ground_truth), 200),
+                    thumbnails=[
+                        _thumbnail(image.file) for image in episode.task.images[:_MOST_THUMBNAILS] if image.file
+                    ],
                 )
             if entry := self._tracked.get(question):
                 answer = Answer(
@@ -78,6 +88,14 @@ class Answers:
 
     def write(self) -> None:
         replace_text(self._folder / ANSWERS, _FILE.dump_json(list(self._tracked.values())).decode())
+
+
+def _thumbnail(file: bytes) -> str:
+    picture = decode_image(file)
+    picture.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+    small = io.BytesIO()
+    picture.save(small, "JPEG", quality=80)
+    return base64.b64encode(small.getvalue()).decode()
 
 
 def _conversation(messages: Sequence[dict[str, Any]]) -> list[ShownMessage]:

@@ -11,6 +11,7 @@ Record = dict[str, Any]
 
 def sample_record(episode: Episode, row: TrainingRow, decode: Callable[[Sequence[int]], str]) -> Record:
     """Describes one row of an episode, without the grade. Every row repeats what belongs to its episode."""
+    images = [{"sha256": image.digest, "start": image.start, "end": image.end} for image in row.images]
     return {
         "input": decode(tuple(row.prompt_ids)),
         "output": episode.text,
@@ -25,6 +26,7 @@ def sample_record(episode: Episode, row: TrainingRow, decode: Callable[[Sequence
         "response_mask": list(map(int, row.loss_mask)),
         "logprobs": row.logprobs,
         "finish_reason": episode.finish_reason,
+        **({"images": images} if images else {}),
     }
 
 

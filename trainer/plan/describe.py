@@ -20,6 +20,7 @@ from rlcore.user_code.provided import is_provided
 from trainer.plan.agents import AgentFacts, describe_agents
 from trainer.plan.algorithm import algorithm_warnings, describe_algorithm, describe_model
 from trainer.plan.engine import check_engine_span, describe_context, describe_engine
+from trainer.plan.images import ImageFacts, describe_images, with_idle_image_keys
 from trainer.plan.pipeline import describe_pipeline, engine_workers, pipeline_warnings
 from trainer.plan.risks import risk_warnings, schedule_warnings, validation_warnings
 from trainer.wording import count, listing
@@ -41,6 +42,7 @@ class Facts:
     warnings: Sequence[CodedWarning] = ()
     agents: AgentFacts | None = None
     parameters: float | None = None  # a rough count of the model's parameters
+    images: ImageFacts | None = None
 
 
 def total_steps(settings: Settings, training_prompts: int) -> int:
@@ -103,6 +105,7 @@ def describe_plan(launch: Launch, facts: Facts | None = None) -> str:
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
         "Data": _describe_data(settings, facts),
+        **describe_images(settings, facts.images if facts else None, trains=not settings.trainer.val_only),
         **describe_agents(settings.actor_rollout_ref.rollout, facts.agents if facts else None),
         "Reward": describe_reward(settings, facts.graders if facts else {}),
         **({} if settings.trainer.val_only else training),
@@ -114,6 +117,7 @@ def describe_plan(launch: Launch, facts: Facts | None = None) -> str:
         **({} if facts or settings.trainer.val_only else _dry_run_device_rows(settings)),
         "Run folder": str((facts and facts.folder) or absolute(settings.trainer.default_local_dir)),
     }
+    launch = with_idle_image_keys(launch, facts.images) if facts else launch
     return format_plan(launch, rows, plan_warnings(launch, facts))
 
 

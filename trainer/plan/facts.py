@@ -37,6 +37,7 @@ def gather_facts(settings: Settings, inputs: Inputs, devices: Devices, reads_gro
         graders=inputs.graders,
         parameters=rough_size(inputs.config),
         agents=agent_facts,
+        images=(training.image_counts, validation.image_counts) if inputs.roles.images else None,
         warnings=[
             *agent_warnings(settings.actor_rollout_ref.rollout, agent_facts),
             *_prompt_warnings(settings, inputs),
@@ -62,6 +63,12 @@ def _prompt_warnings(settings: Settings, inputs: Inputs) -> Iterator[CodedWarnin
             "no_chat_template_applied",
             f"the model's chat template is not applied to {count(strings, 'prompt')} stored as plain text. "
             "To apply it, store each prompt as a list of messages, or set data.system_prompt.",
+        )
+    if place := training.first_empty_slot or validation.first_empty_slot:  # with images, it is an error
+        yield CodedWarning(
+            "image_tag_without_image",
+            f"the prompt of {place} has <image>, and no row has an image, so the model reads it as text. "
+            "If the images are in a column, set data.image_key to its name.",
         )
     with_system = training.own_system_prompts + validation.own_system_prompts
     if data.system_prompt and with_system:

@@ -9,6 +9,7 @@ from trainer.plan.agents import describe_agents
 from trainer.plan.algorithm import describe_model
 from trainer.plan.describe import Facts, describe_requested_devices, describe_reward, describe_sampling, format_plan
 from trainer.plan.engine import describe_context, describe_engine
+from trainer.plan.images import describe_images, with_idle_image_keys
 from trainer.plan.risks import validation_warnings
 from trainer.wording import count, listing
 
@@ -28,6 +29,7 @@ def describe_inference_plan(launch: InferenceLaunch, output: Path, grades: bool,
     rollout = settings.actor_rollout_ref.rollout
     data = listing(settings.data.val_files)
     if facts:
+        launch = with_idle_image_keys(launch, facts.images)
         data = f"{count(facts.validation_prompts, 'prompt')} from {data}"
         if facts.dropped or facts.truncated:
             overlong = f"{facts.dropped:,} dropped" if facts.dropped else f"{facts.truncated:,} truncated"
@@ -35,6 +37,7 @@ def describe_inference_plan(launch: InferenceLaunch, output: Path, grades: bool,
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
         "Data": data,
+        **describe_images(settings, facts.images if facts else None, trains=False),
         **describe_agents(rollout, facts.agents if facts else None),
         "Sampling": describe_sampling(settings),
         **({"Reward": describe_reward(settings, facts.graders if facts else {})} if grades else {}),

@@ -10,6 +10,7 @@ from rlcore.settings.schema import Settings
 from rlcore.sft.examples import Affected, ExampleSet
 from trainer.plan.algorithm import describe_model
 from trainer.plan.describe import describe_length, describe_requested_devices, describe_saving, format_plan, total_steps
+from trainer.plan.images import ImageFacts, describe_images, with_idle_image_keys
 from trainer.plan.risks import schedule_warnings
 from trainer.wording import count, listing
 
@@ -23,6 +24,7 @@ class SupervisedFacts:
     devices: str
     chat_template: str
     unused_template_options: list[str]
+    images: ImageFacts | None = None
 
 
 def describe_supervised_plan(launch: Launch, facts: SupervisedFacts | None = None) -> str:
@@ -31,6 +33,7 @@ def describe_supervised_plan(launch: Launch, facts: SupervisedFacts | None = Non
     rows = {
         "Model": describe_model(settings.actor_rollout_ref.model),
         "Data": _describe_examples(facts.training) if facts else listing(data.train_files) or "not set",
+        **describe_images(settings, facts.images if facts else None, trains=True),
         "Each step": f"one update on {count(data.train_batch_size, 'example')}, "
         f"each with up to {settings.sft.max_length:,} tokens",
         "Loss": f"cross-entropy of the answers and their stop tokens, {settings.actor_rollout_ref.actor.loss_agg_mode}",
@@ -46,6 +49,7 @@ def describe_supervised_plan(launch: Launch, facts: SupervisedFacts | None = Non
         warnings += schedule_warnings(settings, steps)
     if facts:
         warnings += _data_warnings(settings, facts)
+        launch = with_idle_image_keys(launch, facts.images)
     return format_plan(launch, rows, warnings)
 
 

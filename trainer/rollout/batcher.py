@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, count
 from typing import Any
 
-from rlcore.types import Completion, Request, SamplingParams
+from rlcore.types import Completion, Images, Request, SamplingParams
 from trainer.rollout.engines import Engines
 
 _ABORT_AGAIN_SECONDS = 0.2  # an abort may overtake its request on the way to the engine
@@ -34,7 +34,13 @@ class RequestBatcher:
         self._aborts: set[asyncio.Task[None]] = set()
 
     def submit(
-        self, group: int, prompt_ids: list[int], sampling: SamplingParams, seed: int, episode: int | None = None
+        self,
+        group: int,
+        prompt_ids: list[int],
+        sampling: SamplingParams,
+        seed: int,
+        episode: int | None = None,
+        images: Images = (),
     ) -> asyncio.Future[Completion]:
         """Requests one completion. Cancelling the result aborts the request.
 
@@ -42,7 +48,7 @@ class RequestBatcher:
         """
         if self._max_model_len:  # as in verl, it shortens the response of a long prompt
             sampling = replace(sampling, max_tokens=min(sampling.max_tokens, self._max_model_len - len(prompt_ids)))
-        request = Request(next(self._request_ids), prompt_ids, sampling, seed, episode)
+        request = Request(next(self._request_ids), prompt_ids, sampling, seed, episode, images)
         if not self._unsent:
             _start(self._send(), self._streams)
         self._unsent.setdefault(group, []).append(request)

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from itertools import count
 
 from rlcore.turns import Turn, training_rows
-from rlcore.types import Completion, Episode, SamplingParams, Task, TrainingRow
+from rlcore.types import Completion, Episode, Images, SamplingParams, Task, TrainingRow
 from trainer.rollout.batcher import RequestBatcher
 
 
@@ -23,7 +23,7 @@ class EpisodeClient:
         """`number` is unique in the run, and keeps the episode's turns on one engine."""
         self.sampling = sampling
         self._batcher = batcher
-        self._task = task
+        self.task = task
         self._group = group
         self._number = number
         self._seed_of_turn = seed_of_turn
@@ -38,28 +38,39 @@ class EpisodeClient:
         self._turn_numbers = count()
         self._turns: dict[int, Turn] = {}  # by the order in which they were asked for, which no timing changes
 
-    async def generate(self, prompt_ids: list[int], sampling: SamplingParams | None = None) -> Completion:
-        """Samples one turn after `prompt_ids`, which are all the tokens that the policy is to see.
+    async def generate(
+        self, prompt_ids: list[int], sampling: SamplingParams | None = None, images: Images = ()
+    ) -> Completion:
+        """Samples one turn after `prompt_ids`, which with their `images` are all that the policy is to see.
 
         `sampling` may differ from the episode's own only in where the turn ends.
         """
         turns = self._turns  # of this attempt
         turn_number = next(self._turn_numbers)
         seed = self._seed_of_turn(turn_number)
-        completion = await self._batcher.submit(self._group, prompt_ids, sampling or self.sampling, seed, self._number)
-        turns[turn_number] = Turn(prompt_ids, completion)
+        completion = await self._batcher.submit(
+            self._group, prompt_ids, sampling or self.sampling, seed, self._number, images
+        )
+        turns[turn_number] = Turn(prompt_ids, completion, images)
         return completion
 
     def episode(self) -> Episode:
         """The turns so far, as an episode that has yet to be graded. With no turn, it has one token that is masked."""
         if not self._turns:
-            prompt_ids = self._task.prompt_ids
-            row = TrainingRow(prompt_ids, prompt_ids[-1:], loss_mask=[False], logprobs=[0.0], weight_versions=[0])
-            return Episode(group=self._group, task=self._task, rows=[row], finish_reason="abort", num_turns=1)
+            prompt_ids = self.task.prompt_ids
+            row = TrainingRow(
+                prompt_ids,
+                prompt_ids[-1:],
+                loss_mask=[False],
+                logprobs=[0.0],
+                weight_versions=[0],
+                images=self.task.images,
+            )
+            return Episode(group=self._group, task=self.task, rows=[row], finish_reason="abort", num_turns=1)
         turns = [self._turns[number] for number in sorted(self._turns)]
         return Episode(
             group=self._group,
-            task=self._task,
+            task=self.task,
             rows=training_rows(turns),
             finish_reason=turns[-1].completion.finish_reason,
             num_turns=2 * len(turns),
@@ -71,5 +82,5 @@ RolloutFunction = Callable[[Task, EpisodeClient], Awaitable[Episode]]
 
 async def single_turn(task: Task, client: EpisodeClient) -> Episode:
     """The simplest rollout function: the policy answers the task's prompt once."""
-    await client.generate(task.prompt_ids)
+    await client.generate(task.prompt_ids, images=task.images)
     return client.episode()

@@ -161,7 +161,9 @@ class Collector:
     async def sample(self, tasks: Mapping[int, Task], sampling: SamplingParams, purpose: str) -> list[Completion]:
         """One completion of each task's prompt, with no rollout function and no grade."""
         results = [
-            self._batcher.submit(position, task.prompt_ids, sampling, derive_seed(self._seed, purpose, position))
+            self._batcher.submit(
+                position, task.prompt_ids, sampling, derive_seed(self._seed, purpose, position), images=task.images
+            )
             for position, task in tasks.items()
         ]
         return await asyncio.gather(*results)

@@ -43,7 +43,10 @@ async def sample_probe(
     if not exact_logprobs:
         sampling = replace(sampling, top_p=1.0, top_k=-1, repetition_penalty=1.0, replay=False)
     completions = await collector.sample(tasks, sampling, "probe")
-    turns = [Turn(task.prompt_ids, completion) for task, completion in zip(tasks.values(), completions, strict=True)]
+    turns = [
+        Turn(task.prompt_ids, completion, task.images)
+        for task, completion in zip(tasks.values(), completions, strict=True)
+    ]
     rows = [training_rows([turn])[0] for turn in turns]
     batch = Batch.from_training_rows([[row] for row in rows], groups=list(tasks))
     return batch.with_replay(rows, sampling.repetition_penalty) if sampling.replay else batch

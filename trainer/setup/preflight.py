@@ -13,6 +13,7 @@ from rlcore.data.prompts import PromptSet
 from rlcore.data.rows import Row, require_ground_truth_column
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.errors import UserError
+from rlcore.images.placeholders import image_use
 from rlcore.paths import absolute
 from rlcore.pretrained import open_tokenizer
 from rlcore.rewards.built_in.graders import GRADERS, grader_name
@@ -25,6 +26,7 @@ from trainer.agents.agents import Agents
 from trainer.agents.choice import AgentChooser
 from trainer.plan.engine import check_room_to_respond
 from trainer.rollout.reward_model import RewardReader
+from trainer.setup.images import check_other_models, check_row_with_images
 from trainer.setup.models import check_critic_vocabulary, locate_models, match_teacher, own_stop_ids
 from trainer.update.teachers import teacher_key_of
 from workers.roles.hosted import Roles
@@ -55,7 +57,7 @@ def open_inputs(settings: Settings, runner: UserCodeRunner, grades: bool = True)
 
     roles, config = locate_models(settings)
     model = roles.policy.model
-    chat_tokenizer = ChatTokenizer(open_tokenizer(model), data)
+    chat_tokenizer = ChatTokenizer(open_tokenizer(model), data, model)
     if roles.critic and trains:
         check_critic_vocabulary(roles.critic, chat_tokenizer.tokenizer)
     reader = RewardReader(roles.reward_model) if roles.reward_model else None
@@ -65,6 +67,8 @@ def open_inputs(settings: Settings, runner: UserCodeRunner, grades: bool = True)
     check_reward = reward_check(settings, agents)
 
     def check(row: Row) -> None:
+        if row.images:
+            check_row_with_images(row, settings, agents)
         if grades:
             check_reward(row)
         if len(roles.teachers) > 1:
@@ -90,6 +94,12 @@ def open_inputs(settings: Settings, runner: UserCodeRunner, grades: bool = True)
     if grades:  # the metrics need all the grades at once
         check_validation_size(settings, len(validation))
     prompt_sets = (training, validation)
+    if placeholders := chat_tokenizer.placeholders:
+        for prompts in prompt_sets:
+            prompts.refuse_stray_placeholders(placeholders)
+        use = image_use(data.mm_processor_kwargs, training.image_counts, validation.image_counts)
+        roles = replace(roles, images=use)
+        check_other_models(roles, placeholders.processor, trains)
     prompt_lengths = (len(prompts[row].prompt_ids) for prompts in prompt_sets for row in range(len(prompts)))
     check_room_to_respond(settings, prompt_lengths)
     graders = choose_graders(settings, training.data_sources + validation.data_sources) if grades else {}

@@ -1,8 +1,9 @@
 """The driver's side of distillation: which teacher an episode has, and what that teacher makes of its tokens."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -59,16 +60,17 @@ class Teachers:
         with self.timed("teacher"):
             return self._scored(batch, episodes, self.divergence.settings.uses_top_k)
 
-    def held_out_kl(self, episodes: Sequence[Episode]) -> float:
+    def held_out_kl(self, episodes: Iterable[Episode]) -> float:
         """The mean KL divergence from the teacher to the actor, over the tokens that `episodes` sampled, if any."""
         objective = HeldOutKL(self.divergence)
-        sampled = [episode for episode in episodes if episode.sampled_ids]
+        sampled = (episode for episode in episodes if episode.sampled_ids)
         total = 0.0
-        for start in range(0, len(sampled), _HELD_OUT_EPISODES):
-            part = sampled[start : start + _HELD_OUT_EPISODES]
+        tokens = 0
+        while part := list(islice(sampled, _HELD_OUT_EPISODES)):
+            tokens += sum(len(episode.sampled_ids) for episode in part)
             batch = objective.prepare(self._scored(Batch.from_episodes(part), part, with_top_k=True), seed=0)
             total += self.workers.call(Trainer.forward, batch, objective)["kl"]
-        return total / sum(len(episode.sampled_ids) for episode in sampled) if sampled else math.nan
+        return total / tokens if tokens else math.nan
 
     def _scored(self, batch: Batch, episodes: Sequence[Episode], with_top_k: bool) -> Batch:
         chosen = [self._teacher_of(episode) for episode in episodes]

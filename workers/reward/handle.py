@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from rlcore.images.marks import marks_in_columns
 from rlcore.rewards.scorer import RewardNeeds
 from workers.reward.calls import Call
 from workers.reward.messages import GradeRequest, RewardSpec, ThreadStatus, encode, receive_async
@@ -63,12 +64,13 @@ class ProcessHandle:
         return all(len(self.calls) < each.max_calls_in_process for each in (call, *self.calls.values()))
 
     def send(self, call: Call, needs: RewardNeeds) -> None:
-        """Sends only the columns and details that the reward takes."""
+        """Sends only the columns, images and details that the reward takes."""
         responses = [
             replace(
                 response,
                 columns={name: response.columns.get(name) for name in needs.columns},
                 details=response.details if needs.details else None,
+                images=response.images if marks_in_columns(response.columns, needs.asked_columns) else (),
             )
             for response in call.responses
         ]

@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from rlcore.data.errors import DataError
 from rlcore.data.formats.columns import require_distinct
 from rlcore.data.formats.nesting import MAX_DEPTH, too_deep
+from rlcore.images.decoding import BadImage, encode_image
 
 _FORMS = "a path, a hub name, a list of dicts, a pandas DataFrame or a datasets.Dataset"
 
@@ -23,7 +25,8 @@ def records_of(data: Any, name: str) -> Iterator[Any]:
         require_distinct(name, columns)
         rows = (dict(zip(columns, row, strict=True)) for row in data.itertuples(index=False, name=None))
     elif datasets and isinstance(data, datasets.Dataset):
-        rows = (row for batch in _transformed(data).iter(256) for row in _rows_of_batch(batch))
+        at_once = 4 if _media_features(data.features) else 256
+        rows = (row for batch in _transformed(data).iter(at_once) for row in _rows_of_batch(batch))
     elif datasets and isinstance(data, datasets.DatasetDict):
         raise DataError(f"{name} has the splits {', '.join(map(str, data))}. Give one of them, as in data['train'].")
     elif isinstance(data, Sequence) and not isinstance(data, bytes):
@@ -35,8 +38,25 @@ def records_of(data: Any, name: str) -> Iterator[Any]:
 
 
 def _transformed(dataset: Any) -> Any:
-    """Keeps a transform of the user's, and drops a format such as torch's, which only changes the types."""
-    return dataset if dataset.format["type"] == "custom" else dataset.with_format(None)
+    """Keeps a transform of the user's, and drops a format such as torch's, which only changes the types.
+
+    Without a transform, images come as they are stored. The library would decode them, and download any at a URL.
+    """
+    if dataset.format["type"] == "custom":
+        return dataset
+    copy = dataset.with_format(None)
+    for feature in _media_features(copy.info.features):
+        feature.decode = False
+    return copy
+
+
+def _media_features(feature: Any) -> list[Any]:
+    if isinstance(feature, dict | list):
+        inner = feature.values() if isinstance(feature, dict) else feature
+        return [found for each in inner for found in _media_features(each)]
+    if hasattr(feature, "feature"):
+        return _media_features(feature.feature)
+    return [feature] if type(feature).__name__ in ("Image", "Audio", "Video") else []
 
 
 def _rows_of_batch(batch: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
@@ -49,6 +69,11 @@ def _plain(value: Any, where: str, depth: int) -> Any:
         raise too_deep(where)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if isinstance(value, Image.Image):
+        try:
+            return {"bytes": encode_image(value), "path": None}
+        except BadImage as error:
+            raise DataError(f"{where}: an image {error}.") from None
     if isinstance(value, Mapping):
         others = [name for name in value if not isinstance(name, str)]
         if others and (depth == 0 or len(others) < len(value)):  # a cell may be a dict with numbers for all its keys

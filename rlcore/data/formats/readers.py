@@ -27,6 +27,8 @@ _GENERATORS: dict[str, Callable[[], dict[str, Any]]] = {
 }
 BUILT_IN = {f"builtin:{name}/{split}": (name, split) for name in _GENERATORS for split in ("train", "test")}
 MAX_JSON_BYTES = 256 * 2**20  # one JSON document is read whole
+_BATCH_ROWS = 256
+_BATCH_BYTES = 2 * 2**20
 
 Numbered = Iterator[tuple[int | None, Any]]  # each record, after its line if it has one
 
@@ -88,13 +90,20 @@ def _parquet(file: str, _: Columns) -> Numbered:
                     raise too_deep(f"{file}, column {brief(column.name)}")
             # Asking for dicts makes it ten times slower. `strict` refuses a map that has a key twice.
             maps = "strict" if "map<" in str(table.schema_arrow.types) else None
-            for batch in table.iter_batches(256):
+            for batch in table.iter_batches(_rows_at_once(table.metadata)):
                 yield from zip(repeat(None), batch.to_pylist(maps_as_pydicts=maps))
     except (pa.ArrowException, ValueError, KeyError) as error:
         raise DataError(
             f"{file} cannot be read as parquet: {first_line(error)}\n"
             f"A data file's name must end in its format: {', '.join(READERS)}."
         ) from error
+
+
+def _rows_at_once(metadata: Any) -> int:
+    """Fewer where the rows are large, as with embedded images."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    return min(max(_BATCH_BYTES // max(row_bytes, 1), 1), _BATCH_ROWS)
 
 
 def _json_lines(file: str, _: Columns) -> Numbered:

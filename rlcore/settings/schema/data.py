@@ -19,7 +19,11 @@ class DataSettings(Section):
     reward_fn_key: str = "data_source"
     """The column that selects the reward. Where it is empty, the file's name is used."""
     image_key: str | None = "images"
-    """The column of images. Only text prompts are supported, so a row with an image is refused."""
+    """The column of [images](images.md). Columns named `image` and `images` are read too."""
+    mm_processor_kwargs: dict[str, Any] = {}
+    """Options for the model's image processor, such as `max_pixels`, `size` or `do_image_splitting`."""
+    image_patch_size: Count | None = None
+    """The side of the vision tower's patches, in pixels. The model's own is always used, and another is an error."""
     video_key: str | None = "videos"
     """The column of videos. A row with a video is refused."""
     audio_key: str | None = "audios"

@@ -103,6 +103,8 @@ class RolloutSettings(Section):
     """
     max_model_len: Count | None = None
     """The most tokens of a prompt and its response together. A response is truncated there. Unset: no such limit."""
+    limit_images: Count | None = None
+    """The most images in one prompt. A row with more is an error. Unset: as many as the data has."""
     log_prob_max_token_len_per_gpu: Count | None = None
     """Tokens per micro-batch when the actor computes old log-probs. Unset: as in its update."""
     checkpoint_engine: WeightSyncSettings = WeightSyncSettings()

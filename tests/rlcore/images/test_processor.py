@@ -7,14 +7,9 @@ from rlcore.errors import UserError
 from rlcore.images.decoding import BadImage
 from rlcore.images.processor import ImageProcessor
 from rlcore.settings.schema.roles import ModelSettings
-from tests.support.modeling.image_models import picture, plain_prompt, save_image_model
+from tests.support.modeling.image_models import picture, plain_prompt
 from tests.support.modeling.models import open_plain, save_model
 from tests.support.modeling.vision_models import VISION_ARCHITECTURES
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return {name: save_image_model(tmp_path_factory.mktemp(name), name) for name in VISION_ARCHITECTURES}
 
 
 @pytest.mark.parametrize("architecture", VISION_ARCHITECTURES)

@@ -98,7 +98,7 @@ def test_tools_and_calls_are_the_same_from_parquet_and_as_json_text(tmp_path):
         ({"prompt": "a", "completion": 7.0}, "Store it as text"),
         ({"messages": json.dumps([user("a"), assistant("b")])}, "saved as text"),
         ({"text": "a", "tools": TOOLS}, "has tools"),
-        ({"text": "a", "images": ["a.png"]}, "text alone"),
+        ({"text": "a", "videos": ["a.mp4"]}, "videos and audio are not supported"),
         ({"text": "a", "enable_thinking": "maybe"}, "true or false"),
     ],
 )

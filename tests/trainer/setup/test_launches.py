@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from data_prep import gsm8k
+from rlcore.errors import UserError
 from rlcore.settings.keys import nest_keys
 from rlcore.settings.overrides import RECIPES, override_values
 from rlcore.settings.parse import parse_launch
@@ -77,7 +78,12 @@ def test_verls_examples_are_accepted():
     assert examples
     for example in examples:
         given = override_values(example.read_text().splitlines())
+        if "data.image_key" in given and given["actor_rollout_ref.rollout.name"] == "sglang":
+            with pytest.raises(UserError, match="images are not supported on SGLang"):
+                parse_launch(nest_keys(given), list(given))
+            continue
         launch = parse_launch(nest_keys(given), list(given))
+        assert not [key for key in launch.no_effect if re.search("image|mm_proc|vision|ulysses", key)], example.name
         assert f"{given['data.train_batch_size']:,} prompts" in describe_plan(launch, None), example.name
 
 
