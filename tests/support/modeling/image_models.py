@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rlcore.types import PromptImage
 from tests.support.modeling.models import make_tokenizer, save_model
-from tests.support.modeling.vision_models import IMAGE, make_vision_model
+from tests.support.modeling.vision_models import IMAGE, TILED_ARCHITECTURES, make_vision_model
 
 _TILE_MARKERS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _IDEFICS_TOKENS = ["<fake_token_around_image>", "<global-img>", *_TILE_MARKERS, "<end_of_utterance>"]
@@ -30,14 +30,14 @@ _TEMPLATE = (
 
 def placeholder(architecture):
     """What the chat template writes for an image."""
-    return "<image>" if architecture == "idefics3" else "<|vision_start|><|image_pad|><|vision_end|>"
+    return "<image>" if architecture in TILED_ARCHITECTURES else "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def make_image_tokenizer(architecture):
     """The usual tiny tokenizer, with a newline and the tokens for images at the ids that the configs give."""
     tokenizer = make_tokenizer(chat_template=_TEMPLATE.replace("PLACEHOLDER", placeholder(architecture)))
     tokenizer.add_tokens(["\n"])
-    before, after = (_IDEFICS_TOKENS, ["<image>"]) if architecture == "idefics3" else ([], _QWEN_TOKENS)
+    before, after = (_IDEFICS_TOKENS, ["<image>"]) if architecture in TILED_ARCHITECTURES else ([], _QWEN_TOKENS)
     unused = [f"<unused_{index}>" for index in range(IMAGE - len(tokenizer) - len(before))]
     tokenizer.add_tokens([*before, *unused, *after], special_tokens=True)
     assert tokenizer.convert_tokens_to_ids(after[0]) == IMAGE
@@ -48,7 +48,7 @@ def save_image_model(folder, architecture, **text_changes):
     """An image has 4 to 20 placeholders. Idefics3 has 4 for each of 3 or 5 tiles, and markers between them."""
     folder = Path(folder)
     save_model(folder, make_vision_model(architecture, **text_changes), make_image_tokenizer(architecture))
-    if architecture == "idefics3":
+    if architecture in TILED_ARCHITECTURES:
         sizes = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 8}}
         images = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
         (folder / "processor_config.json").write_text(json.dumps({"image_seq_len": 4}))
@@ -71,7 +71,7 @@ def picture(seed, width=12, height=8):
 def plain_processor(path):
     """The model's own processor. Qwen's goes without its video processor, which needs torchvision."""
     model_type, tokenizer = AutoConfig.from_pretrained(path).model_type, AutoTokenizer.from_pretrained(path)
-    if model_type == "idefics3":
+    if model_type in TILED_ARCHITECTURES:
         images = transformers.Idefics3ImageProcessorPil.from_pretrained(path)
         tokens_in_tile = json.loads((Path(path) / "processor_config.json").read_text())["image_seq_len"]
         return transformers.Idefics3Processor(images, tokenizer, tokens_in_tile, tokenizer.chat_template)
@@ -83,7 +83,11 @@ def plain_processor(path):
         def get_attributes(cls):
             return ["image_processor", "tokenizer"]
 
-    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(path)
+    # The tiny GLM has Qwen's tokens, so only its pixels come from its own class.
+    pixels_class = (
+        transformers.Glm4vImageProcessorPil if model_type == "glm4v" else transformers.Qwen2VLImageProcessorPil
+    )
+    images = pixels_class.from_pretrained(path)
     return WithoutVideo(images, tokenizer, chat_template=tokenizer.chat_template)
 
 

@@ -29,6 +29,9 @@ _LINEAR_ATTENTION = {
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
 }
 VISION_ARCHITECTURES = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3")
+RELATED_ARCHITECTURES = ("qwen2_vl", "qwen3_vl_moe", "qwen3_5_moe", "glm4v", "smolvlm")
+TILED_ARCHITECTURES = ("idefics3", "smolvlm")
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 
 
 def vision_config(architecture, **text_changes):
@@ -36,14 +39,23 @@ def vision_config(architecture, **text_changes):
     quarter = text["head_dim"] // 8
     rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2 * quarter, quarter, quarter]}
     tower = _TOWER | {"out_hidden_size": text["hidden_size"]}
-    if architecture == "idefics3":
+    if architecture.endswith("_moe"):
+        text |= _EXPERTS
+    if architecture in TILED_ARCHITECTURES:
         tower = {"num_hidden_layers": 3, "hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
         tower |= {"image_size": 8, "patch_size": 2}
         settings = {"text_config": text | {"model_type": "llama"}, "image_token_id": IMAGE, "pad_token_id": 0}
     elif architecture == "qwen2_5_vl":
         tower |= {"fullatt_block_indexes": [1]}
         settings = {"text_config": text | {"rope_parameters": rope}, **_QWEN_TOKENS}
-    elif architecture == "qwen3_vl":
+    elif architecture == "qwen2_vl":
+        tower = {"depth": 3, "embed_dim": 32, "hidden_size": text["hidden_size"], "num_heads": 2, "patch_size": 2}
+        settings = {"text_config": text | {"rope_parameters": rope}, **_QWEN_TOKENS}
+    elif architecture == "glm4v":
+        tower |= {"image_size": 8}
+        rope |= {"partial_rotary_factor": 1.0}
+        settings = {"text_config": text | {"rope_parameters": rope}, "image_token_id": IMAGE, "video_token_id": VIDEO}
+    elif architecture.startswith("qwen3_vl"):
         tower |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [1]}
         text |= {"rope_parameters": rope | {"mrope_interleaved": True}, "tie_word_embeddings": True}
         settings = {"text_config": text, "tie_word_embeddings": True, **_QWEN_TOKENS}

@@ -12,10 +12,20 @@ from rlcore.batching.partition import split_evenly
 from rlcore.types import ImageUse, Request, SamplingParams, TrainingRow
 from tests.support.modeling.image_models import picture, plain_prompt, save_image_model
 from tests.support.modeling.models import open_plain
-from tests.support.modeling.vision_models import IMAGE, VIDEO, VISION_ARCHITECTURES, is_text, stored_tensors
+from tests.support.modeling.vision_models import (
+    IMAGE,
+    RELATED_ARCHITECTURES,
+    TILED_ARCHITECTURES,
+    VIDEO,
+    VISION_ARCHITECTURES,
+    is_text,
+    stored_tensors,
+)
 from tests.support.settings import FLOAT32, settings_of
 from tests.support.workers import ReusableWorker, generate, gradients, weights
-from tests.workers.test_fsdp import OBJECTIVE
+from tests.workers.test_catch_up import attempt
+from tests.workers.test_fsdp import OBJECTIVE, keep
+from workers.memory.planning.sizes import Kept
 from workers.model.vision import vision_modules
 from workers.roles.generator import Generator
 from workers.roles.hosted import Roles
@@ -72,7 +82,7 @@ def batch_of(path, rows):
 
 def plain_logprobs(model, prompt, response, temperature=1.0):
     logits = model(**prompt.forward_arguments(response), use_cache=False).logits[0, len(prompt.ids) - 1 : -1]
-    placeholders = [IMAGE] if model.config.model_type in ("idefics3", "smolvlm") else [IMAGE, VIDEO]
+    placeholders = [IMAGE] if model.config.model_type in TILED_ARCHITECTURES else [IMAGE, VIDEO]
     logits = logits.index_fill(1, torch.tensor(placeholders), -torch.inf)
     return (logits / temperature).log_softmax(1)[range(len(response)), response]
 
@@ -251,3 +261,56 @@ def test_a_sequence_with_images_goes_on_after_it_has_lost_its_cache(group_of, im
     group.call(ReusableWorker.run, shrink_cache)
     assert_samples_are_plain(group, path, open_plain(path), [*PROMPTS] * 3)
     assert group.call(ReusableWorker.run, lambda worker: worker.generator.engine.core.scheduler.preemptions)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", RELATED_ARCHITECTURES)
+def test_the_other_models_that_take_images_sample_and_train_as_in_plain_transformers(
+    group_of, image_path, architecture
+):
+    path = image_path(architecture)
+    group = load(group_of(1), path)
+    group.call(Generator.start_generating, 0)
+    assert_samples_are_plain(group, path, open_plain(path), list(PROMPTS))
+    group.call(Generator.sleep)
+    assert_step_is_plain(group, path, ROWS)
+
+
+@pytest.mark.slow
+def test_a_critic_and_a_teacher_see_the_images_through_their_own_towers(group_of, image_path, tmp_path):
+    def fill_value_layer(worker):
+        worker.models.sharded["critic"].model.get_output_embeddings().weight.detach().fill_(0.1)
+
+    path = image_path("qwen3_vl")
+    other_path = save_image_model(tmp_path, "qwen3_vl", seed=1)
+    teacher = ["distillation.enabled=true", f"distillation.teacher_models.teacher_model.model_path={other_path}"]
+    critic = ["algorithm.adv_estimator=gae", f"critic.model.path={other_path}", "critic.fsdp.dtype=float32"]
+    group = load(group_of(2), path, "actor.freeze_vision_tower=true", *teacher, *critic)
+    group.call(ReusableWorker.run, fill_value_layer)
+    batch = batch_of(path, ROWS)
+    torch.testing.assert_close(group.call(Models.score, batch, "actor"), plain_step(path, ROWS)[0], **CLOSE)
+    (logprobs,) = group.call(Models.score_as_teacher, batch, "teacher", False)
+    torch.testing.assert_close(logprobs, plain_step(other_path, ROWS)[0], **CLOSE)
+
+    body, values = open_plain(other_path).model, []
+    for name, response, _ in ROWS:
+        prompt = prompt_of(path, name)
+        hidden = body(**prompt.forward_arguments(response)).last_hidden_state[0, len(prompt.ids) - 1 : -1]
+        values.append(0.1 * hidden.detach().sum(1))
+    torch.testing.assert_close(group.call(Models.score, batch, "critic"), torch.cat(values), **CLOSE)
+
+
+@pytest.mark.slow
+def test_a_rank_that_runs_out_of_memory_on_an_image_leaves_no_other_waiting(group_of, image_path):
+    path = image_path("qwen3_vl")
+    group = keep(load(group_of(2), path, "actor.ppo_max_token_len_per_gpu=1"), Kept.NOTHING)
+    call = (batch_of(path, [ROWS[4], ROWS[4], ROWS[0], ROWS[3]]), OBJECTIVE, "actor")
+    group.call(ReusableWorker.run, attempt, *call, {})  # it fills the cache of pixel values
+    without_images, with_images = group.call(ReusableWorker.run, attempt, *call, {})
+    assert without_images.collectives == with_images.collectives
+    for allocation in range(20, with_images.allocations, with_images.allocations // 12):
+        attempts = group.call(ReusableWorker.run, attempt, *call, {1: allocation})
+        assert [each.out_of_memory for each in attempts] == [False, True]
+        assert [each.collectives for each in attempts] == [with_images.collectives] * 2
+    group.call(ReusableWorker.run, lambda worker: worker.trainer.actor.model.zero_grad())
+    assert_step_is_plain(group, path, ROWS)
