@@ -130,6 +130,7 @@ def test_whole_models_stay_within_the_plan(simulate, case_of, name, gpus, gib, o
         ("llama-3.1-8b", 4, ["actor.fsdp_config.fsdp_size=2", "rollout.free_cache_engine=false"]),
         ("qwen3-30b-a3b", 8, []),
         ("gemma-2-2b", 1, [REFERENCE]),
+        ("qwen3.5-9b", 8, []),
         ("qwen2.5-7b", 1, ["model.fp32_output_layer=true", "rollout.temperature=0.7", "actor.entropy_coeff=0.01"]),
         ("qwen2.5-1.5b", 2, ["actor.fsdp_config.dtype=float32", "rollout.dtype=float32", "rollout.enforce_eager=true"]),
         ("qwen3-1.7b", 2, [LORA, CRITIC, "critic.model.lora_rank=8", "rollout.n=32", "rollout.max_num_seqs=64"]),

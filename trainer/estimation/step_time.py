@@ -62,7 +62,8 @@ def _generation(fit: Fit, scenario: Scenario) -> float:
 
     one = _work(fit, scenario, 1)
     tokens_each = one.lengths[0] + one.prompt_lengths[0] / rollout.n
-    at_once = max(min(int(group.plan.layout.cache / engine.token / tokens_each), rollout.max_num_seqs), 1)
+    bytes_each = engine.token * tokens_each + engine.state
+    at_once = max(min(int(group.plan.layout.cache / bytes_each), rollout.max_num_seqs), 1)
     rounds = math.ceil(responses / at_once)
     cost = replace(group.needs.policy.cost, width=hardware.width(rollout.dtype))
     rates = roofline.Rates(

@@ -234,4 +234,7 @@ def _inspect_a_narrow_twin(model, *arguments):
     config.update({"hidden_size": config.num_attention_heads, "intermediate_size": 8, "vocab_size": 64})
     config.update({"moe_intermediate_size": 8, "pad_token_id": 0})
     with torch.utils._python_dispatch._disable_current_modes():
-        return inspect_architecture(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), *arguments)
+        found = inspect_architecture(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), *arguments)
+    # A convolution's state has the model's type, which the twin does not.
+    states = [[replace(s, dtype=model.dtype) if "conv" in s.name else s for s in layer] for layer in found.state_shapes]
+    return replace(found, state_shapes=tuple(map(tuple, states)))

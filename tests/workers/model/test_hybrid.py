@@ -21,6 +21,7 @@ from workers.model.packed_attention import PackedAttention
 from workers.model.policy_head import PolicyHead
 from workers.model.recurrent.layers import RecurrentCall, chunked_length
 from workers.model.recurrent.packed import PackedRecurrence
+from workers.model.recurrent.widths import RecurrentWidths
 
 
 def rows_that_share():
@@ -62,6 +63,13 @@ def test_one_pass_gives_the_logprobs_and_gradient_of_each_row_alone(hybrid_path,
     rows = rows_that_share()
     assert_scores_are_plain(scorer, open_plain(hybrid_path(architecture)), rows)
     assert scorer.last_pass_tokens < sum(len(prompt) + len(response) for prompt, response, _ in rows) / 3
+
+
+@pytest.mark.parametrize("architecture", HYBRIDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_plan_counts_the_bytes_of_the_states_that_a_trial_finds(architecture, dtype):
+    model = make_hybrid(architecture).to(dtype)
+    assert RecurrentWidths.of(model).state(dtype.itemsize) == inspect_architecture(model, 64).state_bytes > 0
 
 
 class RunningSum(torch.nn.Module):

@@ -11,12 +11,15 @@ from workers.memory.planning.activations import FLOAT32, Activations
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.shapes import ModelShape
 from workers.model.compiling import padded_token_count
-from workers.rollout.external.footprint import external_footprint
-from workers.rollout.native.limits import PAGE_SIZE, ROWS_SAMPLED_AT_ONCE
+from workers.rollout.external.footprint import external_footprint, state_bytes_per_token
+from workers.rollout.native.limits import PAGE_SIZE, ROWS_SAMPLED_AT_ONCE, STATE_BYTES_AT_ONCE
+from workers.rollout.native.scheduling.states import FEWEST_STATES
+from workers.rollout.native.sizing import most_states
 
 _USEFUL_SEQUENCES = 64  # of the longest kind. With less cache than this, offload costs less time than it wins
 _PAGE_TOKENS = 192  # what rounding up to pages may add to a sequence
 _GRAPH_OUTPUTS = 8  # each CUDA graph keeps its result. All sizes together have this many times the largest one's rows
+_STATE_COPIES = 4.5  # that a recurrent layer holds of the states that it works on
 _INT32 = 4
 _INT64 = 8
 _PENALTY_BYTES = 28  # for each earlier token of a sampled row: its position, its id and its score, in a few copies
@@ -26,6 +29,7 @@ _PENALTY_BYTES = 28  # for each earlier token of a sampled row: its position, it
 class EngineNeeds:
     weights: int
     token: int  # the KV cache of one token
+    state: int  # the recurrent state of one sequence in the native engine's cache. The others count it in `token`
     processes: int  # held outside the worker at all times
     graphs: int  # held for as long as the weights are
     working: int  # for a prefill, a decode step or sampling. vLLM and SGLang take theirs out of the cache's share
@@ -39,7 +43,8 @@ class EngineNeeds:
     def of(cls, shape: ModelShape, settings: RolloutSettings, longest_sequence: int, hardware: Hardware) -> Self:
         width = hardware.width(settings.dtype)
         weights = width * shape.plain_parameters
-        token = width * shape.layers * shape.kv_width
+        token = width * max(shape.layers - shape.recurrent.layers, 1) * shape.kv_width
+        state = shape.recurrent.state(width)
         is_native = settings.name == "native"
         processes = graphs = working = working_in_cache = 0
         if is_native:
@@ -49,17 +54,19 @@ class EngineNeeds:
                 settings,
                 devices=settings.engine_devices(hardware.workers_per_node),
                 weight_bytes=weights,
-                token_bytes=token,
+                token_bytes=token + state_bytes_per_token(state, longest_sequence),
                 kv_heads=shape.kv_heads,
                 vocabulary=shape.vocabulary,
             )
             weights, token, processes = footprint.weights, footprint.token, footprint.processes
+            state = 0
             working_in_cache = footprint.working if hardware.kind == "cuda" else 0
 
         sequence = (longest_sequence + _PAGE_TOKENS) * token
-        least = sequence + working_in_cache // 4
-        full = settings.max_num_seqs * sequence + 2 * working_in_cache
-        useful = min(_USEFUL_SEQUENCES * sequence + working_in_cache, full, max(hardware.total // 4, least))
+        least = sequence + FEWEST_STATES * state + working_in_cache // 4
+        full = settings.max_num_seqs * sequence + most_states(settings.max_num_seqs) * state + 2 * working_in_cache
+        useful = _USEFUL_SEQUENCES * sequence + most_states(_USEFUL_SEQUENCES) * state + working_in_cache
+        useful = min(useful, full, max(hardware.total // 4, least))
         asked = None
         if settings.gpu_memory_utilization is not None:
             given = int(settings.gpu_memory_utilization * hardware.total)
@@ -67,6 +74,7 @@ class EngineNeeds:
         return cls(
             weights=weights,
             token=token,
+            state=state,
             processes=processes,
             graphs=graphs,
             working=working,
@@ -99,6 +107,8 @@ def _native_working_memory(
     each = Activations(shape, width, longest_sequence, group_size=0, on_gpu=True)
     rows = settings.max_num_seqs
     decode = rows * (each.forward_temporaries + each.layer_input)
+    layer_state = shape.recurrent.layer_state(width)
+    decode += int(_STATE_COPIES * min(rows * layer_state, max(STATE_BYTES_AT_ONCE, layer_state)))
 
     # A long prompt's later chunks read the earlier ones' keys from the cache.
     prefill = padded_token_count(settings.max_num_batched_tokens) * each.forward_temporaries + each.attention_scores

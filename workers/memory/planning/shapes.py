@@ -16,6 +16,7 @@ from rlcore.roofline import ModelCost
 from workers.model.loading import config_size
 from workers.model.lora import plain_name
 from workers.model.rates import model_cost
+from workers.model.recurrent.widths import RecurrentWidths
 from workers.model.units import Units
 
 
@@ -53,6 +54,7 @@ class ModelShape:
     kv_heads: int
     key_dim: int
     value_dim: int
+    recurrent: RecurrentWidths
     mlp_width: int  # summed over the experts that a token uses
     experts_per_token: int
     norms: int  # in a layer, over the hidden state
@@ -106,6 +108,7 @@ class ModelShape:
         shared_width = size("shared_expert_intermediate_size", default=size("n_shared_experts") * expert_width)
         norms = [name for name, module in largest_layer.named_modules() if "Norm" in type(module).__name__]
         head_norms = [name for name in norms if name.rpartition(".")[2].startswith(("q_", "k_"))]
+        recurrent = RecurrentWidths.of(model)
         has_sinks = any(name.endswith("sinks") for name, _ in largest_layer.named_parameters())
         logit_settings = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 
@@ -129,13 +132,16 @@ class ModelShape:
             kv_heads=kv_heads,
             key_dim=key_dim,
             value_dim=value_dim,
+            recurrent=recurrent,
             mlp_width=max(dense_width, experts * expert_width + shared_width),
             experts_per_token=experts,
             norms=len(norms) - len(head_norms),
             normalises_heads=bool(head_norms),
             needs_explicit_scores=has_sinks or bool(getattr(config, "attn_logit_softcapping", None)),
             unsplittable_because=_unsplittable_because(model),
-            cost=model_cost(model, len(units.layers) * kv_heads * (key_dim + value_dim), torch.bfloat16),
+            cost=model_cost(
+                model, (len(units.layers) - recurrent.layers) * kv_heads * (key_dim + value_dim), torch.bfloat16
+            ),
             transforms_logits=any(getattr(config, name, None) not in (None, 1) for name in logit_settings),
         )
 
