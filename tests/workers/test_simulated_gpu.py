@@ -279,6 +279,27 @@ def test_generation_goes_on_when_another_program_takes_its_memory(simulate, case
     assert simulate(generate_beside_an_intruder, case_of("qwen2.5-1.5b", 1, 12, layers=1)) > 0
 
 
+def generate_around_a_sleep(case):
+    with simulated_worker(case, inference_worker) as (worker, gpu, settings):
+        replays = []
+        for _ in range(2):
+            gpu.operations.clear()
+            asyncio.run(worker.generator.start_generating(0))
+            asyncio.run(generate(worker, settings))
+            replays.append(gpu.operations["graph replay"])
+            asyncio.run(worker.generator.sleep())
+        return replays, worker.generator.engine.notes, worker.device.plan.phases["gen"].total, gpu.highest + gpu.outside
+
+
+@pytest.mark.slow
+def test_a_hybrid_model_decodes_under_cuda_graphs_before_and_after_its_states_have_moved(simulate, case_of):
+    sizes = ["data.max_prompt_length=64", "data.max_response_length=64", "rollout.max_num_batched_tokens=256"]
+    replays, notes, planned, peak = simulate(generate_around_a_sleep, case_of("qwen3.5-9b", 1, GB_24, *sizes, layers=4))
+    print(f"planned {planned / GIB:.1f}, simulated {peak / GIB:.1f}, {replays} replays")
+    assert min(replays) > 0 and not notes
+    assert peak <= planned <= 1.2 * peak
+
+
 def test_the_host_never_waits_for_the_gpu_to_run_out_of_work(simulate, tmp_path):
     launches = simulate(count_launches, save_zeros(tmp_path, "qwen2.5-0.5b", num_hidden_layers=2))
     assert 1 < launches.steps_with_prefill < launches.steps

@@ -186,6 +186,18 @@ def test_the_pages_and_the_states_share_the_planned_bytes(state_bytes, planned):
     assert planned - state_bytes - 16 * 1000 < used <= planned
 
 
+@pytest.mark.slow
+def test_compiled_layers_are_not_compiled_again_for_other_requests(hybrid_path):
+    torch.compiler.reset()
+    engine = build(hybrid_path())
+    engine.core.runner._pads_prefills = True
+    for layer in engine.core.model.model.layers:
+        layer.forward = torch.compile(layer.forward, dynamic=True, backend="eager")
+    assert_answers_as_alone(engine, hybrid_path(), requests_of(SamplingParams(3), (9, 20, 30), samples=3))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_answers_as_alone(engine, hybrid_path(), requests_of(SamplingParams(3), (80, 90, 7, 4, 5)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("architecture", ["qwen3_5_text", "lfm2"])
 def test_cuda_graphs_decode_a_hybrid_model_before_and_after_a_sleep(hybrid_path, architecture):
