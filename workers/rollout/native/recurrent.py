@@ -82,7 +82,7 @@ class RecurrentStates:
 
     def for_prefill(self, prefills: list[Prefill], tokens_at_once: int) -> Recur:
         """For one pass. With the padding that the layer adds, a stack has at most `tokens_at_once`, or a single row."""
-        stacks = []
+        stacks: list[tuple[Tensor, Tensor, Tensor]] = []
         for stack in _stacks(prefills):
             rows = min(max(tokens_at_once // chunked_length(stack.tokens.shape[1]), 1), self._rows_at_once)
             tokens = upload(stack.tokens, self._device)
