@@ -6,6 +6,7 @@ import pytest
 from data_prep import inspect
 from tests.data_prep.files import save
 from tests.data_prep.output import printed_warnings
+from tests.support.modeling.image_models import data_url, picture, save_image_model
 from tests.support.modeling.models import make_tokenizer
 from tests.support.shared import shared_data
 
@@ -197,3 +198,13 @@ def test_a_message_that_the_template_drops_is_refused_as_in_a_run(report, tmp_pa
     with pytest.raises(SystemExit, match="2"):
         report([row("q")], "--model", tmp_path / "model", "data.system_prompt=brief")
     assert "leaves out the system message" in capsys.readouterr().err
+
+
+def test_images_are_counted_and_checked(report, tmp_path):
+    model = save_image_model(tmp_path / "vision", "qwen3_vl")
+    rows = [row("a") | {"images": [data_url(picture(seed, 12, 8))]} for seed in range(2)]
+    said = report([*rows, row("a")], "--model", model)
+    assert "u:<|vision_start|><|image_pad|>[6 times]<|vision_end|>a a:" in said
+    assert "2 images in 2 rows" in said and "12 x 8 pixels" in said and "6 tokens each" in said
+    assert flagged_rows(said) == {}  # the same question about another picture is no duplicate
+    assert "2 images in 2 rows" in report(rows)

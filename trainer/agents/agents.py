@@ -82,7 +82,7 @@ class Agents:
             on_overridden=self._report_overridden,
         )
         for name, loop in loops.items():
-            self._by_name[name] = VerlLoopAgent(loop, vocabulary_size, self._longest_sequence)
+            self._by_name[name] = VerlLoopAgent(loop, vocabulary_size, self._longest_sequence, chat_tokenizer)
             self.source_files += loop.source_files
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from rlcore.data.tokenize import ChatTokenizer
 from rlcore.rewards.grades import grade_from
 from rlcore.tools.agent_loops import VerlAgentLoop
 from rlcore.tools.loop_rows import LoopOutputError
@@ -14,6 +15,7 @@ class VerlLoopAgent:
     loop: VerlAgentLoop
     vocabulary_size: int
     longest_sequence: int
+    chat_tokenizer: ChatTokenizer
 
     async def __call__(self, attempt: Attempt) -> None:
         sampling = attempt.policy.sampling
@@ -44,10 +46,13 @@ class VerlLoopAgent:
             )
         if not row.response_ids:
             raise LoopOutputError("response_ids is empty. Return the tokens that follow the prompt.")
+        placeholders = self.chat_tokenizer.placeholders  # other rows may have images
         for token in (*row.prompt_ids, *row.response_ids):
             if not 0 <= token < self.vocabulary_size:
                 raise LoopOutputError(
                     f"The output has the token id {token}, and the model's are from 0 to {self.vocabulary_size - 1:,}. "
                     "Leave tokens out of training with response_mask."
                 )
+            if placeholders and token in placeholders.processor.placeholder_ids:
+                raise LoopOutputError(f"The output has the token id {token}, which may stand only for an image.")
         return row.head(room)

@@ -1,6 +1,5 @@
 """From each way of storing images to a task, which must have what transformers' own processor gives."""
 
-import base64
 import csv
 import io
 import json
@@ -20,7 +19,14 @@ from rlcore.settings.schema.data import DataSettings
 from rlcore.settings.schema.roles import ModelSettings
 from rlcore.user_code.provided import SCHEME, providing
 from tests.data_prep.files import save
-from tests.support.modeling.image_models import picture, plain_prompt
+from tests.support.modeling.image_models import (
+    data_url,
+    in_parts,
+    picture,
+    plain_chat,
+    plain_prompt,
+    save_with_real_template,
+)
 
 A, B = picture(1, 12, 8), picture(2, 8, 20)
 IMAGE = {"type": "image"}
@@ -31,10 +37,6 @@ def user(*content):
         return [{"role": "user", "content": content[0]}]
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     return [{"role": "user", "content": parts}]
-
-
-def data_url(file):
-    return "data:image/png;base64," + base64.b64encode(file).decode()
 
 
 def open_prompts(path, location, **settings):
@@ -105,6 +107,16 @@ def test_rows_with_and_without_images_mix(load, models, model, options):
     lengths = [image.end - image.start for task in prompts for image in task.images]
     counts = prompts.image_counts
     assert (counts.rows, counts.tokens, counts.most_tokens, counts.most_in_row) == (2, sum(lengths), max(lengths), 2)
+
+
+@pytest.mark.parametrize("template", ["qwen2_5_vl", "qwen3_vl", "qwen3_5_think", "idefics3", "smolvlm"])
+def test_a_published_template_gets_images_as_parts(tmp_path, template):
+    path = save_with_real_template(tmp_path / "model", template)
+    stored = [{"role": "system", "content": "Be brief."}, *user("<image>And\n<image> this?")]
+    row = {"prompt": stored, "images": [data_url(A), data_url(B)]}
+    (task,) = open_prompts(path, save(tmp_path / "rows.jsonl", [row]))
+    want = plain_chat(path, [in_parts("system", "Be brief."), in_parts("user", None, "And\n", None, " this?")], [A, B])
+    assert (task.prompt_ids, task.images) == (want.ids, want.images)
 
 
 def test_a_csv_cell_has_a_path_or_a_list(load, models, tmp_path):

@@ -22,7 +22,7 @@ def load(source, tokenizer, *overrides, rows=None):
     """`source` is a data file, or a folder in which to write `rows`."""
     settings = _settings(overrides)
     file = write_jsonl(Path(source) / "rows.jsonl", rows) if rows else str(source)
-    chat_tokenizer = ChatTokenizer(tokenizer, settings.data)
+    chat_tokenizer = ChatTokenizer(tokenizer, settings.data, settings.actor_rollout_ref.model)
     encoder = DemonstrationEncoder(chat_tokenizer, {tokenizer.eos_token_id})
     return ExampleSet([file], chat_tokenizer, encoder, settings.data, settings.sft)
 

@@ -1,5 +1,6 @@
 """Tiny vision-language models with working processors, pictures for them, and what transformers makes of both."""
 
+import base64
 import hashlib
 import io
 import json
@@ -14,8 +15,9 @@ from PIL import Image
 from transformers import AutoConfig, AutoTokenizer
 
 from rlcore.types import PromptImage
+from tests.support.modeling.chat_templates import byte_tokenizer, template_source
 from tests.support.modeling.models import make_tokenizer, save_model
-from tests.support.modeling.vision_models import IMAGE, TILED_ARCHITECTURES, make_vision_model
+from tests.support.modeling.vision_models import IMAGE, TILED_ARCHITECTURES, make_vision_model, vision_config
 
 _TILE_MARKERS = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _IDEFICS_TOKENS = ["<fake_token_around_image>", "<global-img>", *_TILE_MARKERS, "<end_of_utterance>"]
@@ -48,6 +50,27 @@ def save_image_model(folder, architecture, **text_changes):
     """An image has 4 to 20 placeholders. Idefics3 has 4 for each of 3 or 5 tiles, and markers between them."""
     folder = Path(folder)
     save_model(folder, make_vision_model(architecture, **text_changes), make_image_tokenizer(architecture))
+    return _with_processor(folder, architecture)
+
+
+def save_with_real_template(folder, template):
+    """All but the weights of a model with the published chat template of that name, and a byte-level tokenizer."""
+    if template.startswith("qwen"):
+        architecture, tags = "qwen3_vl", ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+        tokenizer = byte_tokenizer(template_source(template), [*_QWEN_TOKENS, "<|im_start|>", "<|im_end|>"], tags)
+    else:
+        architecture, special = "idefics3", ["<image>", "<unused>", "<|im_start|>", "<|begin_of_text|>"]
+        tokenizer = byte_tokenizer(template_source(template), [*special, *_IDEFICS_TOKENS])
+    config = vision_config(architecture, vocab_size=len(tokenizer), max_position_embeddings=4096)
+    config.image_token_id = min(tokenizer.added_tokens_decoder)
+    config.video_token_id = config.image_token_id + 1
+    config.text_config.eos_token_id = tokenizer.eos_token_id
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return _with_processor(folder, architecture)
+
+
+def _with_processor(folder, architecture):
     if architecture in TILED_ARCHITECTURES:
         sizes = {"size": {"longest_edge": 16}, "max_image_size": {"longest_edge": 8}}
         images = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
@@ -122,3 +145,20 @@ def plain_prompt(path, text, files, **options):
         images.append(PromptImage(file, hashlib.sha256(file).hexdigest(), place + added, place + added + length))
         added += length - 1
     return PlainPrompt(processed["input_ids"][0].tolist(), tuple(images), processed)
+
+
+def plain_chat(path, messages, files, **options):
+    """`plain_prompt` of messages with image parts, through the model's chat template. `options` are the template's."""
+    options = {"add_generation_prompt": True} | options
+    text = plain_processor(str(path)).tokenizer.apply_chat_template(messages, tokenize=False, **options)
+    return plain_prompt(path, text, files)
+
+
+def in_parts(role, *content):
+    """A message whose content has an image part for each None."""
+    parts = [{"type": "image"} if part is None else {"type": "text", "text": part} for part in content]
+    return {"role": role, "content": parts}
+
+
+def data_url(file):
+    return "data:image/png;base64," + base64.b64encode(file).decode()
