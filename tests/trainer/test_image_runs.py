@@ -99,7 +99,7 @@ def test_sft_starts_from_the_plain_models_loss_and_lowers_it(fine_tune, tmp_path
     ]
     first, *_, last = figures(fine_tune(f"model.path={model}", "trainer.total_epochs=3", rows=rows))
     digit_0, eos = 29, 2
-    want = [p for n, files in enumerate(FILES) for p in plain_logprobs(model, files, [digit_0 + n, eos], [IMAGE])]
+    want = [p for n, files in enumerate(FILES) for p in plain_logprobs(model, files, [digit_0 + n, eos], banned=())]
     assert first["train/loss"] == pytest.approx(-sum(want) / len(want), abs=1e-4)
     assert last["train/loss"] < first["train/loss"]
 

@@ -90,8 +90,11 @@ def _parquet(file: str, _: Columns) -> Numbered:
                     raise too_deep(f"{file}, column {brief(column.name)}")
             # Asking for dicts makes it ten times slower. `strict` refuses a map that has a key twice.
             maps = "strict" if "map<" in str(table.schema_arrow.types) else None
-            for batch in table.iter_batches(_rows_at_once(table.metadata)):
+            at_once = _rows_at_once(table.metadata)
+            # Each of Arrow's threads would keep the memory of the pages that it has decoded.
+            for batch in table.iter_batches(at_once, use_threads=at_once == _BATCH_ROWS):
                 yield from zip(repeat(None), batch.to_pylist(maps_as_pydicts=maps))
+        pa.default_memory_pool().release_unused()
     except (pa.ArrowException, ValueError, KeyError) as error:
         raise DataError(
             f"{file} cannot be read as parquet: {first_line(error)}\n"
