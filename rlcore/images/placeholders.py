@@ -67,9 +67,9 @@ class Placeholders:
 
     def check_text(self, text: str) -> None:
         """Refuses the text of a row without images if it has a placeholder, or the place of an image that is lost."""
-        if found := (SLOT in text and SLOT) or next(iter(MARK.findall(text)), None):
+        if found := [SLOT] if SLOT in text else MARK.findall(text):
             raise BadPlaceholders(
-                f"the text has {found}, and the row has no image. In a run with images, each {SLOT} needs one."
+                f"the text has {found[0]}, and the row has no image. In a run with images, each {SLOT} needs one."
             )
         for name in self._names.values():
             if name in text:

@@ -51,7 +51,7 @@ def _with_sizes(row: AnyRow) -> AnyRow:
         except BadImage as error:
             path = f", {image.path}," if image.path else ""
             raise DataError(f"{row.place}: image {number}{path} {error}. Replace it, or remove the row.") from None
-    return row._replace(images=tuple(images))  # type: ignore[no-any-return]
+    return row._replace(images=tuple(images))
 
 
 class ImageStore:
