@@ -6,7 +6,7 @@ defaults:
 data:
   train_files: builtin:shapes/train
   val_files: builtin:shapes/test
-  train_batch_size: 10
+  train_batch_size: 20
   max_prompt_length: 48
   max_response_length: 3
   # One tile of 256 pixels and 16 tokens. The model's own setting is 17 tiles of 512 pixels, which needs a GPU.
@@ -21,10 +21,10 @@ actor_rollout_ref:
     path: HuggingFaceTB/SmolVLM-256M-Instruct
   actor:
     freeze_vision_tower: true # each picture is then encoded once
-    ppo_mini_batch_size: 10
+    ppo_mini_batch_size: 20
     use_torch_compile: false # compiling would take longer than this run
     optim:
-      lr: 1.0e-5
+      lr: 3.0e-6
   rollout:
     n: 8
     enforce_eager: true

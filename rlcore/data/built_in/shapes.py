@@ -7,7 +7,7 @@ from typing import Any
 from rlcore.data.records import make_row
 
 DATA_SOURCE = "shapes"
-_SIZES = {"train": 320, "test": 60}
+_SIZES = {"train": 100, "test": 60}
 _QUESTION = "<image>How many circles are in the picture? Answer with a number."
 _MOST_CIRCLES = 5
 _SIDE = 256  # pixels

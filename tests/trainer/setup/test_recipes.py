@@ -13,6 +13,7 @@ BYPASS = "algorithm.rollout_correction.bypass_mode=true"
 PLANS = {
     "quickstart": "on collapse: warn and continue",
     "quickstart_distillation": "distillation by forward_kl_topk over the teacher's top 32, token-mean, no task rewards",
+    "quickstart_images": "20 prompts x 8 samples",
     "qwen3_gsm8k_grpo": "13 updates a step",
     "grpo": "GRPO, ratio clipped to [0.8, 1.2], token-mean, low_var_kl loss 0.001",
     "dr_grpo": "seq-mean-token-sum-norm, no KL term",

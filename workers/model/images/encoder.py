@@ -36,7 +36,7 @@ class ImageEncoder:
         if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
             raise UserError(
                 f"transformers {transformers.__version__} cannot give {type(model).__name__} an image that is encoded "
-                "already. Upgrade it to 5.25 or later."
+                "already. Upgrade transformers."
             )
         self._model = model
         self._cache = cache
@@ -83,7 +83,7 @@ class ImageEncoder:
         if not is_placeholder.any():
             return arguments
         numbers = layout.image_numbers[is_placeholder]
-        parts = []
+        parts: list[Tensor] = []
         start_of_digest: dict[str, int] = {}
         starts = torch.zeros(len(layout.images), dtype=torch.long)
         for number in numbers.unique().tolist():
@@ -94,7 +94,7 @@ class ImageEncoder:
             starts[number] = start_of_digest[image.digest]
         feature_rows = upload(starts[numbers] + layout.feature_rows[is_placeholder], device)
         embeddings, *deepstack = torch.cat(parts, dim=1).index_select(1, feature_rows)
-        outputs: Any = BaseModelOutputWithPooling(pooler_output=(embeddings,))  # type: ignore[arg-type]
+        outputs: Any = BaseModelOutputWithPooling(pooler_output=(embeddings,))
         outputs.deepstack_features = [(features,) for features in deepstack]
         return arguments | {"mm_encoder_outputs": {"image": outputs}}
 

@@ -5,8 +5,11 @@ row into the next. So that function regroups the row's tokens into stacks, with 
 runs the model's own code on those. The rest of the model sees the packed row.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
@@ -80,6 +83,14 @@ class _Cache:
 
     def __init__(self, states: States) -> None:
         self.states = dict(states)
+
+    # transformers 5.19, which SGLang needs, reads `layers` and asks `has_previous_state`. Later ones call the getters.
+    @property
+    def layers(self) -> Mapping[int, SimpleNamespace]:
+        return defaultdict(lambda: SimpleNamespace(record_past=True, recurrent_states=[self.get_recurrent_state(0)]))
+
+    def has_previous_state(self, layer_idx: int, state_idx: int = 0) -> bool:
+        return bool(self.states)
 
     def is_recording_past(self, layer_idx: int) -> bool:
         """Keeps the layer from the convolution kernel that works in place."""

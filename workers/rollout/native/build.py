@@ -48,7 +48,7 @@ def build_native_engine(
     convert(model.requires_grad_(False).parameters(), device, compute_type(settings.dtype, device))
     architecture = inspect_architecture(model.to(device), longest_sequence, float32_output_layer)
     uses_graphs = device.type == "cuda" and architecture.packs and not settings.enforce_eager
-    images = image_encoder and EngineImages(image_encoder, settings.max_num_seqs, device)
+    images = EngineImages(image_encoder, settings.max_num_seqs, device) if image_encoder else None
     runner = _build_runner(model, architecture, settings.max_num_seqs, images, compiles=uses_graphs)
     limits = Limits(sequences=settings.max_num_seqs, prefill_tokens=settings.max_num_batched_tokens)
     drafter = _build_drafter(settings.speculative_drafts, model, runner)
