@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
+from rlcore.images.processor import IMAGE_MODELS
 from rlcore.pipeline.split import choose_split
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.kinds import Section
+from rlcore.types import ImageUse
 from trainer.estimation.gpus import CONTEXT_BYTES, Gpu
 from trainer.plan.describe import check_sharding
 from trainer.plan.engine import check_heads
@@ -71,8 +73,9 @@ class Fitter:
     def __init__(self, settings: Settings) -> None:
         self._located, config = locate_models(settings)
         self._config = config.get_text_config(decoder=True)
+        self._takes_images = config.model_type in IMAGE_MODELS
         self._trains = not settings.trainer.val_only
-        self._shapes: dict[tuple[int, int], Shapes] = {}  # by the LoRA ranks of the actor and the critic
+        self._shapes: dict[tuple[int, int, bool], Shapes] = {}  # by the two LoRA ranks, and whether towers are trained
 
     def fit(self, settings: Settings, gpu: Gpu) -> Fit:
         """Raises `UserError` where a launch would, for GPUs that cannot be divided as the settings ask."""
@@ -80,7 +83,7 @@ class Fitter:
         per_node = gpus_per_node(settings)
         check_sharding(settings, per_node)
         check_heads(settings.actor_rollout_ref.rollout, engine_workers(settings, per_node) or 1, self._config)
-        roles = Roles.of(settings, settings.longest_sequence)
+        roles = Roles.of(settings, settings.longest_sequence, self._assumed_images(settings))
         shapes = self._shapes_of(roles)
 
         def hardware(workers: int, workers_per_node: int) -> Hardware:
@@ -113,14 +116,23 @@ class Fitter:
         engines = Needs.of(engine_roles, shapes, hardware(split.span, split.span), trains=False, generates=True)
         return Fit(settings, gpu, Group.of(trainers), Group.of(engines))
 
+    def _assumed_images(self, settings: Settings) -> ImageUse | None:
+        """No data is read, so if the run can have images, each prompt is taken to be one image as long as its limit."""
+        data = settings.data
+        if not (self._takes_images and data.image_key) or settings.actor_rollout_ref.rollout.name == "sglang":
+            return None
+        return ImageUse(most_tokens=data.max_prompt_length, most_in_sequence=1)
+
     def _shapes_of(self, roles: Roles) -> Shapes:
         ranks = roles.policy.model.lora_rank, roles.critic.model.lora_rank if roles.critic else 0
-        if ranks not in self._shapes:
-            located = self._located
-            policy = changed(located.policy, {"model.lora_rank": ranks[0]})
+        key = (*ranks, roles.trains_vision_tower)
+        if key not in self._shapes:
+            located = replace(self._located, images=roles.images)
+            freezes = roles.policy.actor.freeze_vision_tower
+            policy = changed(located.policy, {"model.lora_rank": ranks[0], "actor.freeze_vision_tower": freezes})
             critic = located.critic and changed(located.critic, {"model.lora_rank": ranks[1]})
-            self._shapes[ranks] = Shapes.read(replace(located, policy=policy, critic=critic), self._trains)
-        return self._shapes[ranks]
+            self._shapes[key] = Shapes.read(replace(located, policy=policy, critic=critic), self._trains)
+        return self._shapes[key]
 
 
 def changed(section: AnySection, values: Mapping[str, Any]) -> AnySection:

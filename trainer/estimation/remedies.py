@@ -1,5 +1,6 @@
 """Finds the smallest changes with which a run would fit. Each one is planned before it is offered."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, product
@@ -31,7 +32,9 @@ class Change:
 
     def arguments(self) -> list[str]:
         """As on a command line."""
-        overrides = [f"{key}={'null' if value is None else value}" for key, value in self.values.items()]
+        overrides = [
+            f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in self.values.items()
+        ]
         return overrides + (["--gpu", self.gpu.name] if self.gpu else [])
 
 
@@ -75,6 +78,7 @@ def _kinds_of_change(fit: Fit) -> list[list[Change]]:
         list(_more_gpus(fit)),
         list(_tensor_parallel_engine(fit)),
         [Change(gpu=gpu) for gpu in map(find_gpu, TYPICAL) if gpu.gib > fit.gpu.gib + 1],
+        list(_frozen_tower(fit)),
         list(_lora(fit)),
         list(_shorter_responses(fit)),
         [Change({"data.max_prompt_length": length}) for length in _shorter(fit.settings.data.max_prompt_length)],
@@ -140,6 +144,11 @@ def _tensor_parallel_engine(fit: Fit) -> Iterator[Change]:
     for size in (2, 4, _GPUS_IN_A_NODE):
         if engine or size > rollout.tensor_model_parallel_size:
             yield Change(engine | {f"{ROLLOUT}.tensor_model_parallel_size": size})
+
+
+def _frozen_tower(fit: Fit) -> Iterator[Change]:
+    if fit.training and fit.training.needs.policy.tower.is_trained:
+        yield Change({f"{ACTOR}.freeze_vision_tower": True})
 
 
 def _lora(fit: Fit) -> Iterator[Change]:

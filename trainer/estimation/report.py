@@ -47,6 +47,7 @@ def to_json(estimate: Estimate) -> str:
             "micro_batch_tokens": update.token_budget if update else None,
             "recomputed_layers": update.recomputed_layers if update else None,
             "sequence_parallel_sizes": dict(main_plan.sequence_parallel_sizes),
+            "assumes_images": fit.generating.needs.roles.images is not None,
             "gpu": fit.gpu.name,
             "gpu_gib": fit.gpu.gib,
             "gpus": fit.settings.trainer.nnodes * gpus_per_node(fit.settings),
@@ -108,6 +109,13 @@ def _rows(estimate: Estimate) -> Iterator[tuple[str, str]]:
         gpus += "; it has no native bfloat16, so the run computes in float32"
     yield "GPUs", gpus
     yield "Lengths", f"up to {settings.data.max_prompt_length:,} + {settings.longest_response:,} tokens"
+    if group.needs.roles.images:
+        tower = "trained" if fit.training and policy.tower.is_trained else "frozen"
+        yield (
+            "Images",
+            f"assumed, each as long as the prompt limit, with a {tower} vision tower of "
+            f"{policy.tower.parameters / 1e6:,.0f} million parameters. For a run on text, add data.image_key=null",
+        )
 
     if fit.fits:
         yield from ((role.title(), str(size)) for role, size in group.plan.updates.items())

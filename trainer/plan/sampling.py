@@ -8,7 +8,6 @@ from rlcore.settings.verl_keys import ROLLOUT
 from rlcore.types import MOST_KEPT_IDS
 
 _LARGE_RECORD_BYTES = 4 * 2**30
-_ID_BYTES = 4
 
 
 def sampling_warnings(settings: Settings) -> Iterator[CodedWarning]:
@@ -77,12 +76,8 @@ def _engine_logprob_warnings(settings: Settings) -> Iterator[CodedWarning]:
 
 
 def _memory_warnings(settings: Settings) -> Iterator[CodedWarning]:
-    """Under top-k alone every token records k ids. Top-p keeps far fewer of a trained model's."""
     rollout = settings.actor_rollout_ref.rollout
-    if not (rollout.replays and rollout.top_p == 1 and rollout.top_k <= MOST_KEPT_IDS):
-        return
-    tokens = settings.data.train_batch_size * rollout.n * settings.data.max_response_length
-    size = tokens * rollout.top_k * _ID_BYTES
+    size = settings.kept_set_bytes
     if size > _LARGE_RECORD_BYTES:
         yield CodedWarning(
             "large_kept_sets",

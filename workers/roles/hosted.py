@@ -44,6 +44,7 @@ class Roles:
     samples: bool = True  # false in supervised fine-tuning, where no worker has an engine
     sequence_parallel_sizes: Mapping[str, int] = field(default_factory=dict)  # by role, where the user set one
     images: ImageUse | None = None  # with them, the policy, the critic and the teachers keep their vision towers
+    kept_set_bytes: int = 0  # of one step
 
     @property
     def trains_vision_tower(self) -> bool:
@@ -68,6 +69,7 @@ class Roles:
             samples=not settings.sft.enable,
             sequence_parallel_sizes=settings.sequence_parallel_sizes,
             images=images,
+            kept_set_bytes=0 if settings.sft.enable else settings.kept_set_bytes,
         )
 
 

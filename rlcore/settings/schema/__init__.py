@@ -19,6 +19,7 @@ from rlcore.settings.schema.reward import CustomRewardSettings, RewardSettings
 from rlcore.settings.schema.roles import CriticSettings, WorkerSettings
 from rlcore.settings.schema.sft import SftSettings
 from rlcore.settings.schema.trainer import TrainerSettings
+from rlcore.types import MOST_KEPT_IDS
 
 
 class Settings(Section):
@@ -50,6 +51,17 @@ class Settings(Section):
         if self.sft.enable:
             return self.sft.max_length
         return self.actor_rollout_ref.rollout.fit_sequence(self.data.max_prompt_length + self.longest_response)
+
+    @property
+    def kept_set_bytes(self) -> int:
+        """The size of the kept sets of a step of full-length responses, where the settings decide it, and otherwise 0.
+
+        Under top-k alone every token records k ids of 4 bytes. Top-p keeps far fewer of a trained model's.
+        """
+        rollout = self.actor_rollout_ref.rollout
+        if not (rollout.replays and rollout.top_p == 1 and 0 < rollout.top_k <= MOST_KEPT_IDS):
+            return 0
+        return 4 * rollout.top_k * self.data.train_batch_size * rollout.n * self.data.max_response_length
 
     @property
     def keeps_best(self) -> bool:

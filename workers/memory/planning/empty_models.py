@@ -1,6 +1,6 @@
 """Builds a role's model from its `config.json` alone. The parameters have shapes and no memory."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,18 +11,22 @@ from rlcore.pretrained import open_config
 from rlcore.settings.schema.reward import RewardModelSettings
 from rlcore.settings.schema.roles import WeightsSettings
 from workers.model.lora import add_empty_adapters
-from workers.model.vision import language_model_class, remove_vision
+from workers.model.vision import freeze_vision, language_model_class, remove_vision
+
+Vision = Literal["removed", "frozen", "trained"]  # what becomes of a vision tower. LoRA freezes one in any case
 
 
-def empty_policy(settings: WeightsSettings, key: str = "actor_rollout_ref.model.path") -> PreTrainedModel:
-    model = _build(settings, key)
+def empty_policy(
+    settings: WeightsSettings, key: str = "actor_rollout_ref.model.path", vision: Vision = "removed"
+) -> PreTrainedModel:
+    model = _build(settings, key, vision=vision)
     if settings.uses_lora:
         add_empty_adapters(model, settings)
     return model
 
 
-def empty_critic(settings: WeightsSettings) -> PreTrainedModel:
-    model = _build(settings, "critic.model.path")
+def empty_critic(settings: WeightsSettings, vision: Vision = "removed") -> PreTrainedModel:
+    model = _build(settings, "critic.model.path", vision=vision)
     value_layer = nn.Linear(model.get_input_embeddings().weight.shape[1], 1, device="meta")
     model.set_output_embeddings(value_layer)
     if settings.uses_lora:
@@ -36,7 +40,7 @@ def empty_reward_model(settings: RewardModelSettings) -> PreTrainedModel:
     return _build(weights, "reward.reward_model.model_path", AutoModelForSequenceClassification).requires_grad_(False)
 
 
-def _build(settings: WeightsSettings, key: str, auto_class: Any = None) -> PreTrainedModel:
+def _build(settings: WeightsSettings, key: str, auto_class: Any = None, vision: Vision = "removed") -> PreTrainedModel:
     config = open_config(settings, key)
     auto_class = auto_class or language_model_class(config)
     try:
@@ -47,7 +51,10 @@ def _build(settings: WeightsSettings, key: str, auto_class: Any = None) -> PreTr
         raise UserError(
             f"Cannot build a model from the config of {settings.path}: {first_line(error)}\nCheck {key}."
         ) from error
-    remove_vision(model)
+    if vision == "removed":
+        remove_vision(model)
+    elif vision == "frozen":
+        freeze_vision(model)
     if not any(isinstance(module, nn.ModuleList) and len(module) for module in model.modules()):
         raise UserError(f"The config of {settings.path} describes a model with no list of layers. Check {key}.")
     return model

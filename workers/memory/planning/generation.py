@@ -40,7 +40,9 @@ class EngineNeeds:
     can_keep_weights: bool  # whether the engine can keep its weights while it sleeps
 
     @classmethod
-    def of(cls, shape: ModelShape, settings: RolloutSettings, longest_sequence: int, hardware: Hardware) -> Self:
+    def of(
+        cls, shape: ModelShape, settings: RolloutSettings, longest_sequence: int, hardware: Hardware, largest_image: int
+    ) -> Self:
         width = hardware.width(settings.dtype)
         weights = width * shape.plain_parameters
         token = width * max(shape.layers - shape.recurrent.layers, 1) * shape.kv_width
@@ -49,6 +51,9 @@ class EngineNeeds:
         processes = graphs = working = working_in_cache = 0
         if is_native:
             graphs, working = _native_working_memory(shape, settings, width, longest_sequence)
+            # A prefill has the features of its images, of which the first and the last may lie partly outside it.
+            features = (settings.max_num_batched_tokens + 2 * largest_image) * shape.tower.features(width)
+            working = features + max(working, largest_image * shape.tower.forward_temporaries(width))
         else:
             footprint = external_footprint(
                 settings,
@@ -60,7 +65,10 @@ class EngineNeeds:
             )
             weights, token, processes = footprint.weights, footprint.token, footprint.processes
             state = 0
-            working_in_cache = footprint.working if hardware.kind == "cuda" else 0
+            # vLLM encodes all the images of a prefill together.
+            placeholders = settings.max_num_batched_tokens + largest_image
+            encoding = placeholders * (shape.tower.forward_temporaries(width) + shape.tower.features(width))
+            working_in_cache = footprint.working + encoding if hardware.kind == "cuda" else 0
 
         sequence = (longest_sequence + _PAGE_TOKENS) * token
         least = sequence + FEWEST_STATES * state + working_in_cache // 4

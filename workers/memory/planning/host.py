@@ -24,18 +24,21 @@ class HostPlan:
     offloaded: int  # pinned, for the whole run
     loading: int  # the most at start-up, before the optimizer has any state
     export: int  # one rank has the whole model while it writes best/ or final/
+    kept_sets: int  # of a step of full-length responses, while the actor is updated on them
     checkpoint_copy: int  # the copy that lets training continue during a save
     checkpoint_piece: int  # what a save or a resume holds at once otherwise
     available: int | None  # None if the machine is not known
 
     @property
     def least(self) -> int:
-        """Without a copy of the checkpoint, a save and an export never overlap."""
-        return self.processes + max(self.loading, self.offloaded + max(self.export, self.checkpoint_piece))
+        """Without a copy of the checkpoint, a save, an export and an update never overlap."""
+        largest = max(self.export, self.checkpoint_piece, self.kept_sets)
+        return self.processes + max(self.loading, self.offloaded + largest)
 
     @property
     def with_background_saves(self) -> int:
-        return self.processes + max(self.loading, self.offloaded + self.export + self.checkpoint_copy)
+        beside_save = self.offloaded + max(self.export, self.kept_sets)
+        return self.processes + max(self.loading, beside_save + self.checkpoint_copy)
 
     @property
     def fits(self) -> bool:

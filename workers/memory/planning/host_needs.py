@@ -5,6 +5,9 @@ from workers.memory.planning.activations import FLOAT32
 from workers.memory.planning.host import DRIVER_BYTES, EXTERNAL_ENGINE_BYTES, WORKER_BYTES, HostPlan
 from workers.memory.planning.needs import Needs
 from workers.memory.planning.plan import Layout
+from workers.model.images.cache import CACHE_BYTES
+
+_KEPT_SET_COPIES = 4  # the most at once, in the driver and the workers, during an update
 
 
 def plan_host(needs: Needs, layout: Layout) -> HostPlan:
@@ -12,10 +15,11 @@ def plan_host(needs: Needs, layout: Layout) -> HostPlan:
     trained = [needs.models[role].memory for role in needs.trained_roles]
     on_node = hardware.workers_per_node + hardware.others_on_node
 
-    processes = DRIVER_BYTES + on_node * WORKER_BYTES
+    image_bytes = CACHE_BYTES if needs.roles.images else 0  # as an estimate, vLLM holds as much as a worker
+    processes = DRIVER_BYTES + on_node * (WORKER_BYTES + image_bytes)
     if needs.roles.policy.rollout.name != "native":
         engine_devices = hardware.workers_per_node if needs.engine else hardware.others_on_node
-        processes += engine_devices * EXTERNAL_ENGINE_BYTES
+        processes += engine_devices * (EXTERNAL_ENGINE_BYTES + image_bytes)
     if hardware.kind == "cpu":  # there, the device's memory is the host's
         processes += on_node * sum(memory.weights + memory.gradient + memory.optimizer for memory in trained)
 
@@ -32,6 +36,7 @@ def plan_host(needs: Needs, layout: Layout) -> HostPlan:
         offloaded=pinned("weights", "optimizer"),
         loading=pinned("weights") + on_node * _private_weights(needs),
         export=export,
+        kept_sets=_KEPT_SET_COPIES * needs.roles.kept_set_bytes if trained else 0,
         checkpoint_copy=hardware.workers_per_node * sum(memory.gradient + memory.optimizer for memory in trained),
         checkpoint_piece=hardware.workers_per_node * max((memory.largest_shard for memory in trained), default=0),
         available=hardware.host,

@@ -9,12 +9,13 @@ from rlcore.errors import UserError
 from rlcore.settings.schema.roles import FsdpSettings
 from rlcore.settings.verl_keys import ACTOR, REF
 from workers.memory.planning.activations import FLOAT32, Activations
-from workers.memory.planning.empty_models import empty_critic, empty_policy, empty_reward_model
+from workers.memory.planning.empty_models import Vision, empty_critic, empty_policy, empty_reward_model
 from workers.memory.planning.generation import EngineNeeds
 from workers.memory.planning.hardware import Hardware
 from workers.memory.planning.passes import ModelMemory
 from workers.memory.planning.plan import Part
 from workers.memory.planning.shapes import ModelShape
+from workers.memory.planning.tower import ImageSizes
 from workers.roles.hosted import Roles
 
 _SECTIONS = {"actor": f"{ACTOR}.fsdp_config", "reference": f"{REF}.fsdp_config", "critic": "critic.fsdp"}
@@ -33,12 +34,15 @@ class Shapes:
 
     @classmethod
     def read(cls, roles: Roles, trains: bool) -> Self:
+        vision: Vision = "removed"
+        if roles.images:
+            vision = "trained" if roles.trains_vision_tower else "frozen"
         return cls(
-            policy=ModelShape.of(empty_policy(roles.policy.model)),
-            critic=ModelShape.of(empty_critic(roles.critic.model)) if roles.critic and trains else None,
+            policy=ModelShape.of(empty_policy(roles.policy.model, vision=vision)),
+            critic=ModelShape.of(empty_critic(roles.critic.model, vision)) if roles.critic and trains else None,
             reward_model=ModelShape.of(empty_reward_model(roles.reward_model)) if roles.reward_model else None,
             teachers={
-                teacher.role: ModelShape.of(empty_policy(teacher.model, teacher.path_key)).frozen()
+                teacher.role: ModelShape.of(empty_policy(teacher.model, teacher.path_key, vision)).frozen()
                 for teacher in (roles.teachers if trains else ())
             },
         )
@@ -166,7 +170,10 @@ class Needs:
                         "\nChange its ulysses_sequence_parallel_size, or leave that unset."
                     )
                 models[role] = models[role].split(size)
-        engine = EngineNeeds.of(shapes.policy, policy.rollout, roles.longest_sequence, hardware) if generates else None
+        engine = None
+        if generates:
+            largest_image = ImageSizes.of(roles.images, roles.longest_sequence).in_image
+            engine = EngineNeeds.of(shapes.policy, policy.rollout, roles.longest_sequence, hardware, largest_image)
         return cls(roles, hardware, models, scoring, engine, shapes.policy, validates_checkpoint)
 
     @property
@@ -208,4 +215,5 @@ def _model_memory(shape: ModelShape, settings: FsdpSettings, roles: Roles, hardw
         shards=settings.shard_count(hardware.workers),
         chunk_logits=chunk_logits(hardware),
         logit_bytes=width + FLOAT32 * copies,
+        images=ImageSizes.of(roles.images, roles.longest_sequence),
     )

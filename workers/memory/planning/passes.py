@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from workers.memory.planning.activations import FLOAT32, Activations
 from workers.memory.planning.shapes import Count, ModelShape
 from workers.memory.planning.sizes import Kept
+from workers.memory.planning.tower import ImageSizes
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class ModelMemory:
     shards: int
     chunk_logits: int  # the most logits that exist at once
     logit_bytes: int  # for each of them, with the softmax's temporaries
+    images: ImageSizes
     top_k_bytes: int = 0  # for each token, of the teacher's most likely tokens and of the loss on them
 
     @property
@@ -40,22 +42,33 @@ class ModelMemory:
         largest = self.shape.largest_tensor
         return max(FLOAT32 * largest.trained, self._width * largest.total) // self.shards
 
-    def scoring(self, tokens: int, reshards: bool) -> int:
+    def placeholders(self, budget: int) -> int:
+        """The most that a rank encodes for a micro-batch. It may be all images, unless it is one longer sequence.
+
+        A rank with a part of an image's tokens encodes the whole image.
+        """
+        size = self.activations.sequence_parallel_size
+        whole_pass = max(budget * size, self.images.in_sequence)
+        return min(whole_pass, max(budget, self.images.in_sequence) + 2 * self.images.in_image)
+
+    def scoring(self, tokens: int, placeholders: int, reshards: bool) -> int:
         """A pass with no gradient. The output layer stays gathered from one micro-batch to the next."""
         shape = self.shape
         each = self.activations
         held = self._gathered(reshards) + self._compute(shape.output_layer) + tokens * each.outside_layers
         held += tokens * each.sequence_parallel_size * self.top_k_bytes
+        held += placeholders * shape.tower.features(self._width)
+        in_tower = self.images.in_image * shape.tower.forward_temporaries(self._width)
         in_layer = self._gathering(shape.largest_layer) + tokens * each.forward_temporaries + each.attention_scores
         return held + max(
             self._compute(shape.embedding) + self._gathering(self._largest_unit),
             self._gathering(self._largest_unit) + self._compute(shape.largest_layer),
-            in_layer + self._receiving(self._largest_unit),
+            max(in_tower, in_layer) + self._receiving(self._largest_unit),
             self._receiving(self._largest_unit) + self._logits(tokens),
         )
 
-    def training(self, tokens: int, recomputed_layers: int, reshards: bool, kept: Kept) -> int:
-        """A forward and backward pass. Its peak is at one of four moments, which never coincide."""
+    def training(self, tokens: int, placeholders: int, recomputed_layers: int, reshards: bool, kept: Kept) -> int:
+        """A forward and backward pass. Its peak is at one of a few moments, which never coincide."""
         shape = self.shape
         each = self.activations
         kept_layers = shape.layers - recomputed_layers
@@ -63,8 +76,9 @@ class ModelMemory:
         throughout += FLOAT32 * shape.parameters.trained if kept.gradient else 0
         throughout += tokens * (each.outside_layers + recomputed_layers * each.layer_input)
         throughout += tokens * each.sequence_parallel_size * self.top_k_bytes
+        throughout += placeholders * (shape.tower.features(self._width) + shape.tower.kept(self._width))
         all_kept = tokens * kept_layers * each.kept_by_layer
-        head = shape.output_layer if shape.output_layer.total else shape.root
+        head = shape.head
 
         def gathered(unit: Count) -> int:
             return 0 if kept.weights else self._compute(unit)
@@ -86,7 +100,13 @@ class ModelMemory:
         embedding = shape.embedding if shape.embedding.total else shape.root
         in_embedding = FLOAT32 * shape.largest_layer.trained + gathered(embedding)
         in_embedding += max(self._reducing(embedding), self._gathering(embedding))
-        return throughout + max(in_head, reducing_head, in_layer, in_embedding)
+
+        # The tower runs first, so its backward pass comes last, and the root unit is reduced after that.
+        in_tower = self.images.in_image * shape.tower.update_temporaries(self._width)
+        in_tower += max(self._width * shape.root.trained, self._receiving(shape.root))
+        at_end = FLOAT32 * max(shape.embedding.trained, shape.largest_layer.trained)
+        at_end += max(in_tower, self._reducing(shape.root))
+        return throughout + max(in_head, reducing_head, in_layer, in_embedding, at_end)
 
     def gathering_one_tensor(self, width: int, offloaded: bool) -> int:
         """The bytes to gather a tensor for a sync or export, at `width` bytes an element, beside the previous one."""

@@ -45,21 +45,22 @@ class Phases:
             phase = replace(phase, cache=self.layout.cache)
         return replace(phase, working=phase.working + working)
 
-    def scoring(self, role: str, tokens: int) -> Phase:
+    def scoring(self, role: str, budget: int) -> Phase:
         model = self.needs.models[role]
-        tokens = self._most_tokens(role, tokens)
+        tokens = self._most_tokens(role, budget)
         phase = self._at_rest(role)
-        working = model.memory.scoring(tokens, model.reshards(self.layout.reshards))
+        working = model.memory.scoring(tokens, model.memory.placeholders(budget), model.reshards(self.layout.reshards))
         if role == "reward_model" and model.sequence_parallel_size == 1:
             # Its own attention has a mask, as booleans and as a bias.
             working += tokens * self.needs.roles.longest_sequence * (2 + 2 * model.memory.activations.width)
         return replace(phase, working=phase.working + working)
 
-    def update(self, role: str, tokens: int, recomputed_layers: int, kept: Kept = Kept.NOTHING) -> Phase:
+    def update(self, role: str, budget: int, recomputed_layers: int, kept: Kept = Kept.NOTHING) -> Phase:
         model = self.needs.models[role]
         memory = model.memory
-        tokens = self._most_tokens(role, tokens)
-        working = memory.training(tokens, recomputed_layers, model.reshards(self.layout.reshards), kept)
+        tokens = self._most_tokens(role, budget)
+        reshards = model.reshards(self.layout.reshards)
+        working = memory.training(tokens, memory.placeholders(budget), recomputed_layers, reshards, kept)
         if role in self.layout.streamed:
             working = max(working, 2 * max(PIECE_BYTES // memory.shards, memory.largest_shard))
         phase = self._at_rest(role)

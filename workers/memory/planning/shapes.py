@@ -13,6 +13,7 @@ from transformers.core_model_loading import WeightConverter
 from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlcore.roofline import ModelCost
+from workers.memory.planning.tower import TowerShape
 from workers.model.loading import config_size
 from workers.model.lora import plain_name
 from workers.model.rates import model_cost
@@ -42,7 +43,8 @@ class ModelShape:
     largest_layer: Count
     embedding: Count  # zero if it is in the root unit
     output_layer: Count  # zero if it is in the root unit
-    root: Count
+    root: Count  # with any vision tower
+    tower: TowerShape
     largest_tensor: Count  # of all parameters, and of the trained ones
     largest_layer_tensor: int
     converted_bytes: int  # of weights that transformers rearranges as it loads them, such as experts that it stacks
@@ -77,11 +79,21 @@ class ModelShape:
     def has_adapters(self) -> bool:
         return self.plain_parameters < self.parameters.total
 
+    @property
+    def head(self) -> Count:
+        """The output layer. If it is tied, this is all of the root unit but the vision tower."""
+        if self.output_layer.total:
+            return self.output_layer
+        tower = self.tower
+        return Count(
+            self.root.total - tower.parameters, self.root.trained - (tower.parameters if tower.is_trained else 0)
+        )
+
     def frozen(self) -> Self:
         counts: dict[str, Any] = {
             name: Count(value.total, 0) for name, value in vars(self).items() if isinstance(value, Count)
         }
-        return replace(self, **counts)
+        return replace(self, tower=replace(self.tower, is_trained=False), **counts)
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -119,6 +131,7 @@ class ModelShape:
             embedding=Count.of(() if units.embedding is None else units.embedding.parameters()),
             output_layer=Count.of(() if units.output_layer is None else units.output_layer.parameters()),
             root=Count.of(parameter for parameter in parameters if id(parameter) not in in_units),
+            tower=TowerShape.of(model),
             largest_tensor=Count(
                 total=max(parameter.numel() for parameter in parameters),
                 trained=max((parameter.numel() for parameter in parameters if parameter.requires_grad), default=0),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from rlcore.settings.verl_keys import ROLLOUT
 from workers.memory.device import GIB
 from workers.memory.planning.host import HostPlan
 from workers.memory.planning.needs import Needs
@@ -135,8 +136,12 @@ def host_refusal(host: HostPlan, layout: Layout) -> str:
             f"{gib(host.loading)} to load the model, of which each worker holds a copy for a while.\n"
             "Free some, raise the job's memory limit, or use fewer workers on each node."
         )
+    largest = f"{gib(max(host.export, host.checkpoint_piece))} to write the model"
+    if host.kept_sets > max(host.export, host.checkpoint_piece):
+        largest = f"{gib(host.kept_sets)} for the kept sets of a step of full-length responses"
+        remedy = f"Lower {ROLLOUT}.top_k, add a top_p, or set {ROLLOUT}.replay_sampling=false. {remedy}"
     return (
         f"The run needs {gib(host.least)} of host memory on a node, and has {gib(host.available)}: "
         f"{gib(host.offloaded)} for offloaded tensors, {gib(host.processes)} for its processes, and "
-        f"{gib(max(host.export, host.checkpoint_piece))} to write the model.\n{remedy}"
+        f"{largest}.\n{remedy}"
     )
