@@ -14,6 +14,8 @@ RESERVED_OPTIONS = {
         **dict.fromkeys(["model", "dtype", "max_model_len", "worker_extension_cls", "enable_sleep_mode"], _ROLLOUT_KEY),
         **dict.fromkeys(["quantization", "speculative_config", "logprobs_mode", "generation_config"], _SAME_POLICY),
         **dict.fromkeys(["override_generation_config", "return_sampling_mask"], _SAME_POLICY),
+        **dict.fromkeys(["language_model_only", "mm_device_do_normalize"], _ROLLOUT_KEY),
+        "mm_processor_kwargs": "data.mm_processor_kwargs changes the images for the engine and the trainer alike",
         "hf_overrides": _ONE_CONFIG,
         **dict.fromkeys(["tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"], _ONE_KIND),
         **dict.fromkeys(["distributed_executor_backend"], _ONE_KIND),

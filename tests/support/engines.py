@@ -68,8 +68,9 @@ def on(name, devices=1, *more, slow=False):
 class WholeGroup:
     """The members of a team as one engine. They take turns with the requests."""
 
-    def __init__(self, members):
+    def __init__(self, members, server):
         self.members = members
+        self.server = server
 
     def generate(self, request):
         return self.members[request.id % len(self.members)].generate(request)
@@ -88,7 +89,7 @@ class WholeGroup:
 
 
 @contextmanager
-def running(name, devices, path, *overrides):
+def running(name, devices, path, *overrides, images=None):
     """An engine that has started, and is asleep. The external ones need the cluster."""
     given = [f"model.path={path}", f"rollout.name={name}", "rollout.dtype=float32", "rollout.max_num_seqs=64"]
     settings = settings_of(*given, "rollout.enforce_eager=true", *overrides).actor_rollout_ref
@@ -98,18 +99,18 @@ def running(name, devices, path, *overrides):
         # In reverse, so that no rank of the engine is on the card of the member with its number.
         server = start_server(visible[:devices][::-1] if DEVICE == "cuda" else [], range(devices))
     for member, thread in enumerate(threads):
-        model = open_model(settings.model)
+        model = open_model(settings.model, with_vision=images is not None)
         memory = DeviceMemory(torch.device("cuda", member) if DEVICE == "cuda" else torch.device("cpu"), 1)
         if server is None:
             members.append(build_native_engine(model, settings.rollout, LONGEST, memory, thread)[0])
         else:
             parts = inspect_architecture(model, LONGEST), settings, LONGEST, memory, thread
-            members.append(ExternalEngine(model, *parts, TensorParallelGroup(server, devices, member)))
+            members.append(ExternalEngine(model, *parts, TensorParallelGroup(server, devices, member), images))
     try:
         cache = 2**32 if DEVICE == "cuda" else 2**26
         for start in [thread.submit(member.start, cache) for thread, member in zip(threads, members, strict=True)]:
             start.result()
-        yield WholeGroup(members)
+        yield WholeGroup(members, server)
     finally:
         if server is not None:
             ray.kill(server)

@@ -41,6 +41,6 @@ def build_engine(device: PlannedDevice) -> tuple[RolloutEngine, Architecture]:
     notes = keep_memory_shareable(context.device)
     tp_group = TensorParallelGroup.form(context, settings.rollout.engine_devices(context.devices.per_node))
     architecture = inspect_architecture(model, longest, float32_layer)  # on the CPU, since no GPU has a full copy
-    engine = ExternalEngine(model, architecture, settings, longest, memory, thread, tp_group)
+    engine = ExternalEngine(model, architecture, settings, longest, memory, thread, tp_group, roles.images)
     engine.notes += notes
     return engine, architecture

@@ -9,7 +9,8 @@ from rlcore.errors import UserError, suggest
 from rlcore.settings.schema.roles import ModelSettings
 from rlcore.settings.schema.rollout import RolloutSettings
 from rlcore.settings.verl_keys import ROLLOUT
-from rlcore.types import SamplingParams
+from rlcore.types import ImageUse, SamplingParams
+from workers.rollout.external.images import ProcessedImage
 
 OnTokens = Callable[[Sequence[int]], Awaitable[None]]
 
@@ -21,6 +22,8 @@ class EngineLaunch:
     settings: RolloutSettings
     model_folder: str  # has a config and no weights, since those always come from the trainer
     model: ModelSettings
+    images: ImageUse | None  # with them, `model_folder` has the tokenizer and the processor too
+    placeholder_ids: tuple[int, ...]  # which are never sampled
     dtype: str
     longest_sequence: int
     devices: int
@@ -67,6 +70,7 @@ class Backend(Protocol):
         self,
         name: str,
         prompt_ids: list[int],
+        images: Sequence[ProcessedImage],
         sampling: SamplingParams,
         seed: int,
         salt: str,

@@ -19,14 +19,16 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rlcore.errors import UserError, WorkersLost, first_line, writing_files
 from rlcore.paths import absolute
+from rlcore.pretrained import open_tokenizer, read_processor_files
 from rlcore.settings.engines import TESTED_VERSIONS
-from rlcore.settings.schema.roles import WorkerSettings
+from rlcore.settings.schema.roles import ModelSettings, WorkerSettings
 from rlcore.settings.verl_keys import ROLLOUT
-from rlcore.types import Completion, Metrics, Request
+from rlcore.types import Completion, ImageUse, Metrics, Request
 from workers.memory.device import GIB, DeviceMemory
 from workers.model.architecture import Architecture
 from workers.model.loading import compute_type
 from workers.model.storage.saving import save_config
+from workers.model.vision import placeholder_ids
 from workers.rollout.external.backend import EngineLaunch
 from workers.rollout.external.footprint import external_footprint, state_bytes_per_token
 from workers.rollout.external.ipc_buckets import IpcBucket, packed
@@ -58,8 +60,16 @@ class ExternalEngine:
         memory: DeviceMemory,
         device_thread: Executor,
         tp_group: TensorParallelGroup,
+        images: ImageUse | None = None,
     ) -> None:
-        """Moves `model` to the meta device, since only its parameters' names and shapes are needed."""
+        """Moves `model` to the meta device, since only its parameters' names and shapes are needed.
+
+        With `images`, `model` has its vision tower.
+        """
+        if images and settings.rollout.name == "sglang":
+            raise UserError(f"The data has images, which sglang cannot be given. Set {ROLLOUT}.name to native or vllm.")
+        self._images = images
+        self._placeholder_ids = placeholder_ids(model)
         self._settings = settings
         self._longest_sequence = longest_sequence
         self._memory = memory
@@ -89,7 +99,8 @@ class ExternalEngine:
 
     def start(self, cache_bytes: int) -> None:
         error_log = Path(self._tp_group.server.error_log.remote().future().result())
-        launch = self._launch(_config_folder(self._model, self.dtype), cache_bytes)
+        folder = _config_folder(self._model, self.dtype, self._settings.model if self._images else None)
+        launch = self._launch(folder, cache_bytes)
         try:
             self._tp_group.server.call_collective.remote("start", self._tp_group.member, launch).future().result()
         except RayError as error:
@@ -97,6 +108,8 @@ class ExternalEngine:
 
     async def generate(self, request: Request) -> Completion:
         check_request(request, self._longest_sequence, self._in_flight)
+        if request.images and not self._images:
+            raise ValueError(f"Request {request.id} has images, and the engine was started without a vision tower.")
         self._in_flight[request.id] = asyncio.ensure_future(
             self._await_server(self._tp_group.server.generate.remote(request))
         )
@@ -172,6 +185,8 @@ class ExternalEngine:
             settings=rollout,
             model_folder=folder,
             model=self._settings.model,
+            images=self._images,
+            placeholder_ids=self._placeholder_ids,
             dtype=str(self.dtype).removeprefix("torch."),
             longest_sequence=self._longest_sequence,
             devices=self._tp_group.size,
@@ -199,14 +214,21 @@ class ExternalEngine:
         )
 
 
-def _config_folder(model: PreTrainedModel, dtype: torch.dtype) -> str:
-    """Saves the model's config to a folder named by its hash, because vLLM's compile cache is keyed by the path."""
+def _config_folder(model: PreTrainedModel, dtype: torch.dtype, processor_of: ModelSettings | None) -> str:
+    """Saves the model's config to a folder named by its hash, because vLLM's compile cache is keyed by the path.
+
+    The tokenizer and the processor of `processor_of` go there too.
+    """
     folders = absolute(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "rlcore/engine-configs"
     with writing_files(folders):
         folders.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folders) as scratch:
             draft = Path(scratch) / "config"
             save_config(model, draft, dtype)
+            if processor_of:
+                open_tokenizer(processor_of).save_pretrained(draft)
+                for name, stored in read_processor_files(processor_of).items():
+                    (draft / name).write_bytes(stored)
             content = b"".join(file.read_bytes() for file in sorted(draft.iterdir()) if file.is_file())
             folder = folders / hashlib.sha256(content).hexdigest()[:24]
             with suppress(OSError):  # it is there already

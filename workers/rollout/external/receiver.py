@@ -12,9 +12,12 @@ from rlcore.errors import first_line
 from workers.rollout.external.ipc_buckets import ipc_bucket_for, place_of
 
 
-def mark_parameters(model: nn.Module) -> None:
-    """Writes a NaN into each parameter, so that `check_marks` can find any that the loader silently skips."""
-    for parameter in _marked(model).values():
+def mark_parameters(model: nn.Module, unused: tuple[str, ...] = ()) -> None:
+    """Writes a NaN into each parameter, so that `check_marks` can find any that the loader silently skips.
+
+    Those whose names begin with one of `unused` are left out.
+    """
+    for parameter in _marked(model, unused).values():
         parameter.data[(0,) * parameter.ndim] = torch.nan
 
 
@@ -24,8 +27,8 @@ def load_ipc_bucket(model: Any, ipc_buckets: bytes, device: torch.device) -> Non
         torch.cuda.synchronize(device)  # the sender is about to reuse the memory
 
 
-def check_marks(model: nn.Module) -> None:
-    parameters = _marked(model)
+def check_marks(model: nn.Module, unused: tuple[str, ...] = ()) -> None:
+    parameters = _marked(model, unused)
     marks = torch.stack([parameter.data[(0,) * parameter.ndim].isnan().cpu() for parameter in parameters.values()])
     if missed := [name for name, marked in zip(parameters, marks.tolist(), strict=True) if marked]:
         names = ", ".join(missed[:5])
@@ -45,14 +48,14 @@ def error_of(work: Callable[[], object]) -> str | None:
     return None
 
 
-def _marked(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters of this rank that every sync must write to. SGLang builds a vision tower even if it never runs."""
+def _marked(model: nn.Module, unused: tuple[str, ...]) -> dict[str, nn.Parameter]:
+    """The parameters of this rank that every sync must write to."""
     padding = {id(p) for module in model.modules() if _is_all_padding(module) for p in module.parameters()}
     return {
         name: parameter
         for name, parameter in model.named_parameters()
         if parameter.is_floating_point() and parameter.numel() and id(parameter) not in padding
-        if not name.startswith("visual.")
+        if not name.startswith(unused)
     }
 
 

@@ -9,6 +9,7 @@ from itertools import count
 from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import Completion, FinishReason, Request
 from workers.rollout.external.backend import Backend
+from workers.rollout.external.images import RequestImages
 from workers.rollout.stop_strings import StopMatcher, StopMatchers
 
 _ABORT_AGAIN_SECONDS = 0.1  # an abort may overtake its request on the way into the engine
@@ -22,7 +23,7 @@ class _RequestState:
 
 
 class ResumableRequests:
-    """Pausing aborts in-flight requests. Each is then resubmitted with its prompt and its tokens so far.
+    """Pausing aborts in-flight requests. Each is then resubmitted with its prompt, its images and its tokens so far.
 
     The engines seed each token by its position, so a pause changes no sample. `freeze` stops generation without
     aborting anything.
@@ -31,15 +32,16 @@ class ResumableRequests:
     The few that the engine has sampled by then are dropped.
     """
 
-    def __init__(self, backend: Backend, stop_matchers: StopMatchers) -> None:
+    def __init__(self, backend: Backend, stop_matchers: StopMatchers, images: RequestImages | None) -> None:
         self._backend = backend
         self._stop_matchers = stop_matchers
+        self._images = images
         self._requests: dict[int, _RequestState] = {}
         self._attempt_numbers = count()
         self.running = False
         self._frozen = False
         self._pauses = 0
-        self.syncs = 0  # the prefix cache's salt, so that no request reuses a prefix that older weights computed
+        self.syncs = 0  # the caches' salt, so that no request reuses a prefix or an image that older weights computed
 
     async def generate(self, request: Request) -> Completion:
         matcher = self._stop_matchers.for_request(request.sampling)
@@ -51,6 +53,7 @@ class ResumableRequests:
         penalty_starts: list[int] = []
         cached_tokens = 0
         try:
+            images = await self._images.process(request) if self._images else []
             while not (reason := _finish_reason(request, tokens, matcher, state.aborted)):
                 if not self.running:
                     state.may_run.clear()
@@ -63,7 +66,7 @@ class ResumableRequests:
                 state.attempt = f"{next(self._attempt_numbers)}."
                 on_tokens = partial(self._abort_at_match, state.attempt, matcher, len(tokens)) if matcher else None
                 attempt = await self._backend.generate(
-                    state.attempt, prompt, sampling, request.seed, str(self.syncs), on_tokens
+                    state.attempt, prompt, images, sampling, request.seed, str(self.syncs), on_tokens
                 )
                 state.attempt = None
                 if not (attempt.token_ids or state.aborted or pauses != self._pauses):

@@ -8,9 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from rlcore.errors import UserError, WorkersLost, first_line
 from rlcore.types import Completion, Request
 from workers.rollout.external.backend import Backend, EngineLaunch
+from workers.rollout.external.images import RequestImages
 from workers.rollout.external.ipc_buckets import IpcBucket
 from workers.rollout.external.resumable_requests import ResumableRequests
 from workers.rollout.stop_strings import StopMatchers
@@ -57,8 +60,10 @@ class EngineServer:
         return await result
 
     async def _start(self, launches: list[EngineLaunch]) -> None:
-        self._backend = _start_backend(launches[0])
-        self._requests = ResumableRequests(self._backend, StopMatchers(launches[0].model))
+        launch = launches[0]
+        images = launch.images and RequestImages(launch.model, launch.images, getattr(torch, launch.dtype))
+        self._backend = _start_backend(launch)
+        self._requests = ResumableRequests(self._backend, StopMatchers(launch.model), images)
         await self._backend.sleep()
 
     async def _pause(self, _: object) -> None:

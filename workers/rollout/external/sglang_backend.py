@@ -7,6 +7,7 @@ import pickle
 import signal
 import tempfile
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,14 @@ from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import MOST_KEPT_IDS, SamplingParams
 from workers.memory.device import GIB
 from workers.rollout.external.backend import EngineLaunch, OnTokens, PartialOutput
+from workers.rollout.external.images import ProcessedImage
 from workers.rollout.external.ipc_buckets import nameless_file
 from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
 
 _RECEIVER = f"{__name__}.receive"
 _CONTEXT_MARGIN = 8  # SGLang keeps a few positions for itself
 _IDLE_SECONDS = 120
+_UNUSED = ("visual.",)  # SGLang may build a vision tower, which never runs
 # These read `language_model_only` from their config. With it, Qwen2.5-VL would build its tower and lose its positions.
 _CAN_SKIP_VISION_TOWER = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
@@ -103,6 +106,7 @@ class SglangBackend:
         self,
         name: str,
         prompt_ids: list[int],
+        images: Sequence[ProcessedImage],
         sampling: SamplingParams,
         seed: int,
         salt: str,
@@ -219,9 +223,9 @@ def receive(model: nn.Module, tensors: list[tuple[str, Tensor]]) -> None:
     ((_, message),) = tensors
     action, ipc_buckets, reply = pickle.loads(message.cpu().numpy().tobytes())
     actions = {
-        "mark": lambda: mark_parameters(model),
+        "mark": lambda: mark_parameters(model, _UNUSED),
         "load": lambda: load_ipc_bucket(model, ipc_buckets, message.device),
-        "check": lambda: check_marks(model),
+        "check": lambda: check_marks(model, _UNUSED),
     }
     if error := error_of(actions[action]):
         with open(reply, "a", encoding="utf-8") as file:

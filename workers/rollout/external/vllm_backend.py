@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from vllm import SamplingParams as VllmSamplingParams
@@ -14,7 +15,12 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rlcore.batching.kept_sets import KeptSets
 from rlcore.types import MOST_KEPT_IDS, SamplingParams
 from workers.rollout.external.backend import EngineLaunch, OnTokens, PartialOutput
+from workers.rollout.external.images import ProcessedImage
 from workers.rollout.external.receiver import check_marks, error_of, load_ipc_bucket, mark_parameters
+from workers.rollout.external.vllm_images import forget_images, image_arguments, prompt_with_images
+
+# A request fails if vLLM's core has dropped pixel values that its front end believes it has. It is then sent again.
+_IMAGE_ATTEMPTS = 2
 
 
 def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
@@ -23,8 +29,7 @@ def engine_arguments(launch: EngineLaunch) -> dict[str, Any]:
         "model": launch.model_folder,
         "load_format": "dummy",
         "trust_remote_code": launch.model.trust_remote_code,
-        "skip_tokenizer_init": True,
-        "language_model_only": True,
+        **image_arguments(launch.images),
         "generation_config": "vllm",
         "logprobs_mode": "processed_logprobs",  # the others leave the temperature out
         "return_sampling_mask": settings.replays and settings.truncates,
@@ -63,11 +68,14 @@ class VllmBackend:
         # To bound the masks, vLLM's front end refuses any request that is greedy or has no top-k. The workers have
         # their own copy of this option, and `_bound_kept_sets` bounds the masks there.
         self._llm.model_config.return_sampling_mask = False
+        # The bias comes before the penalty, top-k, top-p and the softmax, so none of them sees these tokens.
+        self._logit_bias = dict.fromkeys(launch.placeholder_ids, -math.inf) or None
 
     async def generate(
         self,
         name: str,
         prompt_ids: list[int],
+        images: Sequence[ProcessedImage],
         sampling: SamplingParams,
         seed: int,
         salt: str,
@@ -81,16 +89,23 @@ class VllmBackend:
             repetition_penalty=sampling.repetition_penalty,
             stop_token_ids=sorted(sampling.stop_ids),
             ignore_eos=True,
+            logit_bias=self._logit_bias,
             seed=seed,
             logprobs=0,
             detokenize=False,
             output_kind=RequestOutputKind.CUMULATIVE if on_tokens else RequestOutputKind.FINAL_ONLY,
         )
-        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": salt}
-        async for result in self._llm.generate(prompt, parameters, name):
-            output = result.outputs[0]
-            if on_tokens and not result.finished:
-                await on_tokens(output.token_ids)
+        for _ in range(_IMAGE_ATTEMPTS):
+            prompt = {"prompt_token_ids": prompt_ids, "cache_salt": salt}
+            if images:
+                prompt = prompt_with_images(self._llm.renderer, prompt_ids, images, salt)
+            async for result in self._llm.generate(prompt, parameters, name):
+                output = result.outputs[0]
+                if on_tokens and not result.finished:
+                    await on_tokens(output.token_ids)
+            if not (images and output.finish_reason == "error" and not output.token_ids):
+                break
+            forget_images(self._llm.renderer, prompt)
         tokens = list(output.token_ids)
         logprobs = [entry[token].logprob for token, entry in zip(tokens, output.logprobs or [], strict=True)]
         spans = output.weight_versions or []
