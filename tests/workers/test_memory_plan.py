@@ -10,7 +10,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rlcore.settings.schema.roles import WeightsSettings
+from rlcore.types import ImageUse
 from tests.support.modeling.shapes import save_config
+from tests.support.modeling.vision_models import VISION_ARCHITECTURES, is_text, make_vision_model
 from tests.support.settings import settings_of
 from workers.memory.budget import MeasuredPass, TokenBudget
 from workers.memory.device import GIB, safety_margin
@@ -289,3 +291,65 @@ def test_a_host_that_cannot_hold_every_workers_copy_of_the_experts_refuses_the_r
 def test_a_size_that_differs_between_layers_counts_at_its_largest(tmp_path):
     AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
     assert ModelShape.of(empty_policy(WeightsSettings(path=str(tmp_path)))).key_dim == 512
+
+
+TOWER_7B = 8_292_166_656 - 7_615_616_512  # Qwen2.5-VL-7B's published size, less Qwen2.5-7B's
+
+
+def needs_with_images(path, images, *overrides, longest=3072):
+    settings = settings_of(f"model.path={path}", *(text.replace("PATH", path) for text in overrides))
+    roles = Roles.of(settings, longest, images)
+    hardware = Hardware("cuda", 8, 8, 0, 80 * GIB, 79 * GIB, native_bfloat16=True, host=None)
+    return Needs.of(roles, Shapes.read(roles, trains=True), hardware, trains=True, generates=True)
+
+
+@pytest.mark.parametrize(
+    ("images", "overrides", "actor_bytes", "critic_bytes"),
+    [
+        (ImageUse(), [], 16, 16),
+        (ImageUse(), ["actor.freeze_vision_tower=true"], 2, 2),
+        (ImageUse(in_training_data=False), [], 2, 2),
+        (ImageUse(), ["model.lora_rank=8"], 2, 16),
+    ],
+)
+def test_images_add_a_tower_to_every_model(tmp_path, images, overrides, actor_bytes, critic_bytes):
+    path = save_config(tmp_path, "qwen2.5-vl-7b", num_hidden_layers=2)
+    overrides = [*overrides, REFERENCE, "critic.model.path=PATH", "distillation.enabled=true"]
+    overrides += ["distillation.teacher_models.teacher_model.model_path=PATH"]
+    text, vision = (needs_with_images(path, each, *overrides) for each in (None, images))
+
+    def at_rest(needs, role):
+        memory = needs.models[role].memory
+        return 8 * (memory.weights + memory.gradient + memory.optimizer)
+
+    for role in vision.models:
+        each = {"actor": actor_bytes, "critic": critic_bytes}.get(role, 2)
+        assert at_rest(vision, role) - at_rest(text, role) == pytest.approx(each * TOWER_7B, abs=64), role
+    assert vision.engine.weights - text.engine.weights == 2 * TOWER_7B
+    assert plan_memory(vision).host.processes - plan_memory(text).host.processes == 8 * 2 * GIB
+
+
+@pytest.mark.parametrize("architecture", VISION_ARCHITECTURES)
+def test_a_towers_shape_is_read_from_any_family(architecture):
+    model = make_vision_model(architecture)
+    tower = ModelShape.of(model).tower
+    assert tower.parameters == sum(p.numel() for name, p in model.named_parameters() if not is_text(name))
+    assert (tower.layers, tower.hidden, tower.mlp_width, tower.patches) == (3, 32, 128, 4)
+    assert tower.patch_values == 3 * 2 * 2 * (1 if architecture == "idefics3" else 2)
+    assert tower.outputs == (2 if architecture == "qwen3_vl" else 1)
+
+
+def test_a_long_response_is_not_taken_for_images(tmp_path):
+    path = save_config(tmp_path, "qwen2.5-vl-7b", num_hidden_layers=2)
+    known = needs_with_images(path, ImageUse(most_tokens=1000, most_in_sequence=3), longest=30000).models["actor"]
+    assert [known.memory.placeholders(budget) for budget in (1024, 8192)] == [3000, 8192]
+    assert known.split(4).memory.placeholders(8192) == 8192 + 2 * 1000
+    assert needs_with_images(path, ImageUse(), longest=30000).models["actor"].memory.placeholders(1024) == 30000
+
+
+def test_the_host_must_hold_the_kept_sets_of_top_k(needs_of):
+    step = ["data.train_batch_size=1024", "data.max_response_length=2048", "rollout.top_k=1000"]
+    refused = plan_memory(needs_of("qwen2.5-1.5b", 1, 80, *step, host_gib=128))
+    assert refused.host.kept_sets == 4 * (1024 * 8 * 2048) * 1000 * 4 and "top_k" in refused.refusal
+    for remedy in ("rollout.top_p=0.9", "rollout.replay_sampling=false", "rollout.top_k=20"):
+        assert not plan_memory(needs_of("qwen2.5-1.5b", 1, 80, *step, remedy, host_gib=128)).refusal

@@ -4,6 +4,7 @@ These are simulations, and no GPU runs. `make test` cuts the models down to a fe
 """
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,10 @@ from rlcore.algorithms.objective import ActorObjective
 from rlcore.algorithms.policy_losses import POLICY_LOSSES
 from rlcore.batching.batch import Batch
 from rlcore.errors import UserError
+from rlcore.types import ImageUse
 from tests.support.modeling.shapes import save_config, save_zeros
 from tests.support.simulated_gpu import runtime
+from tests.support.simulated_gpu.images import IMAGE_TOKENS
 from tests.support.simulated_gpu.process import SimulationFailed, simulator, unavailable_because
 from tests.support.simulated_gpu.step import (
     Case,
@@ -164,6 +167,19 @@ def test_a_run_with_a_teacher_stays_within_the_plan(
     assert_within_the_plan(outcome, gib)
     assert outcome.plan.layout.offloads("teacher", "weights") == offloads_teacher
     assert outcome.plan.phases["teacher"].total <= 1.3 * outcome.peaks["teacher"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "trained"])
+@pytest.mark.parametrize(("name", "gpus", "gib"), [("qwen2.5-vl-7b", 8, GB_24), ("qwen2.5-vl-3b", 1, GB_24)])
+def test_a_run_with_images_stays_within_the_plan(simulate, case_of, name, gpus, gib, frozen):
+    """The tower is whole, and the decoder has two layers. Each full-length prompt is nearly all one image."""
+    overrides = [REFERENCE, f"actor.freeze_vision_tower={frozen}", "actor.ppo_max_token_len_per_gpu=4096"]
+    case = case_of(name, gpus, gib, *overrides, "rollout.max_num_batched_tokens=4096", layers=2)
+    outcome = simulate(simulate_steps, replace(case, images=ImageUse(most_tokens=IMAGE_TOKENS, most_in_sequence=1)))
+    assert_within_the_plan(outcome, gib)
+    assert outcome.plan.phases["update_actor"].total <= 1.25 * outcome.peaks["update_actor"]
+    assert ("aten.convolution_backward.default" in outcome.operations) != frozen
 
 
 def start(case):

@@ -4,7 +4,9 @@ import json
 import struct
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
+
+from workers.model.vision import language_model_class
 
 _KEYS = (
     *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
@@ -13,6 +15,7 @@ _KEYS = (
 _MODELS = {
     "qwen2.5-0.5b": ("qwen2", 896, 4864, 24, 14, 2, 64, 151936, True),
     "qwen2.5-1.5b": ("qwen2", 1536, 8960, 28, 12, 2, 128, 151936, True),
+    "qwen2.5-3b": ("qwen2", 2048, 11008, 36, 16, 2, 128, 151936, True),
     "qwen2.5-7b": ("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, False),
     "qwen2.5-72b": ("qwen2", 8192, 29568, 80, 64, 8, 128, 152064, False),
     "qwen3-1.7b": ("qwen3", 2048, 6144, 28, 16, 8, 128, 151936, True),
@@ -22,19 +25,37 @@ _MODELS = {
     "llama-3.1-8b": ("llama", 4096, 14336, 32, 32, 8, 128, 128256, False),
     "gemma-2-2b": ("gemma2", 2304, 9216, 26, 8, 4, 256, 256000, True),
 }
+_DECODERS = {"qwen2.5-vl-3b": "qwen2.5-3b", "qwen2.5-vl-7b": "qwen2.5-7b"}
 
 
 def save_config(folder, name, **changes):
-    settings = dict(zip(_KEYS, _MODELS[name], strict=True)) | {"max_position_embeddings": 32768} | changes
+    """`changes` are to the decoder."""
+    sizes = _MODELS[_DECODERS.get(name, name)]
+    settings = dict(zip(_KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768} | changes
+    if name in _DECODERS:
+        del settings["model_type"]
+        settings = {
+            "model_type": "qwen2_5_vl",
+            "text_config": settings | {"rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24]}},
+            "vision_config": {
+                "hidden_size": 1280,
+                "intermediate_size": 3420,
+                "out_hidden_size": settings["hidden_size"],
+            },
+            "tie_word_embeddings": settings["tie_word_embeddings"],
+        }
     AutoConfig.for_model(**settings).save_pretrained(folder)
     return str(folder)
 
 
-def save_zeros(folder, name, auto_class=AutoModelForCausalLM, **changes):
+def save_zeros(folder, name, auto_class=None, **changes):
     """The weights are zeros in a sparse file, which takes no room on the disk."""
     save_config(folder, name, **changes)
+    config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        model = auto_class.from_config(AutoConfig.from_pretrained(folder))
+        model = (auto_class or language_model_class(config)).from_config(config)
+    if name in _DECODERS:
+        (folder / "preprocessor_config.json").write_text("{}")
     entries, end = {}, 0
     for tensor_name, parameter in model.named_parameters():
         start, end = end, end + 2 * parameter.numel()

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
 import workers.fsdp.build
 import workers.fsdp.export
@@ -25,16 +24,18 @@ from rlcore.batching.batch import Batch
 from rlcore.batching.kept_sets import KeptSets
 from rlcore.roofline import Rates
 from rlcore.settings.names import TOKEN_BASELINES
-from rlcore.types import MOST_KEPT_IDS, Request, SamplingParams
+from rlcore.types import MOST_KEPT_IDS, ImageUse, Request, SamplingParams
 from tests.support.settings import settings_of
 from tests.support.simulated_gpu import runtime
 from tests.support.simulated_gpu.device import CUDA
+from tests.support.simulated_gpu.images import batch_with_images, read_grids_on_the_host, with_image
 from trainer.estimation.gpus import CONTEXT_BYTES
 from workers.cluster.devices import Devices
 from workers.cluster.host import WorkerContext
 from workers.memory.device import GIB
 from workers.memory.planning.plan import MemoryPlan
 from workers.model.architecture import inspect_architecture
+from workers.model.vision import language_model_class
 from workers.roles.hosted import Roles
 from workers.roles.models import SCORING_PHASES
 from workers.roles.worker import hybrid_worker
@@ -49,6 +50,7 @@ class Case:
     gpus: int
     gib: float
     host_gib: float = 1024
+    images: ImageUse | None = None
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,13 @@ class _SameThread(Executor):
 def simulated_worker(case, build_worker=hybrid_worker):
     """Yields the worker, the GPU and the settings."""
     settings = settings_of(*case.overrides)
-    roles = Roles.of(settings, settings.data.max_prompt_length + settings.data.max_response_length)
+    roles = Roles.of(settings, settings.data.max_prompt_length + settings.data.max_response_length, case.images)
     teachers = [replace(teacher, student_stop_ids=STOP_IDS, own_stop_ids=(3,)) for teacher in roles.teachers]
     roles = replace(roles, teachers=tuple(teachers))
     gpu = runtime.install(int(case.gib * GIB), CONTEXT_BYTES, case.gpus)
     replace_measurements(case.host_gib)
+    if case.images:
+        read_grids_on_the_host()
     with gpu:
         yield build_worker(WorkerContext(0, Devices("cuda", 1, case.gpus), CUDA, _SameThread()), roles), gpu, settings
 
@@ -139,7 +143,8 @@ async def generate(worker, settings):
     prompts = [_tokens(data.max_prompt_length) for _ in range(long_prompts)]
     prompts.append(_tokens(data.max_prompt_length + data.max_response_length - 2))
     prompts += [_tokens(8)] * rollout.max_num_seqs
-    requests = [Request(number, prompt, sampling, number) for number, prompt in enumerate(prompts)]
+    contents = map(with_image, prompts) if worker.device.roles.images else ((prompt, ()) for prompt in prompts)
+    requests = [Request(number, ids, sampling, number, images=images) for number, (ids, images) in enumerate(contents)]
     completions = [completion async for some in worker.generator.generate(requests) for completion in some]
     assert [len(completion.token_ids) for completion in completions] == [2] * len(requests)
 
@@ -147,21 +152,26 @@ async def generate(worker, settings):
 def learn(worker, settings, thoroughly):
     """Without `thoroughly`, on two tokens."""
     plan, actor, limit = worker.device.plan, settings.actor_rollout_ref.actor, settings.data.max_response_length
+
+    def fullest(budget, micro_batches):
+        batches = fullest_batches(settings, budget, micro_batches)
+        return map(batch_with_images, batches) if worker.device.roles.images else batches
+
     for name, phase in SCORING_PHASES.items():
         if thoroughly and phase in plan.scoring_budgets:
-            for batch in fullest_batches(settings, plan.scoring_budgets[phase], micro_batches=1):
+            for batch in fullest(plan.scoring_budgets[phase], micro_batches=1):
                 worker.models.score(_with_many_short_rows(batch) if name == "reward_model" else batch, name)
                 if name == "actor" and settings.algorithm.adv_estimator in TOKEN_BASELINES:
                     worker.models.score_as_old_policy(batch, with_squares=True)
     teachers = worker.device.roles.teachers
     for teacher in teachers if thoroughly else ():
         # A teacher's output layer is large, and only a second micro-batch runs its layers with that one gathered.
-        for batch in fullest_batches(settings, plan.scoring_budgets[teacher.role], micro_batches=2):
+        for batch in fullest(plan.scoring_budgets[teacher.role], micro_batches=2):
             worker.models.score_as_teacher(batch, teacher.role, True)
     divergence = Divergence(settings.distillation.distillation_loss, STOP_IDS) if teachers else None
     if divergence and thoroughly:
         held_out = HeldOutKL(divergence)
-        batch = next(fullest_batches(settings, plan.updates["actor"].token_budget, 1))
+        batch = next(fullest(plan.updates["actor"].token_budget, 1))
         worker.trainer.forward(prepared(batch, held_out, divergence), held_out)
     objectives = {
         "critic": CriticObjective(settings.critic_like_actor, limit),
@@ -179,7 +189,7 @@ def learn(worker, settings, thoroughly):
         two_tokens = Batch.from_rows([[5]], [[6]], [0])
         worker.trainer.backward(prepared(two_tokens, objectives[role], divergence), objectives[role], role)
         worker.trainer.step(1e-6, role)
-        for batch in fullest_batches(settings, plan.updates[role].token_budget, 2) if thoroughly else ():
+        for batch in fullest(plan.updates[role].token_budget, 2) if thoroughly else ():
             worker.trainer.trained[role].optimizer.adamw.zero_grad()  # as the last mini-batch's step would have
             worker.trainer.backward(prepared(batch, objectives[role], divergence), objectives[role], role)
         if thoroughly:
@@ -231,10 +241,15 @@ def _tokens(count):
 def _inspect_a_narrow_twin(model, *arguments):
     """The trial compares values, so it runs on the CPU, on a model with the same attention and little else."""
     config = copy.deepcopy(model.config)
-    config.update({"hidden_size": config.num_attention_heads, "intermediate_size": 8, "vocab_size": 64})
-    config.update({"moe_intermediate_size": 8, "pad_token_id": 0})
+    text = config.get_text_config()
+    text.update({"intermediate_size": 8, "vocab_size": 64, "moe_intermediate_size": 8, "pad_token_id": 0})
+    if text is config:
+        config.hidden_size = config.num_attention_heads
+    else:  # its heads' width follows from its hidden size
+        config.vision_config.depth = 1
     with torch.utils._python_dispatch._disable_current_modes():
-        found = inspect_architecture(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval(), *arguments)
+        twin = language_model_class(config).from_config(config, dtype=torch.float32).eval()
+        found = inspect_architecture(twin, *arguments)
     # A convolution's state has the model's type, which the twin does not.
     states = [[replace(s, dtype=model.dtype) if "conv" in s.name else s for s in layer] for layer in found.state_shapes]
     return replace(found, state_shapes=tuple(map(tuple, states)))

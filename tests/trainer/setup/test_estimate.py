@@ -176,3 +176,25 @@ def test_a_vision_tower_adds_nothing_to_a_run_on_text(arguments, tmp_path):
         tmp_path / "vl"
     )
     assert as_json("H100", [*text_only, f"model.path={tmp_path / 'vl'}"]) == as_json("H100", text_only)
+
+
+def test_a_model_that_takes_images_is_assumed_to_get_them(arguments):
+    given = arguments("qwen2.5-vl-7b", "trainer.n_gpus_per_node=8")
+    result = estimate(settings_of(*given), find_gpu("H100"))
+    trained = json.loads(to_json(result))
+    frozen = as_json("H100", [*given, "actor.freeze_vision_tower=true"])
+    text = as_json("H100", [*given, "data.image_key=null"])
+    assert trained["fits"] and trained["assumes_images"] and "data.image_key=null" in to_text(result)
+    assert trained["disk_gib"] > frozen["disk_gib"] > text["disk_gib"]
+    assert text == as_json("H100", arguments("qwen2.5-7b", "trainer.n_gpus_per_node=8"))
+    assert not as_json("H100", [*given, "rollout.name=sglang"])["assumes_images"]
+
+
+def test_freezing_the_vision_tower_is_offered_where_it_is_enough(arguments):
+    given = arguments("qwen2.5-vl-3b")
+    trained, frozen = (
+        as_json("8", [*given, f"actor.freeze_vision_tower={freezes}"])["peak_gib"] for freezes in (False, True)
+    )
+    between = (trained + frozen) / 2 / 0.95  # a plan leaves a twentieth free
+    result = as_json(f"{between:.1f}", given)
+    assert ["actor_rollout_ref.actor.freeze_vision_tower=true"] in result["changes_that_fit"]

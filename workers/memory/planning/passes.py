@@ -88,7 +88,9 @@ class ModelMemory:
         in_head += max(self._logits(tokens) + self._width * head.trained, 3 * self._width * head.trained)
         in_head = max(in_head, all_kept + gathered(head) + self._gathering(head))
 
-        reducing_head = all_kept + self._reducing(shape.output_layer)
+        # A trained tower gets a gradient of zeros right after the head, in case this rank has no image.
+        tower_gradient = self._width * shape.tower.parameters if shape.tower.is_trained else 0
+        reducing_head = all_kept + tower_gradient + self._reducing(shape.output_layer)
 
         # A recomputed layer's turn comes when the later layers' activations have been freed. FSDP holds a unit's
         # float32 gradient until the next unit is reduced, and gathers the next layer ahead of time.
@@ -97,8 +99,8 @@ class ModelMemory:
         in_layer += FLOAT32 * shape.output_layer.trained + self._reducing(shape.largest_layer)
         in_layer += gathered(shape.largest_layer) + self._gathering(shape.largest_layer)
 
-        embedding = shape.embedding if shape.embedding.total else shape.root
-        in_embedding = FLOAT32 * shape.largest_layer.trained + gathered(embedding)
+        embedding = shape.embedding if shape.embedding.total else shape.head
+        in_embedding = FLOAT32 * shape.largest_layer.trained + tower_gradient + gathered(embedding)
         in_embedding += max(self._reducing(embedding), self._gathering(embedding))
 
         # The tower runs first, so its backward pass comes last, and the root unit is reduced after that.

@@ -98,6 +98,8 @@ class VllmBackend:
         for _ in range(_IMAGE_ATTEMPTS):
             prompt = {"prompt_token_ids": prompt_ids, "cache_salt": salt}
             if images:
+                # The first call waits, and a later request could then overtake the one with the pixel values.
+                await self._llm.get_supported_tasks()
                 prompt = prompt_with_images(self._llm.renderer, prompt_ids, images, salt)
             async for result in self._llm.generate(prompt, parameters, name):
                 output = result.outputs[0]
