@@ -47,7 +47,7 @@ _LOSS_MODE = ("actor_rollout_ref", "actor", "policy_loss", "loss_mode")
 _BYPASS_MODE = ("algorithm", "rollout_correction", "bypass_mode")
 _DISTILLS = ("distillation", "enabled")
 _USES_TASK_REWARDS = ("distillation", "distillation_loss", "use_task_rewards")
-_NULL_IS_A_VALUE = "trainer.rollout_data_dir"
+_NULL_IS_A_VALUE = ("trainer.rollout_data_dir", "data.image_key")
 _MOST_ERRORS = 50
 _LONGEST_SHOWN_VALUE = 200
 
@@ -200,7 +200,7 @@ class _Keys:
             default = self._defaults.get(canonical)
             is_default = value == default  # a default may hold a ${...} too
             value = self._resolve(path, value)
-            if value is not None or key == _NULL_IS_A_VALUE or is_dict_entry(canonical):
+            if value is not None or key in _NULL_IS_A_VALUE or is_dict_entry(canonical):
                 self._spellings[canonical][given_key] = value
                 if given_key in self._order or not (is_default or value == default) or canonical != path:
                     self.stated[given_key] = key
@@ -269,7 +269,7 @@ class _Keys:
 
 def _means_default(path: KeyPath, value: Any) -> bool:
     key = ".".join(path)
-    return value is None and key != _NULL_IS_A_VALUE and (key in schema_fields() or is_section(key))
+    return value is None and key not in _NULL_IS_A_VALUE and (key in schema_fields() or is_section(key))
 
 
 def _describe(detail: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ _INTRODUCTION = """\
 Give a setting as `key=value` after `python -m trainer.main`, or in a YAML file that starts from
 `ppo_trainer`, as `config/quickstart.yaml` does, and is found with `--config-dir DIR --config-name NAME`.
 `key=`, `+key=` and `++key=` mean the same, and `${other.key}` is replaced. `null` means the default,
-except for `trainer.rollout_data_dir`. Quote a name that looks like a number: `"key='1.10'"`.
+except for `trainer.rollout_data_dir` and `data.image_key`. Quote a name that looks like a number: `"key='1.10'"`.
 Paths are relative to where the command is run, and may start with `~`.
 
 Each key of verl 0.2 to 0.9 is supported, is [another spelling](#other-spellings), has

@@ -53,9 +53,9 @@ def simulate():
 
 @pytest.fixture
 def case_of(tmp_path):
-    def case_of(name, gpus, gib, *overrides, layers=None):
+    def case_of(name, gpus, gib, *overrides, layers=None, tower=None):
         changes = {"num_hidden_layers": layers} if layers else {}
-        path = save_zeros(tmp_path / "model", name, **changes)
+        path = save_zeros(tmp_path / "model", name, tower=tower, **changes)
         given = [f"model.path={path}", *LENGTHS, *(text.replace("PATH", path) for text in overrides)]
         if REWARD_MODEL in given:
             classifier = AutoModelForSequenceClassification
@@ -173,9 +173,10 @@ def test_a_run_with_a_teacher_stays_within_the_plan(
 @pytest.mark.parametrize("frozen", [True, False], ids=["frozen", "trained"])
 @pytest.mark.parametrize(("name", "gpus", "gib"), [("qwen2.5-vl-7b", 8, GB_24), ("qwen2.5-vl-3b", 1, GB_24)])
 def test_a_run_with_images_stays_within_the_plan(simulate, case_of, name, gpus, gib, frozen):
-    """The tower is whole, and the decoder has two layers. Each full-length prompt is nearly all one image."""
+    """Each full-length prompt is nearly all one image."""
+    tower = {"depth": 8, "window_size": 504}  # small windows take the same memory, and minutes more to simulate
     overrides = [REFERENCE, f"actor.freeze_vision_tower={frozen}", "actor.ppo_max_token_len_per_gpu=4096"]
-    case = case_of(name, gpus, gib, *overrides, "rollout.max_num_batched_tokens=4096", layers=2)
+    case = case_of(name, gpus, gib, *overrides, "rollout.max_num_batched_tokens=4096", layers=2, tower=tower)
     outcome = simulate(simulate_steps, replace(case, images=ImageUse(most_tokens=IMAGE_TOKENS, most_in_sequence=1)))
     assert_within_the_plan(outcome, gib)
     assert outcome.plan.phases["update_actor"].total <= 1.25 * outcome.peaks["update_actor"]

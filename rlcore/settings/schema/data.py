@@ -19,7 +19,8 @@ class DataSettings(Section):
     reward_fn_key: str = "data_source"
     """The column that selects the reward. Where it is empty, the file's name is used."""
     image_key: str | None = "images"
-    """The column of [images](images.md). Columns named `image` and `images` are read too."""
+    """The column of [images](images.md). Columns named `image` and `images` are read too.
+    `null` tells `trainer.estimate` that the data has none."""
     mm_processor_kwargs: dict[str, Any] = {}
     """Options for the model's image processor, such as `max_pixels`, `size` or `do_image_splitting`."""
     image_patch_size: Count | None = None

@@ -26,10 +26,11 @@ _MODELS = {
     "gemma-2-2b": ("gemma2", 2304, 9216, 26, 8, 4, 256, 256000, True),
 }
 _DECODERS = {"qwen2.5-vl-3b": "qwen2.5-3b", "qwen2.5-vl-7b": "qwen2.5-7b"}
+_TOWER = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420}
 
 
-def save_config(folder, name, **changes):
-    """`changes` are to the decoder."""
+def save_config(folder, name, tower=None, **changes):
+    """`changes` are to the decoder, and `tower` has those to a vision tower."""
     sizes = _MODELS[_DECODERS.get(name, name)]
     settings = dict(zip(_KEYS, sizes, strict=True)) | {"max_position_embeddings": 32768} | changes
     if name in _DECODERS:
@@ -37,11 +38,7 @@ def save_config(folder, name, **changes):
         settings = {
             "model_type": "qwen2_5_vl",
             "text_config": settings | {"rope_parameters": {"rope_type": "default", "mrope_section": [16, 24, 24]}},
-            "vision_config": {
-                "hidden_size": 1280,
-                "intermediate_size": 3420,
-                "out_hidden_size": settings["hidden_size"],
-            },
+            "vision_config": _TOWER | {"out_hidden_size": settings["hidden_size"]} | (tower or {}),
             "tie_word_embeddings": settings["tie_word_embeddings"],
         }
     AutoConfig.for_model(**settings).save_pretrained(folder)

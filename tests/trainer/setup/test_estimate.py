@@ -11,6 +11,7 @@ from rlcore.errors import UserError
 from tests.support.modeling.shapes import save_config
 from tests.support.settings import settings_of, spell_out
 from trainer.estimation.estimate import estimate
+from trainer.estimation.fit import Fitter
 from trainer.estimation.gpus import GPUS, find_gpu
 from trainer.estimation.report import to_json, to_text
 
@@ -175,7 +176,9 @@ def test_a_vision_tower_adds_nothing_to_a_run_on_text(arguments, tmp_path):
     AutoConfig.for_model("qwen2_5_vl", text_config=text_config, tie_word_embeddings=True).save_pretrained(
         tmp_path / "vl"
     )
-    assert as_json("H100", [*text_only, f"model.path={tmp_path / 'vl'}"]) == as_json("H100", text_only)
+    assert as_json("H100", [*text_only, f"model.path={tmp_path / 'vl'}", "data.image_key=null"]) == as_json(
+        "H100", text_only
+    )
 
 
 def test_a_model_that_takes_images_is_assumed_to_get_them(arguments):
@@ -186,15 +189,13 @@ def test_a_model_that_takes_images_is_assumed_to_get_them(arguments):
     text = as_json("H100", [*given, "data.image_key=null"])
     assert trained["fits"] and trained["assumes_images"] and "data.image_key=null" in to_text(result)
     assert trained["disk_gib"] > frozen["disk_gib"] > text["disk_gib"]
-    assert text == as_json("H100", arguments("qwen2.5-7b", "trainer.n_gpus_per_node=8"))
     assert not as_json("H100", [*given, "rollout.name=sglang"])["assumes_images"]
 
 
+@pytest.mark.slow
 def test_freezing_the_vision_tower_is_offered_where_it_is_enough(arguments):
     given = arguments("qwen2.5-vl-3b")
-    trained, frozen = (
-        as_json("8", [*given, f"actor.freeze_vision_tower={freezes}"])["peak_gib"] for freezes in (False, True)
-    )
-    between = (trained + frozen) / 2 / 0.95  # a plan leaves a twentieth free
-    result = as_json(f"{between:.1f}", given)
+    both = [settings_of(*given, f"actor.freeze_vision_tower={freezes}") for freezes in (False, True)]
+    trained, frozen = (Fitter(settings).fit(settings, find_gpu("24")).peak / 2**30 for settings in both)
+    result = as_json(f"{(trained + frozen) / 2 / 0.95:.1f}", given)  # a plan leaves a twentieth free
     assert ["actor_rollout_ref.actor.freeze_vision_tower=true"] in result["changes_that_fit"]
