@@ -61,7 +61,7 @@ class EngineServer:
 
     async def _start(self, launches: list[EngineLaunch]) -> None:
         launch = launches[0]
-        images = launch.images and RequestImages(launch.model, launch.images, getattr(torch, launch.dtype))
+        images = RequestImages(launch.model, launch.images, getattr(torch, launch.dtype)) if launch.images else None
         self._backend = _start_backend(launch)
         self._requests = ResumableRequests(self._backend, StopMatchers(launch.model), images)
         await self._backend.sleep()
