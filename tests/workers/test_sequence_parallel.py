@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from rlcore.algorithms.objective import CriticObjective
 from rlcore.batching.batch import Batch
@@ -16,7 +16,7 @@ from rlcore.errors import UserError
 from rlcore.settings.schema.roles import CriticSettings
 from tests.support.failing_passes import FailingAllocator
 from tests.support.modeling import plain
-from tests.support.modeling.models import PAD, open_plain, save_model
+from tests.support.modeling.models import COMMON, PAD, open_plain, save_model
 from tests.support.settings import FLOAT32, settings_of
 from tests.support.workers import ReusableWorker, gradients
 from tests.workers.test_fsdp import (
@@ -210,6 +210,22 @@ def test_a_rank_that_runs_out_of_memory_sends_what_the_other_expects(group_of, m
 def test_a_model_that_cannot_be_split_exactly_is_refused(group_of, model_path, architecture, config, words):
     with pytest.raises(UserError, match=words):
         load(group_of(2), model_path(architecture, **config), 2)
+
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "words"),
+    [
+        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 32}, "beyond 32 tokens"),
+        ("laguna", {"num_attention_heads_per_layer": [3, 6], "num_key_value_heads": 3}, "its 3 attention heads"),
+    ],
+)
+def test_the_plan_refuses_a_split_from_the_config_alone(group_of, tmp_path, architecture, config, words):
+    AutoConfig.for_model(architecture, **COMMON | config).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=words):
+        load(group_of(2), tmp_path, 2)
 
 
 def test_a_model_that_fails_the_packing_trial_is_refused(group_of, model_path):

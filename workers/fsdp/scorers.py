@@ -24,6 +24,7 @@ from workers.model.compiling import padded_token_count
 from workers.model.head import run_body
 from workers.model.images.encoder import ImageEncoder
 from workers.model.images.layout import ImageLayout
+from workers.model.loading import longrope_limit
 from workers.model.packed_attention import PackedAttention
 from workers.model.recurrent.layers import recurrent_layers
 from workers.model.recurrent.packed import PackedRecurrence
@@ -228,10 +229,9 @@ def _pad(batch: Batch) -> tuple[Tensor, Tensor]:
 
 def _check_padding_is_exact(model: PreTrainedModel, batch: Batch) -> None:
     """LongRoPE picks its frequencies by the length of a pass, so padding a short row can change its result."""
-    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    if rope.get("rope_type") != "longrope":
+    limit = longrope_limit(model)
+    if limit is None:
         return
-    limit = rope["original_max_position_embeddings"]
     lengths = batch.offsets.diff() - 1
     if lengths.min() <= limit < lengths.max():
         raise UserError(

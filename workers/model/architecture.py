@@ -14,7 +14,7 @@ from rlcore.errors import first_line
 from workers.model.attention import AttentionCall, UnsupportedAttention, route_attention
 from workers.model.flash import suits_flash
 from workers.model.head import LogitTransform, run_body
-from workers.model.loading import decoder_layers
+from workers.model.loading import decoder_layers, longrope_limit
 from workers.model.packed_attention import PackedAttention
 from workers.model.recurrent.layers import LAYER_TYPES, RecurrentCall, recurrent_layers
 from workers.model.recurrent.packed import PackedRecurrence
@@ -101,8 +101,7 @@ def _check_config(model: PreTrainedModel, longest_sequence: int) -> None:
     other = [kind for kind in kinds if kind not in ("full_attention", "sliding_attention")]
     if other and not (set(other) <= set(LAYER_TYPES) and len(other) == len(recurrent_layers(model)) < len(kinds)):
         raise UnsupportedAttention(f"it has {' and '.join(sorted(set(other)))} layers")
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope" and longest_sequence > rope["original_max_position_embeddings"]:
+    if longest_sequence > (longrope_limit(model) or longest_sequence):
         raise UnsupportedAttention("its rotary frequencies depend on the longest sequence of a batch")
 
 

@@ -134,12 +134,20 @@ def convert(parameters: Iterable[nn.Parameter], device: torch.device, dtype: tor
 
 def config_size(config: Any, *names: str) -> int:
     """The first of these entries that a text config has, or 0. If it differs between layers, the largest."""
+    return next((max(sizes) for name in names if (sizes := config_sizes(config, name))), 0)
+
+
+def config_sizes(config: Any, name: str) -> set[int]:
+    """The positive values that the layers of a text config have for one entry."""
     per_layer = getattr(config, "per_layer_attributes", None) or ()
-    for name in names:
-        values = (getattr(each, name, None) for each in (config.per_layer_config if name in per_layer else [config]))
-        if size := max((value for value in values if isinstance(value, int) and value > 0), default=0):
-            return size
-    return 0
+    values = (getattr(each, name, None) for each in (config.per_layer_config if name in per_layer else [config]))
+    return {value for value in values if isinstance(value, int) and value > 0}
+
+
+def longrope_limit(model: PreTrainedModel) -> int | None:
+    """The length beyond which LongRoPE gives a whole pass other rotary frequencies, or None without LongRoPE."""
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:

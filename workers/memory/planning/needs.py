@@ -72,9 +72,14 @@ class HostedModel:
     def cannot_split(self, size: int) -> str | None:
         """Why `size` ranks cannot share its sequences, or None if they can."""
         shape = self.memory.shape
-        if not shape.unsplittable_because and shape.heads % size:
-            return f"that does not divide its {shape.heads} attention heads"
-        return shape.unsplittable_because
+        if shape.unsplittable_because:
+            return shape.unsplittable_because
+        if shape.longrope_limit and self.memory.activations.longest_sequence > shape.longrope_limit:
+            return f"its rotary frequencies change for a whole pass beyond {shape.longrope_limit:,} tokens"
+        for heads in sorted(shape.head_counts):
+            if heads % size:
+                return f"that does not divide its {heads} attention heads"
+        return None
 
     def split(self, size: int) -> Self:
         activations = replace(self.memory.activations, sequence_parallel_size=size)

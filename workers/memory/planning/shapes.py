@@ -14,7 +14,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 
 from rlcore.roofline import ModelCost
 from workers.memory.planning.tower import TowerShape
-from workers.model.loading import config_size
+from workers.model.loading import config_size, config_sizes, longrope_limit
 from workers.model.lora import plain_name
 from workers.model.rates import model_cost
 from workers.model.recurrent.widths import RecurrentWidths
@@ -52,7 +52,8 @@ class ModelShape:
     layers: int
     hidden: int
     vocabulary: int  # the output layer's width
-    heads: int
+    heads: int  # of the layer that has the most
+    head_counts: frozenset[int]  # of all layers
     kv_heads: int
     key_dim: int
     value_dim: int
@@ -64,6 +65,7 @@ class ModelShape:
     needs_explicit_scores: bool  # attention has a soft cap or sinks
     transforms_logits: bool  # by a scale or a soft cap
     unsplittable_because: str | None  # why no group of ranks can share its sequences, as far as its config shows
+    longrope_limit: int | None  # a longer sequence cannot be packed, and so cannot be shared
     cost: ModelCost  # of a token's arithmetic and traffic, in a 16-bit type
 
     @property
@@ -111,6 +113,8 @@ class ModelShape:
 
         hidden = size("hidden_size", default=model.get_input_embeddings().weight.shape[-1])
         heads = size("num_attention_heads", default=1)
+        head_counts = getattr(config, "num_attention_heads_per_layer", None)
+        head_counts = head_counts or config_sizes(config, "num_attention_heads")
         key_dim = size("qk_head_dim", "head_dim", default=hidden // heads)
         value_dim = size("v_head_dim", default=key_dim)
         kv_heads = size("num_key_value_heads", default=heads)
@@ -142,6 +146,7 @@ class ModelShape:
             hidden=hidden,
             vocabulary=getattr(model.get_output_embeddings(), "out_features", 1),
             heads=heads,
+            head_counts=frozenset(head_counts or {heads}),
             kv_heads=kv_heads,
             key_dim=key_dim,
             value_dim=value_dim,
@@ -152,6 +157,7 @@ class ModelShape:
             normalises_heads=bool(head_norms),
             needs_explicit_scores=has_sinks or bool(getattr(config, "attn_logit_softcapping", None)),
             unsplittable_because=_unsplittable_because(model),
+            longrope_limit=longrope_limit(model),
             cost=model_cost(
                 model, (len(units.layers) - recurrent.layers) * kv_heads * (key_dim + value_dim), torch.bfloat16
             ),
