@@ -15,12 +15,14 @@ from rlcore.data.records import make_row
 from rlcore.errors import UserError
 from tests.data_prep.files import save
 from tests.support.checkpoints import assert_same_run, figures
+from tests.support.engines import SIZES, on
 from tests.support.modeling.image_models import data_url, picture, plain_prompt, save_image_model
 from tests.support.modeling.models import open_plain
 from tests.support.modeling.vision_models import IMAGE, VIDEO, is_text, stored_tensors
 from tests.support.settings import write_rows
 from tests.trainer.evaluation.conftest import NOISY, commands  # noqa: F401
 from tests.trainer.sft.conftest import fine_tune  # noqa: F401
+from tests.trainer.test_engines import run_on  # noqa: F401
 from tests.trainer.update.test_distillation_runs import taught_by
 from trainer.evaluation.output import read_lines
 from trainer.report.page import write_report
@@ -131,3 +133,15 @@ def test_evaluation_generation_and_grading_again(commands, tmp_path):  # noqa: F
     ]
     commands.evaluate("--responses", generated, sees, output="generated", workers=0)
     assert [line["score"] for line in read_lines(tmp_path / "generated/samples.jsonl")] == [12, 12, 0, 408]
+
+
+@pytest.mark.parametrize("engine", [on("vllm")])
+def test_vllm_and_the_trainer_agree_while_the_tower_is_trained(run_on, tmp_path, engine):  # noqa: F811
+    model = save_image_model(tmp_path / "model", "qwen2_5_vl", **SIZES)
+    settings = [f"model.path={model}", *LENGTHS, "data.train_batch_size=4", "rollout.n=2", "rollout.temperature=1"]
+    folder = run_on(engine, *settings, "actor.entropy_coeff=0.1", "trainer.total_training_steps=3", rows=ROWS)
+    assert_sampled_with_their_images(list(read_lines(folder / "rollouts/1.jsonl")), model)
+    gaps = [line["training/rollout_logprobs_diff_mean"] for line in read_lines(folder / "metrics.jsonl")]
+    assert len(gaps) == 3 and max(gaps) < 1e-3
+    before, after = stored_tensors(model), stored_tensors(folder / "final")
+    assert not all(torch.equal(before[name], after[name]) for name in before if not is_text(name))
