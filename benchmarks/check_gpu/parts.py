@@ -38,7 +38,7 @@ _TIMED_ON_CPU = "--ignore-targets --workloads small --shapes small"
 PARTS = {
     "kernels": Part("The Triton kernels, FlashAttention and the compiled layers, against plain torch"),
     "native-engine": Part("The native engine's samples, CUDA graphs and engine contract"),
-    "workers": Part("The other tests of workers: bfloat16, LoRA and memory"),
+    "workers": Part("The other tests of workers: bfloat16, LoRA, images and memory"),
     "steps": Part("GRPO and PPO steps, against a plain transformers loop"),
     "offload": Part("Runs with offload, and memory over several steps"),
     "other-tests": Part("Any GPU test that no other part has"),
@@ -78,6 +78,7 @@ _PART_BY_PATH = {
     "tests/workers/model/test_policy_head.py": "kernels",
     "tests/workers/rollout/test_native_engine.py": "native-engine",
     "tests/workers/rollout/test_native_drafts.py": "native-engine",
+    "tests/workers/rollout/test_native_hybrid.py": "native-engine",
     "tests/workers/rollout/test_contract.py": "native-engine",
     "tests/workers/": "workers",
     "tests/trainer/test_run.py": "steps",

@@ -36,9 +36,9 @@ from workers.roles.worker import hybrid_worker
 OBJECTIVE = ActorObjective(ActorSettings(), POLICY_LOSSES["vanilla"], 1)
 
 
-def load(group, path, *overrides, longest=128):
+def load(group, path, *overrides, longest=128, images=None):
     settings = settings_of(*FLOAT32, f"model.path={path}", *overrides)
-    group.call(ReusableWorker.load, Roles.of(settings, longest))
+    group.call(ReusableWorker.load, Roles.of(settings, longest, images))
     return group
 
 
@@ -279,7 +279,7 @@ def test_a_nan_gradient_changes_nothing_and_is_reported(group_of, model_path):
     assert group.call(Trainer.step, 1e-3) > 0
 
 
-def load_computing_in_bfloat16(group, path, *overrides):
+def load_computing_in_bfloat16(group, path, *overrides, **options):
     """Emulated, where the CPU has no bfloat16."""
 
     def pretend(_, native):
@@ -290,7 +290,7 @@ def load_computing_in_bfloat16(group, path, *overrides):
 
     group.call(ReusableWorker.run, remember)
     group.call(ReusableWorker.run, pretend, True)
-    load(group, path, *(override.replace("float32", "bfloat16") for override in FLOAT32), *overrides)
+    load(group, path, *(override.replace("float32", "bfloat16") for override in FLOAT32), *overrides, **options)
     group.call(ReusableWorker.run, pretend, False)
     return group
 

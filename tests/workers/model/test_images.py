@@ -21,17 +21,16 @@ from tests.support.modeling.vision_models import (
     is_text,
     stored_tensors,
 )
-from tests.support.settings import FLOAT32, settings_of
 from tests.support.workers import ReusableWorker, generate, gradients, weights
+from tests.workers import test_fsdp
 from tests.workers.test_catch_up import attempt
 from tests.workers.test_fsdp import OBJECTIVE, keep
 from workers.memory.planning.sizes import Kept
+from workers.model.loading import convert
 from workers.model.vision import vision_modules
 from workers.roles.generator import Generator
-from workers.roles.hosted import Roles
 from workers.roles.models import Models
 from workers.roles.trainer import Trainer
-from workers.roles.worker import hybrid_worker
 
 CLOSE = {"atol": 3e-5, "rtol": 1e-4}
 QUESTION = "u:what is in this one <image> a:"
@@ -58,10 +57,8 @@ def image_path(tmp_path_factory):
     return cache(lambda architecture: save_image_model(tmp_path_factory.mktemp(architecture), architecture))
 
 
-def load(group, path, *overrides, use=None, worker=hybrid_worker):
-    settings = settings_of(*FLOAT32, f"model.path={path}", *overrides)
-    group.call(ReusableWorker.load, Roles.of(settings, 160, use or ImageUse()), worker)
-    return group
+def load(group, path, *overrides):
+    return test_fsdp.load(group, path, *overrides, longest=160, images=ImageUse())
 
 
 def prompt_of(path, name):
@@ -83,7 +80,7 @@ def batch_of(path, rows):
 def plain_logprobs(model, prompt, response, temperature=1.0):
     logits = model(**prompt.forward_arguments(response), use_cache=False).logits[0, len(prompt.ids) - 1 : -1]
     placeholders = [IMAGE] if model.config.model_type in TILED_ARCHITECTURES else [IMAGE, VIDEO]
-    logits = logits.index_fill(1, torch.tensor(placeholders), -torch.inf)
+    logits = logits.float().index_fill(1, torch.tensor(placeholders), -torch.inf)
     return (logits / temperature).log_softmax(1)[range(len(response)), response]
 
 
@@ -314,3 +311,39 @@ def test_a_rank_that_runs_out_of_memory_on_an_image_leaves_no_other_waiting(grou
         assert [each.collectives for each in attempts] == [with_images.collectives] * 2
     group.call(ReusableWorker.run, lambda worker: worker.trainer.actor.model.zero_grad())
     assert_step_is_plain(group, path, ROWS)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("architecture", VISION_ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("workers", "kind"), [slow_unless(False, 2, "cpu"), pytest.param(1, "cuda", marks=pytest.mark.gpu(bfloat16=True))]
+)
+def test_bfloat16_stays_near_float32(group_of, image_path, workers, kind, architecture, is_frozen):
+    """On a GPU this has compiled layers and CUDA graphs too."""
+    path = image_path(architecture)
+    overrides = [f"actor.freeze_vision_tower={is_frozen}", "actor.use_kl_loss=true"]
+    group = test_fsdp.load_computing_in_bfloat16(group_of(workers, kind), path, *overrides, images=ImageUse())
+    group.call(Generator.start_generating, 0)
+    prompts = [prompt_of(path, name) for name in PROMPTS]
+    requests = [Request(n, prompt.ids, SamplingParams(20), n, images=prompt.images) for n, prompt in enumerate(prompts)]
+    completions = generate(group, requests)
+    group.call(Generator.sleep)
+    rows = [(name, each.token_ids, each.request_id) for name, each in zip(PROMPTS, completions, strict=True)]
+    batch = batch_of(path, rows)
+    exact, want = plain_step(path, rows)
+    scored = [group.call(Models.score, batch, name) for name in ("actor", "reference")]
+    for logprobs in (torch.tensor([each.logprobs for each in completions]).flatten(), *scored):
+        assert 0 < (logprobs - exact).abs().mean() < 0.03
+
+    group.call(Trainer.backward, batch, OBJECTIVE)
+    got = group.call(ReusableWorker.run, gradients)[0]
+    plain_model = open_plain(path)
+    convert(plain_model.parameters(), torch.device("cpu"), torch.bfloat16)
+    _, rounded = plain_step(path, rows, plain_model)
+    for in_decoder in (True, False):
+        names = [name for name in want if is_text(name) == in_decoder]
+        own, plain, exact = (torch.cat([each[name].flatten() for name in names]) for each in (got, rounded, want))
+        if is_frozen and not in_decoder:
+            assert not own.any()
+        else:  # Rounding changes the tiny Qwen3.5's gradient by a fifth, in plain transformers too.
+            assert (own - exact).norm() < 1.5 * (plain - exact).norm()
