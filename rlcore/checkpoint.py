@@ -19,6 +19,7 @@ MANIFEST = "checkpoint.json"
 PASS_RATES = "pass_rates.bin"
 SHARD_SUFFIX = ".distcp"  # of the files that hold the tensors, one for each role and rank
 MODEL_FILES = "model"  # the actor's config and tokenizer
+VISION_TOWER = "vision_tower"  # names the fingerprint of the actor's tower, in a run with images
 ADAPTER_CONFIG = "lora/adapter_config.json"  # under MODEL_FILES; a subfolder, or transformers would load it
 CHECKPOINT_NAME = re.compile(r"global_step_(\d+)")
 _HASHING_THREADS = 8
@@ -54,7 +55,7 @@ class Identity(_Record):
 
     training_data: str
     validation_data: str
-    models: dict[str, str]  # by role, of the weights that the run started from
+    models: dict[str, str]  # by role or `VISION_TOWER`, of the weights that the run started from
     inputs: dict[str, str] = {}  # by name, of the reward file, the tokenizer and the like. Early releases have none
 
 

@@ -9,6 +9,7 @@ import re
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import save_file
 
 import trainer.evaluation.validator
 from rlcore.data.records import make_row
@@ -18,13 +19,14 @@ from tests.support.checkpoints import assert_same_run, figures
 from tests.support.engines import SIZES, on
 from tests.support.modeling.image_models import data_url, picture, plain_prompt, save_image_model
 from tests.support.modeling.models import open_plain
-from tests.support.modeling.vision_models import IMAGE, VIDEO, is_text, stored_tensors
+from tests.support.modeling.vision_models import IMAGE, TILED_ARCHITECTURES, VIDEO, is_text, stored_tensors
 from tests.support.settings import write_rows
 from tests.trainer.evaluation.conftest import NOISY, commands  # noqa: F401
 from tests.trainer.sft.conftest import fine_tune  # noqa: F401
 from tests.trainer.test_engines import run_on  # noqa: F401
 from tests.trainer.update.test_distillation_runs import taught_by
 from trainer.evaluation.output import read_lines
+from trainer.export import export_checkpoint, open_checkpoint
 from trainer.report.page import write_report
 from trainer.report.record import read_run
 
@@ -46,12 +48,12 @@ def plain_logprobs(path, files, response_ids, banned=(IMAGE, VIDEO)):
     return logits.log_softmax(-1)[range(len(response_ids)), response_ids].tolist()
 
 
-def assert_sampled_with_their_images(lines, path):
+def assert_sampled_with_their_images(lines, path, banned=(IMAGE, VIDEO)):
     assert {line["index"] for line in lines} == set(range(len(FILES)))
     for line in lines:
         files = FILES[line["index"]]
         assert [each["sha256"] for each in line.get("images", [])] == [hashlib.sha256(f).hexdigest() for f in files]
-        assert line["logprobs"] == pytest.approx(plain_logprobs(path, files, line["response_ids"]), abs=1e-3)
+        assert line["logprobs"] == pytest.approx(plain_logprobs(path, files, line["response_ids"], banned), abs=1e-3)
 
 
 def test_a_run_samples_on_its_images_resumes_exactly_and_stores_none(run, tmp_path):
@@ -79,6 +81,46 @@ def test_a_run_samples_on_its_images_resumes_exactly_and_stores_none(run, tmp_pa
     shown = re.findall(r'src="data:image/jpeg;base64,([^"]+)"', (tmp_path / "report.html").read_text())
     sizes = [Image.open(io.BytesIO(base64.b64decode(text))).size for text in shown]
     assert sizes == [(12, 8), (12, 8), (192, 144), (8, 20)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "setting", "rows", "trains_tower"),
+    [
+        ("idefics3", "rollout.top_p=0.8", ROWS, True),
+        ("qwen2_5_vl", "actor.freeze_vision_tower=true", ROWS, False),
+        ("qwen3_vl", "model.lora_rank=4", ROWS, False),
+        ("qwen3_5", "data.train_batch_size=3", None, False),  # it is trained on text
+    ],
+)
+def test_a_checkpoint_is_a_model_for_images(run, commands, tmp_path, architecture, setting, rows, trains_tower):  # noqa: F811
+    model = save_image_model(tmp_path / "model", architecture)
+    settings = ["data.max_prompt_length=128", "data.max_response_length=6", "data.train_batch_size=4", "rollout.n=2"]
+    folder = run(f"model.path={model}", *settings, setting, "actor.optim.lr=0.01", "trainer.save_freq=1", rows=rows)
+    checkpoint, export = folder / "global_step_1", tmp_path / "export"
+    export_checkpoint(open_checkpoint(checkpoint), export)
+    before, after = stored_tensors(model), stored_tensors(export)
+    assert before.keys() == after.keys()
+    assert trains_tower == any(not torch.equal(before[name], after[name]) for name in before if not is_text(name))
+
+    banned = (IMAGE,) if architecture in TILED_ARCHITECTURES else (IMAGE, VIDEO)
+    commands.evaluate(checkpoint, write_rows(tmp_path, ROWS, "pictures"), NOISY)
+    assert_sampled_with_their_images(list(read_lines(tmp_path / "out/samples.jsonl")), export, banned)
+    second = run(f"model.path={checkpoint}", *settings, rows=ROWS, name="second")
+    assert_sampled_with_their_images(list(read_lines(second / "rollouts/1.jsonl")), export, banned)
+
+
+def test_a_resume_refuses_a_starting_model_with_another_tower(run, tmp_path):
+    model = save_image_model(tmp_path / "model", "qwen3_vl")
+    settings = [f"model.path={model}", *LENGTHS, "trainer.save_freq=1", "actor.freeze_vision_tower=true"]
+    run(*settings, rows=ROWS)
+    run(*settings, rows=ROWS)
+    assert not run.calls  # it has finished, and the driver's fingerprints are those that the workers gave
+    changed = {name: tensor if is_text(name) else tensor + 1 for name, tensor in stored_tensors(model).items()}
+    save_file(changed, tmp_path / "changed.safetensors", metadata={"format": "pt"})
+    (tmp_path / "changed.safetensors").replace(tmp_path / "model/model.safetensors")
+    for steps in (1, 2):
+        with pytest.raises(UserError, match="another vision tower"):
+            run(*settings, f"trainer.total_training_steps={steps}", rows=ROWS)
 
 
 def test_a_validation_in_parts_equals_a_whole_one_and_its_teacher_sees_the_images(run, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from rlcore.checkpoint import MANIFEST, Identity, describe_file
+from rlcore.checkpoint import MANIFEST, VISION_TOWER, Identity, describe_file
 from rlcore.data.tokenize import ChatTokenizer
 from rlcore.pretrained import checkpoint_of
 from rlcore.rewards.registered import REWARDS
@@ -16,15 +16,7 @@ from rlcore.settings.schema import Settings
 from rlcore.user_code import source_files
 from rlcore.user_code.code_digest import code_digest
 from rlcore.user_code.provided import is_provided
-from trainer.checkpoints.resume import (
-    ADAPTER,
-    AGENT_FILES,
-    IMAGE_PROCESSOR,
-    PLUGINS,
-    REWARD_FILE,
-    REWARD_FUNCTION,
-    VISION_TOWER,
-)
+from trainer.checkpoints.resume import ADAPTER, AGENT_FILES, IMAGE_PROCESSOR, PLUGINS, REWARD_FILE, REWARD_FUNCTION
 from trainer.setup.preflight import Inputs
 from workers.model.loading import fingerprint, open_critic, open_model, tower_fingerprint
 from workers.roles.hosted import Roles
@@ -49,7 +41,10 @@ def identify_inputs(settings: Settings, inputs: Inputs, reward_columns: Collecti
 
 def model_fingerprints(roles: Roles) -> dict[str, str]:
     """The fingerprints that workers would give, for a launch that starts none."""
-    fingerprints = {"actor": fingerprint(open_model(roles.policy.model))}
+    actor = open_model(roles.policy.model, with_vision=bool(roles.images))
+    fingerprints = {"actor": fingerprint(actor)}
+    if roles.images:
+        fingerprints[VISION_TOWER] = tower_fingerprint(actor)
     if roles.critic:
         critic, value_layer = open_critic(roles.critic.model)
         critic.set_output_embeddings(value_layer)
@@ -65,8 +60,6 @@ def policy_digests(roles: Roles, chat_tokenizer: ChatTokenizer) -> dict[str, str
         digests[IMAGE_PROCESSOR] = _hash_values(chat_tokenizer.placeholders.processor.description)
     if adapter := roles.policy.model.lora_adapter_path:
         digests[ADAPTER] = _of_weight_files(Path(adapter))
-    if roles.images:
-        digests[VISION_TOWER] = tower_fingerprint(open_model(roles.policy.model, with_vision=True))
     return digests
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rlcore.checkpoint import PASS_RATES, Checkpoint, Identity, Progress
+from rlcore.checkpoint import PASS_RATES, VISION_TOWER, Checkpoint, Identity, Progress
 from rlcore.errors import UserError
 from rlcore.settings.schema import Settings
 from rlcore.settings.schema.roles import WeightsSettings
@@ -13,7 +13,6 @@ from trainer.wording import listing
 
 # These name digests in checkpoints, and appear in messages.
 ADAPTER = "the starting adapter"
-VISION_TOWER = "the starting vision tower"
 REWARD_FILE = "the reward file"
 REWARD_FUNCTION = "the reward function"  # one that was given in Python
 PLUGINS = "the plugins"
@@ -76,11 +75,6 @@ def check_launch(checkpoint: Checkpoint, settings: Settings, identity: Identity,
             f"{checkpoint.path} was trained from another adapter than the one that is now at "
             f"{MODEL}.lora_adapter_path.\n{_NEW_RUN_HINT}"
         )
-    if VISION_TOWER in checkpoint.manifest.identity.inputs and VISION_TOWER in _changed_inputs(checkpoint, identity):
-        raise UserError(
-            f"{checkpoint.path} was trained from a model with another vision tower than the one that is now at "
-            f"{MODEL}.path.\n{_NEW_RUN_HINT}"
-        )
     if checkpoint.step > total_steps:
         raise UserError(
             f"{checkpoint.path} is past this run's last step, {total_steps}. Lengthen the run.\n{_NEW_RUN_HINT}"
@@ -127,18 +121,19 @@ def check_finished(checkpoint: Checkpoint, settings: Settings, identity: Identit
 def check_models(checkpoint: Checkpoint, models: Mapping[str, str]) -> list[str]:
     """Raises if a starting model differs from the checkpoint's. Returns the roles that the checkpoint also has.
 
-    `models` maps each trained role to the fingerprint of its starting weights.
+    `models` maps each trained role, and any vision tower of the actor, to the fingerprint of its starting weights.
     """
     stored = checkpoint.manifest.identity.models
     for role, digest in models.items():
         if stored.get(role, digest) != digest:
-            key = f"{MODEL if role == 'actor' else 'critic.model'}.path"
+            key = f"{'critic.model' if role == 'critic' else MODEL}.path"
+            other = "a model with another vision tower" if role == VISION_TOWER else "another model"
             path = dict(_leaves(checkpoint.manifest.settings))[key]
             raise UserError(
-                f"{checkpoint.path} was trained from another model, {path}. "
+                f"{checkpoint.path} was trained from {other}, {path}. "
                 f"{key} must have those weights, wherever they are now.\n{_NEW_RUN_HINT}"
             )
-    return [role for role in models if role in stored]
+    return [role for role in models if role in stored and role != VISION_TOWER]
 
 
 def describe_resume(checkpoint: Checkpoint, settings: Settings, identity: Identity) -> str:

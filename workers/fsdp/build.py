@@ -13,7 +13,7 @@ from workers.model.compiling import compile_layers
 from workers.model.head import value_head
 from workers.model.images.cache import ImageCache
 from workers.model.images.encoder import ImageEncoder
-from workers.model.loading import fingerprint, open_classifier, open_critic, open_model
+from workers.model.loading import fingerprint, open_classifier, open_critic, open_model, tower_fingerprint
 from workers.model.lora import Adapters
 from workers.model.policy_head import PolicyHead
 from workers.model.teacher_head import TeacherHead
@@ -40,7 +40,7 @@ def build_policy(
     head = PolicyHead(architecture.logits, settings.rollout.temperature, chunk_logits, compiled)
     fsdp = (settings.actor if trainable else settings.ref).fsdp_config
     scorer = TokenScorer(model, head, architecture.packs, compiled, _image_encoder(roles, model, images))
-    return ShardedModel(scorer, fsdp, device, adapters, origin)
+    return ShardedModel(scorer, fsdp, device, adapters, origin, tower_fingerprint(model) if images else "")
 
 
 def build_critic(

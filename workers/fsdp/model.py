@@ -58,8 +58,9 @@ class ShardedModel:
         device: torch.device,
         adapters: Adapters | None = None,
         origin: str = "",
+        tower_origin: str = "",
     ) -> None:
-        """`origin` is the fingerprint of the starting weights."""
+        """`origin` is the fingerprint of the starting weights, and `tower_origin` that of any vision tower's."""
         self._root = scorer
         self.model = scorer.model
         self.device = device
@@ -68,6 +69,7 @@ class ShardedModel:
         self.compute_type = compute_type(settings.dtype, device)
         self.offloader = Offloader()
         self.origin = origin
+        self.tower_origin = tower_origin
         self.layers = decoder_layers(self.model)
         self._recomputed_layers = 0
         self._units = Units.of(self.model)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from rlcore.algorithms.objective import Objective
 from rlcore.batching.batch import Batch
-from rlcore.checkpoint import Checkpoint, StoredFile
+from rlcore.checkpoint import VISION_TOWER, Checkpoint, StoredFile
 from rlcore.roofline import ModelCost, Rates
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Metrics
@@ -142,8 +142,9 @@ class Trainer:
 
     @dispatch()
     def fingerprints(self) -> dict[str, str]:
-        """Returns the fingerprint of each trained model's starting weights, by role."""
-        return {role: self._models.sharded[role].origin for role in self.trained}
+        """Returns the fingerprint of each trained model's starting weights, by role, and of any vision tower's."""
+        tower = {VISION_TOWER: self.actor.tower_origin} if self.actor.tower_origin else {}
+        return {role: self._models.sharded[role].origin for role in self.trained} | tower
 
     @dispatch()
     def bytes_on_disk(self) -> tuple[int, int]:
