@@ -10,6 +10,7 @@ import torch
 
 from rlcore import roofline
 from rlcore.batching.batch import starts_new_prompt
+from rlcore.batching.content import content_ids
 from rlcore.batching.packing import shared_prefix
 from rlcore.settings.schema.roles import ActorSettings, CriticSettings
 from rlcore.types import Episode, Metrics
@@ -81,7 +82,11 @@ def _work(episodes: Sequence[Episode], sampled_only: bool = False) -> roofline.W
     An episode counts as its first prompt and one response. That leaves out the prompts of its other rows, so it is a
     lower bound. With `sampled_only`, tool results are left out too, since they are not decoded.
     """
-    prompts = [episode.rows[0].prompt_ids for episode in episodes]
+    first_rows = (episode.rows[0] for episode in episodes)
+    prompts = [
+        content_ids(np.array(row.prompt_ids), row.images).tolist() if row.images else row.prompt_ids
+        for row in first_rows
+    ]
     is_new_prompt = starts_new_prompt(prompts, groups=[episode.group for episode in episodes])
     prefix = shared_prefix([torch.tensor(prompt) for prompt in compress(prompts, is_new_prompt)])
     if sampled_only:

@@ -14,9 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from rlcore.batching.batch import Batch
 from rlcore.batching.packing import pack
 from rlcore.roofline import ModelCost, Rates, Work, forward_flops, generation_roofline, update_flops
+from rlcore.types import PromptImage, Task
+from tests.support.episodes import single_turn
 from tests.support.modeling.models import make_model
 from tests.support.workers import read_lines
 from trainer.observability.profiler import _events
+from trainer.observability.speed import _work
 from workers.model.rates import model_cost
 
 
@@ -63,6 +66,13 @@ def test_the_roofline_counts_the_tokens_that_a_row_with_a_shared_prefix_holds(ow
     work = Work(np.array(groups), np.array([len(p) for p in prompts]), np.full(6, 7), shared_prefix_tokens=100)
     counted = forward_flops(work, ModelCost(1, 0, 0, 0, 1, 1, 2)) / 2
     assert 0 <= counted - len(row.token_ids) <= len(groups)  # the floor feeds a prompt's last token for each response
+
+
+@pytest.mark.parametrize(("digests", "shared"), [("aa", 100), ("ab", 20)])
+def test_the_roofline_shares_a_prefix_only_as_far_as_the_images_are_the_same(digests, shared):
+    tasks = [Task([1] * 100, "x", "1", {}, images=(PromptImage(b"", digit * 64, 20, 90),)) for digit in digests]
+    episodes = [single_turn(group=group, task=task) for group, task in enumerate(tasks)]
+    assert _work(episodes).shared_prefix_tokens == shared
 
 
 @pytest.mark.parametrize("seed", range(10))
