@@ -52,9 +52,18 @@ class PromptColumns:
                 )
         if self._name_set.isdisjoint(record):
             return prompt
-        for name, value in record.items():
-            if name not in self._name_set or name == prompt_column or is_empty(value):
-                continue
+        filled = {
+            name: value
+            for name, value in record.items()
+            if name in self._name_set and name != prompt_column and not is_empty(value)
+        }
+        with_images = [name for name in filled if name in self.image_columns]
+        if len(with_images) > 1:  # before either is read, since one often holds paths that lead nowhere
+            raise DataError(
+                f"{place} has images in the columns {brief(with_images[0])} and {brief(with_images[1])}. "
+                "Put them in one list, or remove or rename a column that the model does not need."
+            )
+        for name, value in filled.items():
             if name in SYSTEM_COLUMNS:
                 prompt = _with_system_message(place, prompt, name, value)
             elif name in self.image_columns:

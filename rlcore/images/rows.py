@@ -47,11 +47,6 @@ class RowImages:
         return SLOT
 
     def take_column(self, name: str, cell: Any) -> None:
-        if self.cells.keys() - {name}:
-            raise DataError(
-                f"{self._place} has images in the columns {brief(next(iter(self.cells)))} and {brief(name)}. "
-                "Put them in one list, or remove or rename a column that the model does not need."
-            )
         cell = _parsed(self._place, name, cell)
         entries = cell if isinstance(cell, list) else [cell]
         self._of_column = [

@@ -17,6 +17,7 @@ from rlcore.types import PromptImage
 SOURCE_FIELDS = ("bytes", "image", "image_url", "url", "base64", "path")
 _RESIZING_FIELDS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 _FILE_SCHEME = "file://"
+_BASE64_STARTS = ("iVBORw0KGgo", "/9j/")  # of a PNG and of a JPEG file
 _FORMS = "a path, bytes, a data: URL, or a record with one of them, such as {'bytes': ...}"
 
 
@@ -52,6 +53,8 @@ def load_image(stored: Any, folder: Path) -> RowImage:
         return _row_image(_from_base64(text.partition(",")[2]))
     if "://" in text[:16] and not text.lower().startswith(_FILE_SCHEME):
         raise BadImage(f"is at {_host_of(text)}, and nothing is downloaded. Copy it here, and give its path")
+    if text.startswith(_BASE64_STARTS) and not existing_path(text, folder):
+        raise BadImage("is bare base64. Put `data:;base64,` before it, or store it as {'base64': ...}")
     path = str(_path_of(text, folder))
     return _row_image(read_image_file(path), path)
 

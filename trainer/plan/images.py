@@ -44,6 +44,7 @@ def with_idle_image_keys(launch: AnyLaunch, facts: ImageFacts | None) -> AnyLaun
     if facts is None:
         values = [
             *values,
+            ("data.image_key", settings.data.image_key not in (None, "images")),  # it may be misspelt
             ("data.mm_processor_kwargs", settings.data.mm_processor_kwargs),
             ("data.image_patch_size", settings.data.image_patch_size),
             (f"{ROLLOUT}.limit_images", settings.actor_rollout_ref.rollout.limit_images),

@@ -64,4 +64,4 @@ def is_empty(value: Any) -> bool:
         return all(map(is_empty, value.values()))
     if isinstance(value, list | tuple):
         return all(map(is_empty, value))
-    return value is None or value == b"" or value != value
+    return value is None or value == b"" or (not hasattr(value, "__len__") and value != value)  # a tensor has one

@@ -8,6 +8,7 @@ import tracemalloc
 
 import datasets
 import pytest
+import torch
 from PIL import Image
 
 from rlcore.data.files import find_files
@@ -139,6 +140,14 @@ def test_data_in_memory_may_hold_pillow_images(models):
     assert Image.open(io.BytesIO(of_list.images[0].file)).tobytes() == opened.tobytes()
 
 
+def test_a_tensor_is_refused_as_an_image(models):
+    with (
+        providing({f"{SCHEME}list": [{"prompt": "q", "image": torch.zeros(3, 8, 8)}]}),
+        pytest.raises(UserError, match=r"(?s)row 0 .*must be a path"),
+    ):
+        open_prompts(models["qwen3_vl"], f"{SCHEME}list")
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
@@ -163,6 +172,8 @@ def test_data_in_memory_may_hold_pillow_images(models):
         ({"image": {"image": "a.png", "max_pixels": 99}}, "max_pixels=99.*mm_processor_kwargs"),
         ({"image": data_url(picture(0, 900, 2))}, "aspect ratio"),
         ({"image": "a.png", "images": ["a.png"]}, "columns 'image' and 'images'"),
+        ({"image": "lost.png", "images": ["a.png"]}, "columns 'image' and 'images'"),
+        ({"image": data_url(A).partition(",")[2]}, "is bare base64"),
         ({"prompt": user(IMAGE | {"index": 1}, IMAGE), "images": ["a.png"] * 2}, "index=1"),
         ({"prompt": [{"role": "assistant", "content": "<image>"}, *user("q")], "image": "a.png"}, "role is 'assis"),
         ({"videos": ["a.mp4"]}, "videos and audio are not supported"),

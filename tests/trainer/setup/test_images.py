@@ -58,6 +58,11 @@ def test_on_text_the_keys_for_images_are_reported(open_run):
     assert not with_idle_image_keys(launch, facts.images).no_effect
 
 
+def test_an_image_column_that_no_row_has_is_reported(open_run):
+    launch, _, facts = open_run("data.image_key=pictures", training=[TEXT])
+    assert list(with_idle_image_keys(launch, facts.images).no_effect) == ["data.image_key"]
+
+
 def test_a_placeholder_is_refused_in_a_file_without_images(open_run):
     with pytest.raises(UserError, match=r"test\.parquet, row 0 .* may stand only for an image"):
         open_run(validation=[make_row("arithmetic", "<|image_pad|>", "2")])
