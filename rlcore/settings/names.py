@@ -33,7 +33,7 @@ POLICY_LOSSES = (
     "dppo_kl",
     "dro",
 )
-REWARDS = ("math", "math_dapo", "gsm8k", "last_number", "countdown", "exact", "code")
+REWARDS = ("math", "math_dapo", "math_geo3k", "gsm8k", "last_number", "countdown", "exact", "code")
 # The policy losses that do not follow `loss_agg_mode`.
 FIXED_AGGREGATION: dict[str, AggregationMode] = dict.fromkeys(["sapo", "geo_mean"], "seq-mean-token-mean")
 

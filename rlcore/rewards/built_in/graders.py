@@ -27,6 +27,7 @@ class Grader:
     check: Callable[[Any], object]  # raises BadGroundTruth; quick enough for every row
     form: str  # how a response gives the answer {}
     runs_code: bool = False  # it needs the sandbox, and its ground truth is tests and not an answer
+    layout_share: float = 0.0  # of the score, for thinking and then boxing an answer, right or wrong
 
     def judge(self, text: str, ground_truth: Any) -> Verdict:
         """Judges the text of a whole response by its final answer."""
@@ -57,6 +58,7 @@ GRADERS = {
     "last_number": Grader(numeric.last_number, numeric.right_numbers, "{}"),
     "math": Grader(partial(_maths, answers.boxed_or_tagged), maths_answers, "\\boxed{{{}}}"),
     "math_dapo": Grader(partial(_maths, answers.labelled_or_boxed), maths_answers, "Answer: {}"),
+    "math_geo3k": Grader(partial(_maths, answers.boxed_or_tagged), maths_answers, "\\boxed{{{}}}", layout_share=0.1),
     "countdown": Grader(countdown.judge_final_answer, countdown.puzzle, "<answer>{}</answer>"),
     "exact": Grader(_exact, accepted_answers, "{}"),
     "code": Grader(code.judge_final_answer, read_cases, "```python\n{}\n```", runs_code=True),
@@ -67,6 +69,7 @@ BY_DATA_SOURCE = {
     **dict.fromkeys(["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"], "math"),
     **dict.fromkeys(["math_dapo", "math_dapo_reasoning", "math"], "math_dapo"),
     "gsm8k_boxed": "math",
+    "hiyouga/geometry3k": "math_geo3k",
     "countdown": "countdown",
     **dict.fromkeys(["arithmetic", "shapes"], "last_number"),
     **dict.fromkeys(["codecontests", "apps", "codeforces", "taco"], "code"),

@@ -1,4 +1,4 @@
-"""Rewards for a response's layout: a think block, then an answer block."""
+"""Rewards for a response's layout: a think block, and then an answer block or a box."""
 
 from collections.abc import Callable
 
@@ -17,6 +17,12 @@ def format_score(response: str) -> float:
 def tag_score(response: str) -> float:
     """A quarter for each of the four tags that occurs exactly once."""
     return sum(response.count(tag) == 1 for tag in _TAGS) / len(_TAGS)
+
+
+def thinks_then_boxes(response: str) -> bool:
+    """Whether the response opens with a think block, and has a box somewhere after that."""
+    after_thinking = response.partition(END_THINK)[2]
+    return response.startswith(THINK) and "}" in after_thinking.partition("\\boxed{")[2]
 
 
 LAYOUT_PARTS: dict[str, Callable[[str], float]] = {"format": format_score, "tag": tag_score}

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlcore.rewards.built_in.final_answer import final_answer
 from rlcore.rewards.built_in.graders import GRADERS, grader_name
+from rlcore.rewards.built_in.layout import thinks_then_boxes
 from rlcore.rewards.code import judge as code
 from rlcore.rewards.code.current_sandbox import current_sandbox
 from rlcore.rewards.verl_api._answers import judge_response
@@ -26,7 +27,8 @@ def default_compute_score(
 ) -> float | dict[str, Any]:
     """1.0 or 0.0 by the data source's reward. DAPO's sources and `aime*` get the dict of `math_dapo.compute_score`.
 
-    Code gets the share of tests that pass. A sandbox argument that is None follows `reward.sandbox_fusion`.
+    geo3k gives a tenth for the layout. Code gets the share of tests that pass. A sandbox argument that is None follows
+    `reward.sandbox_fusion`.
     """
     if data_source in ("math_dapo", "math_dapo_reasoning", "math") or data_source.startswith("aime"):
         return math_dapo.compute_score(solution_str, ground_truth)
@@ -40,7 +42,9 @@ def default_compute_score(
     if GRADERS[grader].runs_code:
         sandbox = current_sandbox(sandbox_fusion_url, memory_limit_mb)
         return code.judge_final_answer(final_answer(solution_str), ground_truth, sandbox, concurrent_semaphore).credit
-    return float(judge_response(grader, solution_str, ground_truth).outcome == "correct")
+    is_correct = judge_response(grader, solution_str, ground_truth).outcome == "correct"
+    share = GRADERS[grader].layout_share
+    return (1 - share) * is_correct + share * thinks_then_boxes(solution_str)
 
 
 _default_compute_score = default_compute_score
