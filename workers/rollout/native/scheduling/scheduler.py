@@ -15,6 +15,7 @@ from workers.rollout.native.scheduling.pages import PagePool
 from workers.rollout.native.scheduling.reservations import Reservations, common_lifetime
 from workers.rollout.native.scheduling.running import RunningBatch
 from workers.rollout.native.scheduling.sequence import Sequence
+from workers.rollout.native.scheduling.snapshots import prefill_from_snapshot
 from workers.rollout.native.scheduling.states import StatePool
 from workers.rollout.native.scheduling.step import Admission, SampledTokens, Step
 
@@ -292,7 +293,11 @@ class Scheduler:
         if source is not None:
             admission.add_copy(source, sequence.pages[len(prefix.full_pages)], cached - shared)
         if self._states:
-            self._prefill_with_state(admission, held, content_ids, cached, seen_before)
+            next_ids = self._waiting[1].content_ids[:-1] if len(self._waiting) > 1 else content_ids[:0]
+            shared_lengths = {seen_before, common_length(content_ids, next_ids)}
+            held.states += prefill_from_snapshot(
+                admission, self._states, sequence, cached, shared_lengths, self.limits.prefill_tokens
+            )
         elif cached < len(content_ids):
             admission.add_prefill(sequence, cached, len(content_ids), self.limits.prefill_tokens)
         if self._caches_prefixes:
@@ -303,37 +308,6 @@ class Scheduler:
         self._rows[sequence.request.id] = row
         self._reservations.start(row, sequence)
         return True
-
-    def _prefill_with_state(
-        self, admission: Admission, held: _Held, content_ids: np.ndarray, cached: int, seen_before: int
-    ) -> None:
-        """Takes the first waiting sequence from the snapshot after `cached` of its `content_ids` [tokens] to the end.
-
-        On the way it leaves snapshots for other requests: after the `seen_before` tokens that an earlier request had
-        too, and after those that the next request has too. So a group prefills its prompt once.
-        """
-        states = self._states
-        assert states
-        sequence = self._waiting[0]
-        _, start = states.find(content_ids[:cached])
-        held.states += states.hold(start)
-        sequence.state = states.take()
-        needed_next = common_length(content_ids, self._waiting[1].content_ids[:-1]) if len(self._waiting) > 1 else 0
-        for end in sorted({seen_before, needed_next}):
-            is_worth_it = end - cached >= self._pool.page_size or cached < end == len(content_ids)
-            if is_worth_it and states.free:
-                snapshot = states.take()
-                held.states.append(snapshot)
-                states.remember(content_ids[:end], snapshot)
-                slots = (start, snapshot)
-                admission.add_prefill(sequence, cached, end, self.limits.prefill_tokens, slots)
-                cached = end
-                start = snapshot
-        if cached < len(content_ids):
-            slots = (start, sequence.state)
-            admission.add_prefill(sequence, cached, len(content_ids), self.limits.prefill_tokens, slots)
-        elif start != sequence.state:
-            admission.state_copies.append((start, sequence.state))
 
     def _draft_length(self, rows: np.ndarray) -> int:
         return self._drafter.draft_length(self._batch.lengths[rows], self.limits.sequences) if self._drafter else 0
